@@ -1,0 +1,51 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet
+# Folders of single packages that go first on PYTHONPATH, to share one copy of torch.
+LEGACY := .venv/legacy
+PEERS := .venv/peers
+
+.PHONY: demo test test-legacy lint docs bench
+
+demo: .venv/.runtime
+	$(BIN)/compolens demo
+
+test: .venv/.dev
+	$(BIN)/python -m pytest
+
+test-legacy: .venv/.dev $(LEGACY)/.installed
+	PYTHONPATH=$(LEGACY) $(BIN)/python -m pytest tests --legacy
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy src
+	$(BIN)/lint-imports
+
+docs: .venv/.dev
+	$(BIN)/mkdocs build --strict
+
+bench: .venv/.runtime $(PEERS)/.installed
+	PYTHONPATH=$(PEERS) $(BIN)/python benchmarks/mask_step.py
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit("compolens needs Python 3.11 or newer: make PYTHON=python3.11" if sys.version_info < (3, 11) else 0)'
+	$(PYTHON) -m venv .venv
+
+.venv/.runtime: pyproject.toml | $(BIN)/python
+	@echo "Installing compolens into .venv; the first time this takes a few minutes."
+	$(PIP) --editable . "transformer-lens>=4.5"
+	@touch $@
+
+.venv/.dev: pyproject.toml | $(BIN)/python
+	@echo "Installing compolens and its test tools into .venv."
+	$(PIP) --editable ".[dev]"
+	@touch .venv/.runtime $@
+
+$(LEGACY)/.installed: | $(BIN)/python
+	$(PIP) --no-deps --upgrade --target $(LEGACY) "transformer-lens==3.9.*" better-abc
+	@touch $@
+
+$(PEERS)/.installed: | $(BIN)/python
+	$(PIP) --no-deps --upgrade --target $(PEERS) NeuroSurgeon==0.1.0
+	@touch $@

@@ -1,0 +1,1 @@
+"""What every instrument shares: batches, seeds, statistics, plots and the saved format."""

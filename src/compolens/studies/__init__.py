@@ -1,0 +1,1 @@
+"""One file per paper: tasks and instruments put together."""

@@ -1,0 +1,1 @@
+"""Weight masks, their training, their overlap, and the structural test."""
