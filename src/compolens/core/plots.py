@@ -1,0 +1,58 @@
+"""The look that all plots share."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+# Okabe and Ito's palette, which stays distinct under colour blindness.
+COLORS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00")
+NEUTRAL = "#555555"
+
+
+def axes(ax: "Axes | None", *, width: float = 7.0, height: float = 3.6) -> "Axes":
+    """The given axes, or new ones of this size, in the project's style."""
+    if ax is None:
+        from matplotlib import pyplot
+
+        _, ax = pyplot.subplots(figsize=(width, height), layout="constrained")
+    ax.spines[["top", "right"]].set_visible(False)
+    ax.set_axisbelow(True)
+    return ax
+
+
+def color(index: int) -> str:
+    """The colour of a series."""
+    return COLORS[index % len(COLORS)]
+
+
+def label_rows(ax: "Axes", labels: Sequence[str]) -> None:
+    """Name the rows from the top down. A `$` in a name stays a `$`."""
+    every = len(labels) // 80 + 1
+    rows = range(0, len(labels), every)
+    ax.set_yticks(rows, labels[::every], parse_math=False, fontsize=8)
+    ax.set_ylim(len(labels) - 0.4, -0.6)
+    ax.grid(axis="x", color="#E5E5E5")
+
+
+def row_axes(ax: "Axes | None", labels: Sequence[str], *, row_height: float = 0.2) -> "Axes":
+    """Axes with one named row per label."""
+    ax = axes(ax, height=1.5 + row_height * min(len(labels), 80))
+    label_rows(ax, labels)
+    return ax
+
+
+def legend(ax: "Axes", entries: dict[str, Any]) -> None:
+    """A legend above the axes, whose labels are plain text."""
+    box = ax.legend(
+        entries.values(),
+        entries.keys(),
+        loc="lower left",
+        bbox_to_anchor=(0, 1),
+        ncols=3,
+        frameon=False,
+        fontsize=8,
+    )
+    for text in box.get_texts():
+        text.set_parse_math(False)
