@@ -1,0 +1,201 @@
+"""Reading and editing activations, with plain torch hooks."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from jaxtyping import Shaped
+from torch import Tensor, nn
+from tqdm.auto import tqdm
+
+from compolens.core import names
+from compolens.core.batches import Batches, to_device
+from compolens.core.cleanup import undoing, uninterrupted
+from compolens.hosts.base import Host
+from compolens.hosts.detect import host_of
+from compolens.hosts.frozen import frozen
+from compolens.hosts.weights import require_loaded
+
+Activation = Shaped[Tensor, "batch ..."]
+Edit = Callable[[Activation, str], Activation | None]
+
+
+def sites(model: Any) -> list[str]:
+    """The names of the places where activations can be read and edited.
+
+    These are hook names in TransformerLens. Elsewhere they are module paths, and a site is that
+    module's output (the first item, if it returns several).
+    """
+    return list(host_of(model).sites())
+
+
+def read_activations(
+    model: Any,
+    data: Any,
+    *,
+    sites: names.Patterns,
+    forward: Callable[[Any, Any], Any] | None = None,
+    batch_size: int | None = None,
+    seed: int = 0,
+    progress: bool = True,
+) -> dict[str, Activation]:
+    """Run the model on the data, and return each site's activations, joined along the batch axis.
+
+    Args:
+        model: A model of any host. It runs in evaluation mode, without gradients.
+        data: Batches, or examples with `batch_size`.
+        sites: Names or globs over `compolens.sites(model)`.
+        forward: `forward(model, batch)` runs the model, where the default would not.
+        batch_size: Cuts a dataset, a tensor or a list of strings into batches.
+        seed: Seeds whatever the loader or the model draws.
+        progress: Whether to show a bar.
+    """
+    host = host_of(model)
+    require_loaded(host)
+    batches = Batches(data, batch_size)
+    chosen = _select(host, sites)
+    seen: dict[str, list[Tensor]] = {name: [] for name in chosen}
+
+    def record(activation: Tensor, site: str) -> None:
+        seen[site].append(activation.clone())  # in-place layers overwrite the original later
+
+    hooks = [_SiteHook(name, module, record, edits=False) for name, module in chosen.items()]
+    with frozen(host, seed), torch.no_grad(), _hooked(host, hooks):
+        for batch in tqdm(batches, desc="Reading", disable=not progress, leave=False):
+            batch = to_device(batch, host.device)
+            forward(model, batch) if forward else host.run(batch)
+            _require_fired(hooks)
+            for hook in hooks:
+                if hook.calls > 1:
+                    raise ValueError(
+                        f"{hook.site!r} ran {hook.calls} times for one batch, so it has no single "
+                        "activation. Read the module before or after it."
+                    )
+                hook.calls = 0
+    for site, parts in seen.items():
+        if len({part.shape[1:] for part in parts}) > 1:
+            raise ValueError(
+                f"The activations at {site!r} differ in shape between batches. "
+                "Pad all batches to one length, or read them one at a time."
+            )
+    return {site: torch.cat(parts) for site, parts in seen.items()}
+
+
+@contextmanager
+def edited(model: Any, *, sites: names.Patterns, edit: Edit) -> Iterator[None]:
+    """Replace the activation at each site with `edit(activation, site)` until the block ends.
+
+    Args:
+        model: A model of any host.
+        sites: Names or globs over `compolens.sites(model)`.
+        edit: Returns a tensor of the activation's shape, or `None` to keep it.
+
+    Raises:
+        ValueError: When the block ends, if the model ran and a site never fired.
+    """
+    host = host_of(model)
+    require_loaded(host)
+    chosen = _select(host, sites)
+    for name in chosen:
+        host.require_editable(name)
+    # A glob can match one hook under two names; it must still be edited once.
+    once = {module: name for name, module in reversed(chosen.items())}
+    hooks = [_SiteHook(name, module, edit, edits=True) for module, name in once.items()]
+    witness = _Witness()
+    with _hooked(host, hooks), undoing() as undo:
+        with uninterrupted():
+            # Hosts call forward() directly, which skips the root's own hooks.
+            for module in (host.module, *host.module.children()):
+                witness.handles.append(undo.enter_context(module.register_forward_hook(witness)))
+        yield
+    if witness.ran or any(hook.calls for hook in hooks):
+        _require_fired(hooks)
+
+
+class _Hook:
+    def __deepcopy__(self, memo: dict[int, Any]) -> Callable[..., None]:
+        return _do_nothing  # nothing would ever take the hook off the copy
+
+
+class _Witness(_Hook):
+    """Notes that the model ran, then gets out of the way."""
+
+    def __init__(self) -> None:
+        self.ran = False
+        self.handles: list[Any] = []
+
+    def __call__(self, *_: Any) -> None:
+        self.ran = True
+        for handle in self.handles:
+            handle.remove()
+
+
+class _SiteHook(_Hook):
+    def __init__(self, site: str, module: nn.Module, function: Edit, *, edits: bool) -> None:
+        self.site, self.module, self.function, self.edits = site, module, function, edits
+        self.calls = 0
+
+    def __call__(self, module: nn.Module, args: Any, output: Any) -> Any:
+        self.calls += 1
+        return self._visit(output)
+
+    def _visit(self, output: Any) -> Any:
+        if isinstance(output, Tensor):
+            return self._apply(output)
+        if isinstance(output, MutableMapping) and output:
+            key = next(iter(output))
+            replaced = copy.copy(output)
+            replaced[key] = self._visit(output[key])
+            return replaced
+        if isinstance(output, tuple | list) and output:
+            rebuild = getattr(type(output), "_make", type(output))
+            return rebuild([self._visit(output[0]), *output[1:]])
+        raise TypeError(
+            f"{self.site!r} gives a {type(output).__name__}, not a tensor. Choose another site."
+        )
+
+    def _apply(self, output: Tensor) -> Tensor:
+        # A bridge shows its own hooks a reshaped view, such as one with an axis for heads.
+        conversion = vars(self.module).get("hook_conversion")
+        activation = conversion.convert(output) if conversion else output
+        result = self.function(activation, self.site)
+        if not self.edits:
+            return output
+        result = activation if result is None else result
+        if not isinstance(result, Tensor) or result.shape != activation.shape:
+            raise ValueError(
+                f"The edit at {self.site!r} must return a tensor of shape "
+                f"{tuple(activation.shape)}, not {getattr(result, 'shape', type(result))}."
+            )
+        # A copy, or the next in-place layer would overwrite a tensor that the user keeps.
+        result = result.to(activation, copy=True)
+        return conversion.revert(result) if conversion else result
+
+
+def _do_nothing(*_: Any) -> None:
+    return None
+
+
+def _select(host: Host, patterns: names.Patterns) -> Mapping[str, nn.Module]:
+    available = host.sites()
+    return {name: available[name] for name in names.select(list(available), patterns, kind="site")}
+
+
+@contextmanager
+def _hooked(host: Host, hooks: list[_SiteHook]) -> Iterator[None]:
+    with host.local_only(), undoing() as undo:
+        with uninterrupted():
+            for hook in hooks:
+                undo.enter_context(hook.module.register_forward_hook(hook))
+        yield
+
+
+def _require_fired(hooks: list[_SiteHook]) -> None:
+    if silent := [hook.site for hook in hooks if not hook.calls]:
+        raise ValueError(
+            f"The model ran, but {names.brief(silent)} never fired. Choose sites that this run "
+            "passes through. Some TransformerLens hooks fire only once switched on, as with "
+            "model.set_use_hook_mlp_in(True) or model.set_use_attn_result(True)."
+        )

@@ -1,0 +1,73 @@
+"""Telling whether a result is being applied to the model that it came from."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from compolens.core import names
+from compolens.core.batches import digest
+from compolens.hosts.base import Host
+from compolens.hosts.weights import Weight, refuse_alias
+
+_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def fingerprint(host: Host, weights: Mapping[str, Weight]) -> dict[str, Any]:
+    """The names, shapes and hashes of the weights concerned."""
+    return {
+        "model": type(host.module).__name__,
+        "processing": host.processing(),
+        "weights": {
+            name: {"shape": list(weight.parameter.shape), "hash": _hash(weight.parameter)}
+            for name, weight in weights.items()
+        },
+    }
+
+
+def matching_weights(
+    available: Mapping[str, Weight], shapes: Mapping[str, Sequence[int]]
+) -> dict[str, Weight]:
+    """The weights with these names, which must have these shapes."""
+    for name, shape in shapes.items():
+        if name not in available:
+            refuse_alias(available, name)
+            raise ValueError(
+                f"This mask is for another model or host: there is no weight {name!r} here. "
+                f"Nearest names: {names.nearest(list(available), name)}."
+            )
+        if tuple(shape) != (actual := tuple(available[name].parameter.shape)):
+            raise ValueError(
+                f"This mask is for another model: {name!r} has shape {actual} here, but its mask "
+                f"has shape {tuple(shape)}. Use the model that it was found on."
+            )
+    return {name: available[name] for name in shapes}
+
+
+def warn_if_different(expected: Mapping[str, Any], actual: Mapping[str, Any]) -> None:
+    """Warn when the shapes fit but the values are not those that the result was found on."""
+    changed = [name for name, w in expected["weights"].items() if w != actual["weights"][name]]
+    if expected["processing"] != actual["processing"]:
+        was, now = expected["processing"], actual["processing"]
+        cause = (
+            f"This result was found {'in' if was else 'without'} {was or now}, and the model is "
+            f"{'no longer' if was else 'now'} in it. That mode folds layer norms into the weights"
+        )
+    elif changed:
+        cause = (
+            f"The values of {names.brief(changed, 3)} differ from those that this result was "
+            "found on (another checkpoint, or another dtype)"
+        )
+    else:
+        return
+    warnings.warn(f"{cause}, so the same mask may be a different subnetwork.", stacklevel=5)
+
+
+def _hash(weight: Float[Tensor, "*shape"]) -> str:
+    # Sums of the raw bits by row and by column: exact on any device, and little to copy off it.
+    integers = _INTEGERS[weight.element_size()]
+    bits = weight.detach().view(integers).flatten(1)
+    return digest([bits.sum(0, dtype=integers), bits.sum(1, dtype=integers)])

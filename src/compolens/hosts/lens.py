@@ -1,0 +1,96 @@
+"""TransformerLens: `TransformerBridge` and, before version 4, `HookedTransformer`."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from torch import nn
+
+from compolens.hosts.base import Host, parameter_names
+
+
+class LensHost(Host):
+    """A `HookedTransformer`, and what a bridge has in common with it."""
+
+    module: Any
+
+    def sites(self) -> dict[str, nn.Module]:
+        return dict(self.module.hook_dict)
+
+    @property
+    def causal(self) -> bool:
+        return getattr(self.module.cfg, "attention_dir", "causal") == "causal"
+
+    def run(self, batch: Any, **options: Any) -> Any:
+        inputs = self.tokens(batch) if self.holds_tokens(batch) else self.inputs(batch)
+        arguments = self.arguments(inputs if isinstance(inputs, Mapping) else {"input": inputs})
+        return self.model(arguments.pop("input"), **arguments, **options)
+
+    def final_states(self, batch: Any) -> Any:
+        return self.run(batch, stop_at_layer=len(self.module.blocks))
+
+    def arguments(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        main = next((k for k in ("input", "input_ids", "tokens", "pixel_values") if k in batch), "")
+        if not main:
+            raise ValueError(
+                f"The batch needs the key 'input_ids' or 'text', but has {list(batch)}. "
+                "Rename one, or pass forward=lambda model, batch: ..."
+            )
+        taken = self._taken() - {main, "input_ids"}
+        return {"input": batch[main]} | {key: batch[key] for key in batch if key in taken}
+
+    def encode(self, text: str) -> Sequence[int]:
+        if self.module.tokenizer is None:
+            return super().encode(text)  # says what to pass instead
+        return self.module.to_tokens(text, move_to_device=False)[0].tolist()
+
+    def _taken(self) -> set[str]:
+        return set(parameter_names(self.module.forward))
+
+
+class BridgeHost(LensHost):
+    """A `TransformerBridge`."""
+
+    def modules(self) -> list[nn.Module]:
+        # The wrapped model is not a child of the bridge, and keeps some dropouts to itself.
+        return list(dict.fromkeys([*self.module.modules(), *self.module.original_model.modules()]))
+
+    def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
+        # The state dict has TransformerLens's names, and omits fused matrices that are never read.
+        for name, value in self.module.state_dict(keep_vars=True).items():
+            if isinstance(value, nn.Parameter):
+                yield name, value
+
+    def require_editable(self, site: str) -> None:
+        block, _, label = site.rpartition(".")
+        if label == "hook_resid_mid":
+            raise ValueError(
+                f"On a TransformerBridge, an edit at {site!r} reaches the MLP but not the skip "
+                f"connection. Edit '{block}.hook_attn_out' or '{block}.hook_resid_post' instead, "
+                f"or '{block}.ln2.hook_in' for that input alone."
+            )
+        if label in ("hook_pattern", "hook_attn_scores"):
+            attention = self.module.get_submodule(block)
+            if getattr(attention, "hook_fires_post_hoc", lambda _: False)(label):
+                raise ValueError(
+                    f"In this architecture {site!r} fires after attention is done, so an edit "
+                    f"would change nothing. Edit '{block}.hook_z' instead."
+                )
+
+    def foreign_hooks(self, module: nn.Module) -> bool:
+        # Blocks keep pre-hooks of their own, which feed hook points inside the same block.
+        pre_hooks = [getattr(hook, "__name__", "") for hook in module._forward_pre_hooks.values()]
+        if all(name in ("_capture_pre_ln1", "_capture_mlp_in") for name in pre_hooks):
+            return bool(module._forward_hooks or "forward" in vars(module))
+        return True
+
+    def processing(self) -> str:
+        return "compatibility mode" if getattr(self.module, "_weights_processed", False) else ""
+
+    def arguments(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        arguments = super().arguments(batch)
+        if "use_cache" in self._taken() and "past_key_values" not in arguments:
+            arguments.setdefault("use_cache", False)
+        return arguments
+
+    def _taken(self) -> set[str]:
+        return super()._taken() | set(parameter_names(self.module.original_model.forward))

@@ -1,0 +1,117 @@
+"""Changing what a module's attribute reads as, without writing to the module.
+
+For the length of a block, the object gets a subclass in which the name is a property. Unlike
+parametrizations and pre-hooks, this reaches every reader on every host, and it leaves
+parameters, hooks and `state_dict` alone.
+"""
+
+import copy
+import copyreg
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from compolens.core.cleanup import undoing, uninterrupted
+
+_STACKS = "_compolens_overrides"
+
+
+@dataclass(frozen=True, eq=False)
+class Override:
+    """Makes `owner.<attribute>` read as `transform(value)`.
+
+    Overrides of one attribute compose, outermost first. `transform=None` suspends the outer ones.
+    """
+
+    owner: Any
+    attribute: str
+    transform: Callable[[Any], Any] | None
+
+
+@contextmanager
+def overriding(overrides: Iterable[Override]) -> Iterator[None]:
+    """Apply overrides until the block ends. Blocks may end in any order."""
+    with undoing() as undo:
+        with uninterrupted():
+            for override in overrides:
+                _add(override)
+                undo.callback(_remove, override)
+        yield
+
+
+def overridden(owner: Any) -> list[str]:
+    """The attributes of an object that are overridden now."""
+    return list(vars(type(owner)).get(_STACKS, ()))
+
+
+def active(owner: Any, attribute: str) -> list[Callable[[Any], Any]]:
+    """The transforms that a read of the attribute goes through now."""
+    transforms: list[Callable[[Any], Any]] = []
+    for override in vars(type(owner)).get(_STACKS, {}).get(attribute, ()):
+        transforms = [] if override.transform is None else [*transforms, override.transform]
+    return transforms
+
+
+def _add(override: Override) -> None:
+    owner, attribute = override.owner, override.attribute
+    if _STACKS not in vars(type(owner)):
+        object.__setattr__(owner, "__class__", _private_subclass(type(owner)))
+    stacks = getattr(type(owner), _STACKS)
+    if attribute not in stacks:
+        setattr(type(owner), attribute, _property(type(owner), attribute))
+    stacks.setdefault(attribute, []).append(override)
+
+
+def _remove(override: Override) -> None:
+    subclass = type(override.owner)
+    stacks = getattr(subclass, _STACKS)
+    stacks[override.attribute].remove(override)
+    if not stacks[override.attribute]:
+        del stacks[override.attribute]
+        delattr(subclass, override.attribute)
+    if not stacks:
+        object.__setattr__(override.owner, "__class__", subclass.__bases__[0])
+
+
+def _property(subclass: type, attribute: str) -> property:
+    def read(owner: Any) -> Any:
+        parameters = vars(owner).get("_parameters", ())
+        if attribute in parameters:
+            value = parameters[attribute]
+        else:
+            value = getattr(super(subclass, owner), attribute)  # type: ignore[arg-type]
+        for transform in active(owner, attribute):
+            value = transform(value)
+        return value
+
+    return property(read)
+
+
+def _private_subclass(base: type) -> type:
+    """A look-alike of `base` for one object. Copies and pickles of that object are plain."""
+
+    @contextmanager
+    def as_base(owner: Any) -> Iterator[None]:
+        with undoing() as undo:
+            undo.callback(object.__setattr__, owner, "__class__", type(owner))
+            object.__setattr__(owner, "__class__", base)
+            yield
+
+    def deepcopy(owner: Any, memo: dict[int, Any]) -> Any:
+        with as_base(owner):
+            return copy.deepcopy(owner, memo)
+
+    def reduce(owner: Any, protocol: int) -> Any:
+        with as_base(owner):
+            _, _, *state = owner.__reduce_ex__(protocol)
+        return (copyreg._reconstructor, (base, object, None), *state)  # type: ignore[attr-defined]
+
+    members = {
+        "__module__": base.__module__,
+        "__qualname__": base.__qualname__,
+        "__deepcopy__": deepcopy,
+        "__reduce_ex__": reduce,
+        _STACKS: {},
+    }
+    return type(base)(base.__name__, (base,), members)  # type: ignore[misc]
