@@ -1,0 +1,25 @@
+"""Ready `score(model, batch)` functions: one value per example, on the batches of its loss."""
+
+from typing import Any
+
+from jaxtyping import Float
+from torch import Tensor
+
+from compolens.subnetworks import readouts
+from compolens.subnetworks.readouts import Forward
+
+__all__ = ["logit_diff", "odd_one_out"]
+
+
+def logit_diff(model: Any, batch: Any, *, forward: Forward | None = None) -> Float[Tensor, " batch"]:
+    """1 where the correct answer's logit is the higher, 0 where it is the lower, 0.5 for a tie."""
+    return (readouts.logit_differences(model, batch, forward).sign() + 1) / 2
+
+
+def odd_one_out(
+    model: Any, batch: Any, *, forward: Forward | None = None
+) -> Float[Tensor, " problem"]:
+    """1 where the odd stimulus is picked. A tie among several gives each its share."""
+    logits, odd = readouts.odd_one_out_logits(model, batch, forward)
+    best = (logits == logits.amax(1, keepdim=True)).float()
+    return best.gather(1, odd[:, None])[:, 0] / best.sum(1)

@@ -1,0 +1,90 @@
+"""Ready losses. Each is a `loss(model, batch)` that works on every host.
+
+A batch of text or tokens is a list of strings, a tensor of ids, or a mapping with `text` or with
+`input_ids` and `attention_mask`. Padding never counts. To run the model your own way, use
+`functools.partial(loss, forward=lambda model, batch: ...)`.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float
+from torch import Tensor
+
+from compolens.hosts.detect import host_of
+from compolens.hosts.weights import unmasked
+from compolens.subnetworks import readouts
+from compolens.subnetworks.readouts import Forward
+
+__all__ = ["kl", "logit_diff", "next_token", "odd_one_out"]
+
+_IGNORED = -100
+
+
+def next_token(model: Any, batch: Any, *, forward: Forward | None = None) -> Float[Tensor, ""]:
+    """Mean cross-entropy of each token given those before it.
+
+    If the batch has `labels`, they are the targets, as in Hugging Face: -100 leaves one out.
+    """
+    host = host_of(model)
+    logits, tokens = readouts.logits(model, batch, forward)
+    tokens = tokens or host.tokens(batch)
+    if host.encoder_decoder:
+        targets = tokens["labels"]
+    elif host.causal is False:
+        raise ValueError(
+            "next_token needs a causal language model, and this one sees the tokens that it "
+            "should predict. Use compolens.losses.kl, or a loss of your own."
+        )
+    else:
+        # Shifting the targets, not the logits, saves copying the largest tensor of the step.
+        targets = tokens.get("labels", tokens["input_ids"])[:, 1:].long()
+        if (real := tokens.get("attention_mask")) is not None:
+            targets = targets.masked_fill((real[:, 1:] == 0) | (real[:, :-1] == 0), _IGNORED)
+        targets = F.pad(targets, (0, 1), value=_IGNORED)
+    return F.cross_entropy(logits.flatten(0, 1), targets.flatten().to(logits.device))
+
+
+def logit_diff(model: Any, batch: Any, *, forward: Forward | None = None) -> Float[Tensor, ""]:
+    """Mean `softplus(incorrect logit - correct logit)`, at each prompt's last token.
+
+    It falls as the logit difference grows, and flattens once the answer is sure. The plain
+    difference has no floor, and would reward a mask for inflating logits without end.
+
+    The batch is `(inputs, correct, incorrect)`, or a mapping with those last two keys. Answers
+    are token ids, single-token strings, or a classifier's classes.
+    """
+    return F.softplus(-readouts.logit_differences(model, batch, forward)).mean()
+
+
+def kl(model: Any, batch: Any, *, forward: Forward | None = None) -> Float[Tensor, ""]:
+    """Mean KL divergence of the masked model's predictions from the whole model's."""
+    with unmasked(model), torch.no_grad():
+        whole = readouts.logits(model, batch, forward)[0].log_softmax(-1)
+    logits, tokens = readouts.logits(model, batch, forward)
+    if logits.shape[-1] == 1 or logits.ndim > 3:
+        raise ValueError(
+            f"kl needs logits over two or more classes on the last axis, not {tuple(logits.shape)}. "
+            "Rearrange them with functools.partial(compolens.losses.kl, forward=...)."
+        )
+    divergence = F.kl_div(logits.log_softmax(-1), whole, reduction="none", log_target=True).sum(-1)
+    real = tokens.get("attention_mask")
+    if host_of(model).encoder_decoder:
+        real = tokens["labels"] != _IGNORED if "labels" in tokens else None
+        real = tokens.get("decoder_attention_mask", real)
+    if real is None or real.shape != divergence.shape:
+        return divergence.mean()
+    real = real.to(divergence.device) != 0
+    return divergence.where(real, 0).sum() / real.sum()
+
+
+def odd_one_out(model: Any, batch: Any, *, forward: Forward | None = None) -> Float[Tensor, ""]:
+    """Cross-entropy of picking the stimulus least like the others (Lepori et al., 2023).
+
+    The batch is `(stimuli, odd)`, or a mapping with the key `odd`; stimuli are laid out
+    `[problem, stimulus, ...]`. A stimulus is embedded as the model's output or, for a
+    transformer, its last block's state at the first token (the last, if the model is causal).
+    `forward` gets the stimuli as one flat batch, and returns their embeddings.
+    """
+    return F.cross_entropy(*readouts.odd_one_out_logits(model, batch, forward))

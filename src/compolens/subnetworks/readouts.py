@@ -1,0 +1,113 @@
+"""What the ready losses and accuracies read from a model, on any host."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from compolens.core.batches import map_leaves
+from compolens.hosts.base import first_real, last_real, main_output
+from compolens.hosts.detect import host_of
+
+Forward = Callable[[Any, Any], Any]
+
+
+def logits(
+    model: Any, batch: Any, forward: Forward | None
+) -> tuple[Float[Tensor, "batch ..."], dict[str, Any]]:
+    """The model's output in at least float32, and the batch's tokens if it has any."""
+    host = host_of(model)
+    tokens = host.tokens(batch) if host.holds_tokens(batch) else {}
+    if forward is not None:
+        output = forward(model, batch)
+    elif tokens and not host.encoder_decoder:  # given labels, a host works out a loss of its own
+        output = host.run({key: value for key, value in tokens.items() if key != "labels"})
+    else:
+        output = host.run(tokens or batch)
+    if isinstance(output, Mapping) and "logits" not in output:
+        raise TypeError(
+            f"This {type(host.module).__name__} returns no logits. Load the model with its head "
+            "(AutoModelForCausalLM, for example), or write a loss on its hidden states."
+        )
+    return _precise(main_output(output)), tokens
+
+
+def logit_differences(model: Any, batch: Any, forward: Forward | None) -> Float[Tensor, " batch"]:
+    """The correct answer's logit minus the incorrect one's, at each prompt's last token."""
+    inputs, answers = _split(batch, ("correct", "incorrect"))
+    output, tokens = logits(model, inputs, forward)
+    rows = torch.arange(len(output), device=output.device)
+    if output.ndim == 3:
+        mask = tokens.get("attention_mask")
+        output = output[:, -1] if mask is None else output[rows, last_real(mask).to(rows.device)]
+    correct, incorrect = (_indices(model, answer, output) for answer in answers)
+    return output[rows, correct] - output[rows, incorrect]
+
+
+def odd_one_out_logits(
+    model: Any, batch: Any, forward: Forward | None
+) -> tuple[Float[Tensor, "problem stimulus"], Int[Tensor, " problem"]]:
+    """How unlike the others each stimulus is, and the position of the odd one."""
+    inputs, (odd,) = _split(batch, ("odd",))
+    host = host_of(model)
+    stimuli = _flatten(inputs, len(odd))
+    if host.holds_tokens(stimuli) and forward is None:
+        stimuli = host.tokens(stimuli)
+    states = main_output(forward(model, stimuli) if forward else host.final_states(stimuli))
+    if states.ndim == 3:
+        mask = stimuli.get("attention_mask") if isinstance(stimuli, Mapping) else None
+        mask = states.new_ones(states.shape[:2]) if mask is None else mask.to(states.device)
+        position = last_real(mask) if host.causal else first_real(mask)
+        states = states[torch.arange(len(states), device=states.device), position]
+    embeddings = F.normalize(_precise(states).flatten(1), dim=-1).unflatten(0, (len(odd), -1))
+    similarity = (embeddings * embeddings.sum(1, keepdim=True)).sum(-1)
+    return -similarity, _indices(model, odd, similarity)
+
+
+def _split(batch: Any, keys: tuple[str, ...]) -> tuple[Any, list[Any]]:
+    """The inputs and the answers, from a mapping with these keys or a sequence in this order."""
+    if isinstance(batch, Mapping) and all(key in batch for key in keys):
+        return {k: v for k, v in batch.items() if k not in keys}, [batch[key] for key in keys]
+    if isinstance(batch, Sequence) and len(batch) == 1 + len(keys):
+        if not any(isinstance(part, str) for part in batch):
+            return batch[0], list(batch[1:])
+    raise ValueError(
+        f"This loss needs batches of (inputs, {', '.join(keys)}), or mappings that hold "
+        f"{' and '.join(map(repr, keys))} beside the model's inputs."
+    )
+
+
+def _flatten(inputs: Any, problems: int) -> Any:
+    """[problem, stimulus, ...] as one batch of stimuli."""
+    if isinstance(inputs, Mapping):
+        return {key: _flatten(value, problems) for key, value in inputs.items()}
+    if isinstance(inputs, Tensor) and inputs.ndim < 2:
+        return inputs
+    if len(inputs) != problems or (isinstance(inputs, Tensor) and inputs.ndim < 3):
+        raise ValueError(
+            f"The batch has {problems} answers, so its inputs must be laid out "
+            f"[{problems} problems, stimuli, ...], with the stimuli of a problem together."
+        )
+    if isinstance(inputs, Tensor):
+        return inputs.flatten(0, 1)
+    return [stimulus for problem in inputs for stimulus in problem]
+
+
+def _indices(model: Any, answers: Any, output: Float[Tensor, "batch class"]) -> Int[Tensor, " batch"]:
+    if not isinstance(answers, Tensor):
+        host = host_of(model)
+        answers = map_leaves(lambda a: host.token_id(a) if isinstance(a, str) else a, answers)
+    indices = torch.as_tensor(answers, device=output.device)
+    if indices.numel() != len(output) or indices.is_floating_point():
+        raise ValueError(
+            f"Expected one integer answer for each of {len(output)} examples, but got "
+            f"{indices.dtype} of shape {tuple(indices.shape)}."
+        )
+    return indices.long().flatten()
+
+
+def _precise(values: Tensor) -> Tensor:
+    return values.to(torch.promote_types(values.dtype, torch.float32))

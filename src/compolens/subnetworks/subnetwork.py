@@ -1,0 +1,366 @@
+"""A set of weights, and what can be done with it."""
+
+import copy
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from compolens.core import names, saved, seeds
+from compolens.hosts.base import Host
+from compolens.hosts.detect import host_of
+from compolens.hosts.fingerprint import fingerprint, matching_weights, warn_if_different
+from compolens.hosts.weights import Weight, maskable_weights, reading_as
+from compolens.subnetworks import plots
+from compolens.subnetworks.units import Granularity, UnitMap
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from pandas import DataFrame
+
+Mask = Bool[Tensor, "*shape"]
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a subnetwork came from. All of it is plain data, saved as JSON."""
+
+    fingerprint: dict[str, Any] | None = None
+    settings: dict[str, Any] = field(default_factory=dict)
+    history: list[dict[str, Any]] = field(default_factory=list)
+    search: list[dict[str, Any]] = field(default_factory=list)
+
+
+class Subnetwork:
+    """Which entries of some of a model's weights are kept.
+
+    Combine subnetworks over the same weights with `&`, `|`, `-` and `~`.
+
+    Args:
+        masks: For each name in `compolens.weights(model)` that it covers, a bool tensor of that
+            weight's shape. Weights with no mask are never touched.
+
+    Attributes:
+        masks: `{weight name: bool tensor}`, true where an entry belongs to the subnetwork.
+    """
+
+    def __init__(self, masks: Mapping[str, Mask]) -> None:
+        if not isinstance(masks, Mapping) or not masks:
+            raise ValueError("A Subnetwork needs at least one mask: {weight name: bool tensor}.")
+        for name, mask in masks.items():
+            if not isinstance(mask, Tensor) or mask.dtype != torch.bool:
+                raise TypeError(
+                    f"The mask for {name!r} must be a bool tensor, not "
+                    f"{getattr(mask, 'dtype', type(mask).__name__)}. Threshold it: mask > 0."
+                )
+        self.masks = dict(masks)
+        self._granularity: Granularity = "weight"
+        self._units: dict[str, UnitMap] = {}
+        self._origin = Origin()
+
+    @classmethod
+    def _build(
+        cls,
+        masks: Mapping[str, Mask],
+        granularity: Granularity,
+        units: dict[str, UnitMap],
+        origin: Origin,
+    ) -> Self:
+        built = cls(masks)
+        built._granularity, built._units, built._origin = granularity, units, origin
+        return built
+
+    @property
+    def density(self) -> float:
+        """The share of the selected weights' entries that are kept."""
+        kept = sum(int(mask.count_nonzero()) for mask in self.masks.values())
+        return kept / sum(mask.numel() for mask in self.masks.values())
+
+    @property
+    def granularity(self) -> Granularity:
+        """What is kept or dropped whole: `"weight"`, `"neuron"` or `"head"`."""
+        return self._granularity
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The arguments that it was found with; after a search, those that were chosen."""
+        return copy.deepcopy(self._origin.settings)
+
+    @property
+    def history(self) -> "DataFrame":
+        """A row per training step: `step`, `loss`, `density` and `validation_loss`."""
+        columns = ["step", "loss", "density", "validation_loss"]
+        return _frame(self._origin.history, columns).astype(dict.fromkeys(columns[1:], float))
+
+    @property
+    def search(self) -> "DataFrame":
+        """A row per setting that `search=` tried, with its result on the validation data."""
+        return _frame(self._origin.search)
+
+    def only(self, model: Any) -> AbstractContextManager[None]:
+        """A block in which selected weights outside the mask read as zero."""
+        return self._applied(model, keep=True)
+
+    def ablated(self, model: Any) -> AbstractContextManager[None]:
+        """A block in which the weights inside the mask read as zero."""
+        return self._applied(model, keep=False)
+
+    def pruned_copy(self, model: Any) -> Any:
+        """A standalone copy of the model, in which the weights outside the mask really are zero.
+
+        For a copy without the subnetwork, use `(~subnet).pruned_copy(model)`.
+        """
+        self._weights_in(host_of(model))
+        pruned = copy.deepcopy(model)
+        weights = maskable_weights(host_of(pruned))
+        for name, mask in self.masks.items():
+            parameter = weights[name].parameter.detach()
+            parameter.masked_fill_(~mask.to(parameter.device), 0)
+        return pruned
+
+    def control(self, *, seed: int = 0, within: "Subnetwork | None" = None) -> "Subnetwork":
+        """A random subnetwork with the same count in each weight, drawn in whole units.
+
+        Args:
+            seed: Fixes the draw.
+            within: Draw inside this subnetwork, as is fair for one found in a pruned model.
+        """
+        kept = self._kept_units()
+        pools = kept if within is None else self._kept_units(within._covering(self.masks))
+        drawn = {}
+        for group, units in kept.items():
+            pool = torch.ones_like(units) if within is None else pools[group]
+            drawn[group] = _draw(int(units.count_nonzero()), pool.cpu(), seed, group)
+        masks = {}
+        for name, mask in self.masks.items():
+            unit = self._units.get(name)
+            entries = unit.spread(drawn[unit.group]) if unit else drawn[name]
+            masks[name] = entries.to(mask.device).expand_as(mask).contiguous()
+        return self._derived(masks)
+
+    def units(self) -> "DataFrame":
+        """The kept heads (`layer`, `head`, `group`) or neurons (`weight`, `neuron`), a row each.
+
+        Heads of one layer with the same `group` share keys and values, and are kept together.
+        """
+        if not self._units:
+            raise ValueError(
+                "This subnetwork is made of single weights, so it has no units. Find one with "
+                "granularity='neuron' or 'head', or see to_frame() for the count in each weight."
+            )
+        heads = {unit.group: unit.heads for unit in self._units.values()}
+        rows = [
+            (group, index * heads[group] + offset, index)
+            for group, kept in self._kept_units().items()
+            for index in kept.nonzero()[:, 0].tolist()
+            for offset in range(heads[group])
+        ]
+        if self.granularity == "head":
+            return _frame(rows, ["layer", "head", "group"])
+        return _frame([row[:2] for row in rows], ["weight", "neuron"])
+
+    def to_frame(self) -> "DataFrame":
+        """A row per weight: `weight`, `kept`, `total` and `density`."""
+        counts = [(name, int(m.count_nonzero()), m.numel()) for name, m in self.masks.items()]
+        rows = [(name, kept, total, kept / total) for name, kept, total in counts]
+        return _frame(rows, ["weight", "kept", "total", "density"])
+
+    def plot(self, *, ax: "Axes | None" = None) -> "Axes":
+        """Plot the density of each weight, layer by layer."""
+        return plots.density(self.to_frame(), ax)
+
+    def plot_overlap(self, other: "Subnetwork", *, ax: "Axes | None" = None) -> "Axes":
+        """Plot each weight's overlap with another subnetwork, beside its chance level."""
+        return plots.overlap({"overlap": overlap(self, other)}, ax)
+
+    def plot_history(self, *, ax: "Axes | None" = None) -> "Axes":
+        """Plot the loss and the density over training."""
+        if not self._origin.history:
+            raise ValueError("This subnetwork was not trained, so it has no history to plot.")
+        return plots.history(self.history, ax)
+
+    def save(self, path: saved.PathLike) -> None:
+        """Write it to a folder, replacing a result that was saved there before."""
+        saved.save(path, "Subnetwork", *self._packed())
+
+    @classmethod
+    def load(cls, path: saved.PathLike) -> Self:
+        """Read it from a folder or a Hugging Face repo id. No model is needed."""
+        return cls._unpacked(*saved.load(path, "Subnetwork"))
+
+    def __and__(self, other: "Subnetwork") -> "Subnetwork":
+        return self._combined(other, operator.and_)
+
+    def __or__(self, other: "Subnetwork") -> "Subnetwork":
+        return self._combined(other, operator.or_)
+
+    def __sub__(self, other: "Subnetwork") -> "Subnetwork":
+        return self._combined(other, lambda ours, theirs: ours & ~theirs)
+
+    def __invert__(self) -> "Subnetwork":
+        return self._derived({name: ~mask for name, mask in self.masks.items()})
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Subnetwork):
+            return NotImplemented
+        return self.masks.keys() == other.masks.keys() and all(
+            torch.equal(mask, other.masks[name].to(mask.device)) for name, mask in self.masks.items()
+        )
+
+    def __repr__(self) -> str:
+        return (
+            f"Subnetwork(density={self.density:.4g}, granularity={self.granularity!r}, "
+            f"weights={len(self.masks)})"
+        )
+
+    def _repr_html_(self) -> str:
+        table = self.to_frame().to_html(index=False, max_rows=24, float_format="{:.4f}".format)
+        return f"<p><code>{self!r}</code></p>{table}"
+
+    @contextmanager
+    def _applied(self, model: Any, *, keep: bool, stored: bool = False) -> Iterator[None]:
+        """With `stored`, mask each weight once: for callers who know that it will not change."""
+        host = host_of(model)
+        reads: dict[Weight, Callable[[Tensor], Tensor]] = {}
+        for name, weight in self._weights_in(host).items():
+            mask = self.masks[name].to(weight.parameter.device)
+            reads[weight] = partial(_masked, mask, keep)
+            if stored:
+                reads[weight] = partial(_always, reads[weight](weight.read()))
+        with reading_as(host, reads):
+            yield
+
+    def _weights_in(self, host: Host) -> dict[str, Weight]:
+        shapes = {name: mask.shape for name, mask in self.masks.items()}
+        weights = matching_weights(maskable_weights(host), shapes)
+        if self._origin.fingerprint:
+            warn_if_different(self._origin.fingerprint, fingerprint(host, weights))
+        return weights
+
+    def _covering(self, masks: Mapping[str, Mask]) -> dict[str, Mask]:
+        """Our masks for these weights, on their devices; all true where we have none."""
+        return {
+            name: self.masks[name].to(m.device) if name in self.masks else torch.ones_like(m)
+            for name, m in masks.items()
+        }
+
+    def _kept_units(self, masks: Mapping[str, Mask] | None = None) -> dict[str, Mask]:
+        masks = masks or self.masks
+        if not self._units:
+            return dict(masks)
+        kept: dict[str, Mask] = {}
+        for name, unit in self._units.items():
+            kept[unit.group] = unit.touched(masks[name]).cpu() | kept.get(unit.group, False)
+        return kept
+
+    def _derived(self, masks: Mapping[str, Mask]) -> "Subnetwork":
+        return self._build(masks, self._granularity, self._units, Origin(self._origin.fingerprint))
+
+    def _combined(self, other: Any, combine: Callable[[Mask, Mask], Mask]) -> "Subnetwork":
+        if not isinstance(other, Subnetwork):
+            return NotImplemented
+        _require_same_weights(self, other)
+        theirs = other._covering(self.masks)
+        masks = {name: combine(mask, theirs[name]) for name, mask in self.masks.items()}
+        ours, found_on = self._origin.fingerprint, other._origin.fingerprint
+        if ours and found_on:
+            warn_if_different(ours, found_on)
+        alike = self.granularity == other.granularity and all(
+            unit.same(other._units[name]) for name, unit in self._units.items()
+        )
+        layout = (self.granularity, self._units) if alike else ("weight", {})
+        return self._build(masks, *layout, Origin(ours or found_on))  # type: ignore[arg-type]
+
+    def _packed(self, prefix: str = "") -> tuple[dict[str, Any], dict[str, Tensor]]:
+        record = {
+            "granularity": self.granularity,
+            "shapes": {name: list(mask.shape) for name, mask in self.masks.items()},
+            "units": {name: [u.group, u.count, u.heads] for name, u in self._units.items()},
+            **vars(self._origin),
+        }
+        tensors = {f"{prefix}mask/{name}": saved.pack(m) for name, m in self.masks.items()}
+        tensors |= {f"{prefix}units/{name}": u.ids.int() for name, u in self._units.items()}
+        return record, tensors
+
+    @classmethod
+    def _unpacked(cls, record: dict[str, Any], tensors: dict[str, Tensor], prefix: str = "") -> Self:
+        masks = {
+            name: saved.unpack(tensors[f"{prefix}mask/{name}"], shape)
+            for name, shape in record["shapes"].items()
+        }
+        units = {
+            name: UnitMap(group, tensors[f"{prefix}units/{name}"].long(), count, heads)
+            for name, (group, count, heads) in record["units"].items()
+        }
+        origin = Origin(**{key: record[key] for key in vars(Origin())})
+        return cls._build(masks, record["granularity"], units, origin)
+
+
+def overlap(a: Subnetwork, b: Subnetwork, *, within: Subnetwork | None = None) -> "DataFrame":
+    """How much two subnetworks share: a row per weight, with `weight`, `iou` and `chance`.
+
+    `chance` is what independent masks of the same densities p and q give, pq / (p + q - pq).
+    Both are NaN where neither subnetwork keeps anything.
+
+    Args:
+        a: A subnetwork.
+        b: Another, over the same weights.
+        within: Count only entries inside this subnetwork, as is fair in a pruned model.
+    """
+    _require_same_weights(a, b)
+    theirs, pools = b._covering(a.masks), within and within._covering(a.masks)
+    rows = []
+    for name, mask in a.masks.items():
+        first, second, total = mask, theirs[name], mask.numel()
+        if pools:
+            pool = pools[name]
+            first, second, total = first & pool, second & pool, int(pool.count_nonzero())
+        p, q, both = (int(m.count_nonzero()) for m in (first, second, first & second))
+        if p + q == 0:
+            rows.append((name, float("nan"), float("nan")))
+        else:
+            rows.append((name, both / (p + q - both), p * q / (total * (p + q) - p * q)))
+    return _frame(rows, ["weight", "iou", "chance"])
+
+
+def _require_same_weights(a: Subnetwork, b: Subnetwork) -> None:
+    shapes = [{(name, mask.shape) for name, mask in s.masks.items()} for s in (a, b)]
+    if differing := sorted({name for name, _ in shapes[0] ^ shapes[1]}):
+        raise ValueError(
+            f"The subnetworks cover different weights or shapes: {names.brief(differing)}. "
+            "Find both on one model with the same weights= argument."
+        )
+
+
+def _masked(mask: Mask, keep: bool, weight: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
+    mask = mask.to(weight.device)
+    return torch.where(mask, weight, 0) if keep else torch.where(mask, 0, weight)
+
+
+def _always(value: Tensor, _: Tensor) -> Tensor:
+    return value
+
+
+def _draw(count: int, pool: Mask, seed: int, group: str) -> Mask:
+    """`count` entries of the pool, uniformly. Only what the pool lacks comes from outside it."""
+    rng = seeds.numpy_generator(seed, "control", group)
+    drawn = torch.zeros(pool.numel(), dtype=torch.bool, device="cpu")
+    for candidates in (pool, ~pool):
+        if count:
+            indices = candidates.numpy().ravel().nonzero()[0]
+            chosen = rng.choice(indices, min(count, len(indices)), replace=False, shuffle=False)
+            drawn.numpy()[chosen] = True
+            count -= len(chosen)
+    return drawn.view(pool.shape)
+
+
+def _frame(rows: Any, columns: list[str] | None = None) -> "DataFrame":
+    import pandas
+
+    return pandas.DataFrame(rows, columns=columns)
