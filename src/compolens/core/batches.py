@@ -81,7 +81,15 @@ class Batches:
         """Whether `steps` batches of `forever` may hold the same batch twice."""
         if isinstance(getattr(self._data, "sampler", None), RandomSampler):
             return False
-        return not self._indexed or len(self._data) / (self._size or 1) < steps
+        return self.count is None or self.count < steps
+
+    @property
+    def count(self) -> int | None:
+        """The number of batches in one pass, if the data knows it."""
+        try:
+            return -(-len(self._data) // (self._size or 1))
+        except TypeError:
+            return None
 
     def _groups(self, indices: Sequence[int]) -> list[Sequence[int]]:
         size = self._size or 1

@@ -15,7 +15,7 @@ Values = Float[Tensor, "*units"]
 FINAL_SHARPNESS = 200.0
 # Past this logit a gate is exactly 0 or 1. Denormal weights would slow every matrix product.
 SATURATION = 17.0
-DEAD = -1e4  # the score of a unit that is out of the search
+DEAD = -1e30  # the score of a unit that is out of the search; no step can move it
 MOMENTUM, SECOND_MOMENTUM, EPSILON = 0.9, 0.99, 1e-16
 
 

@@ -57,11 +57,11 @@ def history(frame: "DataFrame", ax: "Axes | None") -> "Axes":
     return ax
 
 
-def scores(frame: "DataFrame", chance: float, ax: "Axes | None") -> "Axes":
+def scores(frame: "DataFrame", chance: float | None, ax: "Axes | None") -> "Axes":
     """The structural test: a row per subroutine and condition, a bar per test set."""
-    rows = list(dict.fromkeys(zip(frame["subroutine"], frame["condition"], strict=True)))
+    rows = list(dict.fromkeys(zip(frame["subroutine"].fillna(""), frame["condition"], strict=True)))
     tests = list(dict.fromkeys(frame["tested_on"]))
-    labels = [f"{subroutine}: {condition}" for subroutine, condition in rows]
+    labels = [state_label(*row) for row in rows]
     ax = plots.row_axes(ax, labels, row_height=0.16 * len(tests))
     entries: dict[str, Any] = {}
     for index, test in enumerate(tests):
@@ -77,10 +77,18 @@ def scores(frame: "DataFrame", chance: float, ax: "Axes | None") -> "Axes":
     for row in range(1, len(rows)):
         if rows[row][0] != rows[row - 1][0]:
             ax.axhline(row - 0.5, color=plots.NEUTRAL, linewidth=0.8)
-    entries["chance"] = ax.axvline(chance, color=plots.NEUTRAL, linestyle="--", linewidth=1)
+    if chance is not None:
+        entries["chance"] = ax.axvline(chance, color=plots.NEUTRAL, linestyle="--", linewidth=1)
     ax.set(xlabel="Accuracy, with 95% interval", xlim=(0, 1.02))
     plots.legend(ax, entries)
     return ax
+
+
+def state_label(subroutine: str | None, condition: str) -> str:
+    """What a row of the structural test's table stands for."""
+    if subroutine:
+        return f"{subroutine}: {condition}"
+    return "all selected weights zeroed" if condition == "emptied" else condition
 
 
 def _offset(index: int, count: int) -> float:

@@ -4,12 +4,12 @@ The gated weight is a leaf of the graph. Its gradient is turned into an update o
 soon as it is complete, and freed, so autograd never holds a gate or a second gradient.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from compolens.hosts.base import Host
@@ -29,9 +29,9 @@ class SoftMasks:
         reached: The weights that have had a gradient so far.
     """
 
-    def __init__(self, selection: Selection, learned: dict[str, Learned]) -> None:
+    def __init__(self, selection: Selection, learned: dict[str, Learned], reached: set[str]) -> None:
         self.learned = learned
-        self.reached: set[str] = set()
+        self.reached = reached
         self._selection = selection
         self._sizes = selection.unit_sizes()
         self._base = {n: w.read().detach().contiguous() for n, w in selection.weights.items()}
@@ -50,6 +50,16 @@ class SoftMasks:
         """Work out all gated weights from the scores."""
         for name in self._gated:
             self._write(name, gate)
+        torch.clear_autocast_cache()  # it would go on serving casts of the old values
+
+    @torch.no_grad()
+    def write_hard(self, kept: Mapping[str, Bool[Tensor, "..."]]) -> None:
+        """Make the model read as exactly these units, until the next `write`."""
+        for name, gated in self._gated.items():
+            unit = self._selection.units.get(name)
+            mask = unit.spread(kept[unit.group].to(gated.device)) if unit else kept[name]
+            torch.mul(self._base[name], mask, out=gated)
+        torch.clear_autocast_cache()
 
     def update(self, loss: Float[Tensor, ""], step: Step) -> None:
         """Backpropagate the loss, update the scores, and leave the next gated weights in place."""
@@ -88,6 +98,7 @@ class SoftMasks:
             for group, by_gate in pooled.items():
                 self.learned[group].update(by_gate, step, group, self._sizes[group])
             self.write(step.next_gate)
+        torch.clear_autocast_cache()
 
     def _update_entries(self, name: str, gradient: Float[Tensor, "*shape"], step: Step) -> None:
         base, learned = self._base[name], self.learned[name]

@@ -13,6 +13,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from compolens.core import names, saved, seeds
+from compolens.core.tables import frame
 from compolens.hosts.base import Host
 from compolens.hosts.detect import host_of
 from compolens.hosts.fingerprint import fingerprint, matching_weights, warn_if_different
@@ -96,12 +97,12 @@ class Subnetwork:
     def history(self) -> "DataFrame":
         """A row per training step: `step`, `loss`, `density` and `validation_loss`."""
         columns = ["step", "loss", "density", "validation_loss"]
-        return _frame(self._origin.history, columns).astype(dict.fromkeys(columns[1:], float))
+        return frame(self._origin.history, columns).astype(dict.fromkeys(columns[1:], float))
 
     @property
     def search(self) -> "DataFrame":
         """A row per setting that `search=` tried, with its result on the validation data."""
-        return _frame(self._origin.search)
+        return frame(self._origin.search)
 
     def only(self, model: Any) -> AbstractContextManager[None]:
         """A block in which selected weights outside the mask read as zero."""
@@ -162,14 +163,14 @@ class Subnetwork:
             for offset in range(heads[group])
         ]
         if self.granularity == "head":
-            return _frame(rows, ["layer", "head", "group"])
-        return _frame([row[:2] for row in rows], ["weight", "neuron"])
+            return frame(rows, ["layer", "head", "group"])
+        return frame([row[:2] for row in rows], ["weight", "neuron"])
 
     def to_frame(self) -> "DataFrame":
         """A row per weight: `weight`, `kept`, `total` and `density`."""
         counts = [(name, int(m.count_nonzero()), m.numel()) for name, m in self.masks.items()]
         rows = [(name, kept, total, kept / total) for name, kept, total in counts]
-        return _frame(rows, ["weight", "kept", "total", "density"])
+        return frame(rows, ["weight", "kept", "total", "density"])
 
     def plot(self, *, ax: "Axes | None" = None) -> "Axes":
         """Plot the density of each weight, layer by layer."""
@@ -326,7 +327,7 @@ def overlap(a: Subnetwork, b: Subnetwork, *, within: Subnetwork | None = None) -
             rows.append((name, float("nan"), float("nan")))
         else:
             rows.append((name, both / (p + q - both), p * q / (total * (p + q) - p * q)))
-    return _frame(rows, ["weight", "iou", "chance"])
+    return frame(rows, ["weight", "iou", "chance"])
 
 
 def _require_same_weights(a: Subnetwork, b: Subnetwork) -> None:
@@ -358,9 +359,3 @@ def _draw(count: int, pool: Mask, seed: int, group: str) -> Mask:
             drawn.numpy()[chosen] = True
             count -= len(chosen)
     return drawn.view(pool.shape)
-
-
-def _frame(rows: Any, columns: list[str] | None = None) -> "DataFrame":
-    import pandas
-
-    return pandas.DataFrame(rows, columns=columns)

@@ -64,6 +64,20 @@ class Selection:
         """The number of entries in all the weights."""
         return sum(weight.parameter.numel() for weight in self.weights.values())
 
+    @property
+    def masked(self) -> bool:
+        """Whether an open block masks any of the weights."""
+        return any(weight.masked for weight in self.weights.values())
+
+    def devices(self) -> dict[str, torch.device]:
+        """Where each group's scores live."""
+        return {g: self.weights[members[0]].parameter.device for g, members in self.groups().items()}
+
+    def density(self, kept: Mapping[str, Bool[Tensor, "..."]]) -> float:
+        """The share of all entries that lie in the kept units."""
+        sizes = self.unit_sizes()
+        return sum(int(k.count_nonzero()) * sizes[group] for group, k in kept.items()) / self.size
+
     def groups(self) -> dict[str, list[str]]:
         """The weights in each group of units."""
         members: dict[str, list[str]] = {}
@@ -89,6 +103,8 @@ class Selection:
 
     def masks(self, kept: Mapping[str, Bool[Tensor, "..."]]) -> dict[str, Bool[Tensor, "..."]]:
         """A mask of each weight's shape, from the kept units of each group."""
+        devices = self.devices()
+        kept = {group: units.to(devices[group]) for group, units in kept.items()}
         if not self.units:
             return dict(kept)
         return {

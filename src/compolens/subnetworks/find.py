@@ -1,0 +1,154 @@
+"""Finding the weights that a loss depends on."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+
+from compolens.core import names, saved
+from compolens.core.batches import Batches
+from compolens.hosts.detect import host_of
+from compolens.hosts.frozen import frozen
+from compolens.hosts.prefix import PrefixCache
+from compolens.subnetworks.settings import TUNABLE, Method, Search, grid, require_integer, resolve
+from compolens.subnetworks.subnetwork import Subnetwork
+from compolens.subnetworks.training import Job, Loss, Training, mean_loss
+from compolens.subnetworks.units import Granularity
+
+
+def find_subnetwork(
+    model: Any,
+    data: Any,
+    *,
+    loss: Loss | None = None,
+    weights: names.Patterns | None = None,
+    steps: int = 200,
+    seed: int = 0,
+    density: float | Sequence[float] | None = None,
+    granularity: Granularity = "weight",
+    method: Method = "continuous_sparsification",
+    penalty: float | None = None,
+    learning_rate: float | None = None,
+    initial_score: float | None = None,
+    magnitude_prior: float | None = None,
+    batch_size: int | None = None,
+    validation: Any = None,
+    search: Search | None = None,
+    callback: Callable[[dict[str, Any]], Any] | None = None,
+    checkpoint: saved.PathLike | None = None,
+    checkpoint_every: int | None = None,
+    cache_gb: float = 1.0,
+    progress: bool = True,
+) -> Any:
+    """Learn a binary mask over frozen weights that keeps a loss low. The model is not changed.
+
+    Args:
+        model: A model of any host.
+        data: Batches, or examples with `batch_size`.
+        loss: `loss(model, batch)` returns a scalar. Only magnitude pruning does without one.
+        weights: Names or globs over `compolens.weights(model)`; a leading `!` leaves matches out.
+            By default, all but the embeddings, or for heads all attention weights.
+        steps: The number of batches to train on.
+        seed: Fixes the result.
+        density: The share of the selected entries to keep. A list gives nested subnetworks from
+            one run, which shares its steps among them. With `None`, the penalty decides.
+        granularity: What is kept or dropped whole: `"weight"`, `"neuron"` or `"head"`.
+        method: `"continuous_sparsification"`, `"hard_concrete"` or `"magnitude"`.
+        penalty: The objective is `loss + penalty * density`.
+        learning_rate: Adam's rate for the scores.
+        initial_score: Where the scores start. A unit is kept if its score ends above 0.
+        magnitude_prior: How far large weights start ahead of small ones; 0 starts them level.
+        batch_size: Cuts a dataset, a tensor or a list of strings into batches.
+        validation: Held-out data, on which the history tracks the hard mask's loss.
+        search: Settings to try, as `{"penalty": [0.3, 1, 3]}` or a list of dicts. The one with
+            the lowest objective on the validation data wins.
+        callback: Called after each step with that step's row of the history, as a dict.
+        checkpoint: A folder. The same call resumes from it, to the same mask.
+        checkpoint_every: Steps between checkpoints; by default a tenth of the run.
+        cache_gb: Memory for the activations before the first masked weight, on the CPU.
+        progress: Whether to show a bar.
+
+    Returns:
+        A `Subnetwork`, or a list of them if `density` is a list.
+    """
+    host = host_of(model)
+    arguments: dict[str, Any] = {
+        **{"method": method, "granularity": granularity, "weights": weights, "steps": steps},
+        **{"seed": seed, "density": density, "penalty": penalty, "learning_rate": learning_rate},
+        **{"initial_score": initial_score, "magnitude_prior": magnitude_prior},
+    }
+    given = resolve(**arguments)
+    changes = grid(search, (*TUNABLE, "steps", "method"))
+    candidates = [resolve(**arguments | change) for change in changes]
+    if search is not None and validation is None:
+        raise ValueError("A search is decided on held-out data. Add validation=.")
+    if checkpoint_every is not None:
+        require_integer("checkpoint_every", checkpoint_every, minimum=1)
+    if not callable(loss) and (method != "magnitude" or search is not None):
+        raise TypeError(
+            "loss must be a function loss(model, batch), such as compolens.losses.next_token."
+        )
+    batches = Batches(data, batch_size)
+    job = Job(
+        host,
+        loss,  # type: ignore[arg-type]
+        batches,
+        PrefixCache(host, cache_gb if batches.recur_within(steps * len(candidates)) else 0),
+        None if validation is None else Batches(validation, batch_size, name="validation"),
+        callback,
+        None if checkpoint is None else Path(checkpoint).expanduser(),
+        checkpoint_every,
+        "Finding a subnetwork" if progress else None,
+    )
+    if search is None:
+        found = Training(job, given).run()
+    else:
+        trials = (
+            Training(variant(job, f"setting-{index + 1}"), candidate).run()
+            for index, candidate in enumerate(candidates)
+        )
+        found = _best(job, changes, trials, 0 if given.densities else given.penalty, seed)
+    return found if isinstance(density, Iterable) else found[0]
+
+
+def variant(job: Job, name: str) -> Job:
+    """The job for one of several runs, with a checkpoint folder and a label of its own."""
+    return dataclasses.replace(
+        job,
+        checkpoint=job.checkpoint and job.checkpoint / name,
+        label=job.label and f"{job.label}, {name.replace('-', ' ')}",
+    )
+
+
+def _best(
+    job: Job,
+    changes: list[dict[str, Any]],
+    trials: Iterable[list[Subnetwork]],
+    penalty: float,
+    seed: int,
+) -> list[Subnetwork]:
+    """The trial with the lowest objective. One penalty judges all, whatever each trained with."""
+    rows: list[dict[str, Any]] = []
+    for change, found in zip(changes, trials, strict=True):
+        loss = fmean(_validation_loss(job, subnetwork, seed) for subnetwork in found)
+        density = fmean(subnetwork.density for subnetwork in found)
+        objective = loss + penalty * density
+        if all(objective < row["objective"] for row in rows):
+            best, winner = found, len(rows)
+        rows.append(change | {"density": density, "validation_loss": loss, "objective": objective})
+    rows = [row | {"chosen": index == winner} for index, row in enumerate(rows)]
+    for subnetwork in best:
+        subnetwork._origin = dataclasses.replace(subnetwork._origin, search=rows)
+    return best
+
+
+def _validation_loss(job: Job, subnetwork: Subnetwork, seed: int) -> float:
+    history = subnetwork._origin.history
+    if history and history[-1]["validation_loss"] is not None:
+        return history[-1]["validation_loss"]
+    assert job.validation is not None
+    with frozen(job.host, seed), torch.no_grad(), subnetwork.only(job.host.model):
+        return mean_loss(job.host, job.loss, job.validation)

@@ -1,0 +1,126 @@
+"""The settings of one mask search: their defaults, their checks, and grids of them."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any, Literal, get_args
+
+from compolens.core import names
+from compolens.subnetworks.units import Granularity
+
+Method = Literal["continuous_sparsification", "hard_concrete", "magnitude"]
+Search = Mapping[str, Sequence[Any]] | Sequence[Mapping[str, Any]]
+
+TUNABLE = ("penalty", "learning_rate", "initial_score", "magnitude_prior")
+# In the order of TUNABLE, by method and by whether there is a target density.
+_DEFAULTS = {
+    ("continuous_sparsification", False): (1.0, 0.05, 0.5, 0.5),
+    ("continuous_sparsification", True): (0.3, 0.1, 2.0, 1.0),
+    ("hard_concrete", False): (1.0, 0.2, 2.0, 1.0),
+    ("hard_concrete", True): (0.3, 0.2, 2.0, 1.0),
+    ("magnitude", True): (0.0, 1.0, 0.0, 1.0),
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """All that decides which mask a search finds, besides the model, the data and the loss."""
+
+    method: Method
+    granularity: Granularity
+    weights: list[str] | None
+    steps: int
+    seed: int
+    densities: list[float]
+    penalty: float
+    learning_rate: float
+    initial_score: float
+    magnitude_prior: float
+
+    def record(self, density: float | None) -> dict[str, Any]:
+        """The arguments of `find_subnetwork` for the result at one density."""
+        record = dataclasses.asdict(self) | {"density": density}
+        unused = (*TUNABLE, "steps", "seed") if self.method == "magnitude" else ()
+        if len(self.densities) < 2:
+            unused = (*unused, "densities")
+        return {key: value for key, value in record.items() if key not in unused}
+
+
+def resolve(
+    *,
+    method: Method = "continuous_sparsification",
+    granularity: Granularity = "weight",
+    weights: names.Patterns | None = None,
+    steps: int = 200,
+    seed: int = 0,
+    density: float | Iterable[float] | None = None,
+    **tuned: float | None,
+) -> Settings:
+    """Check the user's arguments, and fill in the defaults."""
+    if unknown := [name for name in tuned if name not in TUNABLE]:
+        raise TypeError(f"There is no setting {names.brief(unknown)}. See find_subnetwork's.")
+    if method not in get_args(Method):
+        raise ValueError(f"method must be one of {names.brief(get_args(Method))}, not {method!r}.")
+    densities = _densities(density)
+    if method == "magnitude" and not densities:
+        raise ValueError("method='magnitude' needs the share to keep. Add density=, such as 0.1.")
+    require_integer("seed", seed, minimum=0)
+    require_integer("steps", steps, minimum=max(len(densities), 1))
+    values = dict(zip(TUNABLE, _DEFAULTS[method, bool(densities)], strict=True))
+    for name, value in tuned.items():
+        if value is not None:
+            values[name] = _number(name, value)
+    patterns = None if weights is None else names.as_list(weights)
+    return Settings(method, granularity, patterns, int(steps), int(seed), densities, **values)
+
+
+def grid(search: Search | None, allowed: Sequence[str]) -> list[dict[str, Any]]:
+    """The changes to the settings that a search tries; without one, just no change."""
+    if search is None:
+        return [{}]
+    if isinstance(search, Mapping):
+        for name, values in search.items():
+            if isinstance(values, str) or not isinstance(values, Iterable):
+                raise TypeError(f"search[{name!r}] must list the values to try: [{values!r}].")
+        points = itertools.product(*search.values())
+        changes = [dict(zip(search, point, strict=True)) for point in points]
+    else:
+        changes = [dict(change) for change in search]
+    if not any(changes):
+        raise ValueError("search is empty. Give values to try, such as {'penalty': [0.3, 1, 3]}.")
+    if unknown := sorted({name for change in changes for name in change} - set(allowed)):
+        raise ValueError(
+            f"search cannot vary {names.brief(unknown)}, only {names.brief(allowed, 10)}."
+        )
+    return changes
+
+
+def require_integer(name: str, value: Any, *, minimum: int) -> None:
+    """Refuse anything but a whole number of at least `minimum`."""
+    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < minimum:
+        raise ValueError(f"{name} must be an integer of at least {minimum}, not {value!r}.")
+
+
+def _densities(density: Any) -> list[float]:
+    if density is None:
+        return []
+    listed = list(density) if isinstance(density, Iterable) else [density]
+    if not listed or not all(isinstance(d, Real) and 0 < float(d) <= 1 for d in listed):
+        raise ValueError(
+            "density is the share of entries to keep: above 0 and at most 1, such as 0.1, or a "
+            f"list of such shares. Got {density!r}."
+        )
+    return [float(d) for d in listed]
+
+
+def _number(name: str, value: Any) -> float:
+    if not isinstance(value, Real) or not math.isfinite(value):
+        raise ValueError(f"{name} must be a finite number, not {value!r}.")
+    if name == "learning_rate" and value <= 0:
+        raise ValueError(f"learning_rate must be above 0, not {value!r}.")
+    if name in ("penalty", "magnitude_prior") and value < 0:
+        raise ValueError(f"{name} must be 0 or more, not {value!r}.")
+    return float(value)

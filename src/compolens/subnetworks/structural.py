@@ -1,0 +1,267 @@
+"""The structural test of Lepori, Serre and Pavlick (2023), with its controls."""
+
+import dataclasses
+import itertools
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from compolens.core import names, saved
+from compolens.core.batches import Batches
+from compolens.core.seeds import derive
+from compolens.hosts.detect import host_of
+from compolens.hosts.frozen import frozen
+from compolens.hosts.prefix import PrefixCache
+from compolens.subnetworks.find import variant
+from compolens.subnetworks.scoring import Score, Scorer, Scores
+from compolens.subnetworks.settings import TUNABLE, Search, Settings, grid, require_integer, resolve
+from compolens.subnetworks.structural_result import StructuralTest
+from compolens.subnetworks.subnetwork import Subnetwork, overlap
+from compolens.subnetworks.training import Job, Loss, Training, require_reached
+from compolens.subnetworks.units import select
+from compolens.subnetworks.verdict import MASKED, Criteria, Evidence, Run
+
+
+@dataclass(frozen=True, eq=False)
+class Subroutine:
+    """The data for one part of a task. The three sets should share no example.
+
+    Attributes:
+        train: What its mask is trained on: a task that needs this subroutine and no other.
+        validation: A slice of the model's own task that needs this subroutine. Chooses settings.
+        test: Another such slice, for the reported scores.
+    """
+
+    train: Any
+    validation: Any
+    test: Any
+
+
+def structural_test(
+    model: Any,
+    subroutines: Mapping[str, Subroutine],
+    *,
+    loss: Loss,
+    score: Score,
+    weights: names.Patterns | None = None,
+    seeds: int = 3,
+    seed: int = 0,
+    search: Search | None = None,
+    chance: float | None = None,
+    competence: float = 0.8,
+    margin: float = 0.2,
+    batch_size: int | None = None,
+    checkpoint: saved.PathLike | None = None,
+    cache_gb: float = 1.0,
+    progress: bool = True,
+    **settings: Any,
+) -> StructuralTest:
+    """Find a subnetwork for each subroutine, and test whether it can be removed alone.
+
+    Args:
+        model: A model of any host, trained on a task that needs all the subroutines.
+        subroutines: Two or more, by name.
+        loss: `loss(model, batch)` trains the masks.
+        score: `score(model, batch)` returns accuracies from 0 to 1: one per example, or their
+            mean, which gives wider intervals.
+        weights: The weights to search, as in `find_subnetwork`.
+        seeds: The number of masks per subroutine.
+        seed: Fixes the result.
+        search: Settings to try, such as `{"penalty": [0.3, 3], "weights": [...]}`. Each
+            subroutine gets the one with the most specific ablation on the validation data.
+        chance: The score of guessing. By default, the score with all selected weights at zero.
+        competence: The score that the intact model and each subnetwork must reach.
+        margin: The smallest effect that counts, as a share of the intact model's lead over chance.
+        batch_size: Cuts datasets, tensors or lists of strings into batches.
+        checkpoint: A folder. The same call resumes from it.
+        cache_gb: Memory for the activations before the first masked weight, on the CPU.
+        progress: Whether to show bars.
+        **settings: `steps`, `density`, `granularity`, `method`, `penalty`, `learning_rate`,
+            `initial_score` or `magnitude_prior`, as in `find_subnetwork`.
+    """
+    host = host_of(model)
+    _require_subroutines(subroutines)
+    require_integer("seeds", seeds, minimum=1)
+    criteria = Criteria(chance, competence, margin)
+    changes = grid(search, (*TUNABLE, "weights", "density", "steps", "method"))
+    candidates = [resolve(**{"weights": weights, "seed": seed} | settings | c) for c in changes]
+    if any(len(candidate.densities) > 1 for candidate in candidates):
+        raise ValueError("The test takes one density. To try several: search={'density': [...]}.")
+    searched = {
+        name: weight
+        for candidate in candidates
+        for name, weight in select(host, candidate.weights, candidate.granularity).weights.items()
+    }
+    train, validation, test = (
+        {
+            name: Batches(getattr(data, split), batch_size, name=f"the {split} data of {name!r}")
+            for name, data in subroutines.items()
+        }
+        for split in ("train", "validation", "test")
+    )
+    cache, folder = PrefixCache(host, cache_gb), checkpoint and Path(checkpoint).expanduser()
+    masks = len(subroutines) * (len(candidates) + seeds - 1)
+    with (
+        frozen(host, seed) as reseed,
+        tqdm(desc="Structural test", total=masks, disable=not progress, leave=False) as bar,
+    ):
+        # Reading the weights once more costs nothing here, and tells which ones are in use.
+        alive = Subnetwork({name: weight.read() != 0 for name, weight in searched.items()})
+        experiment = _Experiment(
+            model,
+            Scorer(host, score, validation, reseed),
+            Scorer(host, score, test, reseed),
+            criteria,
+            alive,
+            lambda: cache.around(searched.values()),
+            bar,
+        )
+        for index, name in enumerate(subroutines):
+            label = f"Mask for {name}" if progress else None
+            job = Job(host, loss, train[name], cache, label=label, require_reach=False)
+            job = dataclasses.replace(job, checkpoint=folder and folder / f"subroutine-{index + 1}")
+            experiment.add(name, job, list(zip(changes, candidates, strict=True)), seeds)
+        require_reached([name for name in searched if name not in experiment.reached])
+    evidence = Evidence(experiment.scores, criteria, seed)
+    return StructuralTest._build(
+        experiment.found,
+        evidence.findings(),
+        settings={"seeds": seeds, "seed": seed, **vars(criteria)},
+        scores=evidence.rows(),
+        runs=experiment.runs(),
+        overlap=experiment.overlaps(),
+        search=experiment.search,
+    )
+
+
+class _Experiment:
+    """Trains the masks, and collects their scores and their controls' scores."""
+
+    def __init__(
+        self,
+        model: Any,
+        validation: Scorer,
+        test: Scorer,
+        criteria: Criteria,
+        alive: Subnetwork,
+        cached: Any,
+        bar: tqdm,
+    ) -> None:
+        self._model, self._validation, self._test = model, validation, test
+        self._criteria, self._alive, self._cached, self._bar = criteria, alive, cached, bar
+        self.found: dict[str, list[Subnetwork]] = {}
+        self.search: list[dict[str, Any]] = []
+        self.reached: set[str] = set()
+        self.scores = {
+            Run("intact"): self._score(test, None),
+            Run("emptied"): self._score(test, self._without(alive)),
+        }
+        self._floor = dict.fromkeys(self.scores[Run("intact")], criteria.chance or 0.0)
+        if criteria.chance is None:
+            self._floor = _means(self._score(validation, self._without(alive)))
+
+    def add(
+        self, name: str, job: Job, candidates: list[tuple[dict[str, Any], Settings]], seeds: int
+    ) -> None:
+        """Choose a setting for one subroutine on validation data, then test a mask per seed."""
+        rows, best_rank = [], None
+        for index, (change, settings) in enumerate(candidates):
+            subnetwork = self._train(name, variant(job, f"setting-{index + 1}"), settings, 0)
+            rank, figures = self._validate(name, subnetwork)
+            if best_rank is None or rank > best_rank:
+                best_rank, winner, first = rank, index, subnetwork
+            rows.append({"subroutine": name} | change | {"density": subnetwork.density} | figures)
+        self.search += [row | {"chosen": index == winner} for index, row in enumerate(rows)]
+        self.found[name] = []
+        for seed in range(seeds):
+            if seed:
+                first = self._train(name, variant(job, f"seed-{seed}"), candidates[winner][1], seed)
+            self._test_mask(name, seed, first, derive(candidates[winner][1].seed, name, seed))
+
+    def runs(self) -> list[dict[str, Any]]:
+        """The mean score of every run."""
+        return [
+            {"subroutine": run.subroutine, "seed": run.seed, "condition": run.condition}
+            | {"tested_on": test, "score": mean, "examples": len(scores[test])}
+            for run, scores in self.scores.items()
+            for test, mean in _means(scores).items()
+        ]
+
+    def overlaps(self) -> list[dict[str, Any]]:
+        """Each weight's overlap, as a mean over all pairs of masks."""
+        import pandas
+
+        rows = []
+        for a, b in itertools.combinations_with_replacement(self.found, 2):
+            ours, theirs = self.found[a], self.found[b]
+            pairs = itertools.combinations(ours, 2) if a == b else itertools.product(ours, theirs)
+            shared = [name for name in ours[0].masks if name in theirs[0].masks]
+            frames = [
+                overlap(*(Subnetwork({n: s.masks[n] for n in shared}) for s in pair), within=self._alive)
+                for pair in (pairs if shared else ())
+            ]
+            if frames:
+                mean = pandas.concat(frames).groupby("weight", sort=False, as_index=False).mean()
+                kind = {"kind": "within" if a == b else "between", "a": a, "b": b}
+                rows += [kind | row for row in mean.to_dict("records")]
+        return rows
+
+    def _train(self, name: str, job: Job, settings: Settings, seed: int) -> Subnetwork:
+        own_seed = derive(settings.seed, name, seed)  # no two subroutines share their noise
+        training = Training(job, dataclasses.replace(settings, seed=own_seed))
+        (subnetwork,) = training.run()
+        untrained = settings.method == "magnitude"
+        self.reached |= set(subnetwork.masks) if untrained else training.state.reached
+        self._bar.update()
+        return subnetwork
+
+    def _validate(self, name: str, subnetwork: Subnetwork) -> tuple[Any, dict[str, float]]:
+        """The paper's rule: a subnetwork that works, then the most specific ablation."""
+        alone = _means(self._score(self._validation, self._with(subnetwork)))[name]
+        ablated = _means(self._score(self._validation, self._without(subnetwork)))
+        others = [test for test in ablated if test != name]
+        floored = {test: max(ablated[test], self._floor[test]) for test in ablated}
+        specificity = fmean(floored[test] for test in others) - floored[name]
+        figures = {
+            "subnetwork_target": alone,
+            "ablated_target": ablated[name],
+            "ablated_other": fmean(ablated[test] for test in others),
+        }
+        return (min(alone, self._criteria.competence), specificity, -subnetwork.density), figures
+
+    def _test_mask(self, name: str, seed: int, subnetwork: Subnetwork, control_seed: int) -> None:
+        self.found[name].append(subnetwork)
+        control = subnetwork.control(seed=control_seed, within=self._alive)
+        blocks = [apply(s) for apply in (self._with, self._without) for s in (subnetwork, control)]
+        for condition, block in zip(MASKED, blocks, strict=True):
+            self.scores[Run(condition, name, seed)] = self._score(self._test, block)
+
+    def _score(self, scorer: Scorer, block: AbstractContextManager[None] | None) -> Scores:
+        with self._cached():
+            return scorer(block)
+
+    def _with(self, subnetwork: Subnetwork) -> AbstractContextManager[None]:
+        return subnetwork._applied(self._model, keep=True, stored=True)
+
+    def _without(self, subnetwork: Subnetwork) -> AbstractContextManager[None]:
+        return subnetwork._applied(self._model, keep=False, stored=True)
+
+
+def _means(scores: Scores) -> dict[str, float]:
+    return {name: float(values.mean()) for name, values in scores.items()}
+
+
+def _require_subroutines(subroutines: Any) -> None:
+    if not isinstance(subroutines, Mapping) or not all(
+        isinstance(name, str) and isinstance(data, Subroutine) for name, data in subroutines.items()
+    ):
+        raise TypeError("subroutines must be {name: Subroutine(train, validation, test)}.")
+    if len(subroutines) < 2:
+        raise ValueError(
+            "The test needs two subroutines or more: it asks whether removing one spares another."
+        )

@@ -1,0 +1,142 @@
+"""The outcome of a structural test."""
+
+import copy
+import html
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Self
+
+from compolens.core import saved
+from compolens.core.tables import frame
+from compolens.subnetworks import plots
+from compolens.subnetworks.subnetwork import Subnetwork
+from compolens.subnetworks.verdict import Finding, overall
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from pandas import DataFrame
+
+_TABLES = ("settings", "scores", "runs", "overlap", "search")
+
+
+class StructuralTest:
+    """What `structural_test` found.
+
+    Attributes:
+        subnetworks: For each subroutine, its `Subnetwork` from each seed.
+    """
+
+    subnetworks: dict[str, list[Subnetwork]]
+    _findings: dict[str, Finding]
+    _tables: dict[str, Any]
+
+    @classmethod
+    def _build(
+        cls, found: dict[str, list[Subnetwork]], findings: Mapping[str, Finding], **tables: Any
+    ) -> Self:
+        built = cls()
+        built.subnetworks, built._findings, built._tables = found, dict(findings), tables
+        return built
+
+    @property
+    def verdict(self) -> str:
+        """`"modular"`, `"partial"`, `"entangled"`, `"redundant"`, `"mixed"` or `"inconclusive"`."""
+        return overall(self._findings)
+
+    @property
+    def verdicts(self) -> dict[str, str]:
+        """The verdict on each subroutine."""
+        return {name: finding.verdict for name, finding in self._findings.items()}
+
+    @property
+    def explanation(self) -> str:
+        """The reasons for the verdict, a line each."""
+        return "\n".join(dict.fromkeys(finding.reason for finding in self._findings.values()))
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The seeds and the thresholds of the verdict. Each subnetwork has its own settings."""
+        return copy.deepcopy(self._tables["settings"])
+
+    @property
+    def runs(self) -> "DataFrame":
+        """The scores behind `to_frame()`, seed by seed, with the number of `examples`."""
+        return frame(self._tables["runs"]).astype({"seed": "Int64"})
+
+    @property
+    def overlap(self) -> "DataFrame":
+        """Each weight's `iou` and `chance` between the masks of subroutines `a` and `b`.
+
+        `kind` is `"within"` for seeds of one subroutine, and otherwise `"between"`.
+        """
+        columns = ["kind", "a", "b", "weight", "iou", "chance"]
+        return frame(self._tables["overlap"], columns).astype({"iou": float, "chance": float})
+
+    @property
+    def search(self) -> "DataFrame":
+        """Each setting's scores on the validation data. Tune on these, never on `to_frame()`."""
+        return frame(self._tables["search"])
+
+    def to_frame(self) -> "DataFrame":
+        """The test scores: `subroutine`, `condition`, `tested_on`, `score`, `low` and `high`.
+
+        Scores are means over seeds, with 95% intervals over examples and seeds. The conditions
+        `"intact"` and `"emptied"` (all selected weights at zero) belong to no subroutine.
+        """
+        return frame(self._tables["scores"])
+
+    def plot(self, *, ax: "Axes | None" = None) -> "Axes":
+        """Plot every score with its interval, controls included."""
+        return plots.scores(self.to_frame(), self._tables["settings"]["chance"], ax)
+
+    def plot_overlap(self, *, ax: "Axes | None" = None) -> "Axes":
+        """Plot the overlap within and between subroutines, weight by weight."""
+        frames = {
+            f"within {a}" if a == b else f"{a} with {b}": rows
+            for (a, b), rows in self.overlap.groupby(["a", "b"], sort=False)
+        }
+        if not frames:
+            raise ValueError("No two masks cover the same weights. Use more seeds.")
+        return plots.overlap(frames, ax)
+
+    def save(self, path: saved.PathLike) -> None:
+        """Write it, masks included, to a folder."""
+        records: dict[str, list[Any]] = {name: [] for name in self.subnetworks}
+        tensors = {}
+        for index, (name, found) in enumerate(self.subnetworks.items()):
+            for seed, subnetwork in enumerate(found):
+                record, packed = subnetwork._packed(f"{index}/{seed}/")
+                records[name].append(record)
+                tensors |= packed
+        content = self._tables | {"findings": self._findings, "subnetworks": records}
+        saved.save(path, "StructuralTest", content, tensors)
+
+    @classmethod
+    def load(cls, path: saved.PathLike) -> Self:
+        """Read it from a folder or a Hugging Face repo id. No model is needed."""
+        record, tensors = saved.load(path, "StructuralTest")
+        found = {
+            name: [Subnetwork._unpacked(r, tensors, f"{index}/{seed}/") for seed, r in enumerate(rs)]
+            for index, (name, rs) in enumerate(record["subnetworks"].items())
+        }
+        findings = {name: Finding(*finding) for name, finding in record["findings"].items()}
+        return cls._build(found, findings, **{key: record[key] for key in _TABLES})
+
+    def __repr__(self) -> str:
+        return f"StructuralTest(verdict={self.verdict!r}, subroutines={self.verdicts})"
+
+    def __str__(self) -> str:
+        table = self._summary().to_string(index=False, justify="left")
+        return f"{table}\n\nVerdict: {self.verdict}\n{self.explanation}"
+
+    def _repr_html_(self) -> str:
+        reasons = html.escape(self.explanation).replace("\n", "<br>")
+        return f"<p><b>{self.verdict}</b><br>{reasons}</p>{self._summary().to_html(index=False)}"
+
+    def _summary(self) -> "DataFrame":
+        """A row per state of the model and a column per test set, as text."""
+        rows: dict[tuple[str | None, str], dict[str, str]] = {}
+        for row in self._tables["scores"]:
+            state = row["subroutine"], row["condition"]
+            cells = rows.setdefault(state, {"model": plots.state_label(*state)})
+            cells[f"on {row['tested_on']}"] = "{score:.2f} [{low:.2f}, {high:.2f}]".format(**row)
+        return frame(list(rows.values()))

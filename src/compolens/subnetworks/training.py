@@ -1,0 +1,286 @@
+"""The loop that trains a mask."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from compolens.core import names
+from compolens.core.batches import Batches, count_examples, digest, to_device
+from compolens.hosts.base import Host
+from compolens.hosts.fingerprint import fingerprint
+from compolens.hosts.frozen import frozen
+from compolens.hosts.prefix import PrefixCache
+from compolens.subnetworks import schedule
+from compolens.subnetworks.checkpoint import Checkpoint, State
+from compolens.subnetworks.gates import DEAD, Learned, Step
+from compolens.subnetworks.ranking import Kept, keep_best, keep_largest
+from compolens.subnetworks.schedule import DensityGauge, Round
+from compolens.subnetworks.settings import Settings
+from compolens.subnetworks.soft_masks import SoftMasks
+from compolens.subnetworks.subnetwork import Origin, Subnetwork
+from compolens.subnetworks.units import select
+
+Loss = Callable[[Any, Any], Float[Tensor, ""]]
+
+_REPORT_EVERY = 10  # steps between two waits for the device
+_PATIENCE = 50  # steps after which a weight with no gradient counts as out of the loss's reach
+
+
+@dataclass(frozen=True)
+class Job:
+    """What to train on, and how to report. None but the first three change the mask."""
+
+    host: Host
+    loss: Loss
+    batches: Batches
+    cache: PrefixCache
+    validation: Batches | None = None
+    callback: Callable[[dict[str, Any]], Any] | None = None
+    checkpoint: Path | None = None
+    checkpoint_every: int | None = None
+    label: str | None = None  # of the progress bar; None shows no bar
+    require_reach: bool = True
+
+
+class Training:
+    """One run of one setting.
+
+    Attributes:
+        selection: The weights and their units.
+        state: What the steps so far have led to.
+    """
+
+    def __init__(self, job: Job, settings: Settings) -> None:
+        self.selection = select(job.host, settings.weights, settings.granularity)
+        self.state = State()
+        self._job, self._settings = job, settings
+        self._fingerprint = fingerprint(job.host, self.selection.weights)
+        self._checkpoint: Checkpoint | None = None
+        self._pending: list[tuple[Tensor, Any]] = []
+
+    def run(self) -> list[Subnetwork]:
+        """A subnetwork per target density in the user's order, or one if there is no target."""
+        job, settings = self._job, self._settings
+        if settings.method == "magnitude":
+            return [self._result(keep_largest(self.selection, d), d, 0) for d in settings.densities]
+        rounds = schedule.rounds(settings)
+        with (
+            torch.inference_mode(False),
+            torch.enable_grad(),  # TransformerLens notebooks often switch gradients off for good
+            frozen(job.host, settings.seed) as self._reseed,
+            job.cache.around(self.selection.weights.values()),
+        ):
+            batches = self._resume(self._batches())
+            hidden, done = job.label is None, len(self.state.history)
+            with tqdm(
+                desc=job.label, total=settings.steps, initial=done, disable=hidden, leave=False
+            ) as self._bar:
+                for round_ in rounds[len(self.state.finished) :]:
+                    self._train(round_, batches)
+        found = {
+            round_.density: self._result(kept, round_.density, round_.stop)
+            for round_, kept in zip(rounds, self.state.finished, strict=True)
+        }
+        return [found[density] for density in settings.densities] or [found[None]]
+
+    def _batches(self) -> Iterator[Any]:
+        batches = self._job.batches.forever(self._settings.seed)
+        for step in itertools.count():
+            self._reseed("batch", step)
+            yield next(batches)
+
+    def _resume(self, batches: Iterator[Any]) -> Iterator[Any]:
+        """Take up a checkpoint's state, and return the batches from where it stopped."""
+        if self._job.checkpoint is None:
+            return batches
+        first = next(batches)
+        with torch.no_grad():
+            first_loss = float(self._loss(first))
+        run = dataclasses.asdict(self._settings) | {"model": self._fingerprint}
+        self._checkpoint = Checkpoint(self._job.checkpoint, run, first_loss)
+        self.state = self._checkpoint.load()
+        batches, seen = itertools.chain([first], batches), ""
+        for batch in itertools.islice(batches, len(self.state.history)):
+            seen = digest(batch, seen)
+        if seen != self.state.data:
+            raise self._checkpoint.mismatch("the data or its order")
+        devices = self.selection.devices()
+        self.state.learned = {
+            group: Learned(*(part.to(devices[group], copy=True) for part in learned))
+            for group, learned in self.state.learned.items()
+        }
+        return batches
+
+    def _train(self, round_: Round, batches: Iterator[Any]) -> None:
+        settings, state = self._settings, self.state
+        fresh = not state.learned
+        if fresh:
+            within = state.finished[-1] if state.finished else None
+            state.learned = schedule.initial_scores(self.selection, settings, within)
+            self._require_room(round_)
+        gauge = DensityGauge(self.selection, state.learned, round_.density or 1)
+        gate = round_.gate(len(state.history), settings)
+        if fresh:
+            state.initial_gate = float(gauge.soft(gate.sharpness))
+        soft = SoftMasks(self.selection, state.learned, state.reached)
+        soft.write(gate)
+        with soft.applied(self._job.host):
+            for step in range(len(state.history), round_.stop):
+                batch = next(batches)
+                self._reseed("loss", step)
+                loss = self._loss(batch)
+                _require_attached(loss)
+                next_gate = round_.gate(step + 1, settings)
+                goal = round_.goal(step + 1, state.initial_gate)
+                shift = gauge.shift(goal, next_gate.sharpness) if round_.density else 0.0
+                number, penalty = step + 1 - round_.start, settings.penalty / self.selection.size
+                soft.update(
+                    loss, Step(number, gate, next_gate, settings.learning_rate, penalty, shift)
+                )
+                gate, density = next_gate, gauge.hard()
+                figures = torch.stack([loss.detach().to(density), density])
+                self._pending.append((figures, batch if self._checkpoint else None))
+                self._after(step + 1, round_, soft)
+
+    def _after(self, done: int, round_: Round, soft: SoftMasks) -> None:
+        """Whatever is due once `done` steps are done: checks, validation, reports, a checkpoint."""
+        job, state, steps = self._job, self.state, self._settings.steps
+        last = done == round_.stop
+        validating = job.validation is not None and (last or done % max(steps // 5, 1) == 0)
+        saving = last or done % (job.checkpoint_every or max(steps // 10, 1)) == 0
+        saving = saving and self._checkpoint is not None
+        if job.require_reach and done == min(steps, _PATIENCE, job.batches.count or _PATIENCE):
+            require_reached([name for name in self.selection.weights if name not in state.reached])
+        self._bar.update()
+        if not (last or validating or saving or job.callback or done % _REPORT_EVERY == 0):
+            return
+        self._record()
+        row = state.history[-1]
+        if last or validating or saving:
+            self._require_finite_scores()
+        if last:
+            scores = {group: learned.scores for group, learned in state.learned.items()}
+            state.learned.clear()  # frees Adam's moments before the mask needs room
+            state.finished.append(self._harden(scores, round_.density))
+            row["density"] = self.selection.density(state.finished[-1])
+        if job.validation is not None and validating:
+            scores = {group: learned.scores for group, learned in state.learned.items()}
+            soft.write_hard(state.finished[-1] if last else self._harden(scores, None))
+            self._reseed("validation")
+            row["validation_loss"] = mean_loss(job.host, job.loss, job.validation)
+            if not last:
+                soft.write(round_.gate(done, self._settings))
+        if self._checkpoint and saving:
+            self._checkpoint.save(state)
+        self._bar.set_postfix(loss=row["loss"], density=row["density"], refresh=False)
+        if job.callback:
+            job.callback(dict(row))
+
+    def _record(self) -> None:
+        figures = torch.stack([figure for figure, _ in self._pending]).tolist()
+        for (loss, density), (_, batch) in zip(figures, self._pending, strict=True):
+            step = len(self.state.history) + 1
+            if not math.isfinite(loss):
+                raise FloatingPointError(
+                    f"The loss is {loss} at step {step}. Look for NaN in the data, a batch with "
+                    "no targets, log(0) or a division by zero in the loss, or overflow in float16."
+                )
+            row = {"step": step, "loss": loss, "density": density, "validation_loss": None}
+            self.state.history.append(row)
+            if self._checkpoint:
+                self.state.data = digest(batch, self.state.data)
+        self._pending.clear()
+
+    def _loss(self, batch: Any) -> Float[Tensor, ""]:
+        return _scalar_loss(self._job.host, self._job.loss, batch)
+
+    def _harden(self, scores: dict[str, Tensor], density: float | None) -> Kept:
+        if density is None:
+            return {group: values > 0 for group, values in scores.items()}
+        kept = keep_best(scores, self.selection.unit_sizes(), round(density * self.selection.size))
+        for outer in self.state.finished[-1:]:  # rounding to whole units must not break the nesting
+            kept = {group: units & outer[group].to(units.device) for group, units in kept.items()}
+        return kept
+
+    def _result(self, kept: Kept, density: float | None, steps: int) -> Subnetwork:
+        origin = Origin(
+            self._fingerprint, self._settings.record(density), self.state.history[:steps]
+        )
+        selection = self.selection
+        return Subnetwork._build(
+            selection.masks(kept), selection.granularity, selection.units, origin
+        )
+
+    def _require_room(self, round_: Round) -> None:
+        if round_.density and not self.state.finished and self.selection.masked:
+            alive = {group: state.scores > DEAD for group, state in self.state.learned.items()}
+            if (room := self.selection.density(alive)) < round_.density - 1 / self.selection.size:
+                raise ValueError(
+                    f"density={round_.density} is more than the {room:.4g} that the open block "
+                    "leaves. Density is a share of all selected entries, masked or not: lower it."
+                )
+
+    def _require_finite_scores(self) -> None:
+        if broken := [g for g, state in self.state.learned.items() if state.scores.sum().isnan()]:
+            raise FloatingPointError(
+                f"The gradient for {names.brief(broken)} turned NaN by step "
+                f"{len(self.state.history)}. Look for sqrt, log or a norm at zero in the loss."
+            )
+
+
+@torch.no_grad()
+def mean_loss(host: Host, loss: Loss, batches: Batches) -> float:
+    """The loss over a whole data set, each batch weighted by its size."""
+    sizes, totals = [], []
+    for batch in batches:
+        sizes.append(count_examples(batch) or 1)
+        totals.append(_scalar_loss(host, loss, batch).float() * sizes[-1])
+    if math.isnan(mean := float(torch.stack(totals).sum()) / sum(sizes)):
+        raise FloatingPointError(
+            "The loss on the validation data is NaN. Look for NaN in that data, or for a "
+            "division by zero once weights are masked."
+        )
+    return mean
+
+
+def require_reached(unreached: list[str]) -> None:
+    """Refuse weights that no gradient came to: the penalty alone would decide their masks."""
+    if unreached:
+        raise ValueError(
+            f"The loss does not reach {names.brief(unreached)}: no gradient came to them, so "
+            f"their masks would mean nothing. Leave them out, as in weights=[..., "
+            f"'!{unreached[0]}'], or look for detach() or no_grad() in the loss."
+        )
+
+
+def _scalar_loss(host: Host, loss: Loss, batch: Any) -> Float[Tensor, ""]:
+    value = loss(host.model, to_device(batch, host.device))
+    if not isinstance(value, Tensor):
+        raise TypeError(
+            f"loss(model, batch) must return a scalar tensor, not a {type(value).__name__}. "
+            "Return the tensor itself, without .item() or float()."
+        )
+    if value.numel() != 1:
+        raise ValueError(
+            f"loss(model, batch) must return a scalar, not a tensor of shape "
+            f"{tuple(value.shape)}. Reduce it, as with .mean()."
+        )
+    return value.reshape(())
+
+
+def _require_attached(loss: Float[Tensor, ""]) -> None:
+    if not loss.requires_grad:
+        raise ValueError(
+            "The loss is detached: no gradient leads from it to the selected weights. Run the "
+            "model that the loss is given, without detach(), no_grad() or argmax, and select "
+            "weights that this run uses."
+        )
