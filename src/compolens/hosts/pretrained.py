@@ -1,0 +1,38 @@
+"""Loading the models of the studies through TransformerLens."""
+
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from compolens.core.seeds import borrowed_randomness
+
+
+def load_encoder(
+    name: str, *, device: torch.device, pretrained: bool, seed: int, blocks: int | None = None
+) -> Any:
+    """A BERT-like model as a `TransformerBridge`, cut to its first `blocks` if that is given."""
+    import transformers
+    from transformer_lens.model_bridge import TransformerBridge
+    from transformers.utils import logging
+
+    with ExitStack() as stack:
+        # Silences the report on the unused language-model head and on the blocks that were cut.
+        stack.callback(logging.set_verbosity, logging.get_verbosity())
+        logging.set_verbosity_error()
+        stack.enter_context(borrowed_randomness(seed))
+        try:
+            config = transformers.AutoConfig.from_pretrained(name, attn_implementation="eager")
+            config.num_hidden_layers = min(blocks or 2**16, config.num_hidden_layers)
+            kind = transformers.AutoModelForMaskedLM
+            if pretrained:
+                model = kind.from_pretrained(name, config=config, use_safetensors=True)
+            else:
+                model = kind.from_config(config)
+        except OSError as error:
+            raise OSError(
+                f"Could not load {name!r}. It must be a local folder, or a Hugging Face model "
+                "with safetensors weights, which needs the network the first time."
+            ) from error
+        model = model.to(device, torch.float32).eval()
+        return TransformerBridge.boot_transformers(name, hf_model=model, device=device).eval()

@@ -1,0 +1,91 @@
+"""Training a study's base model."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from compolens.core import saved
+from compolens.core.batches import Batches, to_device
+from compolens.hosts.detect import host_of
+from compolens.subnetworks.training import Loss, mean_loss
+
+_KIND = "FineTuning"
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How long and how fast to train. The weights with the best validation loss are kept."""
+
+    steps: int
+    learning_rate: float
+    validate_every: int
+
+
+def fine_tune(
+    model: Any,
+    loss: Loss,
+    train: Sequence[Any],
+    validation: Sequence[Any],
+    plan: Plan,
+    *,
+    seed: int,
+    checkpoint: Path | None = None,
+    progress: bool = True,
+) -> None:
+    """Train all weights in place with Adam, without dropout, and resume from a checkpoint."""
+    host = host_of(model)
+    parameters = list(model.parameters())
+    optimizer = torch.optim.Adam(parameters, fused=True)
+    done, best_loss, best = 0, float("inf"), [p.detach().clone() for p in parameters]
+    if checkpoint and saved.exists(checkpoint):
+        record, tensors = saved.load(checkpoint, _KIND)
+        if record["plan"] != asdict(plan):
+            raise ValueError(f"{checkpoint} is from a run with other settings. Use another folder.")
+        done, best_loss = record["done"], record["best_loss"]
+        _restore(tensors, optimizer, best)
+    batches = itertools.islice(Batches(train).forever(seed), done, plan.steps)
+    bar = tqdm(batches, "Fine-tuning", plan.steps, leave=False, initial=done, disable=not progress)
+    for step, batch in enumerate(bar, done + 1):
+        warm_up, cool_down = 10 * step / plan.steps, 3 * (1 - (step - 1) / plan.steps)
+        optimizer.param_groups[0]["lr"] = plan.learning_rate * min(warm_up, 1, cool_down)
+        with torch.enable_grad():
+            torch.autograd.backward(loss(model, to_device(batch, host.device)))
+        torch.nn.utils.clip_grad_norm_(parameters, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        if step % plan.validate_every and step < plan.steps:
+            continue
+        if (value := mean_loss(host, loss, Batches(validation))) < best_loss:
+            best_loss, best = value, [p.detach().clone() for p in parameters]
+        if checkpoint:
+            record = {"plan": asdict(plan), "done": step, "best_loss": best_loss}
+            tensors = {f"{index}/best": values for index, values in enumerate(best)}
+            tensors |= _progress(optimizer) if step < plan.steps else {}
+            saved.save(checkpoint, _KIND, record, tensors)
+    for parameter, values in zip(parameters, best, strict=True):
+        parameter.detach().copy_(values)
+
+
+def _progress(optimizer: torch.optim.Adam) -> dict[str, Tensor]:
+    return {
+        f"{index}/{part}": values
+        for index, parameter in enumerate(optimizer.param_groups[0]["params"])
+        for part, values in {"now": parameter, **optimizer.state[parameter]}.items()
+    }
+
+
+def _restore(tensors: dict[str, Tensor], optimizer: torch.optim.Adam, best: list[Tensor]) -> None:
+    parameters = optimizer.param_groups[0]["params"]
+    for key, values in tensors.items():
+        index, part = int(key.split("/")[0]), key.split("/")[1]
+        if part in ("best", "now"):
+            (best if part == "best" else parameters)[index].detach().copy_(values)
+        else:
+            state = optimizer.state[parameters[index]]
+            state[part] = values.to(parameters[index].device, copy=True)
