@@ -1,0 +1,82 @@
+import nnsight
+import pytest
+import torch
+
+import compolens as cl
+from cases import CASES, envoy, loss, output, tokens
+from checks import assert_different, assert_same, find, random_subnetwork
+
+NAME = "distilbert/distilgpt2"
+
+
+def test_a_trace_reads_and_edits_the_masked_model():
+    model = envoy()
+    subnet = random_subnetwork(model)
+
+    def traced(model):
+        with model.trace(tokens()):
+            model.transformer.h[0].mlp.output = -model.transformer.h[0].mlp.output
+            logits = model.lm_head.output.save()
+        return logits
+
+    expected = traced(CASES["nnsight-gpt2"].zeroed(subnet.masks))
+    assert_different(traced(model), expected)
+    with subnet.only(model):
+        assert_same(traced(model), expected)
+
+
+def test_an_edit_acts_inside_a_trace():
+    model = envoy()
+    with cl.edited(model, sites="transformer.h.0", edit=lambda x, _: x.flip(-1)):
+        expected = output(model, tokens())
+        with model.trace(tokens()):
+            logits = model.lm_head.output.save()
+    assert_same(logits, expected)
+    assert_different(logits, output(model, tokens()))
+
+
+def test_a_loss_may_be_a_trace():
+    model, calls = envoy(), []
+
+    def traced_loss(model, batch):
+        with model.trace(batch):
+            early = model.transformer.h[0].mlp.output.save()
+            logits = model.lm_head.output.save()
+        calls.append(early.shape)
+        return loss(lambda _: logits, batch)
+
+    options = {"weights": "*.h.1.*", "density": 0.5}
+    subnet = find(model, [tokens()], loss=traced_loss, **options)
+    assert subnet == find(model, [tokens()], loss=loss, **options)
+    assert len(calls) == 6
+
+
+def test_a_fit_does_not_go_through_the_backward_that_nnsight_replaces(monkeypatch):
+    expected = find(envoy(), [tokens()], loss=loss, density=0.5)
+    monkeypatch.setattr(torch.Tensor, "backward", lambda *args, **kwargs: None)
+    assert find(envoy(), [tokens()], loss=loss, density=0.5) == expected
+
+
+@pytest.mark.pretrained
+def test_a_model_that_is_not_dispatched_is_refused():
+    model = nnsight.TransformersModel(NAME, task="text-generation")
+    with pytest.raises(ValueError, match=r"meta device.*dispatch=True"):
+        find(model, ["Hello there"], batch_size=1, loss=cl.losses.next_token)
+
+
+@pytest.mark.pretrained
+def test_generate_is_masked_and_a_remote_run_is_refused():
+    model = nnsight.TransformersModel(NAME, task="text-generation", dispatch=True)
+    subnet = random_subnetwork(model, names=["transformer.h.0.mlp.c_fc.weight"], density=0.3)
+
+    def generated(model):
+        with model.generate("The tower is in", max_new_tokens=5, do_sample=False) as tracer:
+            result = tracer.result.save()
+        return result.tolist()
+
+    whole, expected = generated(model), generated(subnet.pruned_copy(model))
+    with subnet.only(model):
+        assert generated(model) == expected != whole
+        # "local" takes the remote path without a server.
+        with pytest.raises(RuntimeError, match="remote run"), model.trace("Hi", remote="local"):
+            model.lm_head.output.save()
