@@ -1,0 +1,86 @@
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from torch.utils.data import DataLoader, TensorDataset
+
+from checks import find
+from compolens.subnetworks import soft_masks
+from toys import cross_entropy, quadrants, trained_mlp
+
+DATA = [quadrants(32, seed) for seed in range(3)]
+OPTIONS = {"loss": cross_entropy, "steps": 30, "checkpoint_every": 4}
+KILLED = """
+import os, signal, sys
+from checks import find
+from toys import *
+
+def kill(row):
+    if row["step"] == 18:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+data = [quadrants(32, seed) for seed in range(3)]
+options = {"loss": cross_entropy, "steps": 30, "checkpoint_every": 4}
+find(trained_mlp(), data, **options, checkpoint=sys.argv[1], callback=kill)
+"""
+
+
+def interrupt(row):
+    if row["step"] == 18:
+        raise KeyboardInterrupt
+
+
+def test_a_killed_process_resumes_to_the_same_mask(tmp_path):
+    command = [sys.executable, "-c", KILLED, str(tmp_path)]
+    assert subprocess.run(command, cwd=Path(__file__).parents[1]).returncode == -signal.SIGKILL
+    rows = []
+    resumed = find(trained_mlp(), DATA, **OPTIONS, checkpoint=tmp_path, callback=rows.append)
+    whole = find(trained_mlp(), DATA, **OPTIONS)
+    assert rows[0]["step"] == 17
+    assert resumed == whole
+    assert resumed.history.equals(whole.history)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"density": 0.2},
+        {"density": [0.5, 0.2]},
+        {"method": "hard_concrete"},
+        {"granularity": "neuron", "density": 0.3},
+        {"validation": DATA[:1], "search": {"penalty": [1, 5]}},
+        {"data": DataLoader(TensorDataset(*quadrants(80, 0)), batch_size=16, shuffle=True)},
+    ],
+)
+def test_every_kind_of_run_resumes_to_the_same_mask(tmp_path, monkeypatch, changes, compiled):
+    if compiled:
+        monkeypatch.setattr(soft_masks, "KERNEL_ENTRIES", 0)
+    model, options = trained_mlp(), {"data": DATA} | OPTIONS | changes
+    with pytest.raises(KeyboardInterrupt):
+        find(model, **options, checkpoint=tmp_path, callback=interrupt)
+    whole = find(model, **options)
+    for _ in ("resumed", "finished already"):
+        again = find(model, **options, checkpoint=tmp_path)
+        assert again == whole
+        first, second = (s[-1] if isinstance(s, list) else s for s in (again, whole))
+        assert first.history.equals(second.history)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"seed": 1}, "'seed'"),
+        ({"steps": 40}, "'steps'"),
+        ({"loss": lambda m, b: 2 * cross_entropy(m, b)}, "the loss"),
+        ({"data": [*DATA, quadrants(32, 9)]}, "the data"),
+    ],
+)
+def test_a_checkpoint_of_another_run_is_refused_and_kept(tmp_path, changes, message):
+    options = {"data": DATA, "checkpoint": tmp_path} | OPTIONS
+    first = find(trained_mlp(), **options)
+    with pytest.raises(ValueError, match=f"from another run.*{message}"):
+        find(trained_mlp(), **options | changes)
+    assert find(trained_mlp(), **options) == first

@@ -1,0 +1,79 @@
+"""Small trained and built models whose right answers are known."""
+
+import functools
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import compolens as cl
+
+
+def cross_entropy(model, batch):
+    return F.cross_entropy(model(batch[0]), batch[1])
+
+
+def correct(model, batch):
+    return model(batch[0]).argmax(-1) == batch[1]
+
+
+def quadrants(count, seed):
+    """Four classes, which only the first two of ten inputs decide."""
+    x = torch.randn(count, 10, generator=torch.Generator().manual_seed(seed))
+    return x, 2 * (x[:, 0] > 0) + (x[:, 1] > 0)
+
+
+def trained_mlp():
+    model = _two_layers()
+    model.load_state_dict(_trained_weights())
+    return model
+
+
+def _two_layers():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(10, 64), nn.ReLU(), nn.Linear(64, 4))
+
+
+@functools.cache
+def _trained_weights():
+    model = _two_layers()
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+    for step in range(300):
+        cross_entropy(model, quadrants(128, 1000 + step)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return model.state_dict()
+
+
+class TwoQuestions(nn.Module):
+    """Says whether input 0 is positive (question 0), and whether input 1 is (question 1)."""
+
+    def __init__(self, wiring, width=4):
+        super().__init__()
+        self.hidden = nn.Linear(2, 4 * width, bias=False)
+        self.out = nn.Linear(4 * width, 2, bias=False)
+        # Entangled: the hidden units hold sums and differences, and each answer needs them all.
+        basis = torch.eye(2) if wiring == "separate" else torch.tensor([[1.0, 1], [1, -1]])
+        decode = torch.linalg.inv(basis)
+        self.hidden.weight.data = torch.cat([basis, -basis]).repeat(width, 1)
+        self.out.weight.data = torch.cat([decode, -decode], 1).repeat(1, width) * 4 / width
+
+    def forward(self, x):
+        answers = self.out(self.hidden(x[:, :2]).relu()).gather(1, x[:, 2:].long())
+        return torch.cat([-answers, answers], 1)
+
+
+def questions(count=200):
+    """A `Subroutine` per question. The other input is larger, so that a leak of it is fatal."""
+
+    def batch(question, seed):
+        generator = torch.Generator().manual_seed(10 * seed + question)
+        signs = torch.randint(2, (count, 2), generator=generator) * 2.0 - 1
+        x = signs * (0.5 + torch.rand(count, 2, generator=generator))
+        x[:, 1 - question] *= 2
+        return [(F.pad(x, (0, 1), value=question), (x[:, question] > 0).long())]
+
+    return {
+        name: cl.Subroutine(*(batch(question, seed) for seed in range(3)))
+        for question, name in enumerate(["first", "second"])
+    }
