@@ -80,7 +80,7 @@ def test_blocks_before_the_masked_weights_are_not_run_again(masked):
     model, counts = masked[0], []
     for steps in (5, 15):
         with torch.profiler.profile() as profile:
-            find(model, [tokens()], loss=loss, weights="blocks.1.mlp.*", steps=steps)
+            find(model, [tokens()], loss=cl.losses.next_token, weights="*.1.mlp.*", steps=steps)
         counts.append(sum(event.name == "aten::_softmax" for event in profile.events()))
     assert 0 < counts[1] <= counts[0] + 10  # of two attention layers, one at the most
 

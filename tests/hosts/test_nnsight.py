@@ -59,7 +59,7 @@ def test_a_fit_does_not_go_through_the_backward_that_nnsight_replaces(monkeypatc
 
 @pytest.mark.pretrained
 def test_a_model_that_is_not_dispatched_is_refused():
-    model = nnsight.TransformersModel(NAME, task="text-generation")
+    model = nnsight.TransformersModel(NAME, task="text-generation", tokenizer=NAME)
     with pytest.raises(ValueError, match=r"meta device.*dispatch=True"):
         find(model, ["Hello there"], batch_size=1, loss=cl.losses.next_token)
 

@@ -22,7 +22,7 @@ def test_a_dropped_head_is_a_head_whose_z_is_zero(name):
     kept = subnet.units()
 
     def drop(z, hook):
-        here = kept[kept["layer"] == hook.name.removesuffix(".hook_z")]["head"]
+        here = kept[kept["layer"] == f"blocks.{hook.layer()}.attn"]["head"]
         return z * torch.isin(torch.arange(4), torch.tensor(list(here)))[:, None]
 
     hooks = [(f"blocks.{i}.attn.hook_z", drop) for i in range(2)]

@@ -110,8 +110,10 @@ def _private_subclass(base: type) -> type:
     members = {
         "__module__": base.__module__,
         "__qualname__": base.__qualname__,
-        "__deepcopy__": deepcopy,
         "__reduce_ex__": reduce,
         _STACKS: {},
     }
+    # Never a new one: a wrapper that forwards attributes would be copied as what it wraps.
+    if hasattr(base, "__deepcopy__"):
+        members["__deepcopy__"] = deepcopy
     return type(base)(base.__name__, (base,), members)  # type: ignore[misc]
