@@ -2,9 +2,8 @@ from importlib.metadata import version
 
 import matplotlib
 import pytest
-from hypothesis import settings
-
 from cases import CASES, LANGUAGE, params
+from hypothesis import settings
 
 matplotlib.use("agg")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)

@@ -52,15 +52,36 @@ class TwoQuestions(nn.Module):
         super().__init__()
         self.hidden = nn.Linear(2, 4 * width, bias=False)
         self.out = nn.Linear(4 * width, 2, bias=False)
-        # Entangled: the hidden units hold sums and differences, and each answer needs them all.
-        basis = torch.eye(2) if wiring == "separate" else torch.tensor([[1.0, 1], [1, -1]])
-        decode = torch.linalg.inv(basis)
-        self.hidden.weight.data = torch.cat([basis, -basis]).repeat(width, 1)
+        # Entangled: the weights meet a sum and a difference, and each answer needs both.
+        self.mix = torch.eye(2) if wiring == "separate" else torch.tensor([[1.0, 1], [1, -1]])
+        decode = torch.linalg.inv(self.mix)
+        self.hidden.weight.data = torch.cat([torch.eye(2), -torch.eye(2)]).repeat(width, 1)
         self.out.weight.data = torch.cat([decode, -decode], 1).repeat(1, width) * 4 / width
 
     def forward(self, x):
-        answers = self.out(self.hidden(x[:, :2]).relu()).gather(1, x[:, 2:].long())
+        answers = self.out(self.hidden(x[:, :2] @ self.mix).relu()).gather(1, x[:, 2:].long())
         return torch.cat([-answers, answers], 1)
+
+
+class Towers(nn.Module):
+    """The same questions, learned by a network each, or by one network that answers both."""
+
+    def __init__(self, shared):
+        super().__init__()
+        torch.manual_seed(0)
+        self.towers = nn.ModuleList(
+            nn.Sequential(nn.Linear(1, 32), nn.ReLU(), nn.Linear(32, 2))
+            for _ in range(1 if shared else 2)
+        )
+        optimizer = torch.optim.Adam(self.parameters(), lr=0.01)
+        batches = [subroutine.train[0] for subroutine in questions().values()]
+        for batch in batches * 50:
+            cross_entropy(self, batch).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    def forward(self, x):
+        return torch.where(x[:, 2:] == 0, self.towers[0](x[:, :1]), self.towers[-1](x[:, 1:2]))
 
 
 def questions(count=200):

@@ -1,10 +1,10 @@
 import pytest
 import torch
+from cases import mlp, noise, resnet, tokens, transformer
+from checks import assert_same, untouched
 from torch import nn
 
 import compolens as cl
-from cases import mlp, noise, resnet, tokens, transformer
-from checks import assert_same, untouched
 
 
 def read(model, data, sites, **options):
@@ -17,7 +17,9 @@ def test_in_place_layers_do_not_overwrite_what_was_read():
     stem = model.bn1(model.conv1(images))
     block, inputs = model.layer1[0], model.maxpool(stem.relu())
     assert_same(found["bn1"], stem)
-    assert_same(found["layer1.0.bn2"], block.bn2(block.conv2(block.bn1(block.conv1(inputs)).relu())))
+    assert_same(
+        found["layer1.0.bn2"], block.bn2(block.conv2(block.bn1(block.conv1(inputs)).relu()))
+    )
 
 
 def test_in_place_layers_do_not_overwrite_the_users_patch():

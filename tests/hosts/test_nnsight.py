@@ -1,10 +1,10 @@
 import nnsight
 import pytest
 import torch
-
-import compolens as cl
 from cases import CASES, envoy, loss, output, tokens
 from checks import assert_different, assert_same, find, random_subnetwork
+
+import compolens as cl
 
 NAME = "distilbert/distilgpt2"
 

@@ -3,11 +3,11 @@ import signal
 
 import pytest
 import torch
+from cases import loss, mlp, noise, output, resnet, stored, tokens, transformer
+from checks import assert_same, find, random_subnetwork, untouched
 from torch import nn
 
 import compolens as cl
-from cases import loss, mlp, noise, output, resnet, stored, tokens, transformer
-from checks import assert_same, find, random_subnetwork, untouched
 from compolens.hosts import overrides
 
 BATCH = noise(8, 6)()

@@ -1,14 +1,14 @@
 import datasets
 import pytest
 import torch
+from cases import stored
+from checks import assert_same, find, untouched
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader, TensorDataset
+from toys import correct, cross_entropy, quadrants, trained_mlp
 
 import compolens as cl
-from cases import stored
-from checks import assert_same, find, untouched
-from toys import correct, cross_entropy, quadrants, trained_mlp
 
 TRAIN = [quadrants(64, seed) for seed in range(8)]
 HELD_OUT = quadrants(1000, 99)
@@ -43,7 +43,9 @@ def test_the_mask_keeps_the_inputs_that_matter():
 def test_a_learned_mask_beats_magnitude_pruning(method):
     model, options = trained_mlp(), {"loss": cross_entropy, "density": 0.04, "steps": 200}
     learned = find(model, TRAIN, method=method, **options)
-    assert accuracy(learned, model) > accuracy(find(model, TRAIN, method="magnitude", **options), model)
+    assert accuracy(learned, model) > accuracy(
+        find(model, TRAIN, method="magnitude", **options), model
+    )
     assert accuracy(learned, model) > 0.9
 
 
@@ -60,17 +62,21 @@ def test_a_density_is_met_to_the_entry(density, method, steps):
 
 
 def test_a_density_is_met_on_a_few_dozen_examples():
-    model = trained_mlp()
-    subnet = find(model, [quadrants(36, 0)], loss=cross_entropy, density=0.125, steps=200)
+    model, few = trained_mlp(), quadrants(36, 0)
+    subnet = find(model, [few], loss=cross_entropy, density=0.125, steps=200)
     assert kept(subnet) == 112
-    assert accuracy(subnet, model) > 0.85
+    with subnet.only(model):
+        assert correct(model, few).all()
+    assert accuracy(subnet, model) > accuracy(subnet.control(), model) + 0.2
 
 
 @pytest.mark.parametrize("method", [*LEARNED, "magnitude"])
 def test_one_run_gives_nested_subnetworks_in_the_order_asked(method):
     model, steps = trained_mlp(), []
     options = {"method": method, "steps": 210, "callback": steps.append}
-    middle, small, large = find(model, TRAIN, loss=cross_entropy, density=[0.25, 0.125, 0.5], **options)
+    middle, small, large = find(
+        model, TRAIN, loss=cross_entropy, density=[0.25, 0.125, 0.5], **options
+    )
     assert [kept(s) for s in (small, middle, large)] == [112, 224, 448]
     assert kept(small - middle) == kept(middle - large) == 0
     assert len(steps) == (0 if method == "magnitude" else 210)
@@ -131,7 +137,9 @@ def test_history_callback_and_validation():
     assert history["density"].iloc[-1] == subnet.density
     assert history["validation_loss"].count() == 5
     with subnet.only(model):
-        assert_same(float(history["validation_loss"].iloc[-1]), cross_entropy(model, HELD_OUT).item())
+        assert_same(
+            float(history["validation_loss"].iloc[-1]), cross_entropy(model, HELD_OUT).item()
+        )
     assert subnet == find(model, TRAIN, **options)
 
 

@@ -4,8 +4,8 @@ import math
 
 import pytest
 import torch
-
 from cases import loss, stored, tokens, transformer
+
 from compolens.hosts.detect import host_of
 from compolens.hosts.frozen import frozen
 from compolens.subnetworks import gates, kernel, soft_masks, units
@@ -28,7 +28,9 @@ def plain_objective(model, selection, scores, gate):
     for name, weight in selection.weights.items():
         unit = selection.units.get(name)
         group = unit.group if unit else name
-        values, counted = (x[unit.ids] if unit else x for x in plain_gate(gate, scores[group], group))
+        values, counted = (
+            x[unit.ids] if unit else x for x in plain_gate(gate, scores[group], group)
+        )
         weights[name] = weight.parameter.detach() * values
         penalty = penalty + counted.expand_as(weights[name]).sum()
     task = loss(lambda ids: torch.func.functional_call(model, weights, ids), tokens())
@@ -61,10 +63,14 @@ def test_gradients_and_updates_equal_autograd_and_adam(monkeypatch, method, gran
         plain_objective(model, selection, plain, kind(step)).backward()
         adam.step()
         with frozen(host, 0), soft.applied(host):
-            soft.update(loss(model, tokens()), Step(step, kind(step), kind(step + 1), RATE, PENALTY))
+            soft.update(
+                loss(model, tokens()), Step(step, kind(step), kind(step + 1), RATE, PENALTY)
+            )
         for group, scores in plain.items():
             if step == 1:  # Adam's first moment is now a tenth of the gradient
-                torch.testing.assert_close(learned[group].mean * 10, scores.grad, rtol=1e-3, atol=1e-6)
+                torch.testing.assert_close(
+                    learned[group].mean * 10, scores.grad, rtol=1e-3, atol=1e-6
+                )
             torch.testing.assert_close(learned[group].scores, scores.detach(), rtol=0, atol=2e-3)
 
 

@@ -4,11 +4,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from cases import bridge, mlp, noise, output, tokens, transformer
+from checks import assert_same, random_subnetwork
 from torch import nn
 
 import compolens as cl
-from cases import bridge, mlp, noise, output, tokens, transformer
-from checks import assert_same, random_subnetwork
 
 ROWS = [tokens(seed, (1, length)) for seed, length in enumerate((7, 4, 5, 3))]
 
@@ -52,7 +52,10 @@ def test_padding_never_counts(language, side):
         answers = {"correct": torch.tensor([5, 6, 7, 8]), "incorrect": [9, 9, 9, 9]}
         gaps = torch.stack([p[-1, 5 + i] - p[-1, 9] for i, p in enumerate(each)])
         assert_same(cl.losses.logit_diff(model, batch | answers), -F.logsigmoid(gaps).mean())
-        assert cl.accuracy.logit_diff(model, (batch, *answers.values())).tolist() == (gaps > 0).tolist()
+        assert (
+            cl.accuracy.logit_diff(model, (batch, *answers.values())).tolist()
+            == (gaps > 0).tolist()
+        )
 
 
 @pytest.mark.parametrize("build", [transformer, bridge])
@@ -66,7 +69,10 @@ def test_odd_one_out_is_the_published_formula():
     embeddings = [[F.normalize(model(s[None]))[0] for s in problem] for problem in stimuli]
     logits = torch.tensor([[-sum(a @ b for b in e).item() for a in e] for e in embeddings])
     assert_same(cl.losses.odd_one_out(model, (stimuli, odd)), F.cross_entropy(logits, odd))
-    assert cl.accuracy.odd_one_out(model, (stimuli, odd)).tolist() == (logits.argmax(1) == odd).tolist()
+    assert (
+        cl.accuracy.odd_one_out(model, (stimuli, odd)).tolist()
+        == (logits.argmax(1) == odd).tolist()
+    )
 
 
 @pytest.mark.parametrize("build", [transformer, bridge])

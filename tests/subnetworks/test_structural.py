@@ -1,11 +1,10 @@
 import numpy as np
 import pytest
-import torch
+from checks import untouched
+from toys import Towers, TwoQuestions, correct, cross_entropy, questions
 
 import compolens as cl
-from checks import untouched
 from compolens.subnetworks.verdict import MASKED, Criteria, Evidence, Run, overall
-from toys import TwoQuestions, correct, cross_entropy, questions
 
 
 def run(model, data=None, **options):
@@ -30,15 +29,28 @@ def test_separate_subroutines_are_modular(width, seed):
 @pytest.mark.parametrize("width", [1, 4])
 @pytest.mark.parametrize(
     "options",
-    [{}, {"density": 0.2}, {"method": "hard_concrete"}, {"search": {"penalty": [0.1, 1, 5]}}],
+    [
+        {},
+        {"density": 0.2},
+        {"granularity": "neuron"},
+        {"method": "hard_concrete"},
+        {"search": {"penalty": [0.1, 1, 5]}},
+    ],
 )
 def test_entangled_subroutines_are_never_modular(width, options, seed):
     result = run(TwoQuestions("entangled", width), seed=seed, seeds=2, **options)
     assert "modular" not in {result.verdict, *result.verdicts.values()}
 
 
-def test_entangled_subroutines_are_called_so():
-    assert run(TwoQuestions("entangled", 1)).verdict == "entangled"
+@pytest.mark.parametrize("width", [1, 4])
+def test_entangled_subroutines_are_called_so(width):
+    assert run(TwoQuestions("entangled", width)).verdict == "entangled"
+
+
+@pytest.mark.parametrize("granularity", ["weight", "neuron"])
+def test_trained_towers_are_modular_and_one_shared_tower_is_entangled(granularity):
+    assert run(Towers(shared=False), granularity=granularity).verdict == "modular"
+    assert run(Towers(shared=True), granularity=granularity).verdict == "entangled"
 
 
 def test_a_model_that_cannot_do_the_task_is_inconclusive():
@@ -96,7 +108,9 @@ def test_the_test_data_has_no_say_in_the_masks():
 
 
 def test_a_score_may_be_a_mean(modular):
-    result = run(TwoQuestions("separate"), penalty=0.05, score=lambda *a: correct(*a).float().mean())
+    result = run(
+        TwoQuestions("separate"), penalty=0.05, score=lambda *a: correct(*a).float().mean()
+    )
     assert list(result.to_frame()["score"]) == pytest.approx(list(modular.to_frame()["score"]))
     assert result.verdict == "modular"
 
@@ -140,7 +154,9 @@ def test_it_loads_whole(tmp_path, modular):
 
 def test_names_stay_text():
     names = ["<script>", r"$\broken{$"]
-    result = run(TwoQuestions("separate"), dict(zip(names, questions().values(), strict=True)), steps=5)
+    result = run(
+        TwoQuestions("separate"), dict(zip(names, questions().values(), strict=True)), steps=5
+    )
     assert "<script>" not in result._repr_html_()
     for ax in (result.plot(), result.plot_overlap()):
         ax.figure.canvas.draw()
@@ -172,11 +188,22 @@ def test_bad_input(options, error, message):
         ((1, 0.3), (0.3, 0.3), (1, 1), "entangled"),
         ((1, 0.3), (1, 1), (1, 1), "redundant"),  # what an untrained model's subnetwork shows
         ((1, 1), (0.3, 1), (1, 1), "inconclusive"),
-        ((1, 0.3), (0.3, 1), (0.3, 1), "inconclusive"),  # a random mask does the same
+        ((1, 0.3), (0.3, 1), (0.3, 1), "modular"),  # each has matrices of its own
         ((0.6, 0.3), (0.3, 1), (1, 1), "inconclusive"),
     ],
 )
 def test_the_verdict_on_given_accuracies(subnetwork, ablated, random_ablation, expected):
+    pairs = (subnetwork, (0.25, 0.25), ablated, random_ablation)
+    assert overall(findings(pairs, pairs)) == expected
+
+
+def test_a_subroutine_that_any_damage_breaks_first_is_not_modular():
+    fragile, robust = [(1, 0.3), (0.25, 0.25), (0.3, 1), (0.3, 1)], [(1, 0.3), (0.25, 0.25)]
+    assert findings(fragile, [*robust, (1, 0.3), (1, 0.3)])["a"].verdict == "inconclusive"
+
+
+def findings(a, b):
+    """Given each subroutine's accuracy on itself and on the other, under each of its masks."""
     rng = np.random.default_rng(0)
 
     def scores(own, pair):
@@ -184,6 +211,7 @@ def test_the_verdict_on_given_accuracies(subnetwork, ablated, random_ablation, e
         return {name: 1.0 * (rng.random(500) < p) for name, p in zip(order, pair, strict=True)}
 
     table = {Run("intact"): scores("a", (1, 1)), Run("emptied"): scores("a", (0.25, 0.25))}
-    pairs = dict(zip(MASKED, (subnetwork, (0.25, 0.25), ablated, random_ablation), strict=True))
-    table |= {Run(c, n, s): scores(n, p) for n in "ab" for s in range(3) for c, p in pairs.items()}
-    assert overall(Evidence(table, Criteria(0.25, 0.8, 0.2), 0).findings()) == expected
+    for name, pairs in (("a", a), ("b", b)):
+        for condition, pair in zip(MASKED, pairs, strict=True):
+            table |= {Run(condition, name, seed): scores(name, pair) for seed in range(3)}
+    return Evidence(table, Criteria(0.25, 0.8, 0.2), 0).findings()

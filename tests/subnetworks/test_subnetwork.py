@@ -1,19 +1,21 @@
 import matplotlib.pyplot as plt
 import pytest
 import torch
+from cases import loss, tokens, transformer
+from checks import find
 from hypothesis import given
 from hypothesis import strategies as st
 
 import compolens as cl
-from cases import loss, tokens, transformer
-from checks import find
 
 SHAPES = {"a": (3, 5), "b": (2, 3, 4)}
 
 
 def drawn(seed, density=0.5, shapes=SHAPES):
     generator = torch.Generator().manual_seed(seed)
-    return cl.Subnetwork({n: torch.rand(s, generator=generator) < density for n, s in shapes.items()})
+    return cl.Subnetwork(
+        {n: torch.rand(s, generator=generator) < density for n, s in shapes.items()}
+    )
 
 
 def entries(subnet, name=None):

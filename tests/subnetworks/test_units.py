@@ -2,12 +2,23 @@
 
 import pytest
 import torch
+from cases import (
+    CASES,
+    LENS,
+    bridge,
+    loss,
+    noise,
+    output,
+    params,
+    stored,
+    tokens,
+    transformer,
+    vision_transformer,
+)
+from checks import assert_different, assert_same, find
 from torch import nn
 
 import compolens as cl
-from cases import CASES, LENS, bridge, loss, output, params, stored, tokens, transformer
-from cases import noise, vision_transformer
-from checks import assert_different, assert_same, find
 
 
 def heads(model, batch=None, **options):

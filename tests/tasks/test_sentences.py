@@ -5,7 +5,9 @@ import pytest
 
 from compolens.tasks.sentences import SentenceTask
 
-TASKS = [SentenceTask(name, plural) for name in ("agreement", "reflexive") for plural in (False, True)]
+TASKS = [
+    SentenceTask(name, plural) for name in ("agreement", "reflexive") for plural in (False, True)
+]
 every_task = pytest.mark.parametrize("task", TASKS, ids=repr)
 
 
@@ -36,7 +38,10 @@ def test_no_two_splits_share_a_sentence(task):
     splits = [
         task.base(1500),
         [p for name in task.subroutines for p in task.mask_training(name, 1500)],
-        *([p for n in task.subroutines for p in task.probe(n, 500, s)] for s in ("validation", "test")),
+        *(
+            [p for n in task.subroutines for p in task.probe(n, 500, s)]
+            for s in ("validation", "test")
+        ),
     ]
     sentences = [{s for problem in split for s in problem.sentences} for split in splits]
     assert min(map(len, sentences)) > 1500

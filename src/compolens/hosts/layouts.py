@@ -55,9 +55,7 @@ def neuron_axes(weight: Weight) -> tuple[int, ...]:
     if isinstance(module, nn.modules.conv._ConvTransposeNd):
         if module.groups == 1:
             return (1,)
-    elif isinstance(module, nn.Linear | nn.modules.conv._ConvNd | nn.MultiheadAttention):
-        return (0,)
-    elif isinstance(module, nn.RNNBase | nn.RNNCellBase | nn.Bilinear):
+    elif isinstance(module, nn.Linear | nn.modules.conv._ConvNd | nn.MultiheadAttention) or isinstance(module, nn.RNNBase | nn.RNNCellBase | nn.Bilinear):
         return (0,)
     raise ValueError(
         f"Cannot tell which axis of {weight.name!r}, held by a {type(module).__name__}, numbers "
@@ -103,14 +101,18 @@ def _layout(
     if role != "fused":
         order = kv_heads
     elif _interleaves_heads(attention):
-        order = [h for first in kv_heads for h in (*heads[first : first + group_size], first, first)]
+        order = [
+            h for first in kv_heads for h in (*heads[first : first + group_size], first, first)
+        ]
     elif _stacks_projections(weight, attention):
         order = heads + kv_heads + kv_heads
     else:
         return group_size, None
     shape = [1] * weight.parameter.ndim
     shape[axis] = size
-    return group_size, torch.tensor(order, device="cpu").repeat_interleave(size // blocks).view(shape)
+    return group_size, torch.tensor(order, device="cpu").repeat_interleave(size // blocks).view(
+        shape
+    )
 
 
 def _interleaves_heads(attention: Any) -> bool:
@@ -125,7 +127,11 @@ def _stacks_projections(weight: Weight, attention: Any) -> bool:
     if any(is_a(attention, "transformers", f"{kind}Attention") for kind in kinds):
         return True
     if type(attention).__module__.startswith(("timm.layers.", "timm.models.swin", "torchvision.")):
-        return type(attention).__name__ in ("Attention", "WindowAttention", "ShiftedWindowAttention")
+        return type(attention).__name__ in (
+            "Attention",
+            "WindowAttention",
+            "ShiftedWindowAttention",
+        )
     return _label(weight.name) in ("c_attn", "in_proj_weight")
 
 

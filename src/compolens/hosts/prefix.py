@@ -55,7 +55,9 @@ class PrefixCache:
         with overrides.overriding(changes):
             yield
 
-    def _call(self, record: "_Record", run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _call(
+        self, record: "_Record", run: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
         if self._recording or record.upstream is False or record.failures > 2:
             return run(*args, **kwargs)
         inputs = leaves((args, kwargs))

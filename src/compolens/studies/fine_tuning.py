@@ -11,7 +11,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from compolens.core import saved
-from compolens.core.batches import Batches, to_device
+from compolens.core.batches import Batches, digest, to_device
 from compolens.hosts.detect import host_of
 from compolens.subnetworks.training import Loss, mean_loss
 
@@ -38,15 +38,19 @@ def fine_tune(
     checkpoint: Path | None = None,
     progress: bool = True,
 ) -> None:
-    """Train all weights in place with Adam, without dropout, and resume from a checkpoint."""
+    """Train in place with Adam all parameters that need a gradient; resume from a checkpoint."""
     host = host_of(model)
-    parameters = list(model.parameters())
+    parameters = [p for p in model.parameters() if p.requires_grad]
     optimizer = torch.optim.Adam(parameters, fused=True)
     done, best_loss, best = 0, float("inf"), [p.detach().clone() for p in parameters]
+    run = checkpoint and asdict(plan) | {"start": digest([best, train[0], len(train), seed])}
     if checkpoint and saved.exists(checkpoint):
         record, tensors = saved.load(checkpoint, _KIND)
-        if record["plan"] != asdict(plan):
-            raise ValueError(f"{checkpoint} is from a run with other settings. Use another folder.")
+        if record["run"] != run:
+            raise ValueError(
+                f"{checkpoint} is from a run with another model or other settings. "
+                "Repeat the original command to resume it, or choose another folder."
+            )
         done, best_loss = record["done"], record["best_loss"]
         _restore(tensors, optimizer, best)
     batches = itertools.islice(Batches(train).forever(seed), done, plan.steps)
@@ -64,7 +68,7 @@ def fine_tune(
         if (value := mean_loss(host, loss, Batches(validation))) < best_loss:
             best_loss, best = value, [p.detach().clone() for p in parameters]
         if checkpoint:
-            record = {"plan": asdict(plan), "done": step, "best_loss": best_loss}
+            record = {"run": run, "done": step, "best_loss": best_loss}
             tensors = {f"{index}/best": values for index, values in enumerate(best)}
             tensors |= _progress(optimizer) if step < plan.steps else {}
             saved.save(checkpoint, _KIND, record, tensors)

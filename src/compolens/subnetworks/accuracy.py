@@ -11,7 +11,9 @@ from compolens.subnetworks.readouts import Forward
 __all__ = ["logit_diff", "odd_one_out"]
 
 
-def logit_diff(model: Any, batch: Any, *, forward: Forward | None = None) -> Float[Tensor, " batch"]:
+def logit_diff(
+    model: Any, batch: Any, *, forward: Forward | None = None
+) -> Float[Tensor, " batch"]:
     """1 where the correct answer's logit is the higher, 0 where it is the lower, 0.5 for a tie."""
     return (readouts.logit_differences(model, batch, forward).sign() + 1) / 2
 

@@ -54,7 +54,9 @@ class HardConcrete:
         concrete = self._concrete(scores, group)
         unclipped = (concrete > 1 / 12) & (concrete < 11 / 12)
         chance = (scores + self.temperature * math.log(11)).sigmoid_()
-        return concrete * (1 - concrete) * unclipped * (1.2 / self.temperature), chance * (1 - chance)
+        return concrete * (1 - concrete) * unclipped * (1.2 / self.temperature), chance * (
+            1 - chance
+        )
 
     def _concrete(self, scores: Values, group: str) -> Values:
         generator = seeds.generator(self.seed, group, device=scores.device)

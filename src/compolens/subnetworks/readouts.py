@@ -96,7 +96,9 @@ def _flatten(inputs: Any, problems: int) -> Any:
     return [stimulus for problem in inputs for stimulus in problem]
 
 
-def _indices(model: Any, answers: Any, output: Float[Tensor, "batch class"]) -> Int[Tensor, " batch"]:
+def _indices(
+    model: Any, answers: Any, output: Float[Tensor, "batch class"]
+) -> Int[Tensor, " batch"]:
     if not isinstance(answers, Tensor):
         host = host_of(model)
         answers = map_leaves(lambda a: host.token_id(a) if isinstance(a, str) else a, answers)

@@ -77,7 +77,9 @@ def initial_scores(
 class DensityGauge:
     """Reads the density off a fixed sample of the scores, without waiting for the device."""
 
-    def __init__(self, selection: Selection, learned: Mapping[str, Learned], density: float) -> None:
+    def __init__(
+        self, selection: Selection, learned: Mapping[str, Learned], density: float
+    ) -> None:
         self._scores = {group: state.scores.view(-1) for group, state in learned.items()}
         self._device = next(iter(self._scores.values())).device
         units = sum(map(len, self._scores.values()))

@@ -20,7 +20,11 @@ class Scorer:
     """Holds the batches of each subroutine, so that every condition meets the same examples."""
 
     def __init__(
-        self, host: Host, score: Score, data: Mapping[str, Iterable[Any]], reseed: Callable[..., None]
+        self,
+        host: Host,
+        score: Score,
+        data: Mapping[str, Iterable[Any]],
+        reseed: Callable[..., None],
     ) -> None:
         self._host, self._score, self._reseed = host, score, reseed
         self._rng = np.random.default_rng(0)

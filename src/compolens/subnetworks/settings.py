@@ -19,7 +19,7 @@ TUNABLE = ("penalty", "learning_rate", "initial_score", "magnitude_prior")
 _DEFAULTS = {
     ("continuous_sparsification", False): (1.0, 0.05, 0.5, 0.5),
     ("continuous_sparsification", True): (0.3, 0.1, 2.0, 1.0),
-    ("hard_concrete", False): (1.0, 0.2, 2.0, 1.0),
+    ("hard_concrete", False): (1.0, 0.2, 1.0, 1.0),
     ("hard_concrete", True): (0.3, 0.2, 2.0, 1.0),
     ("magnitude", True): (0.0, 1.0, 0.0, 1.0),
 }

@@ -29,7 +29,9 @@ class SoftMasks:
         reached: The weights that have had a gradient so far.
     """
 
-    def __init__(self, selection: Selection, learned: dict[str, Learned], reached: set[str]) -> None:
+    def __init__(
+        self, selection: Selection, learned: dict[str, Learned], reached: set[str]
+    ) -> None:
         self.learned = learned
         self.reached = reached
         self._selection = selection

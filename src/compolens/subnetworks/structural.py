@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,6 +25,10 @@ from compolens.subnetworks.subnetwork import Subnetwork, overlap
 from compolens.subnetworks.training import Job, Loss, Training, require_reached
 from compolens.subnetworks.units import select
 from compolens.subnetworks.verdict import MASKED, Criteria, Evidence, Run
+
+# Low, so that a mask takes all that helps its subroutine. The sparsest one that works leaves
+# spare copies behind, which hide both what the subroutine needs and what it shares.
+_DEFAULT_PENALTY = 0.01
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,14 +86,15 @@ def structural_test(
         cache_gb: Memory for the activations before the first masked weight, on the CPU.
         progress: Whether to show bars.
         **settings: `steps`, `density`, `granularity`, `method`, `penalty`, `learning_rate`,
-            `initial_score` or `magnitude_prior`, as in `find_subnetwork`.
+            `initial_score` or `magnitude_prior`, as in `find_subnetwork`. Without a density,
+            the penalty is 0.01 by default.
     """
     host = host_of(model)
     _require_subroutines(subroutines)
     require_integer("seeds", seeds, minimum=1)
     criteria = Criteria(chance, competence, margin)
     changes = grid(search, (*TUNABLE, "weights", "density", "steps", "method"))
-    candidates = [resolve(**{"weights": weights, "seed": seed} | settings | c) for c in changes]
+    candidates = [_resolve({"weights": weights, "seed": seed} | settings | c) for c in changes]
     if any(len(candidate.densities) > 1 for candidate in candidates):
         raise ValueError("The test takes one density. To try several: search={'density': [...]}.")
     searched = {
@@ -110,7 +115,7 @@ def structural_test(
         frozen(host, seed) as reseed,
         tqdm(desc="Structural test", total=masks, disable=not progress, leave=False) as bar,
     ):
-        # Reading the weights once more costs nothing here, and tells which ones are in use.
+        # In a pruned model, only what is left can be found or drawn as a control.
         alive = Subnetwork({name: weight.read() != 0 for name, weight in searched.items()})
         experiment = _Experiment(
             model,
@@ -149,7 +154,7 @@ class _Experiment:
         test: Scorer,
         criteria: Criteria,
         alive: Subnetwork,
-        cached: Any,
+        cached: Callable[[], AbstractContextManager[None]],
         bar: tqdm,
     ) -> None:
         self._model, self._validation, self._test = model, validation, test
@@ -202,8 +207,8 @@ class _Experiment:
             pairs = itertools.combinations(ours, 2) if a == b else itertools.product(ours, theirs)
             shared = [name for name in ours[0].masks if name in theirs[0].masks]
             frames = [
-                overlap(*(Subnetwork({n: s.masks[n] for n in shared}) for s in pair), within=self._alive)
-                for pair in (pairs if shared else ())
+                overlap(_part(first, shared), _part(second, shared), within=self._alive)
+                for first, second in (pairs if shared else ())
             ]
             if frames:
                 mean = pandas.concat(frames).groupby("weight", sort=False, as_index=False).mean()
@@ -221,7 +226,10 @@ class _Experiment:
         return subnetwork
 
     def _validate(self, name: str, subnetwork: Subnetwork) -> tuple[Any, dict[str, float]]:
-        """The paper's rule: a subnetwork that works, then the most specific ablation."""
+        """The paper's rule: a subnetwork that works, then the most specific ablation.
+
+        Where none is specific, the one that hurts its subroutine most tells the most.
+        """
         alone = _means(self._score(self._validation, self._with(subnetwork)))[name]
         ablated = _means(self._score(self._validation, self._without(subnetwork)))
         others = [test for test in ablated if test != name]
@@ -232,7 +240,10 @@ class _Experiment:
             "ablated_target": ablated[name],
             "ablated_other": fmean(ablated[test] for test in others),
         }
-        return (min(alone, self._criteria.competence), specificity, -subnetwork.density), figures
+        if specificity < self._criteria.margin * (1 - self._floor[name]):
+            specificity = 0.0
+        works = min(alone, self._criteria.competence)
+        return (works, specificity, -floored[name], -subnetwork.density), figures
 
     def _test_mask(self, name: str, seed: int, subnetwork: Subnetwork, control_seed: int) -> None:
         self.found[name].append(subnetwork)
@@ -250,6 +261,16 @@ class _Experiment:
 
     def _without(self, subnetwork: Subnetwork) -> AbstractContextManager[None]:
         return subnetwork._applied(self._model, keep=False, stored=True)
+
+
+def _resolve(arguments: dict[str, Any]) -> Settings:
+    if arguments.get("penalty") is None and arguments.get("density") is None:
+        arguments = arguments | {"penalty": _DEFAULT_PENALTY}
+    return resolve(**arguments)
+
+
+def _part(subnetwork: Subnetwork, weights: list[str]) -> Subnetwork:
+    return Subnetwork({name: subnetwork.masks[name] for name in weights})
 
 
 def _means(scores: Scores) -> dict[str, float]:

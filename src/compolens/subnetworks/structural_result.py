@@ -115,7 +115,9 @@ class StructuralTest:
         """Read it from a folder or a Hugging Face repo id. No model is needed."""
         record, tensors = saved.load(path, "StructuralTest")
         found = {
-            name: [Subnetwork._unpacked(r, tensors, f"{index}/{seed}/") for seed, r in enumerate(rs)]
+            name: [
+                Subnetwork._unpacked(r, tensors, f"{index}/{seed}/") for seed, r in enumerate(rs)
+            ]
             for index, (name, rs) in enumerate(record["subnetworks"].items())
         }
         findings = {name: Finding(*finding) for name, finding in record["findings"].items()}

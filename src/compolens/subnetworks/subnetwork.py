@@ -211,7 +211,8 @@ class Subnetwork:
         if not isinstance(other, Subnetwork):
             return NotImplemented
         return self.masks.keys() == other.masks.keys() and all(
-            torch.equal(mask, other.masks[name].to(mask.device)) for name, mask in self.masks.items()
+            torch.equal(mask, other.masks[name].to(mask.device))
+            for name, mask in self.masks.items()
         )
 
     def __repr__(self) -> str:
@@ -290,7 +291,9 @@ class Subnetwork:
         return record, tensors
 
     @classmethod
-    def _unpacked(cls, record: dict[str, Any], tensors: dict[str, Tensor], prefix: str = "") -> Self:
+    def _unpacked(
+        cls, record: dict[str, Any], tensors: dict[str, Tensor], prefix: str = ""
+    ) -> Self:
         masks = {
             name: saved.unpack(tensors[f"{prefix}mask/{name}"], shape)
             for name, shape in record["shapes"].items()

@@ -71,7 +71,9 @@ class Selection:
 
     def devices(self) -> dict[str, torch.device]:
         """Where each group's scores live."""
-        return {g: self.weights[members[0]].parameter.device for g, members in self.groups().items()}
+        return {
+            g: self.weights[members[0]].parameter.device for g, members in self.groups().items()
+        }
 
     def density(self, kept: Mapping[str, Bool[Tensor, "..."]]) -> float:
         """The share of all entries that lie in the kept units."""

@@ -69,12 +69,9 @@ class Evidence:
     def rows(self) -> list[dict[str, Any]]:
         """Each score with its interval."""
         states = dict.fromkeys(key[:2] for key in self._draws)
-        return [
-            {"subroutine": name, "condition": condition, "tested_on": test}
-            | dict(zip(("score", "low", "high"), estimate(self._draws[name, condition, test]), strict=True))
-            for name, condition in states
-            for test in self._names
-        ]
+        columns = ("subroutine", "condition", "tested_on", "score", "low", "high")
+        keys = [(*state, test) for state in states for test in self._names]
+        return [dict(zip(columns, key + estimate(self._draws[key]), strict=True)) for key in keys]
 
     def findings(self) -> dict[str, Finding]:
         """The verdict on each subroutine."""
@@ -112,27 +109,34 @@ class Evidence:
                 "Try more steps, a lower penalty or a higher density.",
             )
 
-        def gap(condition: str, other: str) -> Draws:
-            return self._damage(name, condition, name) - self._damage(name, condition, other)
-
-        def clearly(draws: list[Draws], above: float) -> bool:
-            return all(estimate(values).low > above for values in draws)
+        def gaps(condition: str) -> list[Draws]:
+            return [self._gap(name, condition, other) for other in others]
 
         own = self._damage(name, "ablated", name)
         spill = [self._damage(name, "ablated", other) for other in others]
-        specific = clearly([gap("ablated", other) for other in others], margin) and clearly(
-            [gap("ablated", other) - gap("random ablation", other) for other in others], 0
-        )
-        selective = clearly([-gap("subnetwork", other) for other in others], margin)
+        # A subroutine may merely be the more fragile one. Random masks rule that out, unless it
+        # has whole matrices to itself; then the other ablations do, by sparing it.
+        pairs = zip(gaps("ablated"), gaps("random ablation"), strict=True)
+        beats_random = clearly([found - drawn for found, drawn in pairs], 0)
+        dissociated = clearly([self._gap(other, "ablated", name) for other in others], margin)
+        specific = clearly(gaps("ablated"), margin) and (beats_random or dissociated)
+        selective = clearly([-gap for gap in gaps("subnetwork")], 0)
         spared = clearly([-damage for damage in spill], -margin)
         harmed = any(clearly([damage], margin) for damage in spill)
         effect = f"Removing the {name} subnetwork takes {self._changes(name)}"
         if specific and spared and selective:
-            verdict, why = "modular", f"it breaks {name} alone, as no random mask of its size does"
+            verdict = "modular"
+            why = f"it breaks {name} alone, " + (
+                "more than random masks of its size do"
+                if beats_random
+                else "though random masks in the same matrices may do so too"
+            )
         elif specific and harmed:
             verdict, why = "partial", f"it hurts {name} most, but not {name} alone"
         elif harmed:
             verdict, why = "entangled", f"the weights found for {name} serve more than {name}"
+            if selective:
+                why += ". A sparser subnetwork may not: search over penalty or density"
         elif clearly([-own], -margin):
             verdict, why = "redundant", f"the model does {name} without these weights too"
         elif specific and spared:
@@ -155,12 +159,21 @@ class Evidence:
         lead = np.maximum(intact - self._chance(test), 1e-6)
         return np.minimum((intact - self._draws[name, condition, test]) / lead, 1)
 
+    def _gap(self, name: str, condition: str, other: str) -> Draws:
+        """How much more a subroutine's mask costs that subroutine than another."""
+        return self._damage(name, condition, name) - self._damage(name, condition, other)
+
     def _changes(self, name: str) -> str:
         return " and ".join(
             f"{test} from {self._draws[None, 'intact', test][0]:.2f} "
             f"to {self._draws[name, 'ablated', test][0]:.2f}"
             for test in dict.fromkeys([name, *self._names])
         )
+
+
+def clearly(draws: list[Draws], above: float) -> bool:
+    """Whether every interval lies above a bound."""
+    return all(estimate(values).low > above for values in draws)
 
 
 def overall(findings: Mapping[str, Finding]) -> str:

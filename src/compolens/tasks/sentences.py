@@ -111,7 +111,9 @@ class SentenceTask:
         if self.name == "agreement":
             ending = _verb(verb, second_plural)
         else:
-            ending = f"{verb} {'themselves' if second_plural else rng.choice(['himself', 'herself'])}"
+            ending = (
+                f"{verb} {'themselves' if second_plural else rng.choice(['himself', 'herself'])}"
+            )
         return f"the {_noun(noun, first_plural)}{between} {ending}"
 
 
