@@ -11,11 +11,13 @@ from torch import Tensor
 from compolens.core import seeds
 from compolens.subnetworks.gates import (
     DEAD,
+    EPSILON,
     FINAL_SHARPNESS,
     ContinuousSparsification,
     Gate,
     HardConcrete,
     Learned,
+    Step,
 )
 from compolens.subnetworks.ranking import Kept, magnitudes
 from compolens.subnetworks.settings import Settings
@@ -80,17 +82,17 @@ class DensityGauge:
     def __init__(
         self, selection: Selection, learned: Mapping[str, Learned], density: float
     ) -> None:
-        self._scores = {group: state.scores.view(-1) for group, state in learned.items()}
-        self._device = next(iter(self._scores.values())).device
-        units = sum(map(len, self._scores.values()))
+        self._learned = dict(learned)
+        self._device = next(iter(learned.values())).scores.device
+        units = sum(state.scores.numel() for state in learned.values())
         share = min(1.0, max(_SAMPLE, 1000 / density) / units)  # a thousand kept units, at least
         sizes = selection.unit_sizes()
         self._picks, stands_for = {}, []
-        for group, scores in self._scores.items():
-            count = max(round(share * len(scores)), 1)
-            picks = seeds.numpy_generator(0, group).choice(len(scores), count, replace=False)
+        for group, (scores, *_) in learned.items():
+            count = max(round(share * scores.numel()), 1)
+            picks = seeds.numpy_generator(0, group).choice(scores.numel(), count, replace=False)
             self._picks[group] = torch.from_numpy(picks).sort().values.to(scores.device)
-            each = sizes[group] * len(scores) / count / selection.size
+            each = sizes[group] * scores.numel() / count / selection.size
             stands_for.append(torch.full((count,), each, dtype=torch.float32, device=self._device))
         self._stands_for = torch.cat(stands_for)
 
@@ -102,17 +104,21 @@ class DensityGauge:
         """The mean gate."""
         return self._mean((self._sample() * sharpness).sigmoid_())
 
-    def shift(self, goal: float, sharpness: float) -> Float[Tensor, ""]:
-        """What to take off every score so that the mean gate is `goal`, by bisection."""
-        sample = self._sample()
+    def shift(self, goal: float, step: Step) -> Float[Tensor, ""]:
+        """What to take off every score so that the mean gate is `goal` after this step."""
+        # Momentum foretells the step. Without it, units at the threshold would always be back.
+        drift = self._sample("mean") / self._sample("square").sqrt_().add_(EPSILON)
+        sample = self._sample().sub_(drift, alpha=step.corrected_rate)
+        sharpness = step.next_gate.sharpness
         shift = sample.new_zeros(())
         for halvings in range(1, 19):
             mean = self._mean((sample - shift).mul_(sharpness).clamp_(min=-30).sigmoid_())
             shift.add_((mean - goal).sign_(), alpha=_MAX_SHIFT / 2**halvings)
         return shift
 
-    def _sample(self) -> Float[Tensor, " sample"]:
-        return torch.cat([s[self._picks[g]].to(self._device) for g, s in self._scores.items()])
+    def _sample(self, part: str = "scores") -> Float[Tensor, " sample"]:
+        picked = [getattr(self._learned[g], part).take(p) for g, p in self._picks.items()]
+        return torch.cat([values.to(self._device) for values in picked])
 
     def _mean(self, values: Tensor) -> Float[Tensor, ""]:
         return (values * self._stands_for).sum()

@@ -140,12 +140,12 @@ class Training:
                 loss = self._loss(batch)
                 _require_attached(loss)
                 next_gate = round_.gate(step + 1, settings)
-                goal = round_.goal(step + 1, state.initial_gate)
-                shift = gauge.shift(goal, next_gate.sharpness) if round_.density else 0.0
                 number, penalty = step + 1 - round_.start, settings.penalty / self.selection.size
-                soft.update(
-                    loss, Step(number, gate, next_gate, settings.learning_rate, penalty, shift)
-                )
+                update = Step(number, gate, next_gate, settings.learning_rate, penalty)
+                if round_.density:
+                    goal = round_.goal(step + 1, state.initial_gate)
+                    update = update._replace(shift=gauge.shift(goal, update))
+                soft.update(loss, update)
                 gate, density = next_gate, gauge.hard()
                 figures = torch.stack([loss.detach().to(density), density])
                 self._pending.append((figures, batch if self._checkpoint else None))
