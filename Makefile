@@ -25,7 +25,7 @@ lint: .venv/.dev
 docs: .venv/.dev
 	$(BIN)/mkdocs build --strict
 
-bench: .venv/.runtime $(PEERS)/.installed
+bench: .venv/.dev $(PEERS)/.installed
 	PYTHONPATH=$(PEERS) $(BIN)/python benchmarks/mask_step.py
 
 $(BIN)/python:

@@ -5,9 +5,10 @@ from contextlib import contextmanager
 
 import numpy as np
 import torch
-from cases import module_of, stored
 
 import compolens as cl
+
+from cases import module_of, stored
 
 
 def random_subnetwork(model, seed=0, names=None, density=0.7):

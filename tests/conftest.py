@@ -1,9 +1,11 @@
+import shutil
 from importlib.metadata import version
 
 import matplotlib
 import pytest
-from cases import CASES, LANGUAGE, params
 from hypothesis import settings
+
+from cases import CASES, LANGUAGE, params
 
 matplotlib.use("agg")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -41,3 +43,29 @@ def _close_figures():
     from matplotlib import pyplot
 
     pyplot.close("all")
+
+
+@pytest.fixture
+def browse():
+    """Opens a file in headless Chromium, and checks that it stands alone and fits a phone."""
+    from playwright.sync_api import sync_playwright
+
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("needs chromium on the PATH")
+
+    def open_page(file):
+        page, requests, errors = browser.new_page(viewport={"width": 390, "height": 800}), [], []
+        page.on("request", lambda request: requests.append(request.url))
+        page.on("console", lambda message: errors.append(message.text))
+        page.on("pageerror", errors.append)
+        page.goto(file.as_uri())
+        assert [url for url in requests if not url.startswith("data:")] == [file.as_uri()]
+        assert errors == []
+        assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
+        assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+        return page
+
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium)
+        yield open_page
+        browser.close()

@@ -6,7 +6,8 @@ import compolens as cl
 
 
 def test_importing_loads_no_host_and_no_heavy_library():
-    heavy = ["transformer_lens", "nnsight", "transformers", "datasets", "matplotlib", "pandas", "numba"]
+    hosts = ["transformer_lens", "nnsight", "transformers"]
+    heavy = [*hosts, "datasets", "matplotlib", "pandas", "numba"]
     code = f"import sys, compolens; print([name for name in {heavy} if name in sys.modules])"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
 

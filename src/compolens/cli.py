@@ -5,6 +5,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+import matplotlib
+
 import compolens
 from compolens.studies import language
 
@@ -15,6 +17,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line, and return its exit status."""
     options = _parser().parse_args(argv)
     study = STUDIES[options.name]
+    matplotlib.use("agg")  # figures go to the report, never to a window
     try:
         study.run(
             options.out,
@@ -23,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             device=options.device,
             model=options.model or study.MODEL,
         )
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, FloatingPointError) as error:
         print(f"compolens: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

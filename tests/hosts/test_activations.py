@@ -1,10 +1,11 @@
 import pytest
 import torch
-from cases import mlp, noise, resnet, tokens, transformer
-from checks import assert_same, untouched
 from torch import nn
 
 import compolens as cl
+
+from cases import mlp, noise, resnet, tokens, transformer
+from checks import assert_same, untouched
 
 
 def read(model, data, sites, **options):

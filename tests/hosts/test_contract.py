@@ -5,10 +5,11 @@ import signal
 
 import pytest
 import torch
-from cases import loss, module_of, output, stored
-from checks import assert_different, assert_same, find, random_subnetwork, untouched
 
 import compolens as cl
+
+from cases import loss, module_of, output, stored
+from checks import assert_different, assert_same, find, random_subnetwork, untouched
 
 
 def test_only_and_ablated_equal_a_model_really_zeroed(case):

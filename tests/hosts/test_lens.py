@@ -2,11 +2,12 @@
 
 import pytest
 import torch
+
+import compolens as cl
+
 from cases import CASES, LENS, bridge, hooked_transformer, loss, output, params, stored, tokens
 from cases import transformer as hugging_face
 from checks import assert_different, assert_same, find, random_subnetwork, untouched
-
-import compolens as cl
 
 
 @pytest.fixture(params=params(LENS))

@@ -1,10 +1,11 @@
 import nnsight
 import pytest
 import torch
-from cases import CASES, envoy, loss, output, tokens
-from checks import assert_different, assert_same, find, random_subnetwork
 
 import compolens as cl
+
+from cases import CASES, envoy, loss, output, tokens
+from checks import assert_different, assert_same, find, random_subnetwork
 
 NAME = "distilbert/distilgpt2"
 

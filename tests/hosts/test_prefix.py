@@ -4,11 +4,12 @@ import itertools
 
 import pytest
 import torch
-from cases import loss, noise
-from checks import find, random_subnetwork
 from torch import nn
 
 import compolens as cl
+
+from cases import loss, noise
+from checks import find, random_subnetwork
 
 DATA = [noise(8, 6)(1), noise(8, 6)(2)]
 

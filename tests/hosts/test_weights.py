@@ -3,12 +3,13 @@ import signal
 
 import pytest
 import torch
-from cases import loss, mlp, noise, output, resnet, stored, tokens, transformer
-from checks import assert_same, find, random_subnetwork, untouched
 from torch import nn
 
 import compolens as cl
 from compolens.hosts import overrides
+
+from cases import loss, mlp, noise, output, resnet, stored, tokens, transformer
+from checks import assert_same, find, random_subnetwork, untouched
 
 BATCH = noise(8, 6)()
 

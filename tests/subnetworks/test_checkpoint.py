@@ -4,11 +4,12 @@ import sys
 from pathlib import Path
 
 import pytest
-from checks import find
 from torch.utils.data import DataLoader, TensorDataset
-from toys import cross_entropy, quadrants, trained_mlp
 
 from compolens.subnetworks import soft_masks
+
+from checks import find
+from toys import cross_entropy, quadrants, trained_mlp
 
 DATA = [quadrants(32, seed) for seed in range(3)]
 OPTIONS = {"loss": cross_entropy, "steps": 30, "checkpoint_every": 4}

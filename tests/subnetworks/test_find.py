@@ -1,14 +1,15 @@
 import datasets
 import pytest
 import torch
-from cases import stored
-from checks import assert_same, find, untouched
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader, TensorDataset
-from toys import correct, cross_entropy, quadrants, trained_mlp
 
 import compolens as cl
+
+from cases import stored
+from checks import assert_same, find, untouched
+from toys import correct, cross_entropy, quadrants, trained_mlp
 
 TRAIN = [quadrants(64, seed) for seed in range(8)]
 HELD_OUT = quadrants(1000, 99)

@@ -4,12 +4,13 @@ import math
 
 import pytest
 import torch
-from cases import loss, stored, tokens, transformer
 
 from compolens.hosts.detect import host_of
 from compolens.hosts.frozen import frozen
 from compolens.subnetworks import gates, kernel, soft_masks, units
 from compolens.subnetworks.gates import ContinuousSparsification, HardConcrete, Learned, Step
+
+from cases import loss, stored, tokens, transformer
 
 RATE, PENALTY, STEPS = 0.05, 1e-4, 3
 

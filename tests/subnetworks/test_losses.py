@@ -4,11 +4,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from cases import bridge, mlp, noise, output, tokens, transformer
-from checks import assert_same, random_subnetwork
 from torch import nn
 
 import compolens as cl
+
+from cases import bridge, mlp, noise, output, tokens, transformer
+from checks import assert_same, random_subnetwork
 
 ROWS = [tokens(seed, (1, length)) for seed, length in enumerate((7, 4, 5, 3))]
 

@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
-from checks import untouched
-from toys import Towers, TwoQuestions, correct, cross_entropy, questions
 
 import compolens as cl
 from compolens.subnetworks.verdict import MASKED, Criteria, Evidence, Run, overall
+
+from checks import untouched
+from toys import Towers, TwoQuestions, correct, cross_entropy, questions
 
 
 def run(model, data=None, **options):

@@ -1,12 +1,13 @@
 import matplotlib.pyplot as plt
 import pytest
 import torch
-from cases import loss, tokens, transformer
-from checks import find
 from hypothesis import given
 from hypothesis import strategies as st
 
 import compolens as cl
+
+from cases import loss, tokens, transformer
+from checks import find
 
 SHAPES = {"a": (3, 5), "b": (2, 3, 4)}
 

@@ -2,6 +2,10 @@
 
 import pytest
 import torch
+from torch import nn
+
+import compolens as cl
+
 from cases import (
     CASES,
     LENS,
@@ -16,9 +20,6 @@ from cases import (
     vision_transformer,
 )
 from checks import assert_different, assert_same, find
-from torch import nn
-
-import compolens as cl
 
 
 def heads(model, batch=None, **options):

@@ -160,7 +160,7 @@ def _locate(path: PathLike, name: str) -> Path:
         return folder / name
     if folder.exists() or not (isinstance(path, str) and re.fullmatch(r"\w[\w.-]*/[\w.-]+", path)):
         raise FileNotFoundError(
-            f"{folder / name} does not exist. Pass the folder that save() wrote, with all its files."
+            f"{folder / name} does not exist. Pass the whole folder that save() wrote."
         )
     from huggingface_hub import hf_hub_download
 

@@ -21,6 +21,10 @@ _ROLES = {
     "fused": ("c_attn", "qkv", "qkv_proj", "Wqkv", "query_key_value", "in_proj_weight"),
     "output": ("o", "o_proj", "out_proj", "c_proj", "dense", "out_lin", "proj", "wo", "Wo", "W_O"),
 }
+_OUTPUT_FIRST = (
+    *(nn.Linear, nn.Bilinear, nn.modules.conv._ConvNd),
+    *(nn.MultiheadAttention, nn.RNNBase, nn.RNNCellBase),
+)
 _HEAD_COUNTS = ("num_heads", "n_heads", "num_attention_heads", "n_head")
 
 
@@ -55,7 +59,7 @@ def neuron_axes(weight: Weight) -> tuple[int, ...]:
     if isinstance(module, nn.modules.conv._ConvTransposeNd):
         if module.groups == 1:
             return (1,)
-    elif isinstance(module, nn.Linear | nn.modules.conv._ConvNd | nn.MultiheadAttention) or isinstance(module, nn.RNNBase | nn.RNNCellBase | nn.Bilinear):
+    elif isinstance(module, _OUTPUT_FIRST):
         return (0,)
     raise ValueError(
         f"Cannot tell which axis of {weight.name!r}, held by a {type(module).__name__}, numbers "

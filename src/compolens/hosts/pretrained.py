@@ -20,6 +20,7 @@ def load_encoder(
         # Silences the report on the unused language-model head and on the blocks that were cut.
         stack.callback(logging.set_verbosity, logging.get_verbosity())
         logging.set_verbosity_error()
+        stack.callback(logging.set_tqdm_hook, logging.set_tqdm_hook(_passing_bar))
         stack.enter_context(borrowed_randomness(seed))
         try:
             config = transformers.AutoConfig.from_pretrained(name, attn_implementation="eager")
@@ -29,10 +30,14 @@ def load_encoder(
                 model = kind.from_pretrained(name, config=config, use_safetensors=True)
             else:
                 model = kind.from_config(config)
-        except OSError as error:
+        except (OSError, ValueError) as error:
             raise OSError(
-                f"Could not load {name!r}. It must be a local folder, or a Hugging Face model "
-                "with safetensors weights, which needs the network the first time."
+                f"Could not load {name!r}. It must be a BERT-like model with safetensors weights: "
+                "a local folder, or a Hugging Face id, which needs the network the first time."
             ) from error
         model = model.to(device, torch.float32).eval()
         return TransformerBridge.boot_transformers(name, hf_model=model, device=device).eval()
+
+
+def _passing_bar(factory: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    return factory(*args, **options | {"leave": False})

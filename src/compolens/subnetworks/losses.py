@@ -65,7 +65,7 @@ def kl(model: Any, batch: Any, *, forward: Forward | None = None) -> Float[Tenso
     logits, tokens = readouts.logits(model, batch, forward)
     if logits.shape[-1] == 1 or logits.ndim > 3:
         raise ValueError(
-            f"kl needs logits over two or more classes on the last axis, not {tuple(logits.shape)}. "
+            f"kl needs logits with the classes on the last axis, not {tuple(logits.shape)}. "
             "Rearrange them with functools.partial(compolens.losses.kl, forward=...)."
         )
     divergence = F.kl_div(logits.log_softmax(-1), whole, reduction="none", log_target=True).sum(-1)

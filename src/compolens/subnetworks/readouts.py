@@ -71,9 +71,9 @@ def _split(batch: Any, keys: tuple[str, ...]) -> tuple[Any, list[Any]]:
     """The inputs and the answers, from a mapping with these keys or a sequence in this order."""
     if isinstance(batch, Mapping) and all(key in batch for key in keys):
         return {k: v for k, v in batch.items() if k not in keys}, [batch[key] for key in keys]
-    if isinstance(batch, Sequence) and len(batch) == 1 + len(keys):
-        if not any(isinstance(part, str) for part in batch):
-            return batch[0], list(batch[1:])
+    fits = isinstance(batch, Sequence) and len(batch) == 1 + len(keys)
+    if fits and not any(isinstance(part, str) for part in batch):
+        return batch[0], list(batch[1:])
     raise ValueError(
         f"This loss needs batches of (inputs, {', '.join(keys)}), or mappings that hold "
         f"{' and '.join(map(repr, keys))} beside the model's inputs."

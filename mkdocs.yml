@@ -1,0 +1,27 @@
+site_name: compolens
+site_description: Does a neural network solve its task by composing parts?
+theme:
+  name: readthedocs
+  highlightjs: false
+nav:
+  - index.md
+  - hosts.md
+  - subnetworks.md
+  - structural-test.md
+  - language-study.md
+  - saved-format.md
+  - performance.md
+  - api.md
+markdown_extensions:
+  - tables
+  - fenced_code
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            show_root_heading: true
+            show_source: false
+            members_order: source

@@ -1,0 +1,65 @@
+"""Structural tests as parts of a report, and as plain data."""
+
+from statistics import fmean
+from typing import Any
+
+from compolens.report.page import Figure, Section, Table
+from compolens.subnetworks.structural_result import StructuralTest
+
+GUIDE = Section(
+    "How to read this",
+    [
+        "For each subroutine, a mask over the frozen weights was trained to do that subroutine "
+        "and ignore the other. 'subnetwork' keeps only the weights in the mask, and 'ablated' "
+        "removes them. The random controls do the same with a random mask that has the same "
+        "count in each weight. Scores are test accuracies, as means over mask seeds, with 95% "
+        "intervals over examples and seeds.",
+        "Only the ablation is evidence of structure. A mask can build a working subnetwork out "
+        "of untrained weights; it cannot make the model depend on it.",
+        "modular: removing the subnetwork breaks its subroutine and spares the other. partial: "
+        "it hurts the other too, but less. entangled: it hurts both. redundant: the model does "
+        "without it. mixed: the subroutines differ. inconclusive: the model or the subnetwork "
+        "cannot do the task, or the intervals are too wide to tell.",
+    ],
+)
+
+
+def section(title: str, result: StructuralTest, *, intro: list[str]) -> Section:
+    """One test: its reasons, scores, overlap and validation figures."""
+    parts: list[str | Table | Figure] = [*intro, *result.explanation.splitlines()]
+    parts.append(Figure.of(result.plot(), "Test accuracy with each mask and with its control."))
+    parts.append(Table.of(result._summary(), "The same scores, with their 95% intervals."))
+    if len(result.overlap):
+        caption = "Overlap between masks, beside what independent masks of their sizes give."
+        parts.append(Figure.of(result.plot_overlap(), caption))
+    caption = "The first mask of each setting, on the validation data."
+    parts.append(Table.of(result.search, caption))
+    return Section(title, parts, result.verdict)
+
+
+def signatures(result: StructuralTest) -> list[dict[str, Any]]:
+    """A row per subroutine: each condition's score on it (`target`) and on the rest (`other`)."""
+    scores = result.to_frame()
+    rows = []
+    for name, found in result.subnetworks.items():
+        row: dict[str, Any] = {"subroutine": name, "verdict": result.verdicts[name]}
+        row["density"] = fmean(subnetwork.density for subnetwork in found)
+        relevant = scores[(scores["subroutine"] == name) | (scores["condition"] == "intact")]
+        for condition, part in relevant.groupby("condition", sort=False):
+            own = part["tested_on"] == name
+            row[condition] = {
+                "target": float(part["score"][own].mean()),
+                "other": float(part["score"][~own].mean()),
+            }
+        rows.append(row)
+    return rows
+
+
+def record(result: StructuralTest) -> dict[str, Any]:
+    """All of a test but its masks."""
+    return {
+        "verdict": result.verdict,
+        "explanation": result.explanation,
+        "subroutines": signatures(result),
+        **result._tables,
+    }

@@ -1,0 +1,47 @@
+import pytest
+import torch
+from torch import nn
+
+from compolens.studies.fine_tuning import Plan, fine_tune
+
+from toys import correct, cross_entropy, quadrants
+
+TRAIN, VALIDATION = [quadrants(64, seed) for seed in range(4)], [quadrants(200, 9)]
+
+
+def tuned(loss=cross_entropy, start=0, validation=VALIDATION, **options):
+    torch.manual_seed(start)
+    model = nn.Sequential(nn.Linear(10, 16), nn.ReLU(), nn.Linear(16, 4))
+    fine_tune(model, loss, TRAIN, validation, Plan(60, 0.05, 10), seed=0, progress=False, **options)
+    return model
+
+
+def test_it_learns_and_keeps_the_weights_that_validate_best():
+    x, y = VALIDATION[0]
+    assert correct(tuned(), (x, y)).float().mean() > 0.9
+    # On wrong labels, the least trained weights validate best.
+    wrong = (x, 3 - y)
+    assert cross_entropy(tuned(validation=[wrong]), wrong) < cross_entropy(tuned(), wrong) / 2
+
+
+def test_it_resumes_to_the_same_weights(tmp_path):
+    calls = []
+
+    def interrupted(model, batch):
+        calls.append(1)
+        if len(calls) == 40:
+            raise KeyboardInterrupt
+        return cross_entropy(model, batch)
+
+    with pytest.raises(KeyboardInterrupt):
+        tuned(interrupted, checkpoint=tmp_path)
+    for _ in range(2):  # the second time, nothing is left to do
+        resumed = tuned(interrupted, checkpoint=tmp_path)
+        torch.testing.assert_close(resumed.state_dict(), tuned().state_dict(), rtol=0, atol=0)
+    assert len(calls) == 40 + 33
+
+
+def test_the_checkpoint_of_another_model_is_refused(tmp_path):
+    tuned(checkpoint=tmp_path)
+    with pytest.raises(ValueError, match="another model"):
+        tuned(start=1, checkpoint=tmp_path)

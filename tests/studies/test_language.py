@@ -1,0 +1,130 @@
+"""The study from its command line, on the real model with every size cut down."""
+
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+
+import compolens as cl
+from compolens import cli
+from compolens.studies import language
+from compolens.studies.language_presets import PRESETS, Sizes
+
+pytestmark = pytest.mark.pretrained
+
+
+def small(name, **changes):
+    sizes = dict.fromkeys(PRESETS[name].sizes, Sizes(8, 4, 4, 4, 6))
+    options = {"blocks": 1, "batch_size": 4, "base_epochs": 2, "mask_epochs": 2, "mask_seeds": 2}
+    return replace(PRESETS[name], sizes=sizes, train_embeddings=False, **options | changes)
+
+
+def study(preset, out, *more):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(PRESETS, preset.name, preset)
+        words = ["study", "subroutines-language", "--preset", preset.name]
+        words = ["demo"] if preset.name == "demo" else words
+        return cli.main([*words, "--out", str(out), "--device", "cpu", *more])
+
+
+def results(out):
+    return json.loads((out / "results.json").read_text())
+
+
+@pytest.fixture(scope="module")
+def quick(tmp_path_factory):
+    out = tmp_path_factory.mktemp("quick")
+    assert study(small("quick"), out) == 0
+    return out
+
+
+def test_every_condition_is_tested_with_its_controls(quick):
+    tests = results(quick)["tests"]
+    assert {(t["task"], t["pretrained"], t["pruned"]) for t in tests} == {
+        *((task, start, False) for task in ("agreement", "reflexive") for start in (True, False)),
+        ("agreement", True, True),
+    }
+    for test in tests:
+        assert {"random subnetwork", "random ablation"} < {s["condition"] for s in test["scores"]}
+        assert test["verdict"] == "inconclusive"  # four steps teach it nothing
+
+
+def test_the_pruned_variant_searches_only_what_pruning_left(quick):
+    def chance(kind):
+        saved = cl.StructuralTest.load(quick / "tests" / f"agreement-singular-{kind}-0")
+        subject, verb = (found[0] for found in saved.subnetworks.values())
+        return (
+            cl.overlap(subject, verb)["chance"].mean() / saved.overlap.query("a != b").chance.mean()
+        )
+
+    assert chance("pretrained") == pytest.approx(1, abs=0.2)
+    assert chance("pretrained-pruned") < 0.7
+
+
+def test_the_report_shows_the_numbers_of_the_results(quick, browse):
+    page, tests = browse(quick / "report.html"), results(quick)["tests"]
+    assert page.locator(".verdict").all_inner_texts() == [test["verdict"] for test in tests]
+    assert page.locator("img").count() == 2 * len(tests)
+    table = page.locator("table").first
+    column = table.locator("th").all_inner_texts().index("ablated") + 1
+    assert table.locator(f"td:nth-child({column})").all_inner_texts() == [
+        "{target:.2f} / {other:.2f}".format(**row["ablated"])
+        for test in tests
+        for row in test["subroutines"]
+    ]
+
+
+def test_the_demo_prints_its_table_and_its_seed_fixes_it(tmp_path, capsys):
+    def overlaps(seed):
+        assert study(small("demo"), tmp_path, "--seed", seed) == 0
+        return results(tmp_path)["tests"][0]["overlap"]
+
+    assert overlaps("1") == overlaps("1") != overlaps("2")
+    printed = capsys.readouterr()
+    assert "verb: random ablation" in printed.out
+    assert "Fine-tuning" in printed.err
+
+
+def test_the_paper_preset_resumes_after_ctrl_c(tmp_path, monkeypatch):
+    search = {"learning_rate": [0.01], "initial_score": [0.05, -0.05]}
+    conditions = PRESETS["paper"].conditions[4:5]
+    preset = small(
+        "paper", conditions=conditions, base_seeds=1, masked_shares=(1.0,), search=search
+    )
+    steps, loss = [], language._tempered_loss
+
+    def interrupted(model, batch, **options):
+        steps.append(torch.is_grad_enabled())
+        if steps[-1] and sum(steps) == 12:
+            raise KeyboardInterrupt
+        return loss(model, batch, **options)
+
+    monkeypatch.setattr(language, "_tempered_loss", interrupted)
+    assert study(preset, tmp_path / "resumed") == 130
+    assert study(preset, tmp_path / "resumed") == 0
+    resumed = sum(steps)
+    assert study(preset, tmp_path / "whole") == 0
+    assert results(tmp_path / "resumed")["tests"] == results(tmp_path / "whole")["tests"]
+    assert resumed == sum(steps) - resumed + 1  # only the interrupted step ran twice
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--device", "abacus"], "Try --device cpu"),
+        (["--seed", "-1"], "--seed must be"),
+        (["--out", __file__], "must be a folder"),
+        (["--model", "{empty}"], "Could not load"),
+    ],
+)
+def test_bad_arguments(tmp_path, capsys, words, message):
+    words = [word.format(empty=tmp_path) for word in words]
+    assert study(small("demo"), tmp_path / "out", *words) == 1
+    assert message in capsys.readouterr().err
+
+
+def test_the_model_is_loaded_through_transformer_lens():
+    model = language.load_encoder(language.MODEL, device="cpu", pretrained=True, seed=0)
+    assert type(model).__name__ == "TransformerBridge"
+    assert len(model.blocks) == 6
