@@ -86,8 +86,9 @@ def test_text_gets_the_first_token_that_its_host_gives_it_and_no_padding(build, 
 def test_the_defaults_find_the_agreement_heads_of_gpt2(build):
     model, held_out = build(), agreement(NOUNS[8:], NOUNS[:4])
     with untouched(model):
-        options = {"granularity": "head", "density": 0.25, "steps": 40}
-        subnet = find(model, [agreement(NOUNS[:8], ["wall"])], loss=cl.losses.logit_diff, **options)
+        options = {"granularity": "head", "density": 0.25, "steps": 60}
+        train = [agreement(NOUNS[:8], [other]) for other in ("wall", "table", "hill", "river")]
+        subnet = find(model, train, loss=cl.losses.logit_diff, **options)
     assert len(subnet.units()) == 18
     with torch.no_grad():
         with subnet.only(model):

@@ -7,6 +7,8 @@ import pytest
 import torch
 
 import compolens as cl
+from compolens.core import linear
+from compolens.subnetworks import gates
 
 from cases import loss, module_of, output, stored
 from checks import assert_different, assert_same, find, random_subnetwork, untouched
@@ -203,3 +205,14 @@ def test_the_loss_gets_the_very_object_that_was_passed(case):
     model, seen = case.build(), []
     find(model, [case.batch()], loss=lambda m, b: seen.append(m is model) or loss(m, b))
     assert seen == [True] * 6
+
+
+def test_the_path_for_large_weights_trains_as_the_plain_one_does(case, monkeypatch):
+    model, data = case.build(), [case.batch()]
+    plain = find(model, data, loss=loss, validation=data, steps=5)
+    monkeypatch.setattr(gates, "LARGE", 0)
+    monkeypatch.setattr(linear, "MIN_PRODUCTS", 0)
+    with untouched(model):
+        fast = find(model, data, loss=loss, validation=data, steps=5)
+    assert list(fast.history["loss"]) == pytest.approx(list(plain.history["loss"]), rel=0.02)
+    assert ((fast - plain) | (plain - fast)).density < 0.005

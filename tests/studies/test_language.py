@@ -76,11 +76,11 @@ def test_the_report_shows_the_numbers_of_the_results(quick, browse):
 
 
 def test_the_demo_prints_its_table_and_its_seed_fixes_it(tmp_path, capsys):
-    def overlaps(seed):
+    def runs(seed):
         assert study(small("demo"), tmp_path, "--seed", seed) == 0
-        return results(tmp_path)["tests"][0]["overlap"]
+        return results(tmp_path)["tests"][0]["runs"]
 
-    assert overlaps("1") == overlaps("1") != overlaps("2")
+    assert runs("1") == runs("1") != runs("2")
     printed = capsys.readouterr()
     assert "verb: random ablation" in printed.out
     assert "Fine-tuning" in printed.err

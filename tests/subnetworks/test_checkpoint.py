@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from torch.utils.data import DataLoader, TensorDataset
 
-from compolens.subnetworks import soft_masks
+from compolens.subnetworks import gates
 
 from checks import find
 from toys import cross_entropy, quadrants, trained_mlp
@@ -58,7 +58,7 @@ def test_a_killed_process_resumes_to_the_same_mask(tmp_path):
 )
 def test_every_kind_of_run_resumes_to_the_same_mask(tmp_path, monkeypatch, changes, compiled):
     if compiled:
-        monkeypatch.setattr(soft_masks, "KERNEL_ENTRIES", 0)
+        monkeypatch.setattr(gates, "LARGE", 0)
     model, options = trained_mlp(), {"data": DATA} | OPTIONS | changes
     with pytest.raises(KeyboardInterrupt):
         find(model, **options, checkpoint=tmp_path, callback=interrupt)

@@ -32,7 +32,8 @@ def test_the_defaults_find_a_sparse_working_subnetwork_of_an_mlp(method, granula
     subnet = cl.find_subnetwork(model, TRAIN, loss=cross_entropy, **options, progress=False)
     assert subnet.density < (0.25 if granularity == "weight" else 0.5)
     assert accuracy(subnet, model) > 0.92
-    assert accuracy(subnet.control(), model) < accuracy(subnet, model) - 0.1
+    controls = [accuracy(subnet.control(seed=seed), model) for seed in range(10)]
+    assert sum(controls) / 10 < accuracy(subnet, model) - 0.1
 
 
 def test_the_mask_keeps_the_inputs_that_matter():

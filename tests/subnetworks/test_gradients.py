@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+from compolens.core import linear
 from compolens.hosts.detect import host_of
 from compolens.hosts.frozen import frozen
 from compolens.subnetworks import gates, kernel, soft_masks, units
@@ -39,45 +40,47 @@ def plain_objective(model, selection, scores, gate):
 
 
 @pytest.mark.parametrize(
-    ("method", "granularity", "compiled"),
+    ("method", "granularity", "large"),
     [
-        ("sigmoid", "weight", True),
+        *((m, "weight", True) for m in ("sigmoid", "concrete")),
         *((m, g, False) for m in ("sigmoid", "concrete") for g in ("weight", "neuron", "head")),
     ],
 )
-def test_gradients_and_updates_equal_autograd_and_adam(monkeypatch, method, granularity, compiled):
-    monkeypatch.setattr(soft_masks, "KERNEL_ENTRIES", 0 if compiled else math.inf)
+def test_gradients_and_updates_equal_autograd_and_adam(monkeypatch, method, granularity, large):
+    monkeypatch.setattr(gates, "LARGE", 0 if large else math.inf)
+    monkeypatch.setattr(linear, "MIN_PRODUCTS", 0)
     model = transformer()
     host = host_of(model)
     selection = units.select(host, None if granularity == "head" else "*", granularity)
     shapes = {u.group: (u.count,) for u in selection.units.values()}
     shapes = shapes or {name: stored(model)[name].shape for name in selection.weights}
     plain = {group: torch.randn(shape).requires_grad_() for group, shape in shapes.items()}
-    learned = {g: Learned(s.detach().clone(), *torch.zeros(2, *s.shape)) for g, s in plain.items()}
+    learned = {g: Learned.start(s.detach().clone()) for g, s in plain.items()}
     betas = gates.MOMENTUM, gates.SECOND_MOMENTUM
     adam = torch.optim.Adam(plain.values(), RATE, betas, eps=1e-16)
     kind = ContinuousSparsification if method == "sigmoid" else HardConcrete
-    soft = soft_masks.SoftMasks(selection, learned, set())
-    soft.write(kind(1))
+    soft = soft_masks.SoftMasks(selection, learned, set(), kind(1))
     for step in range(1, STEPS + 1):
         adam.zero_grad()
         plain_objective(model, selection, plain, kind(step)).backward()
         adam.step()
-        with frozen(host, 0), soft.applied(host):
+        with frozen(host, 0), soft.applied(host), linear.fast_linear(host.device):
             soft.update(
                 loss(model, tokens()), Step(step, kind(step), kind(step + 1), RATE, PENALTY)
             )
         for group, scores in plain.items():
             if step == 1:  # Adam's first moment is now a tenth of the gradient
                 torch.testing.assert_close(
-                    learned[group].mean * 10, scores.grad, rtol=1e-3, atol=1e-6
+                    learned[group].mean.float() * 10,
+                    scores.grad,
+                    rtol=5e-3 if large else 1e-3,
+                    atol=1e-6,
                 )
             torch.testing.assert_close(learned[group].scores, scores.detach(), rtol=0, atol=2e-3)
 
 
 def test_the_kernels_gate_is_the_sigmoid_over_the_whole_range():
     scores = torch.cat([torch.linspace(-20, 20, 10_001), torch.tensor([gates.DEAD, 1e30])])
-    out = torch.empty_like(scores)
-    kernel.write(torch.ones_like(scores), scores, out, 1.0)
+    out = kernel.gated(torch.ones_like(scores), scores, 1.0)
     torch.testing.assert_close(out, scores.sigmoid(), rtol=1e-6, atol=5e-8)
     assert out[-2:].tolist() == [0, 1]

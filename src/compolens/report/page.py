@@ -25,7 +25,7 @@ class Table:
     @classmethod
     def of(cls, frame: "DataFrame", caption: str) -> "Table":
         """A DataFrame, with its numbers rounded for reading."""
-        cells = [[_cell(value) for value in row] for row in frame.itertuples(index=False)]
+        cells = [[cell(value) for value in row] for row in frame.itertuples(index=False)]
         return cls(caption, [str(name).replace("_", " ") for name in frame.columns], cells)
 
 
@@ -65,7 +65,8 @@ def render(title: str, lead: str, sections: Sequence[Section]) -> str:
     return environment.get_template("page.html").render(title=title, lead=lead, sections=sections)
 
 
-def _cell(value: object) -> str:
+def cell(value: object) -> str:
+    """A value as text for reading."""
     if isinstance(value, float):
         return "" if value != value else f"{value:.3g}"
     if isinstance(value, list):

@@ -3,7 +3,7 @@
 from statistics import fmean
 from typing import Any
 
-from compolens.report.page import Figure, Section, Table
+from compolens.report.page import Figure, Section, Table, cell
 from compolens.subnetworks.structural_result import StructuralTest
 
 GUIDE = Section(
@@ -32,8 +32,12 @@ def section(title: str, result: StructuralTest, *, intro: list[str]) -> Section:
     if len(result.overlap):
         caption = "Overlap between masks, beside what independent masks of their sizes give."
         parts.append(Figure.of(result.plot_overlap(), caption))
+    search = result.search
+    settings = search.columns[1 : search.columns.get_loc("subnetwork_target")]
+    fixed = [name for name in settings if search[name].astype(str).nunique() == 1]
     caption = "The first mask of each setting, on the validation data."
-    parts.append(Table.of(result.search, caption))
+    caption += "".join(f" {name}: {cell(search[name].iloc[0])}." for name in fixed)
+    parts.append(Table.of(search.drop(columns=fixed), caption))
     return Section(title, parts, result.verdict)
 
 

@@ -12,6 +12,7 @@ from tqdm.auto import tqdm
 
 from compolens.core import saved
 from compolens.core.batches import Batches, digest, to_device
+from compolens.core.linear import fast_linear
 from compolens.hosts.detect import host_of
 from compolens.subnetworks.training import Loss, mean_loss
 
@@ -58,7 +59,7 @@ def fine_tune(
     for step, batch in enumerate(bar, done + 1):
         warm_up, cool_down = 10 * step / plan.steps, 3 * (1 - (step - 1) / plan.steps)
         optimizer.param_groups[0]["lr"] = plan.learning_rate * min(warm_up, 1, cool_down)
-        with torch.enable_grad():
+        with torch.enable_grad(), fast_linear(host.device):
             torch.autograd.backward(loss(model, to_device(batch, host.device)))
         torch.nn.utils.clip_grad_norm_(parameters, 1.0)
         optimizer.step()

@@ -16,7 +16,8 @@ FINAL_SHARPNESS = 200.0
 # Past this logit a gate is exactly 0 or 1. Denormal weights would slow every matrix product.
 SATURATION = 17.0
 DEAD = -1e30  # the score of a unit that is out of the search; no step can move it
-MOMENTUM, SECOND_MOMENTUM, EPSILON = 0.9, 0.99, 1e-16
+MOMENTUM, SECOND_MOMENTUM, EPSILON = 0.9, 0.99, 1e-16  # bfloat16 would round away a 0.999
+LARGE = 2**16  # units in a group from which memory matters, and a compiled kernel pays
 
 
 @dataclass(frozen=True)
@@ -93,19 +94,32 @@ class Step(NamedTuple):
 
 
 class Learned(NamedTuple):
-    """The scores of one group of units and Adam's moments for them, in float32."""
+    """The scores of one group of units, in float32, and Adam's moments for them."""
 
     scores: Values
     mean: Values
     square: Values
 
+    @classmethod
+    def start(cls, scores: Values) -> "Learned":
+        """Fresh moments. A large group stores them in bfloat16, and still computes in float32."""
+        dtype = torch.bfloat16 if scores.numel() >= LARGE else torch.float32
+        return cls(scores, *(torch.zeros_like(scores, dtype=dtype) for _ in range(2)))
+
+    @property
+    def large(self) -> bool:
+        """Whether the moments are stored in bfloat16."""
+        return self.mean.dtype == torch.bfloat16
+
     def update(self, by_gate: Values, step: Step, group: str, unit_size: int) -> None:
         """One Adam step, given the loss's gradient by the gates. Overwrites that gradient."""
         gate_slopes, penalty_slopes = step.gate.slopes(self.scores, group)
         gradient = by_gate.mul_(gate_slopes).add_(penalty_slopes, alpha=step.penalty * unit_size)
-        self.mean.lerp_(gradient, 1 - MOMENTUM)
-        self.square.mul_(SECOND_MOMENTUM).addcmul_(gradient, gradient, value=1 - SECOND_MOMENTUM)
-        spread = torch.sqrt(self.square, out=gradient).add_(EPSILON)
-        self.scores.addcdiv_(self.mean, spread, value=-step.corrected_rate)
+        mean = self.mean.float().lerp_(gradient, 1 - MOMENTUM)
+        square = self.square.float().lerp_(gradient.square_(), 1 - SECOND_MOMENTUM)
+        self.mean.copy_(mean)
+        self.square.copy_(square)
+        spread = torch.sqrt(square, out=gradient).add_(EPSILON)
+        self.scores.addcdiv_(mean, spread, value=-step.corrected_rate)
         shift = step.shift.to(spread.device) if isinstance(step.shift, Tensor) else step.shift
         self.scores.sub_(shift)

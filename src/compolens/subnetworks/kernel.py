@@ -32,18 +32,18 @@ _OPTIONS: dict[str, Any] = {
 }
 
 
-def update(gradient: Entries, weight: Entries, learned: Learned, out: Entries, step: Step) -> None:
-    """Update the scores from the masked weight's gradient, and write the next one to `out`."""
-    numbers = (
-        *(step.gate.sharpness, step.next_gate.sharpness),
-        *(step.corrected_rate, step.penalty, float(step.shift)),
-    )
-    _launch(_update, (gradient, weight, *learned, out), numbers)
+def update(gradient: Entries, weight: Entries, learned: Learned, step: Step) -> None:
+    """Update the scores and their bfloat16 moments from the gated weight's gradient."""
+    moments = (learned.mean.view(torch.uint16), learned.square.view(torch.uint16))
+    numbers = (step.gate.sharpness, step.corrected_rate, step.penalty, float(step.shift))
+    _launch(_update, (gradient, weight, learned.scores, *moments), numbers)
 
 
-def write(weight: Entries, scores: Entries, out: Entries, sharpness: float) -> None:
-    """Write the masked weight, with the very rounding of `update`."""
+def gated(weight: Entries, scores: Entries, sharpness: float) -> Entries:
+    """The weight times its gates."""
+    out = torch.empty_like(weight)
     _launch(_write, (weight, scores, out), (sharpness,))
+    return out
 
 
 def _launch(kernel: Any, tensors: tuple[Tensor, ...], numbers: tuple[float, ...]) -> None:
@@ -55,7 +55,6 @@ def _launch(kernel: Any, tensors: tuple[Tensor, ...], numbers: tuple[float, ...]
         numba.set_num_threads(theirs)
         if torch.get_num_threads() != ours:  # starting numba resets the OpenMP pool they share
             torch.set_num_threads(ours)
-    torch.autograd.graph.increment_version(tensors[-1])
 
 
 @numba.njit(inline="always", **_OPTIONS)
@@ -71,20 +70,30 @@ def _gate(logit: Any) -> Any:
     return f32(0) if logit < f32(-SATURATION) else gate
 
 
+@numba.njit(inline="always", **_OPTIONS)
+def _widen(bfloat16: Any) -> Any:
+    return np.uint32(np.uint32(bfloat16) << 16).view(f32)
+
+
+@numba.njit(inline="always", **_OPTIONS)
+def _narrow(value: Any) -> Any:
+    value = f32(0) if abs(value) < f32(1e-35) else value  # decay would end in slow denormals
+    return np.uint16(np.uint32(f32(value).view(np.uint32) + 0x8000) >> 16)
+
+
 @numba.njit(**_OPTIONS)
 def _update_block(
-    gradient: Any, weight: Any, scores: Any, mean: Any, square: Any, out: Any, numbers: Any
+    gradient: Any, weight: Any, scores: Any, mean: Any, square: Any, numbers: Any
 ) -> None:
-    sharpness, next_sharpness, rate, penalty, shift = numbers
+    sharpness, rate, penalty, shift = numbers
     for i in range(len(scores)):
         gate = _gate(sharpness * scores[i])
         g = (gradient[i] * weight[i] + penalty) * (gate * (f32(1) - gate) * sharpness)
-        m = f32(MOMENTUM) * mean[i] + f32(1 - MOMENTUM) * g
-        v = f32(SECOND_MOMENTUM) * square[i] + f32(1 - SECOND_MOMENTUM) * g * g
-        mean[i] = m
-        square[i] = v
+        m = f32(MOMENTUM) * _widen(mean[i]) + f32(1 - MOMENTUM) * g
+        v = f32(SECOND_MOMENTUM) * _widen(square[i]) + f32(1 - SECOND_MOMENTUM) * g * g
+        mean[i] = _narrow(m)
+        square[i] = _narrow(v)
         scores[i] = scores[i] - rate * m / (np.sqrt(v) + f32(EPSILON)) - shift
-    _write_block(weight, scores, out, next_sharpness)
 
 
 @numba.njit(**_OPTIONS)
@@ -94,21 +103,12 @@ def _write_block(weight: Any, scores: Any, out: Any, sharpness: Any) -> None:
 
 
 @numba.njit(parallel=True, **_OPTIONS)
-def _update(
-    gradient: Any, weight: Any, scores: Any, mean: Any, square: Any, out: Any, *numbers: Any
-) -> None:
-    sharpness, next_sharpness, rate, penalty, shift = numbers
+def _update(gradient: Any, weight: Any, scores: Any, mean: Any, square: Any, *numbers: Any) -> None:
+    sharpness, rate, penalty, shift = numbers  # a parallel loop cannot take in a tuple
     for block in numba.prange((len(scores) + _BLOCK - 1) // _BLOCK):
         a, b = block * _BLOCK, (block + 1) * _BLOCK
-        _update_block(
-            gradient[a:b],
-            weight[a:b],
-            scores[a:b],
-            mean[a:b],
-            square[a:b],
-            out[a:b],
-            (sharpness, next_sharpness, rate, penalty, shift),
-        )
+        parts = (gradient[a:b], weight[a:b], scores[a:b], mean[a:b], square[a:b])
+        _update_block(*parts, (sharpness, rate, penalty, shift))
 
 
 @numba.njit(parallel=True, **_OPTIONS)

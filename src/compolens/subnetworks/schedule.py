@@ -70,9 +70,8 @@ def initial_scores(
         typical = scores.norm() / (dead.numel() - dead.count_nonzero()).clamp(min=1).sqrt()
         scores.div_(typical).log_().clamp_(-4, 4).mul_(settings.magnitude_prior)
         generator = seeds.generator(settings.seed, "scores", group, device=scores.device)
-        spare = torch.empty_like(scores).normal_(0, _JITTER, generator=generator)
-        scores.add_(spare).add_(settings.initial_score).masked_fill_(dead, DEAD)
-        learned[group] = Learned(scores, spare.zero_(), torch.zeros_like(scores))
+        scores += torch.empty_like(scores).normal_(0, _JITTER, generator=generator)
+        learned[group] = Learned.start(scores.add_(settings.initial_score).masked_fill_(dead, DEAD))
     return learned
 
 
@@ -82,7 +81,7 @@ class DensityGauge:
     def __init__(
         self, selection: Selection, learned: Mapping[str, Learned], density: float
     ) -> None:
-        self._learned = dict(learned)
+        self._learned = learned
         self._device = next(iter(learned.values())).scores.device
         units = sum(state.scores.numel() for state in learned.values())
         share = min(1.0, max(_SAMPLE, 1000 / density) / units)  # a thousand kept units, at least
@@ -118,7 +117,7 @@ class DensityGauge:
 
     def _sample(self, part: str = "scores") -> Float[Tensor, " sample"]:
         picked = [getattr(self._learned[g], part).take(p) for g, p in self._picks.items()]
-        return torch.cat([values.to(self._device) for values in picked])
+        return torch.cat([values.to(self._device, torch.float32) for values in picked])
 
     def _mean(self, values: Tensor) -> Float[Tensor, ""]:
         return (values * self._stands_for).sum()

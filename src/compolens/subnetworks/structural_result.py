@@ -127,7 +127,7 @@ class StructuralTest:
         return f"StructuralTest(verdict={self.verdict!r}, subroutines={self.verdicts})"
 
     def __str__(self) -> str:
-        table = self._summary().to_string(index=False, justify="left")
+        table = self._summary().set_index("model").rename_axis(None).to_string()
         return f"{table}\n\nVerdict: {self.verdict}\n{self.explanation}"
 
     def _repr_html_(self) -> str:

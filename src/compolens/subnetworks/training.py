@@ -15,6 +15,7 @@ from tqdm.auto import tqdm
 
 from compolens.core import names
 from compolens.core.batches import Batches, count_examples, digest, to_device
+from compolens.core.linear import fast_linear
 from compolens.hosts.base import Host
 from compolens.hosts.fingerprint import fingerprint
 from compolens.hosts.frozen import frozen
@@ -131,8 +132,7 @@ class Training:
         gate = round_.gate(len(state.history), settings)
         if fresh:
             state.initial_gate = float(gauge.soft(gate.sharpness))
-        soft = SoftMasks(self.selection, state.learned, state.reached)
-        soft.write(gate)
+        soft = SoftMasks(self.selection, state.learned, state.reached, gate)
         with soft.applied(self._job.host):
             for step in range(len(state.history), round_.stop):
                 batch = next(batches)
@@ -174,11 +174,11 @@ class Training:
             row["density"] = self.selection.density(state.finished[-1])
         if job.validation is not None and validating:
             scores = {group: learned.scores for group, learned in state.learned.items()}
-            soft.write_hard(state.finished[-1] if last else self._harden(scores, None))
+            soft.use(state.finished[-1] if last else self._harden(scores, None))
             self._reseed("validation")
             row["validation_loss"] = mean_loss(job.host, job.loss, job.validation)
             if not last:
-                soft.write(round_.gate(done, self._settings))
+                soft.use(round_.gate(done, self._settings))
         if self._checkpoint and saving:
             self._checkpoint.save(state)
         self._bar.set_postfix(loss=row["loss"], density=row["density"], refresh=False)
@@ -263,7 +263,8 @@ def require_reached(unreached: list[str]) -> None:
 
 
 def _scalar_loss(host: Host, loss: Loss, batch: Any) -> Float[Tensor, ""]:
-    value = loss(host.model, to_device(batch, host.device))
+    with fast_linear(host.device):
+        value = loss(host.model, to_device(batch, host.device))
     if not isinstance(value, Tensor):
         raise TypeError(
             f"loss(model, batch) must return a scalar tensor, not a {type(value).__name__}. "
