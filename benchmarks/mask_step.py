@@ -19,6 +19,7 @@ import torch
 import transformers
 
 import compolens as cl
+from compolens.core.linear import fast_linear
 
 MODEL = "distilbert/distilgpt2"
 BATCHES, SHAPE = 4, (8, 16)
@@ -56,6 +57,17 @@ def fine_tuning(model, layers, data, steps, tick):
     train(lambda _: model, weights, data, steps, tick, lr=1e-5, fused=True)
 
 
+def without_onednn(*arguments):
+    # The products then go through MKL, as the peer's do, and as ours do on most processors.
+    torch.backends.mkldnn.enabled = False
+    compolens(*arguments)
+
+
+def fine_tuning_with_our_products(*arguments):
+    with fast_linear(torch.device("cpu")):
+        fine_tuning(*arguments)
+
+
 def train(model_at, parameters, data, steps, tick, **options):
     optimizer = torch.optim.Adam([p for p in parameters if p.requires_grad], **options)
     for step, batch in zip(range(steps), itertools.cycle(data)):
@@ -70,7 +82,9 @@ COMMON = {
     PEER: neurosurgeon,
     "NeuroSurgeon, fused Adam": partial(neurosurgeon, fused=True),
     "fine-tuning, fused Adam": fine_tuning,
+    "fine-tuning, our products": fine_tuning_with_our_products,
     "compolens": compolens,
+    "compolens, oneDNN off": without_onednn,
 }
 SETTINGS = {
     "all blocks": (range(6), COMMON | {"compolens, density=0.1": partial(compolens, density=0.1)}),

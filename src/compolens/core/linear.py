@@ -49,7 +49,7 @@ class _Rerouting(TorchFunctionMode):
         if kwargs:
             return func(*args, **kwargs)
         if func is F.linear and _plain(args):
-            x, weight, bias = (*args, None)[:3]
+            x, weight, bias = args[0], args[1], args[2] if len(args) > 2 else None
             if x.ndim > 1 and weight.ndim == 2 and _fits(x, weight.T, bias):
                 recipe = _recipe(weight)
                 product = _Product.apply(

@@ -1,7 +1,7 @@
 """Reading and editing activations, with plain torch hooks."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -178,7 +178,7 @@ def _do_nothing(*_: Any) -> None:
     return None
 
 
-def _select(host: Host, patterns: names.Patterns) -> Mapping[str, nn.Module]:
+def _select(host: Host, patterns: names.Patterns) -> dict[str, nn.Module]:
     available = host.sites()
     return {name: available[name] for name in names.select(list(available), patterns, kind="site")}
 

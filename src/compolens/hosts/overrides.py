@@ -80,7 +80,7 @@ def _property(subclass: type, attribute: str) -> property:
         if attribute in parameters:
             value = parameters[attribute]
         else:
-            value = getattr(super(subclass, owner), attribute)  # type: ignore[arg-type]
+            value = getattr(super(subclass, owner), attribute)
         for transform in active(owner, attribute):
             value = transform(value)
         return value
@@ -116,4 +116,4 @@ def _private_subclass(base: type) -> type:
     # Never a new one: a wrapper that forwards attributes would be copied as what it wraps.
     if hasattr(base, "__deepcopy__"):
         members["__deepcopy__"] = deepcopy
-    return type(base)(base.__name__, (base,), members)  # type: ignore[misc]
+    return type(base)(base.__name__, (base,), members)

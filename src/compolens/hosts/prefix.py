@@ -125,7 +125,7 @@ class _Record:
                 if type(value) in _PLAIN:
                     snapshot.append(repr(value))
                 elif type(value) in _CONTAINERS:
-                    items = value.values() if isinstance(value, dict) else value
+                    items: Any = value.values() if isinstance(value, dict) else value
                     snapshot.append(tuple(map(id, items)))
                 elif isinstance(value, Tensor):
                     snapshot.append((id(value), _version(value)))

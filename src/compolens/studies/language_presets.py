@@ -105,6 +105,7 @@ _QUICK = Preset(
     base_temperature=0.02,
     train_embeddings=False,
     mask_seeds=2,
+    mask_epochs=5,
     mask_temperature=0.1,
     masked_shares=(1.0,),
     search={"density": [0.05], "learning_rate": [0.15], "penalty": [0.3], "magnitude_prior": [0.3]},

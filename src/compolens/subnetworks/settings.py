@@ -43,9 +43,9 @@ class Settings:
     def record(self, density: float | None) -> dict[str, Any]:
         """The arguments of `find_subnetwork` for the result at one density."""
         record = dataclasses.asdict(self) | {"density": density}
-        unused = (*TUNABLE, "steps", "seed") if self.method == "magnitude" else ()
+        unused = [*TUNABLE, "steps", "seed"] if self.method == "magnitude" else []
         if len(self.densities) < 2:
-            unused = (*unused, "densities")
+            unused.append("densities")
         return {key: value for key, value in record.items() if key not in unused}
 
 

@@ -109,7 +109,8 @@ def structural_test(
         }
         for split in ("train", "validation", "test")
     )
-    cache, folder = PrefixCache(host, cache_gb), checkpoint and Path(checkpoint).expanduser()
+    cache = PrefixCache(host, cache_gb)
+    folder = None if checkpoint is None else Path(checkpoint).expanduser()
     masks = len(subroutines) * (len(candidates) + seeds - 1)
     with (
         frozen(host, seed) as reseed,

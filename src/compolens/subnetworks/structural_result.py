@@ -101,7 +101,7 @@ class StructuralTest:
     def save(self, path: saved.PathLike) -> None:
         """Write it, masks included, to a folder."""
         records: dict[str, list[Any]] = {name: [] for name in self.subnetworks}
-        tensors = {}
+        tensors: dict[str, Any] = {}
         for index, (name, found) in enumerate(self.subnetworks.items()):
             for seed, subnetwork in enumerate(found):
                 record, packed = subnetwork._packed(f"{index}/{seed}/")

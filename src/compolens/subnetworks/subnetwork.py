@@ -277,7 +277,7 @@ class Subnetwork:
             unit.same(other._units[name]) for name, unit in self._units.items()
         )
         layout = (self.granularity, self._units) if alike else ("weight", {})
-        return self._build(masks, *layout, Origin(ours or found_on))  # type: ignore[arg-type]
+        return self._build(masks, *layout, Origin(ours or found_on))
 
     def _packed(self, prefix: str = "") -> tuple[dict[str, Any], dict[str, Tensor]]:
         record = {
