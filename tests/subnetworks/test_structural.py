@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 
@@ -216,3 +218,19 @@ def findings(a, b):
         for condition, pair in zip(MASKED, pairs, strict=True):
             table |= {Run(condition, name, seed): scores(name, pair) for seed in range(3)}
     return Evidence(table, Criteria(0.25, 0.8, 0.2), 0).findings()
+
+
+@pytest.mark.parametrize(
+    ("collapsing", "retrained", "verdict"),
+    [({1}, {"first": [1]}, "modular"), ({1, 3}, {"first": [1]}, None), ({1, 2}, {}, None)],
+)
+def test_a_fit_that_collapses_among_good_ones_gets_one_more_try(collapsing, retrained, verdict):
+    steps = itertools.count()
+
+    def loss(model, batch):
+        return cross_entropy(model, batch) * (-1 if next(steps) // 100 in collapsing else 1)
+
+    result = run(TwoQuestions("separate"), loss=loss)
+    assert result.settings["retrained"] == retrained
+    assert ("one more try" in result.explanation) == bool(retrained)
+    assert result.verdict == (verdict or "inconclusive")

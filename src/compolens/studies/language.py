@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
+from compolens.core.checks import require_integer
 from compolens.hosts.detect import host_of
 from compolens.hosts.pretrained import load_encoder
 from compolens.report import structural
@@ -22,7 +23,7 @@ from compolens.studies.language_presets import PRESETS, Condition, Preset
 from compolens.subnetworks import accuracy
 from compolens.subnetworks.find import find_subnetwork
 from compolens.subnetworks.readouts import odd_one_out_logits
-from compolens.subnetworks.settings import TUNABLE, grid, require_integer
+from compolens.subnetworks.settings import TUNABLE, grid
 from compolens.subnetworks.structural import Subroutine, structural_test
 from compolens.subnetworks.structural_result import StructuralTest
 from compolens.subnetworks.units import select

@@ -10,10 +10,11 @@ import torch
 
 from compolens.core import names, saved
 from compolens.core.batches import Batches
+from compolens.core.checks import require_integer
 from compolens.hosts.detect import host_of
 from compolens.hosts.frozen import frozen
 from compolens.hosts.prefix import PrefixCache
-from compolens.subnetworks.settings import TUNABLE, Method, Search, grid, require_integer, resolve
+from compolens.subnetworks.settings import TUNABLE, Method, Search, grid, resolve
 from compolens.subnetworks.subnetwork import Subnetwork
 from compolens.subnetworks.training import Job, Loss, Training, mean_loss
 from compolens.subnetworks.units import Granularity

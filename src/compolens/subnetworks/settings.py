@@ -5,10 +5,11 @@ import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any, Literal, get_args
 
 from compolens.core import names
+from compolens.core.checks import require_integer
 from compolens.subnetworks.units import Granularity
 
 Method = Literal["continuous_sparsification", "hard_concrete", "magnitude"]
@@ -96,12 +97,6 @@ def grid(search: Search | None, allowed: Sequence[str]) -> list[dict[str, Any]]:
             f"search cannot vary {names.brief(unknown)}, only {names.brief(allowed, 10)}."
         )
     return changes
-
-
-def require_integer(name: str, value: Any, *, minimum: int) -> None:
-    """Refuse anything but a whole number of at least `minimum`."""
-    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < minimum:
-        raise ValueError(f"{name} must be an integer of at least {minimum}, not {value!r}.")
 
 
 def _densities(density: Any) -> list[float]:

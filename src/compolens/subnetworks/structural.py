@@ -13,13 +13,14 @@ from tqdm.auto import tqdm
 
 from compolens.core import names, saved
 from compolens.core.batches import Batches
+from compolens.core.checks import require_integer
 from compolens.core.seeds import derive
 from compolens.hosts.detect import host_of
 from compolens.hosts.frozen import frozen
 from compolens.hosts.prefix import PrefixCache
 from compolens.subnetworks.find import variant
 from compolens.subnetworks.scoring import Score, Scorer, Scores
-from compolens.subnetworks.settings import TUNABLE, Search, Settings, grid, require_integer, resolve
+from compolens.subnetworks.settings import TUNABLE, Search, Settings, grid, resolve
 from compolens.subnetworks.structural_result import StructuralTest
 from compolens.subnetworks.subnetwork import Subnetwork, overlap
 from compolens.subnetworks.training import Job, Loss, Training, require_reached
@@ -137,7 +138,12 @@ def structural_test(
     return StructuralTest._build(
         experiment.found,
         evidence.findings(),
-        settings={"seeds": seeds, "seed": seed, **vars(criteria)},
+        settings={
+            "seeds": seeds,
+            "seed": seed,
+            **vars(criteria),
+            "retrained": experiment.retrained,
+        },
         scores=evidence.rows(),
         runs=experiment.runs(),
         overlap=experiment.overlaps(),
@@ -162,6 +168,7 @@ class _Experiment:
         self._criteria, self._alive, self._cached, self._bar = criteria, alive, cached, bar
         self.found: dict[str, list[Subnetwork]] = {}
         self.search: list[dict[str, Any]] = []
+        self.retrained: dict[str, list[int]] = {}
         self.reached: set[str] = set()
         self.scores = {
             Run("intact"): self._score(test, None),
@@ -183,11 +190,22 @@ class _Experiment:
                 best_rank, winner, first = rank, index, subnetwork
             rows.append({"subroutine": name} | change | {"density": subnetwork.density} | figures)
         self.search += [row | {"chosen": index == winner} for index, row in enumerate(rows)]
+        settings = candidates[winner][1]
+        found = [first]
+        found += [
+            self._train(name, variant(job, f"seed-{s}"), settings, s) for s in range(1, seeds)
+        ]
+        failed = [
+            s for s in range(seeds) if self._alone(name, found[s]) < self._criteria.competence
+        ]
+        # A fit can collapse as its gates harden. If other seeds work, the model is not why.
+        for seed in failed if 2 * len(failed) <= seeds else ():
+            self._bar.total += 1
+            found[seed] = self._train(name, variant(job, f"again-{seed}"), settings, seeds + seed)
+            self.retrained.setdefault(name, []).append(seed)
         self.found[name] = []
-        for seed in range(seeds):
-            if seed:
-                first = self._train(name, variant(job, f"seed-{seed}"), candidates[winner][1], seed)
-            self._test_mask(name, seed, first, derive(candidates[winner][1].seed, name, seed))
+        for seed, subnetwork in enumerate(found):
+            self._test_mask(name, seed, subnetwork, derive(settings.seed, name, seed))
 
     def runs(self) -> list[dict[str, Any]]:
         """The mean score of every run."""
@@ -231,7 +249,7 @@ class _Experiment:
 
         Where none is specific, the one that hurts its subroutine most tells the most.
         """
-        alone = _means(self._score(self._validation, self._with(subnetwork)))[name]
+        alone = self._alone(name, subnetwork)
         ablated = _means(self._score(self._validation, self._without(subnetwork)))
         others = [test for test in ablated if test != name]
         floored = {test: max(ablated[test], self._floor[test]) for test in ablated}
@@ -245,6 +263,9 @@ class _Experiment:
             specificity = 0.0
         works = min(alone, self._criteria.competence)
         return (works, specificity, -floored[name], -subnetwork.density), figures
+
+    def _alone(self, name: str, subnetwork: Subnetwork) -> float:
+        return _means(self._score(self._validation, self._with(subnetwork)))[name]
 
     def _test_mask(self, name: str, seed: int, subnetwork: Subnetwork, control_seed: int) -> None:
         self.found[name].append(subnetwork)

@@ -50,7 +50,13 @@ class StructuralTest:
     @property
     def explanation(self) -> str:
         """The reasons for the verdict, a line each."""
-        return "\n".join(dict.fromkeys(finding.reason for finding in self._findings.values()))
+        reasons = list(dict.fromkeys(finding.reason for finding in self._findings.values()))
+        for name, seeds in self._tables["settings"].get("retrained", {}).items():
+            reasons.append(
+                f"Of the masks for {name}, {len(seeds)} failed on the validation data and had one "
+                "more try, with a new seed."
+            )
+        return "\n".join(reasons)
 
     @property
     def settings(self) -> dict[str, Any]:

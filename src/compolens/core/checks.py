@@ -1,0 +1,12 @@
+"""Checks on arguments that every instrument takes."""
+
+from numbers import Integral
+from typing import Any
+
+
+def require_integer(name: str, value: Any, *, minimum: int, maximum: int | None = None) -> None:
+    """Refuse anything but a whole number within these limits."""
+    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < minimum:
+        raise ValueError(f"{name} must be an integer of at least {minimum}, not {value!r}.")
+    if maximum is not None and int(value) > maximum:
+        raise ValueError(f"{name} can be at most {maximum}, not {value!r}.")
