@@ -84,6 +84,12 @@ def resnet():
     return ResNet(BasicBlock, (1, 1, 1, 1), **options).eval()
 
 
+def hooked_resnet():
+    import compolens as cl
+
+    return cl.HookedResNet(resnet())
+
+
 def vision_transformer():
     from timm.models.vision_transformer import VisionTransformer
 
@@ -140,9 +146,11 @@ class Case:
 
 _LENS = (tokens, "blocks.0.hook_resid_post", "blocks.1.*")
 _GPT2 = (tokens, "transformer.h.0", "transformer.h.1.*")
+_HOOKED_RESNET = (hooked_resnet, noise(2, 3, 32, 32), "blocks.0.hook_resid_post", "blocks.3.*")
 CASES = {
     "plain": Case(mlp, noise(8, 6), "4", "6.*"),
     "timm-resnet": Case(resnet, noise(2, 3, 32, 32), "layer1", "layer4.*"),
+    "hooked-resnet": Case(*_HOOKED_RESNET),
     "timm-vit": Case(vision_transformer, noise(2, 3, 32, 32), "blocks.0", "blocks.1.*"),
     "hf-gpt2": Case(transformer, *_GPT2),
     "hf-llama": Case(lambda: transformer("llama"), tokens, "model.layers.0", "*.layers.1.*"),
@@ -153,6 +161,7 @@ CASES = {
     "bridge-bert": Case(lambda: bridge("bert"), *_LENS),
     "hooked": Case(hooked_transformer, *_LENS, legacy=True),
     "hooked-gqa": Case(lambda: hooked_transformer(n_key_value_heads=2), *_LENS, legacy=True),
+    "hooked3-resnet": Case(*_HOOKED_RESNET, legacy=True),
     "bridge3-gpt2": Case(bridge, *_LENS, legacy=True),
 }
 LANGUAGE = [name for name, case in CASES.items() if case.batch is tokens and "bert" not in name]

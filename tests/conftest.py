@@ -1,5 +1,7 @@
+import os
 import shutil
 from importlib.metadata import version
+from pathlib import Path
 
 import matplotlib
 import pytest
@@ -35,6 +37,14 @@ def case(request):
 def language(request):
     """Each host with a causal language model in turn."""
     return CASES[request.param]
+
+
+@pytest.fixture
+def shared_data():
+    """The folder of third-party data, which the repository does not hold."""
+    if not (folder := os.environ.get("COMPOLENS_TEST_DATA")):
+        pytest.skip("COMPOLENS_TEST_DATA is not set")
+    return Path(folder)
 
 
 @pytest.fixture(autouse=True)

@@ -11,7 +11,14 @@ import numpy as np
 import torch
 import xxhash
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler, default_collate
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    default_collate,
+)
 
 from compolens.core import seeds
 
@@ -82,6 +89,23 @@ class Batches:
         if isinstance(getattr(self._data, "sampler", None), RandomSampler):
             return False
         return self.count is None or self.count < steps
+
+    @property
+    def in_order(self) -> bool:
+        """False for a loader that may not give its dataset's examples from first to last."""
+        loader = self._data
+        if not isinstance(loader, DataLoader):
+            return True
+        if loader.num_workers > 1 and not loader.in_order:
+            return False
+        if isinstance(loader.dataset, IterableDataset):
+            return loader.num_workers < 2
+        sampler: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+        if isinstance(getattr(sampler, "sampler", sampler), SequentialSampler):
+            return True
+        with seeds.borrowed_randomness(0):
+            order = [index for indices in sampler for index in np.ravel(indices).tolist()]
+        return order == sorted(order)
 
     @property
     def count(self) -> int | None:

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, MutableMapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -52,20 +52,55 @@ def read_activations(
         seed: Seeds whatever the loader or the model draws.
         progress: Whether to show a bar.
     """
-    host = host_of(model)
+    host, batches = host_of(model), Batches(data, batch_size)
+    seen: dict[str, list[Tensor]] = {name: [] for name in _select(host, sites)}
+
+    def keep(_: Any, activations: dict[str, Activation]) -> None:
+        for site, activation in activations.items():
+            seen[site].append(activation)
+
+    stream(host, batches, sites, keep, forward=forward, seed=seed, progress=progress)
+    for site, parts in seen.items():
+        if len({part.shape[1:] for part in parts}) > 1:
+            raise ValueError(
+                f"The activations at {site!r} differ in shape between batches. "
+                "Pad all batches to one length, or read them one at a time."
+            )
+    return {site: torch.cat(parts) for site, parts in seen.items()}
+
+
+def stream(
+    host: Host,
+    batches: Batches,
+    sites: names.Patterns,
+    visit: Callable[[Any, dict[str, Activation]], None],
+    *,
+    forward: Callable[[Any, Any], Any] | None,
+    seed: int,
+    progress: bool,
+    stop_early: bool = False,
+) -> None:
+    """Call `visit(batch, activations)` for each batch.
+
+    With `stop_early`, the default forward pass ends at the last site. The first batch still runs
+    whole, to show that each site fires once.
+    """
     require_loaded(host)
-    batches = Batches(data, batch_size)
     chosen = _select(host, sites)
-    seen: dict[str, list[Tensor]] = {name: [] for name in chosen}
+    seen: dict[str, Tensor] = {}
+    stopping = False
 
     def record(activation: Tensor, site: str) -> None:
-        seen[site].append(activation.clone())  # in-place layers overwrite the original later
+        seen[site] = activation.clone()  # in-place layers overwrite the original later
+        if stopping and len(seen) == len(chosen):
+            raise _Enough
 
     hooks = [_SiteHook(name, module, record, edits=False) for name, module in chosen.items()]
     with frozen(host, seed), torch.no_grad(), _hooked(host, hooks):
-        for batch in tqdm(batches, desc="Reading", disable=not progress, leave=False):
+        for batch in tqdm(batches, "Reading", batches.count, leave=False, disable=not progress):
             batch = to_device(batch, host.device)
-            forward(model, batch) if forward else host.run(batch)
+            with suppress(_Enough):
+                forward(host.model, batch) if forward else host.run(batch)
             _require_fired(hooks)
             for hook in hooks:
                 if hook.calls > 1:
@@ -74,13 +109,13 @@ def read_activations(
                         "activation. Read the module before or after it."
                     )
                 hook.calls = 0
-    for site, parts in seen.items():
-        if len({part.shape[1:] for part in parts}) > 1:
-            raise ValueError(
-                f"The activations at {site!r} differ in shape between batches. "
-                "Pad all batches to one length, or read them one at a time."
-            )
-    return {site: torch.cat(parts) for site, parts in seen.items()}
+            visit(batch, dict(seen))
+            seen.clear()
+            stopping = stop_early and forward is None
+
+
+class _Enough(BaseException):
+    """Ends a forward pass. Not an `Exception`, which a model might catch."""
 
 
 @contextmanager

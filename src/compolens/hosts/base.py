@@ -137,6 +137,20 @@ class Host:
             return inputs.ndim == 2 and not inputs.is_floating_point()
         return isinstance(inputs, Sequence)
 
+    def real_tokens(self, batch: Any) -> tuple[Tensor, Tensor] | None:
+        """The token ids of a batch and which of them are not padding; `None` if it has no tokens.
+
+        Without an attention mask, padding is a run of the tokenizer's pad id at a row's end.
+        """
+        if not self.holds_tokens(batch):
+            return None
+        tokens = self.tokens(batch)
+        ids, mask = tokens["input_ids"], tokens.get("attention_mask")
+        pad = getattr(getattr(self.model, "tokenizer", None), "pad_token_id", None)
+        if mask is None and pad is not None:
+            mask = (ids != pad).flip(1).cumsum(1).flip(1)
+        return ids, torch.ones_like(ids, dtype=torch.bool) if mask is None else mask != 0
+
     def tokens(self, batch: Any) -> dict[str, Any]:
         """Any batch of text or tokens, as a mapping with `input_ids`."""
         inputs = self.inputs(batch)

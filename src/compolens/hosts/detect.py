@@ -8,7 +8,7 @@ from torch import nn
 from compolens.hosts.base import Host
 from compolens.hosts.envoy import host_for_envoy
 from compolens.hosts.hugging_face import HuggingFaceHost
-from compolens.hosts.lens import BridgeHost, LensHost
+from compolens.hosts.lens import BridgeHost, HookedHost, LensHost
 
 
 def host_of(model: Any) -> Host:
@@ -46,4 +46,6 @@ def _host_class(module: Any) -> type[Host]:
         return BridgeHost
     if is_a(module, "transformer_lens", "HookedTransformer"):
         return LensHost
+    if is_a(module, "transformer_lens", "HookedRootModule") and hasattr(module, "hook_dict"):
+        return HookedHost
     return HuggingFaceHost if is_a(module, "transformers", "PreTrainedModel") else Host

@@ -8,13 +8,17 @@ from torch import nn
 from compolens.hosts.base import Host, parameter_names
 
 
-class LensHost(Host):
-    """A `HookedTransformer`, and what a bridge has in common with it."""
+class HookedHost(Host):
+    """Any `HookedRootModule`, such as a `HookedResNet`. Its sites are its hook points."""
 
     module: Any
 
     def sites(self) -> dict[str, nn.Module]:
         return dict(self.module.hook_dict)
+
+
+class LensHost(HookedHost):
+    """A `HookedTransformer`, and what a bridge has in common with it."""
 
     @property
     def causal(self) -> bool:

@@ -1,0 +1,67 @@
+"""Tables in text files, as people save them."""
+
+import csv
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from compolens.core.names import brief
+
+_TITLE_LINES = 20
+
+
+def read_text(file: Path) -> str:
+    """A UTF-8 file, with or without a byte order mark."""
+    try:
+        return file.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{file} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from error
+
+
+def read_rows(file: Path, required: Sequence[str]) -> Iterator[tuple[int, dict[str, str]]]:
+    """Each row's line number, and its cells by column. A row is one line.
+
+    The header is the first line that has the required columns, whatever its separator. Columns
+    come in lower case with underscores, cells without outer spaces, and empty rows not at all.
+    """
+    lines = read_text(file).split("\n")
+    start, separator, header = _header(file, lines, required)
+    for number, line in enumerate(lines[start:], start + 1):
+        cells = _cells(line, separator)
+        if not any(cells) or [_column(cell) for cell in cells] == header:
+            continue
+        # Spreadsheets drop empty cells from the end of a row, or add some.
+        row = dict.fromkeys(header, "") | dict(zip(header, cells, strict=False))
+        if any(cells[len(header) :]) or len(cells) <= max(map(header.index, required)):
+            raise ValueError(
+                f"{file}, line {number}: {len(cells)} cells, but the header has {len(header)}. "
+                f"Keep each row on one line, and quote any cell that holds {separator!r}."
+            )
+        row.pop("", None)
+        yield number, row
+
+
+def _header(file: Path, lines: list[str], required: Sequence[str]) -> tuple[int, str, list[str]]:
+    for number, line in enumerate(lines[:_TITLE_LINES], 1):
+        for separator in "\t,;|":
+            header = [_column(cell) for cell in _cells(line, separator)]
+            if set(required) <= set(header):
+                if twice := {name for name in header if name and header.count(name) > 1}:
+                    raise ValueError(f"{file} has the column {brief(twice)} twice. Remove one.")
+                return number, separator, header
+    raise ValueError(
+        f"{file} has no header with the columns {brief(required, 10)}. "
+        f"It starts with {lines[0][:80]!r}."
+    )
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    try:
+        reader = csv.reader([line], delimiter=separator, strict=True, skipinitialspace=True)
+        cells = next(reader, [])
+    except csv.Error:  # the quotes are part of the text, as in SNLI's own files
+        cells = line.split(separator)
+    return [cell.strip() for cell in cells]
+
+
+def _column(cell: str) -> str:
+    return "_".join(cell.lower().split())

@@ -1,0 +1,1 @@
+"""Parsed sentences, and their alignment with tokens."""

@@ -1,0 +1,42 @@
+"""Which word each token belongs to, by character offsets."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from compolens.hosts.vocabulary import encoding
+from compolens.text.parses import Sentence
+
+SPECIAL, NO_WORD = -2, -1
+
+
+@dataclass(frozen=True)
+class Aligned:
+    """A sentence's token ids, and for each the index of its word, `NO_WORD` or `SPECIAL`."""
+
+    ids: list[int]
+    words: list[int]
+
+
+def align(sentences: Sequence[Sentence], model_or_tokenizer: Any) -> Iterator[Aligned]:
+    """Tokenize as the host would. A token across several words goes to the one it covers most."""
+    tokenizer, encode = encoding(model_or_tokenizer)
+    if not getattr(tokenizer, "is_fast", False):
+        raise TypeError("Aligning words needs a fast tokenizer, which gives character offsets.")
+    for sentence in sentences:
+        ids = list(encode(sentence.text))
+        bare = tokenizer(sentence.text, add_special_tokens=False, return_offsets_mapping=True)
+        count = len(bare["input_ids"])
+        starts = range(len(ids) - count + 1)
+        lead = next((s for s in starts if ids[s : s + count] == bare["input_ids"]), None)
+        if lead is None:
+            raise ValueError(
+                f"Cannot align {sentence.text[:200]!r} with its tokens. It may be longer than "
+                "the model's context; shorten it or leave it out."
+            )
+        owner = [NO_WORD] * len(sentence.text)
+        for index, word in reversed(list(enumerate(sentence.words))):
+            owner[word.start : word.end] = [index] * (word.end - word.start)
+        covered = [[w for w in owner[a:b] if w != NO_WORD] for a, b in bare["offset_mapping"]]
+        words = [max(under, key=under.count, default=NO_WORD) for under in covered]
+        yield Aligned(ids, [SPECIAL] * lead + words + [SPECIAL] * (len(ids) - lead - count))

@@ -1,0 +1,1 @@
+"""HookedResNet, and all that we know of images, timm and torchvision."""

@@ -1,0 +1,132 @@
+"""Images on their way into a model, and the same resize and crop for their masks."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from PIL import Image
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from compolens.core.seeds import borrowed_randomness
+
+Size = tuple[int, int]  # height, width
+Edges = tuple[float, float]
+
+
+def rgb(image: Image.Image) -> Image.Image:
+    """Any image as 8-bit RGB."""
+    if image.mode.startswith("I;16"):  # convert() would clip it to white
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    return image.convert("RGBA").convert("RGB") if image.mode == "P" else image.convert("RGB")
+
+
+class Preprocess:
+    """A transform or Hugging Face image processor, as a function from any image to a tensor."""
+
+    def __init__(self, transform: Callable[[Any], Any]) -> None:
+        if not callable(transform):
+            raise TypeError(
+                "preprocess must turn a PIL image into the model's input, as model.preprocess or "
+                f"a torchvision transform does, but it is a {type(transform).__name__}."
+            )
+        self._transform: Any = getattr(transform, "_transform", transform)
+
+    def __call__(self, image: Image.Image) -> Float[Tensor, "channel height width"]:
+        """The model's input for one image."""
+        result = self._transform(rgb(image))
+        if isinstance(result, Mapping):
+            result = result["pixel_values"][0]
+        if isinstance(result, Image.Image):
+            raise TypeError("preprocess must end in a tensor. Add ToTensor() to it.")
+        return torch.as_tensor(result)
+
+    def __repr__(self) -> str:
+        return f"Preprocess({self._transform!r})"
+
+
+class ImageFiles(Dataset[Tensor]):
+    """Preprocessed images, read when they are asked for."""
+
+    def __init__(self, files: Sequence[Path], preprocess: Preprocess) -> None:
+        self.files, self._preprocess = list(files), preprocess
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def __getitem__(self, index: int) -> Float[Tensor, "channel height width"]:
+        with Image.open(self.files[index]) as image:
+            return self._preprocess(image)
+
+
+class Framing:
+    """Which part of an image a preprocessing keeps.
+
+    It is measured, by sending grey ramps through it, so it holds for any library's transform.
+
+    Attributes:
+        size: The size of the masks that it makes: by default half that of the model's input.
+    """
+
+    def __init__(self, preprocess: Preprocess, size: int | Size | None) -> None:
+        self._preprocess = preprocess
+        self._edges: dict[Size, tuple[Edges, Edges]] = {}
+        ramp = np.add.outer(np.arange(96), np.arange(144))
+        with borrowed_randomness(0):
+            first, *others = (self._send(ramp) for _ in range(16))
+            tall = self._send(ramp.T)
+        if any(not np.array_equal(first, other) for other in others) or first.shape != tall.shape:
+            raise ValueError(
+                "preprocess must give one size for all images and must not be random, or masks "
+                "cannot follow it. Use the evaluation transform: a resize and a centre crop."
+            )
+        self._black, self._white = (self._send(np.full((96, 144), v)).mean() for v in (0, 255))
+        halved = (max(first.shape[0] // 2, 1), max(first.shape[1] // 2, 1))
+        self.size: Size = (
+            halved if size is None else (size, size) if isinstance(size, int) else size
+        )
+        if len(self.size) != 2 or min(self.size) < 1:
+            raise ValueError(f"size must be a positive number or (height, width), not {size!r}.")
+
+    def __call__(
+        self, labels: Int[np.ndarray, "row column"], image: Size | None = None
+    ) -> Int[np.ndarray, "height width"]:
+        """The label under each output pixel's centre. `labels` covers a whole `image`."""
+        image = image or labels.shape
+        if image not in self._edges:
+            self._edges[image] = (self._measure(image, 0), self._measure(image, 1))
+        picks = []
+        for (start, end), count, has in zip(
+            self._edges[image], self.size, labels.shape, strict=True
+        ):
+            centres = start + (end - start) * (np.arange(count) + 0.5) / count
+            picks.append(np.clip((centres * has + 1e-6).astype(np.intp), 0, has - 1))
+        return labels[np.ix_(*picks)]
+
+    def _send(self, grey: Float[np.ndarray, "row column"]) -> Float[np.ndarray, "height width"]:
+        image = Image.fromarray(np.ascontiguousarray(np.rint(grey), np.uint8))
+        return self._preprocess(image)[0].double().numpy()
+
+    def _measure(self, image: Size, axis: int) -> Edges:
+        """Where the output starts and ends along one axis, as shares of the image."""
+        length = image[axis]
+        ramp = np.expand_dims(255 * (np.arange(length) + 0.5) / length, 1 - axis)
+        seen = (self._send(np.broadcast_to(ramp, image)) - self._black) / (
+            self._white - self._black
+        )
+        seen = np.moveaxis(seen, axis, 0)
+        centres = (np.arange(len(seen)) + 0.5) / len(seen)
+        inner = slice(len(seen) // 8, len(seen) - len(seen) // 8)  # filters bend at the border
+        slope, start = np.polyfit(centres[inner], seen[inner].mean(1), 1)
+        if not np.abs(seen - (start + slope * centres)[:, None]).max() < 0.02 + 1 / length:
+            raise ValueError(
+                "preprocess does more than resize, crop and normalize (it may pad, rotate or "
+                "recolour), so masks cannot follow it. Transform the masks yourself, and use "
+                "Concepts.from_masks or from_label_maps."
+            )
+        pixels = np.array([start, start + slope]) * length
+        pixels = np.where(np.abs(pixels - pixels.round()) < 0.25, pixels.round(), pixels)
+        return float(pixels[0] / length), float(pixels[1] / length)
