@@ -27,6 +27,7 @@ docs: .venv/.dev
 
 bench: .venv/.dev $(PEERS)/.installed
 	PYTHONPATH=$(PEERS) $(BIN)/python benchmarks/mask_step.py
+	PYTHONPATH=$(PEERS) $(BIN)/python benchmarks/explain_neurons.py
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit("compolens needs Python 3.11 or newer: make PYTHON=python3.11" if sys.version_info < (3, 11) else 0)'
@@ -46,6 +47,6 @@ $(LEGACY)/.installed: | $(BIN)/python
 	$(PIP) --no-deps --upgrade --target $(LEGACY) "transformer-lens==3.9.*" better-abc
 	@touch $@
 
-$(PEERS)/.installed: | $(BIN)/python
-	$(PIP) --no-deps --upgrade --target $(PEERS) NeuroSurgeon==0.1.0
+$(PEERS)/.installed: Makefile | $(BIN)/python
+	$(PIP) --no-deps --upgrade --target $(PEERS) NeuroSurgeon==0.1.0 compositional-explanations==0.0.3.4
 	@touch $@

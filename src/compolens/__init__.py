@@ -1,6 +1,8 @@
 """Does a neural network solve its task by composing parts?"""
 
+import importlib
 from importlib.metadata import version
+from typing import TYPE_CHECKING, Any
 
 from compolens.hosts.activations import edited, read_activations, sites
 from compolens.hosts.weights import unmasked, weights
@@ -9,20 +11,63 @@ from compolens.subnetworks.find import find_subnetwork
 from compolens.subnetworks.structural import Subroutine, structural_test
 from compolens.subnetworks.structural_result import StructuralTest
 from compolens.subnetworks.subnetwork import Subnetwork, overlap
+from compolens.text.parses import read_conllu
+
+if TYPE_CHECKING:
+    from compolens.neurons.adversarial import PasteTest, paste_test
+    from compolens.neurons.concepts import Concepts
+    from compolens.neurons.explain import explain, explain_neurons
+    from compolens.neurons.explanations import Explanations
+    from compolens.neurons.formula import Formula
+    from compolens.report.neurons import neuron_report
+    from compolens.vision.hooked_resnet import HookedResNet
 
 __version__ = version("compolens")
 __all__ = [
+    "Concepts",
+    "Explanations",
+    "Formula",
+    "HookedResNet",
+    "PasteTest",
     "StructuralTest",
     "Subnetwork",
     "Subroutine",
     "accuracy",
     "edited",
+    "explain",
+    "explain_neurons",
     "find_subnetwork",
     "losses",
+    "neuron_report",
     "overlap",
+    "paste_test",
     "read_activations",
+    "read_conllu",
     "sites",
     "structural_test",
     "unmasked",
     "weights",
 ]
+
+# These load on first use, as they need a host or a compiler.
+_LAZY = {
+    "Concepts": "neurons.concepts",
+    "Explanations": "neurons.explanations",
+    "Formula": "neurons.formula",
+    "HookedResNet": "vision.hooked_resnet",
+    "PasteTest": "neurons.adversarial",
+    "explain": "neurons.explain",
+    "explain_neurons": "neurons.explain",
+    "neuron_report": "report.neurons",
+    "paste_test": "neurons.adversarial",
+}
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'compolens' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"compolens.{_LAZY[name]}"), name)

@@ -1,4 +1,4 @@
-"""One self-contained HTML page: text, tables and figures, with nothing to fetch and no script."""
+"""One self-contained HTML page: text, tables and figures, with nothing to fetch."""
 
 import base64
 import io
@@ -54,7 +54,7 @@ class Section:
     """A heading, a verdict if there is one, and paragraphs, tables and figures in order."""
 
     title: str
-    parts: Sequence[str | Table | Figure]
+    parts: Sequence[object]
     verdict: str | None = None
 
 

@@ -1,0 +1,1 @@
+"""Explaining units with logical formulas over concepts (Mu and Andreas, 2020)."""

@@ -1,0 +1,210 @@
+"""Copy-paste adversarial examples: does adding what a unit detects change the prediction?"""
+
+import copy
+import html
+from collections.abc import Callable, Sequence
+from itertools import islice
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from compolens.core import saved
+from compolens.core.batches import to_device
+from compolens.core.checks import require_integer
+from compolens.core.seeds import numpy_generator
+from compolens.core.tables import frame
+from compolens.hosts.base import Host, main_output
+from compolens.hosts.detect import host_of
+from compolens.hosts.frozen import frozen
+from compolens.neurons import plots
+from compolens.neurons.concepts import Concepts
+from compolens.neurons.formula import Formula
+from compolens.neurons.pastes import ImagePaster, NothingToPaste, WordPaster, image_at
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from pandas import DataFrame
+
+_EXAMPLES = 8
+_PASTES = {"formula": "after", "random": "after_random"}
+
+
+class PasteTest:
+    """What `paste_test` found.
+
+    Attributes:
+        examples: Up to 8 edited samples that the model took for the target: images or pairs.
+    """
+
+    examples: list[Any]
+    _trials: list[dict[str, Any]]
+    _settings: dict[str, Any]
+
+    @classmethod
+    def _build(cls, trials: list[Any], examples: list[Any], settings: dict[str, Any]) -> Self:
+        built = cls()
+        built._trials, built.examples, built._settings = trials, examples, settings
+        return built
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The formula, the target and the seed."""
+        return copy.deepcopy(self._settings)
+
+    @property
+    def trials(self) -> "DataFrame":
+        """Each `sample`, what was pasted, and the class `before`, `after` and `after_random`."""
+        return frame(self._trials)
+
+    @property
+    def p_value(self) -> float:
+        """That the formula's paste does no better than the random one, by an exact sign test."""
+        from scipy.stats import binom
+
+        ours, random = map(self._successes, _PASTES)
+        return float(binom.sf((ours & ~random).sum() - 1, (ours != random).sum(), 0.5))
+
+    def to_frame(self) -> "DataFrame":
+        """The `success` rate of each `paste`, with its exact 95% interval over the `trials`."""
+        from scipy.stats import binomtest
+
+        tests = {p: binomtest(int(self._successes(p).sum()), len(self._trials)) for p in _PASTES}
+        rows = [(p, test.statistic, *test.proportion_ci(), test.n) for p, test in tests.items()]
+        return frame(rows, ["paste", "success", "low", "high", "trials"])
+
+    def plot(self, *, ax: "Axes | None" = None) -> "Axes":
+        """Plot both success rates."""
+        return plots.paste_rates(self.to_frame(), ax)
+
+    def save(self, path: saved.PathLike) -> None:
+        """Write it to a folder."""
+        images = {f"example/{i}": e for i, e in enumerate(self.examples) if isinstance(e, Tensor)}
+        pairs = [] if images else self.examples
+        content = {"settings": self._settings, "trials": self._trials, "pairs": pairs}
+        saved.save(path, "PasteTest", content, images)
+
+    @classmethod
+    def load(cls, path: saved.PathLike) -> Self:
+        """Read it from a folder or a Hugging Face repo id."""
+        record, images = saved.load(path, "PasteTest")
+        examples = [*map(tuple, record["pairs"]), *(images[name] for name in sorted(images))]
+        return cls._build(record["trials"], examples, record["settings"])
+
+    def __repr__(self) -> str:
+        ours, random = (self._successes(paste).mean() for paste in _PASTES)
+        return (
+            f"PasteTest(success={ours:.2f}, random={random:.2f}, p_value={self.p_value:.2g}, "
+            f"trials={len(self._trials)})"
+        )
+
+    def _repr_html_(self) -> str:
+        return f"<p>{html.escape(repr(self))}</p>{self.to_frame().to_html(index=False)}"
+
+    def _successes(self, paste: str) -> np.ndarray:
+        return np.array([t[_PASTES[paste]] == self._settings["target"] for t in self._trials])
+
+
+def paste_test(
+    model: Any,
+    samples: Any,
+    concepts: Concepts,
+    *,
+    formula: Formula | str,
+    target: int,
+    trials: int = 200,
+    forward: Callable[[Any, Any], Any] | None = None,
+    batch_size: int = 32,
+    seed: int = 0,
+    progress: bool = True,
+) -> PasteTest:
+    """Paste what a formula describes into samples, and count how often the model says `target`.
+
+    An image gets a patch of another image, in which the formula holds. A sentence pair gets a
+    word that turns the formula true. Each also gets a random paste, as the control. No sample
+    that the model already takes for the target is edited or cut from.
+
+    Args:
+        model: A classifier of any host.
+        samples: In the concepts' order: preprocessed images, as a tensor, list or dataset; or
+            a list of `(premise, hypothesis)` as text.
+        concepts: Of the same samples.
+        formula: Usually that of a unit which drives the target: see `class_drivers`.
+        target: The index of the class.
+        trials: The most samples to edit.
+        forward: `forward(model, batch)` gives logits for a tensor of images or a list of pairs.
+            Pairs need it unless the model holds a tokenizer.
+        batch_size: How many samples run at once.
+        seed: Decides the samples, the patches and their places.
+        progress: Whether to show a bar.
+    """
+    require_integer("target", target, minimum=0)
+    require_integer("trials", trials, minimum=1)
+    require_integer("batch_size", batch_size, minimum=1)
+    if len(samples) != concepts.shape[0]:
+        raise ValueError(f"There are {len(samples)} samples, but concepts of {concepts.shape[0]}.")
+    formula = formula if isinstance(formula, Formula) else Formula.parse(formula)
+    text = isinstance(samples[0], tuple | list) and isinstance(samples[0][0], str)
+    paster = (WordPaster if text else ImagePaster)(samples, concepts, formula)
+    host, rng = host_of(model), numpy_generator(seed, "paste")
+
+    def classes(items: Sequence[Any]) -> list[int]:
+        logits = _logits(host, list(items), forward)
+        if logits.ndim != 2 or target >= logits.shape[1] or logits.isnan().any():
+            raise ValueError(
+                f"The model must give logits [sample, class], with a class {target} and no NaN, "
+                f"but gave shape {tuple(logits.shape)}. Check target= and forward=."
+            )
+        return logits.argmax(1).tolist()
+
+    def off_target(pool: Any) -> Any:
+        """The samples that the model does not take for the target, in random order."""
+        order = rng.permutation(pool).tolist()
+        for part in (order[i : i + batch_size] for i in range(0, len(order), batch_size)):
+            items = [tuple(samples[i]) if text else image_at(samples, i) for i in part]
+            yield from (
+                pair for pair in zip(part, classes(items), strict=True) if pair[1] != target
+            )
+
+    rows: list[dict[str, Any]] = []
+    examples: list[Any] = []
+    with frozen(host, seed), torch.no_grad():
+        victims, donors, others = off_target(len(samples)), [], []
+        if paster.donors is not None:
+            victims = list(islice(victims, trials + 1))
+            donors = [sample for sample, _ in islice(off_target(paster.donors), trials)]
+            others = [sample for sample, _ in victims]
+        attempts = ((*victim, paster.edit(victim[0], donors, others, rng)) for victim in victims)
+        edits = islice((attempt for attempt in attempts if attempt[2]), trials)
+        bar = iter(tqdm(edits, "Pasting", trials, leave=False, disable=not progress))
+        while part := list(islice(bar, batch_size)):
+            outcomes = classes([e.pasted for *_, e in part]), classes([e.control for *_, e in part])
+            for (sample, before, edit), after, control in zip(part, *outcomes, strict=True):
+                rows.append(
+                    {"sample": sample, "pasted": edit.source, "pasted_random": edit.control_source}
+                    | {"before": before, "after": after, "after_random": control}
+                )
+                if after == target and len(examples) < _EXAMPLES:
+                    examples.append(edit.pasted if text else edit.pasted.cpu())
+    if not rows:
+        raise NothingToPaste(
+            f"Nothing can be pasted for {formula}: among the samples that the model does not "
+            f"take for class {target}, none can give it or be made to fit it. Try another unit."
+        )
+    return PasteTest._build(
+        rows, examples, {"formula": str(formula), "target": target, "seed": seed}
+    )
+
+
+def _logits(host: Host, items: list[Any], forward: Callable[[Any, Any], Any] | None) -> Tensor:
+    batch = torch.stack(items).to(host.device) if isinstance(items[0], Tensor) else items
+    if forward:
+        return main_output(forward(host.model, batch))
+    if not isinstance(batch, Tensor):
+        if getattr(host.model, "tokenizer", None) is None:
+            raise TypeError("Pass forward=lambda model, pairs: ..., as the model has no tokenizer.")
+        sides = map(list, zip(*batch, strict=True))
+        batch = to_device(host.tokenizer(*sides, padding=True, return_tensors="pt"), host.device)
+    return main_output(host.run(batch))

@@ -1,0 +1,245 @@
+"""Concepts in compressed form.
+
+An *atom* is a set of concepts that occur together at some position. A *segment* is all the
+positions of one sample that have one atom. Any formula is then one bit per atom.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from jaxtyping import Bool, Int, Integer
+from scipy import sparse
+
+from compolens.neurons.jit import kernel
+
+Indices = Int[np.ndarray, " index"]
+_CHUNK = 2**20  # positions handled at once
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A label for each position of some samples.
+
+    Attributes:
+        labels: The labels.
+        meaning: Takes labels, and gives pairs: which of them, and a concept that it stands for.
+        zero_is_blank: Whether label 0 stands for nothing, so that rows of zeros can be skipped.
+    """
+
+    labels: Integer[np.ndarray, "sample position"]
+    meaning: Callable[[Indices], tuple[Indices, Indices]]
+    zero_is_blank: bool = False
+
+    @classmethod
+    def of_mask(cls, mask: Bool[np.ndarray, "sample position"], concept: int) -> "Layer":
+        """One concept, where the mask is true."""
+        return cls.of_table(mask.view(np.uint8), np.array([-1, concept]))
+
+    @classmethod
+    def of_table(cls, labels: Integer[np.ndarray, "sample position"], table: Indices) -> "Layer":
+        """Label `i` is concept `table[i]`, or nothing if that is -1."""
+        return cls(labels, lambda seen: known(table[seen]), zero_is_blank=table[0] < 0)
+
+
+def known(concepts: Indices) -> tuple[Indices, Indices]:
+    """A `Layer.meaning` result, from one concept or -1 for each label."""
+    which = np.flatnonzero(concepts >= 0)
+    return which, concepts[which]
+
+
+@dataclass(frozen=True, eq=False)
+class Atoms:
+    """Which concepts hold at each position. Segment 0 of each sample, and atom 0, are padding.
+
+    Attributes:
+        segments: Each position's segment within its sample.
+        starts: Where each sample's segments begin in `atom` and `sizes`.
+        atom: Each segment's atom.
+        sizes: Each segment's number of positions; 0 for padding.
+        members: True at [atom, concept] for each concept of an atom.
+    """
+
+    segments: Integer[np.ndarray, "sample position"]
+    starts: Int[np.ndarray, " sample+1"]
+    atom: Int[np.ndarray, " segment"]
+    sizes: Int[np.ndarray, " segment"]
+    members: sparse.csr_array
+
+    def at(self, samples: Any) -> Int[np.ndarray, "sample position"]:
+        """The atom at each position of these samples."""
+        return self.atom[self.starts[:-1][samples, None] + self.segments[samples]]
+
+    def weights(self, samples: Bool[np.ndarray, " sample"]) -> Int[np.ndarray, " atom"]:
+        """How many positions each atom has in the chosen samples."""
+        sizes = self.sizes * np.repeat(samples, np.diff(self.starts))
+        return np.bincount(self.atom, sizes, self.members.shape[0]).astype(np.int64)
+
+    def per_sample(self, chosen: Any = True) -> Int[np.ndarray, " sample"]:
+        """How many positions of each sample have one of the chosen atoms; by default, any."""
+        sizes = self.sizes * (chosen if chosen is True else chosen[self.atom])
+        return np.add.reduceat(sizes, self.starts[:-1])
+
+    def spread(self, positions: int) -> "Atoms":
+        """Concepts of whole samples, at each of so many positions."""
+        segments = np.repeat(self.segments, positions, axis=1)
+        return replace(self, segments=segments, sizes=self.sizes * positions)
+
+    def within(self, real: Bool[np.ndarray, "sample position"]) -> "Atoms":
+        """The same, with all other positions turned into padding."""
+        segments = self.segments * real
+        return replace(self, segments=segments, sizes=_count(segments, self.starts))
+
+
+def chunks(samples: int, position: Sequence[int]) -> Iterator[slice]:
+    """Runs of samples that are small enough to hold densely."""
+    step = max(_CHUNK // max(math.prod(position), 1), 1)
+    return (slice(start, min(start + step, samples)) for start in range(0, samples, step))
+
+
+class Builder:
+    """Collects samples, a few at a time."""
+
+    def __init__(self, concepts: int) -> None:
+        self._concepts = concepts
+        self._segments: list[np.ndarray] = []
+        self._counts: list[Indices] = []
+        self._pairs: list[tuple[Indices, Indices]] = []
+        self._total = 0
+        self._salts = _random(64)
+
+    def add(
+        self, layers: Sequence[Layer], real: Bool[np.ndarray, "sample position"] | None = None
+    ) -> None:
+        """Add samples whose concepts are the union of these layers'."""
+        if len(layers) > len(self._salts):
+            self._salts = _random(len(layers))
+        # Positions fall in one segment when a 64-bit hash of all their labels is the same.
+        keys: np.ndarray = np.zeros(layers[0].labels.shape, np.uint64)
+        labels = [np.ascontiguousarray(layer.labels) for layer in layers]
+        used = [_stamp(keys, *pair) for pair in zip(labels, self._salts, strict=False)]
+        segments, counts, first = _segment(keys, np.ones_like(keys, bool) if real is None else real)
+        ids = np.flatnonzero(first >= 0)
+        sample = np.repeat(np.arange(len(keys)), counts)[ids]
+        places = sample * keys.shape[1] + first[ids]
+        for layer, values, rows in zip(layers, labels, used, strict=True):
+            look = np.flatnonzero(rows[sample]) if layer.zero_is_blank else slice(None)
+            which, concepts = layer.meaning(values.reshape(-1)[places[look]])
+            self._pairs.append((self._total + ids[look][which], concepts))
+        self._segments.append(segments.astype(np.min_scalar_type(counts.max())))
+        self._counts.append(counts)
+        self._total += int(counts.sum())
+
+    def finish(self) -> Atoms:
+        """All that was added."""
+        starts = np.concatenate([[0], np.cumsum(np.concatenate(self._counts))])
+        segment, concept = map(np.concatenate, zip(*self._pairs, strict=True))
+        return _merged(np.concatenate(self._segments), starts, segment, concept, self._concepts)
+
+
+def of_sets(sets: Sequence[Iterable[int]], concepts: int) -> Atoms:
+    """Samples of one position each."""
+    pairs = [(2 * sample + 1, c) for sample, members in enumerate(sets) for c in members]
+    segment, concept = np.array(pairs, np.int64).reshape(-1, 2).T
+    starts = 2 * np.arange(len(sets) + 1)
+    return _merged(np.ones((len(sets), 1), np.uint8), starts, segment, concept, concepts)
+
+
+def joined(parts: Sequence[Atoms]) -> Atoms:
+    """The concepts of all parts, side by side. A part with one position covers all positions."""
+    offsets = np.cumsum([0, *(part.members.shape[1] for part in parts)])
+    samples, positions = max(part.segments.shape for part in parts)
+    builder = Builder(int(offsets[-1]))
+
+    def layer(part: Atoms, offset: int, chunk: slice) -> Layer:
+        def meaning(atoms: Indices) -> tuple[Indices, Indices]:
+            which, concept = part.members[atoms].nonzero()
+            return which, concept + offset
+
+        atoms = part.at(chunk)
+        return Layer(np.broadcast_to(atoms, (len(atoms), positions)), meaning)
+
+    for chunk in chunks(samples, [positions]):
+        layers = [layer(*pair, chunk) for pair in zip(parts, offsets, strict=False)]
+        builder.add(layers, np.logical_and.reduce([layer.labels > 0 for layer in layers]))
+    return builder.finish()
+
+
+def _merged(
+    segments: np.ndarray, starts: Indices, segment: Indices, concept: Indices, concepts: int
+) -> Atoms:
+    """Give segments with the same set of concepts one atom."""
+    shape = (int(starts[-1]), concepts)
+    members = sparse.csr_array((np.ones(len(segment), bool), (segment, concept)), shape)
+    keys = members.astype(np.uint64) @ _random(concepts) + np.uint64(1)
+    keys[starts[:-1]] = 0
+    _, first, rank = np.unique(keys, return_index=True, return_inverse=True)
+    # In order of appearance, so that the atoms of one sample lie close in memory.
+    order = np.argsort(first)
+    atom = np.argsort(order).astype(np.int32)[rank]
+    return Atoms(segments, starts, atom, _count(segments, starts), members[first[order]])
+
+
+def _random(count: int) -> Integer[np.ndarray, " count"]:
+    return np.random.default_rng(0).integers(2**64, size=count, dtype=np.uint64) | np.uint64(1)
+
+
+@kernel
+def _stamp(keys: Any, labels: Any, salt: Any) -> Any:
+    """Mix labels into the keys. Returns which samples have a label other than 0."""
+    used = np.zeros(len(labels), np.bool_)
+    for sample in range(len(labels)):
+        row, into = labels[sample], keys[sample]
+        seen = False
+        for position in range(len(row)):
+            seen |= row[position] != 0
+        if seen:
+            used[sample] = True
+            for position in range(len(row)):
+                into[position] += np.uint64(row[position]) * salt
+    return used
+
+
+@kernel
+def _segment(keys: Any, real: Any) -> Any:
+    """Number each sample's distinct keys from 1, and find a position that has each."""
+    samples, positions = keys.shape
+    segments = np.zeros(keys.shape, np.uint32)
+    counts = np.ones(samples, np.int64)
+    first = np.empty(samples * (positions + 1), np.int32)
+    bits = int(np.log2(positions)) + 2
+    slots = np.zeros(1 << bits, np.int32)  # a hash table, whose entries point into `first`
+    total = 0
+    for sample in range(samples):
+        start, row = total, keys[sample]
+        first[start] = -1
+        total += 1
+        current, key = 0, np.uint64(0)
+        for position in range(positions):
+            if not real[sample, position]:
+                continue
+            if current == 0 or row[position] != key:
+                key = row[position]
+                slot = np.int64((key * np.uint64(0x9E3779B97F4A7C15)) >> np.uint64(64 - bits))
+                while slots[slot] > start and row[first[slots[slot]]] != key:
+                    slot = (slot + 1) & (len(slots) - 1)
+                if slots[slot] <= start:  # empty, or left by an earlier sample
+                    slots[slot], first[total] = total, position
+                    total += 1
+                current = slots[slot] - start
+            segments[sample, position] = current
+        counts[sample] = total - start
+    return segments, counts, first[:total]
+
+
+@kernel
+def _count(segments: Any, starts: Any) -> Any:
+    sizes = np.zeros(starts[-1], np.int64)
+    for sample in range(len(segments)):
+        own = sizes[starts[sample] :]
+        for segment in segments[sample]:
+            own[segment] += 1
+        own[0] = 0
+    return sizes

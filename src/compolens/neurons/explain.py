@@ -1,0 +1,252 @@
+"""Explaining units, from their activations or from a model."""
+
+import math
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from compolens.core import names
+from compolens.core.batches import Batches
+from compolens.hosts.activations import stream
+from compolens.hosts.base import Host, first_real, last_real
+from compolens.hosts.detect import host_of
+from compolens.neurons.arrays import as_numpy
+from compolens.neurons.concepts import Concepts
+from compolens.neurons.exact import require_feasible
+from compolens.neurons.explanations import Explanations
+from compolens.neurons.options import Options, Threshold
+from compolens.neurons.probe import Probe, Real, Values
+from compolens.neurons.search import search
+from compolens.neurons.tables import Index
+
+Pool = Literal["max", "mean", "first", "last"]
+_VALUES_AT_ONCE = 2**24
+
+
+def explain(
+    activations: Any,
+    concepts: Concepts,
+    *,
+    length: int = 3,
+    beam: int | None = 10,
+    held_out: float = 0.2,
+    groups: Any = None,
+    top_fraction: float | None = None,
+    threshold: Threshold = None,
+    min_active: float = 0.0,
+    units: Sequence[int] | None = None,
+    unit_dim: int = 1,
+    mask: Any = None,
+    seed: int = 0,
+    progress: bool = True,
+) -> Explanations:
+    """Find, for each unit, the formula over the concepts with the highest IoU.
+
+    Args:
+        activations: A tensor or array `[sample, unit, *position]`, bool or float. Float maps
+            that are smaller than the concepts' masks are upsampled bilinearly.
+        concepts: Of the same samples, in the same order.
+        length: The most concepts in a formula, up to 50. Shorter results are kept too.
+        beam: The width of the search, or `None` for the exact best formula.
+        held_out: The share of samples that thresholds and formulas never see, and on which they
+            are tested. With 0, all samples are used and no control is run, as published.
+        groups: A label for each sample. Those that depend on each other, such as frames of one
+            video, need the same label: they are then held out and permuted together.
+        top_fraction: A unit is active above the quantile that leaves this share of its values
+            on top. The default is 0.005.
+        threshold: Instead, a unit is active above this value. Give one for all units or one for
+            each; or a tuple `(low, high)` of either, for `low < value <= high`.
+        min_active: Units that are active at a smaller share of the positions are not explained.
+        units: The units to explain. By default all.
+        unit_dim: The axis of the units: -1 for a TransformerLens cache.
+        mask: `[sample, *position]`, false on padding, which then counts nowhere.
+        seed: Decides the split and the permutations.
+        progress: Whether to show a bar.
+    """
+    options = Options(
+        length=length,
+        beam=beam,
+        top_fraction=top_fraction,
+        threshold=threshold,
+        min_active=min_active,
+        units=units,
+        held_out=held_out,
+        groups=groups,
+        seed=seed,
+        progress=progress,
+    )
+    if not hasattr(activations, "shape") or len(activations.shape) < 2:
+        raise TypeError(
+            "activations must be a tensor or array [sample, unit, *position]. From a cache, "
+            "pass one site: cache['blocks.0.mlp.hook_post'], with unit_dim=-1."
+        )
+    with tempfile.TemporaryFile() as file:
+        probe, count = Probe(concepts, options, file), len(activations)
+        for name, given in (("activations have", activations), ("mask has", mask)):
+            if given is not None and len(given) != concepts.shape[0]:
+                raise ValueError(
+                    f"The {name} {len(given)} samples, but the concepts have "
+                    f"{concepts.shape[0]}. They must be the same samples, in the same order."
+                )
+        step = max(_VALUES_AT_ONCE // max(math.prod(activations.shape[1:]), 1), 1)
+        for start in range(0, count, step):
+            part = slice(start, start + step)
+            values = _units_second(_tensor(activations[part]), unit_dim)
+            real = None if mask is None else _tensor(mask[part])
+            _add(probe, values, np.arange(start, start + len(values)), real, None)
+        probe.close()
+        return search(probe, {})
+
+
+def explain_neurons(
+    model: Any,
+    data: Any,
+    concepts: Concepts,
+    *,
+    site: str,
+    length: int = 3,
+    beam: int | None = 10,
+    held_out: float = 0.2,
+    groups: Any = None,
+    top_fraction: float | None = None,
+    threshold: Threshold = None,
+    min_active: float = 0.0,
+    units: Sequence[int] | None = None,
+    unit_dim: int | None = None,
+    encode: Callable[[Tensor], Tensor] | None = None,
+    pool: Pool | None = None,
+    mask: Callable[[Any], Tensor] | None = None,
+    index: Callable[[Any], Any] | None = None,
+    forward: Callable[[Any, Any], Any] | None = None,
+    batch_size: int | None = None,
+    seed: int = 0,
+    progress: bool = True,
+) -> Explanations:
+    """Run the model over the data once, and explain the units of one site.
+
+    The arguments that are not listed here are those of `explain`.
+
+    Args:
+        model: A model of any host. It runs in evaluation mode.
+        data: Batches, or examples with `batch_size`, in the concepts' order.
+        concepts: Of the same samples.
+        site: One of `compolens.sites(model)`.
+        unit_dim: The axis of the units. By default the last; for image maps, 1.
+        encode: Turns the site's activation into the units to explain, such as `sae.encode`.
+        pool: Reduces each sample's positions to one value, for concepts of whole samples.
+        mask: `mask(batch)` is false on padding. By default the batch's attention mask.
+        index: `index(batch)` gives each example's place among the concepts' samples, for data
+            that comes in another order.
+        forward: `forward(model, batch)` runs the model, where the default would not.
+        batch_size: Cuts a dataset, a tensor or a list of strings into batches.
+    """
+    options = Options(
+        length=length,
+        beam=beam,
+        top_fraction=top_fraction,
+        threshold=threshold,
+        min_active=min_active,
+        units=units,
+        held_out=held_out,
+        groups=groups,
+        seed=seed,
+        progress=progress,
+    )
+    host, batches = host_of(model), Batches(data, batch_size)
+    if len(chosen := names.select(list(host.sites()), site, kind="site")) > 1:
+        raise ValueError(f"site must name one site, but matches {names.brief(chosen)}.")
+    if index is None and not batches.in_order:
+        raise ValueError(
+            "This loader shuffles, so its samples would meet the wrong concepts. Use "
+            "shuffle=False, or have each batch carry its indices and pass index=lambda batch: ..."
+        )
+    if pool not in (None, "max", "mean", "first", "last"):
+        raise ValueError(f"pool must be 'max', 'mean', 'first' or 'last', not {pool!r}.")
+    done = 0
+
+    def visit(batch: Any, activations: dict[str, Tensor]) -> None:
+        nonlocal done
+        values = activations[chosen[0]] if encode is None else encode(activations[chosen[0]])
+        ids, real = None, None
+        if values.ndim > 2:
+            ids, real = (None, mask(batch)) if mask else _tokens(host, batch, forward is not None)
+        if unit_dim is None and real is not None and real.ndim == 2 < values.ndim - 1:
+            values = _by_head(values, real, chosen[0])
+        values = _units_second(
+            values, (1 if values.ndim > 3 else -1) if unit_dim is None else unit_dim
+        )
+        if pool:
+            values, real, ids = _pooled(values, real, pool), None, None
+        samples = as_numpy(index(batch)) if index else np.arange(done, done + len(values))
+        done += len(values)
+        _add(probe, values, samples, real, ids)
+
+    with tempfile.TemporaryFile() as file:
+        probe = Probe(concepts, options, file)
+        how: dict[str, Any] = {"forward": forward, "seed": seed, "progress": progress}
+        stream(host, batches, chosen, visit, stop_early=True, **how)
+        probe.close()
+        return search(probe, {"model": type(host.module).__name__, "site": chosen[0], "pool": pool})
+
+
+def _add(probe: Probe, values: Values, samples: Any, real: Real | None, ids: Tensor | None) -> None:
+    first, options = not probe.started, probe.options
+    probe.add(values, samples, real, ids)
+    if first and options.beam is None:  # before the rest of the data is read
+        index = Index.of(probe.concepts._columns, probe.concepts._atoms.weights(probe.fit))
+        require_feasible(index, len(probe.units), options.length)
+
+
+def _tensor(values: Any) -> Tensor:
+    if isinstance(values, Tensor):
+        return values
+    return torch.from_numpy(np.require(values, requirements=("C", "W")))
+
+
+def _units_second(values: Tensor, unit_dim: int) -> Values:
+    if values.ndim < 2 or not -values.ndim < unit_dim < values.ndim or unit_dim == 0:
+        raise ValueError(
+            f"Activations of shape {tuple(values.shape)} need samples on axis 0 and units on "
+            f"another axis, but unit_dim is {unit_dim}."
+        )
+    if not values.numel():
+        raise ValueError(f"The activations are empty: their shape is {tuple(values.shape)}.")
+    return values.movedim(unit_dim, 1)
+
+
+def _tokens(host: Host, batch: Any, own_forward: bool) -> tuple[Tensor | None, Tensor | None]:
+    """The batch's token ids and which are real, as far as they can be told."""
+    if own_forward:
+        first = batch[0] if isinstance(batch, list | tuple) else batch
+        if isinstance(first, Mapping) and "input_ids" not in first:
+            return None, first.get("attention_mask")
+        if isinstance(first, str) or not isinstance(first, Tensor | Mapping):
+            raise ValueError(
+                "With forward=, compolens cannot tell which of this batch's positions are "
+                "padding. Pass mask=lambda batch: ..., or token ids with an attention_mask."
+            )
+    return host.real_tokens(batch) or (None, None)
+
+
+def _by_head(values: Tensor, real: Real, site: str) -> Tensor:
+    if values.shape[:2] != real.shape or site.endswith(("hook_pattern", "hook_attn_scores")):
+        raise ValueError(f"{site!r} has no vector for each token. Choose another site.")
+    return values.flatten(2)
+
+
+def _pooled(values: Values, real: Real | None, pool: Pool) -> Values:
+    values = values.reshape(*values.shape[:2], -1).float()
+    real = torch.ones_like(values[:, 0]) if real is None else real.flatten(1).to(values.device)
+    if real.shape != values[:, 0].shape or not real.any(1).all():
+        raise ValueError("pool= needs a mask of the positions' shape, and no sample all padding.")
+    if pool in ("first", "last"):
+        place = (first_real if pool == "first" else last_real)(real)
+        return values[torch.arange(len(values), device=values.device), :, place]
+    padding = (real == 0)[:, None]
+    if pool == "max":
+        return values.masked_fill(padding, -math.inf).amax(2)
+    return values.masked_fill(padding, 0).sum(2) / (~padding).sum(2)

@@ -1,0 +1,76 @@
+"""The arguments that `explain` and `explain_neurons` share, checked."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from compolens.core.checks import require_integer
+from compolens.neurons.arrays import as_numpy
+
+MAX_LENGTH, MAX_BEAM = 50, 10_000
+TOP_FRACTION = 0.005
+
+Threshold = Any  # a number, one for each unit, or a tuple (low, high) of either
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """See `compolens.explain`."""
+
+    length: int
+    beam: int | None
+    top_fraction: float | None
+    threshold: Threshold
+    min_active: float
+    units: Sequence[int] | None
+    held_out: float
+    groups: Any
+    seed: int
+    progress: bool
+
+    def __post_init__(self) -> None:
+        require_integer("length", self.length, minimum=1, maximum=MAX_LENGTH)
+        require_integer("seed", self.seed, minimum=0)
+        if self.beam is not None:
+            require_integer("beam", self.beam, minimum=1, maximum=MAX_BEAM)
+        if self.top_fraction is not None and self.threshold is not None:
+            raise ValueError("Give top_fraction or threshold, not both.")
+        if not isinstance(self.fraction, Real) or not 0 < self.fraction < 1:
+            raise ValueError(f"top_fraction must lie between 0 and 1, not {self.top_fraction!r}.")
+        if not isinstance(self.min_active, Real) or not 0 <= self.min_active < 1:
+            raise ValueError(f"min_active is a share of the positions, not {self.min_active!r}.")
+
+    @property
+    def fraction(self) -> float:
+        """The share of a unit's values that are active, if no threshold is given."""
+        return TOP_FRACTION if self.top_fraction is None else self.top_fraction
+
+    def chosen_units(self, count: int) -> Int[np.ndarray, " unit"]:
+        """The units to explain, out of so many."""
+        units = np.arange(count) if self.units is None else np.atleast_1d(as_numpy(self.units))
+        valid = units.ndim == 1 and units.dtype.kind in "iu" and len(set(units)) == len(units) > 0
+        if not valid or not 0 <= units.min() <= units.max() < count:
+            raise ValueError(
+                f"units must be distinct integers from 0 to {count - 1}, not {self.units!r}."
+            )
+        return units.astype(np.int64)
+
+    def bounds(self, count: int) -> Float[np.ndarray, "2 unit"]:
+        """Each unit's `(low, high]`, out of `count` units. A quantile's low is still -inf."""
+        ends = self.threshold if isinstance(self.threshold, tuple) else (self.threshold, math.inf)
+        ends = (-math.inf, math.inf) if self.threshold is None else ends
+        try:
+            low, high = (np.broadcast_to(as_numpy(end).astype(np.float32), count) for end in ends)
+        except (TypeError, ValueError):
+            low = high = np.full(1, np.nan)
+        if not (low < high).all():
+            raise ValueError(
+                f"threshold must be a number, one for each of the {count} units, or a tuple "
+                f"(low, high) of either with low < high. Got {repr(self.threshold)[:100]}."
+            )
+        return np.stack([low, high])[:, self.chosen_units(count)]

@@ -1,0 +1,191 @@
+import csv
+import io
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import compolens as cl
+
+from checks import untouched
+from dense import assert_same_results, blobs, explain, randn, random_masks
+
+NAMES = ["a", "b", "$x^{ $", '<img src=x onerror="alert(1)">', "=cmd|' /C calc'!A0"]
+MASKS = dict(zip(NAMES, random_masks(5, (200,)).values(), strict=True))
+A, B, MATH, MARKUP, COMMAND = MASKS.values()
+UNITS = torch.stack([A | B, B | A, A, MATH, MARKUP, COMMAND, A & ~A], 1) * (1 + randn(200, 7).abs())
+
+
+@pytest.fixture(scope="module")
+def found():
+    return explain(UNITS, MASKS, threshold=0, length=2)
+
+
+def test_uniqueness_counts_equivalent_formulas_together(found):
+    longest = found.uniqueness().query("length == 2")
+    assert list(longest["units"]) == [2, 1, 1, 1, 1]
+    assert cl.Formula.parse(longest["formula"].iloc[0]) == cl.Formula.parse("a OR b")
+    assert sum(bar.get_height() for bar in found.plot_uniqueness().patches) == 12
+
+
+def test_accuracy_is_taken_where_a_unit_fires_and_a_label_is_known(found):
+    correct = torch.where(MATH, torch.nan, B.float())
+    row = found.accuracy_when_firing(correct).iloc[2]
+    assert (row.samples, row.accuracy) == (
+        (A & ~MATH).sum(),
+        pytest.approx(B[A & ~MATH].float().mean()),
+    )
+    assert len(found.plot_accuracy(correct).collections[0].get_offsets()) == 5
+    with pytest.raises(ValueError, match="predictions == labels"):
+        found.accuracy_when_firing(torch.arange(200))
+
+
+def test_class_drivers_are_the_heaviest_units_of_each_sign(found):
+    weights = torch.tensor([0.1, -2, 3, 1, -0.5, 0.2, -1])
+    assert list(found.class_drivers(weights, top=2)["unit"]) == [2, 3, 6, 1]
+    ax = found.plot_class_drivers(weights)
+    ax.figure.canvas.draw()  # a name that is broken mathematics would raise here
+    assert ax.get_yticklabels()[1].get_text() == '3: "$x^{ $"'
+    some = explain(UNITS, MASKS, threshold=0, units=[5, 2]).class_drivers(weights)
+    assert some[["unit", "weight"]].to_numpy().tolist() == [[2, 3], [5, pytest.approx(0.2)]]
+    with pytest.raises(ValueError, match="each of the site's 7 units"):
+        found.class_drivers(weights[:3])
+
+
+def test_top_samples_and_firing_are_those_of_the_raw_maps():
+    values = randn(50, 2, 4, 4)
+    found = explain(values, blobs(4, 50, 8), top_fraction=0.03)
+    peaks, places = values[:, 1].flatten(1).max(1)
+    top, order = found.top_samples().query("unit == 1"), peaks.topk(8).indices
+    assert (list(top["sample"]), list(top["position"])) == (order.tolist(), places[order].tolist())
+    assert torch.equal(found.fires(1), peaks > found.to_frame()["threshold"][1])
+
+
+def test_the_plot_shows_the_mean_of_each_score(found):
+    means = found.by_length().groupby("length").mean(numeric_only=True)
+    lines = [list(line.get_ydata()) for line in found.plot().lines]
+    assert lines == [list(means[name]) for name in ("iou", "shuffled_iou", "held_out_iou")]
+
+
+def test_saving_keeps_everything(found, tmp_path):
+    found.save(tmp_path / "found")
+    loaded = cl.Explanations.load(tmp_path / "found")
+    assert_same_results(loaded, found)
+    assert (loaded.settings, str(loaded), repr(loaded)) == (found.settings, str(found), repr(found))
+    assert torch.equal(loaded.fires(2), A)
+    assert torch.equal(loaded.held_out, found.held_out)
+
+
+def test_names_stay_text_in_a_spreadsheet_and_a_notebook(found):
+    cells = [row["formula"] for row in csv.DictReader(io.StringIO(found.to_frame().to_csv()))]
+    assert [cl.Formula.parse(cell).concepts for cell in cells[3:6]] == [
+        [name] for name in NAMES[2:]
+    ]
+    assert not any(cell.startswith(("=", "+", "-", "@")) for cell in cells)
+    assert "<img" not in found._repr_html_() + cl.Concepts.from_masks(MASKS)._repr_html_()
+
+
+def test_the_report_sorts_searches_and_keeps_names_as_text(found, tmp_path, browse):
+    texts = [f"</p><script>alert(1)</script> sentence{index}." for index in range(200)]
+    cl.neuron_report(found, tmp_path / "new" / "report.html", samples=texts)
+    page = browse(tmp_path / "new" / "report.html")
+
+    def shown():
+        return page.locator(".units tbody tr:visible td:first-child").all_inner_texts()
+
+    page.get_by_role("button", name="unit").click()
+    page.get_by_role("button", name="unit").click()
+    assert shown() == list("6543210")
+    page.get_by_role("button", name="chance").click()
+    assert shown() == [
+        str(u) for u in found.to_frame().sort_values("chance_iou", kind="stable")["unit"]
+    ]
+    page.get_by_role("searchbox").fill("ONERROR")
+    assert shown() == ["4"]
+    row = page.locator(".units tbody tr:visible").inner_text()
+    assert str(found.formula(4)) in row
+    assert texts[UNITS[:, 4].argmax()] in row
+
+
+def test_the_report_shows_images_and_tokens_at_their_peak(tmp_path, browse):
+    values = randn(30, 2, 4, 4)
+    found = explain(values, blobs(3, 30, 8), top_fraction=0.05)
+    cl.neuron_report(found, tmp_path / "images.html", samples=randn(30, 1, 8, 8))
+    assert browse(tmp_path / "images.html").locator(".picture b").count() == 8
+    found = explain(values[:, :1, 0], random_masks(3, (30, 4)), top_fraction=0.05)
+    tokens = [[f"{sample}.{place}" for place in range(4)] for sample in range(30)]
+    cl.neuron_report(found, tmp_path / "text.html", samples=tokens)
+    marked = browse(tmp_path / "text.html").locator("mark").first.inner_text()
+    assert marked == "{}.{}".format(*divmod(int(values[:, 0, 0].argmax()), 4))
+    with pytest.raises(ValueError, match="same samples"):
+        cl.neuron_report(found, tmp_path / "text.html", samples=tokens[1:])
+
+
+class RedOnBlue(nn.Module):
+    """Says 1 if an image has both red and blue."""
+
+    def forward(self, images):
+        both = images[:, [0, 2]].amax((2, 3)).amin(1)
+        return torch.stack([1 - both, both], 1)
+
+
+def coloured_boxes():
+    """Red boxes on the first third, green ones on the rest; blue corners on the last third."""
+    images = torch.zeros(90, 3, 24, 24)
+    images[:30, 0, 2:10, 4:12] = images[30:, 1, 12:20, 12:20] = 1
+    images[60:, 2, ::23, ::23] = 1
+    masks = {"red": images[:, 0, ::2, ::2] > 0, "green": images[:, 1, ::2, ::2] > 0}
+    return images, cl.Concepts.from_masks(masks)
+
+
+def test_pasting_what_a_model_looks_for_beats_a_random_patch(tmp_path):
+    (images, concepts), model = coloured_boxes(), RedOnBlue().train()
+    with untouched(model):
+        result = cl.paste_test(model, images, concepts, formula="red", target=1, progress=False)
+    trials = result.trials
+    assert sorted(trials["sample"]) == list(range(90))
+    assert list(trials["after"]) == list(trials["sample"] >= 60)
+    assert list(trials["after_random"]) == list(
+        (trials["sample"] >= 60) & (trials["pasted_random"] < 30)
+    )
+    assert result.p_value == pytest.approx(0.5 ** (30 - trials["after_random"].sum()))
+    assert [bar.get_width() for bar in result.plot().patches] == list(result.to_frame()["success"])
+    assert model(torch.stack(result.examples)).argmax(1).all()
+    assert cl.paste_test(model, images, concepts, formula="green", target=1).p_value > 0.5
+    result.save(tmp_path / "paste")
+    loaded = cl.PasteTest.load(tmp_path / "paste")
+    assert (repr(loaded), loaded.trials.equals(trials)) == (repr(result), True)
+    assert torch.equal(loaded.examples[-1], result.examples[-1])
+
+
+def test_no_patch_is_cut_from_an_image_of_the_target():
+    images, concepts = coloured_boxes()
+    images[:30, 2, 0, 0] = 1
+    with pytest.raises(ValueError, match="Nothing can be pasted"):
+        cl.paste_test(RedOnBlue(), images, concepts, formula="red", target=1)
+
+
+def test_inserting_a_word_turns_the_formula_true(tmp_path):
+    rng = np.random.default_rng(0)
+    words = ["nobody", "cat", "runs", "sleeps", "now", "here"]
+    pairs = [tuple(" ".join(rng.choice(words, 2)) for _ in range(2)) for _ in range(80)]
+
+    def forward(model, batch):
+        return torch.tensor([[0.5, "nobody" in h and "cat" not in p] for p, h in batch])
+
+    options = {"target": 1, "forward": forward, "batch_size": 7}
+    arguments = (nn.Identity(), pairs, cl.Concepts.from_pairs(pairs))
+    result = cl.paste_test(*arguments, formula="hyp:tok:nobody AND NOT pre:tok:cat", **options)
+    eligible = [i for i, (p, h) in enumerate(pairs) if "nobody" not in h and "cat" not in p]
+    assert sorted(result.trials["sample"]) == eligible
+    assert list(result.to_frame()["success"]) == [1, 0]
+    premise, hypothesis = pairs[result.trials["sample"][0]]
+    assert (result.examples[0][0], result.examples[0][1].replace("nobody ", "")) == (
+        premise,
+        hypothesis,
+    )
+    result.save(tmp_path / "paste")
+    assert cl.PasteTest.load(tmp_path / "paste").examples == result.examples
+    with pytest.raises(ValueError, match="no word to insert"):
+        cl.paste_test(*arguments, formula="NOT hyp:tok:cat", **options)
