@@ -9,6 +9,10 @@ nav:
   - subnetworks.md
   - structural-test.md
   - language-study.md
+  - hooked-resnet.md
+  - concepts.md
+  - neurons.md
+  - neuron-studies.md
   - saved-format.md
   - performance.md
   - api.md

@@ -11,6 +11,20 @@ CLAIMS = {
 assert scores["these heads alone"] > 0.85 > 0.65 > scores["random heads alone"], scores
 assert scores["without these heads"] < scores["without random heads"], scores
 """,
+    "02-explain-a-resnet.ipynb": """
+table = found.to_frame()
+assert (table["q_value"] <= 0.05).sum() > 100
+assert table["held_out_iou"].mean() > 3 * table["chance_iou"].mean()
+assert after < before
+framed = model.preprocess(pictures[0])[:, ::2, ::2].numpy()
+background = (framed == framed[:, :1, :1]).all(0)
+assert (background == (layers[0][0] == -1)).mean() > 0.95
+""",
+    "03-explain-language-neurons.ipynb": """
+assert (found.to_frame()["q_value"] <= 0.05).mean() > 0.9
+assert found_in_pairs.to_frame()["held_out_iou"].max() > 0.8
+assert set(pair_concepts.neighbors["hyp:tok:red"]) == {"hyp:tok:blue", "hyp:tok:green"}
+""",
 }
 
 

@@ -16,7 +16,7 @@ from compolens.neurons.formula import NEIGHBORS, Formula
 from compolens.neurons.neighbors import split_name
 
 MIN_COVERAGE = 0.01  # of a donor image
-PATCH_SIDES = (0.33, 0.8)  # as shares of the image's side
+PATCH_SIDES = (0.33, 1.0)  # as shares of the image's side
 _SIDES = ("pre:tok:", "hyp:tok:")
 
 Picture = Float[Tensor, "channel height width"]

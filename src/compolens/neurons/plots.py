@@ -73,7 +73,7 @@ def class_drivers(table: "DataFrame", beats_chance: "Series", ax: "Axes | None")
         for unit, text in zip(table["unit"], formulas, strict=True)
     ]
     ax = plots.row_axes(ax, labels, row_height=0.3)
-    shades = {"formula beats chance": COLORS[0], "not shown to": "#B8CFE0"}
+    shades = {"formula beats chance": COLORS[0], "no evidence that it does": "#B8CFE0"}
     strong, pale = shades.values()
     ax.barh(range(len(table)), table["weight"], color=[strong if b else pale for b in beats_chance])
     ax.axvline(0, color=NEUTRAL, linewidth=1)

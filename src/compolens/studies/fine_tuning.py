@@ -13,6 +13,7 @@ from tqdm.auto import tqdm
 from compolens.core import saved
 from compolens.core.batches import Batches, digest, to_device
 from compolens.core.linear import fast_linear
+from compolens.core.seeds import borrowed_randomness, derive
 from compolens.hosts.detect import host_of
 from compolens.subnetworks.training import Loss, mean_loss
 
@@ -43,7 +44,8 @@ def fine_tune(
     host = host_of(model)
     parameters = [p for p in model.parameters() if p.requires_grad]
     optimizer = torch.optim.Adam(parameters, fused=True)
-    done, best_loss, best = 0, float("inf"), [p.detach().clone() for p in parameters]
+    learned = [*parameters, *(b for name, b in model.named_buffers() if ".running_" in name)]
+    done, best_loss, best = 0, float("inf"), [tensor.detach().clone() for tensor in learned]
     run = checkpoint and asdict(plan) | {"start": digest([best, train[0], len(train), seed])}
     if checkpoint and saved.exists(checkpoint):
         record, tensors = saved.load(checkpoint, _KIND)
@@ -53,13 +55,14 @@ def fine_tune(
                 "Repeat the original command to resume it, or choose another folder."
             )
         done, best_loss = record["done"], record["best_loss"]
-        _restore(tensors, optimizer, best)
+        _restore(tensors, optimizer, learned, best)
     batches = itertools.islice(Batches(train).forever(seed), done, plan.steps)
     bar = tqdm(batches, "Fine-tuning", plan.steps, leave=False, initial=done, disable=not progress)
     for step, batch in enumerate(bar, done + 1):
         warm_up, cool_down = 10 * step / plan.steps, 3 * (1 - (step - 1) / plan.steps)
         optimizer.param_groups[0]["lr"] = plan.learning_rate * min(warm_up, 1, cool_down)
-        with torch.enable_grad(), fast_linear(host.device):
+        dropout = borrowed_randomness(derive(seed, "fine-tuning", step), [host.device])
+        with torch.enable_grad(), fast_linear(host.device), dropout:
             torch.autograd.backward(loss(model, to_device(batch, host.device)))
         torch.nn.utils.clip_grad_norm_(parameters, 1.0)
         optimizer.step()
@@ -67,30 +70,34 @@ def fine_tune(
         if step % plan.validate_every and step < plan.steps:
             continue
         if (value := mean_loss(host, loss, Batches(validation))) < best_loss:
-            best_loss, best = value, [p.detach().clone() for p in parameters]
+            best_loss, best = value, [tensor.detach().clone() for tensor in learned]
         if checkpoint:
             record = {"run": run, "done": step, "best_loss": best_loss}
             tensors = {f"{index}/best": values for index, values in enumerate(best)}
-            tensors |= _progress(optimizer) if step < plan.steps else {}
+            tensors |= _progress(optimizer, learned) if step < plan.steps else {}
             saved.save(checkpoint, _KIND, record, tensors)
-    for parameter, values in zip(parameters, best, strict=True):
-        parameter.detach().copy_(values)
+    for tensor, values in zip(learned, best, strict=True):
+        tensor.detach().copy_(values)
 
 
-def _progress(optimizer: torch.optim.Adam) -> dict[str, Tensor]:
+def _progress(optimizer: torch.optim.Adam, learned: list[Tensor]) -> dict[str, Tensor]:
     return {
         f"{index}/{part}": values
-        for index, parameter in enumerate(optimizer.param_groups[0]["params"])
-        for part, values in {"now": parameter, **optimizer.state[parameter]}.items()
+        for index, tensor in enumerate(learned)
+        for part, values in {"now": tensor, **optimizer.state.get(tensor, {})}.items()
     }
 
 
-def _restore(tensors: dict[str, Tensor], optimizer: torch.optim.Adam, best: list[Tensor]) -> None:
-    parameters = optimizer.param_groups[0]["params"]
+def _restore(
+    tensors: dict[str, Tensor],
+    optimizer: torch.optim.Adam,
+    learned: list[Tensor],
+    best: list[Tensor],
+) -> None:
     for key, values in tensors.items():
         index, part = int(key.split("/")[0]), key.split("/")[1]
         if part in ("best", "now"):
-            (best if part == "best" else parameters)[index].detach().copy_(values)
+            (best if part == "best" else learned)[index].detach().copy_(values)
         else:
-            state = optimizer.state[parameters[index]]
-            state[part] = values.to(parameters[index].device, copy=True)
+            state = optimizer.state[learned[index]]
+            state[part] = values.to(learned[index].device, copy=True)
