@@ -16,7 +16,8 @@ table = found.to_frame()
 assert (table["q_value"] <= 0.05).sum() > 100
 assert table["held_out_iou"].mean() > 3 * table["chance_iou"].mean()
 assert after < before
-framed = model.preprocess(pictures[0])[:, ::2, ::2].numpy()
+centres = ((np.arange(106) + 0.5) * 224 / 106).astype(int)
+framed = model.preprocess(pictures[0]).numpy()[:, centres][:, :, centres]
 background = (framed == framed[:, :1, :1]).all(0)
 assert (background == (layers[0][0] == -1)).mean() > 0.95
 """,

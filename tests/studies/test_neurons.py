@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import replace
-from functools import partial
+from functools import partial, partialmethod
 
 import numpy as np
 import pytest
@@ -78,9 +78,8 @@ def test_the_inference_study_on_a_file(tmp_path, monkeypatch, browse):
         neurons_nli.PRESETS["quick"], lstm_epochs=8, length=2, trials=20, checkpoints=True
     )
     monkeypatch.setitem(neurons_nli.PRESETS, "quick", preset)
-    monkeypatch.setattr(
-        neurons_nli, "Recurrent", partial(nli_models.Recurrent, hidden=32, units=64)
-    )
+    small = partialmethod(nli_models.Recurrent.__init__, hidden=32, units=64)
+    monkeypatch.setattr(nli_models.Recurrent, "__init__", small)
     monkeypatch.setattr(neurons_nli, "load_encoder", partial(neurons_nli.load_encoder, blocks=1))
     rows = [f"{p.premise},{p.hypothesis},{nli.LABELS[p.label]}" for p in nli.generate(1500, 0)]
     (tmp_path / "pairs.csv").write_text("\n".join(["sentence1,sentence2,gold_label", *rows]))
