@@ -28,6 +28,7 @@ docs: .venv/.dev
 bench: .venv/.dev $(PEERS)/.installed
 	PYTHONPATH=$(PEERS) $(BIN)/python benchmarks/mask_step.py
 	PYTHONPATH=$(PEERS) $(BIN)/python benchmarks/explain_neurons.py
+	$(BIN)/python benchmarks/scrubbing.py
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit("compolens needs Python 3.11 or newer: make PYTHON=python3.11" if sys.version_info < (3, 11) else 0)'

@@ -49,6 +49,48 @@ def bridge(kind="gpt2", **changes):
     return build_bridge_from_module(model, type(model).__name__, hf_config=model.config).eval()
 
 
+def t5():
+    torch.manual_seed(0)
+    sizes = {"d_model": 16, "d_kv": 4, "d_ff": 24, "num_layers": 3, "num_heads": 4}
+    config = transformers.T5Config(vocab_size=VOCABULARY, decoder_start_token_id=0, **sizes)
+    return transformers.AutoModelForSeq2SeqLM.from_config(
+        config, attn_implementation="eager"
+    ).eval()
+
+
+def t5_bridge():
+    from transformer_lens.model_bridge.sources import build_bridge_from_module
+
+    model = t5()
+    return build_bridge_from_module(model, type(model).__name__, hf_config=model.config).eval()
+
+
+def t5_envoy():
+    from nnsight import NNsight
+
+    return NNsight(t5())
+
+
+def hooked_encoder(kind="HookedEncoder", **changes):
+    import transformer_lens
+
+    torch.manual_seed(0)
+    sizes = {"n_layers": 2, "d_model": 16, "n_ctx": 32, "d_head": 4, "d_vocab": VOCABULARY}
+    options = {"act_fn": "gelu", "device": "cpu", "attention_dir": "bidirectional"}
+    config = transformer_lens.HookedTransformerConfig(**sizes, **options, **changes)
+    model = getattr(transformer_lens, kind)(config)
+    for parameter in model.parameters():
+        parameter.data.normal_(float(parameter.ndim == 1 and bool((parameter == 1).all())), 0.3)
+    return model.eval()
+
+
+def hooked_t5():
+    relative = {"relative_attention_max_distance": 16, "relative_attention_num_buckets": 8}
+    return hooked_encoder(
+        "HookedEncoderDecoder", positional_embedding_type="relative_positional_bias", **relative
+    )
+
+
 def compatible_bridge():
     model = bridge()
     model.enable_compatibility_mode(disable_warnings=True)

@@ -14,16 +14,21 @@ STUDIES = {
     "subroutines-language": "language",
     "neurons-vision": "neurons_vision",
     "neurons-nli": "neurons_nli",
+    "syntax": "syntax",
 }
-_WITH_DATA = ("neurons-vision", "neurons-nli")
+# The options that only some studies take.
+_TAKEN_BY: dict[str, tuple[str, ...]] = {"data": ("neurons-vision", "neurons-nli", "syntax")}
+_TAKEN_BY |= dict.fromkeys(("task", "pattern", "treebank", "pairs"), ("syntax",))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line, and return its exit status."""
     parser = _parser()
     options = parser.parse_args(argv)
-    if options.data and options.name not in _WITH_DATA:
-        parser.error(f"{options.name} generates its own data, and takes no --data")
+    given = {name: value for name in _TAKEN_BY if (value := getattr(options, name, None))}
+    for name in given:
+        if options.name not in _TAKEN_BY[name]:
+            parser.error(f"{options.name} takes no --{name}")
     matplotlib.use("agg")  # figures go to the report, never to a window
     try:
         study = importlib.import_module(f"compolens.studies.{STUDIES[options.name]}")
@@ -33,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             seed=options.seed,
             device=options.device,
             model=options.model or study.MODEL,
-            **({"data": options.data} if options.data else {}),
+            **given,
         )
     except (OSError, ValueError, FloatingPointError, ModuleNotFoundError) as error:
         print(f"compolens: {error}", file=sys.stderr)
@@ -50,7 +55,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     demo = commands.add_parser("demo", help="look for subroutines in a pretrained language model")
-    demo.set_defaults(name="subroutines-language", preset="demo", data=None)
+    demo.set_defaults(name="subroutines-language", preset="demo")
     demo.add_argument(
         "--out", type=Path, default="compolens-demo", metavar="DIR", help="default: %(default)s"
     )
@@ -72,14 +77,26 @@ def _parser() -> argparse.ArgumentParser:
         type=Path,
         metavar="PATH",
         help="neurons-vision: a COCO or Broden folder; neurons-nli: an SNLI-format file or "
-        "folder. Without it, the data is generated",
+        "folder; syntax: a folder of COGS files or parallel text. By default it is generated",
     )
+    syntax = study.add_argument_group("syntax")
+    syntax.add_argument("--task", choices=("translation", "parsing"), help="quick: translation")
+    syntax.add_argument(
+        "--pattern", choices=("iobj", "subj"), help="the role with no PP in training; quick: iobj"
+    )
+    syntax.add_argument(
+        "--treebank",
+        type=Path,
+        metavar="FILE",
+        help="train nothing: erase number from GPT-2 or --model, fitted on this CoNLL-U file",
+    )
+    syntax.add_argument("--pairs", type=Path, metavar="PATH", help="and score these BLiMP files")
     for command in (demo, study):
         command.add_argument("--seed", type=int, default=0, metavar="N", help="default: 0")
         command.add_argument("--device", metavar="D", help="default: cuda if there is one, or cpu")
         command.add_argument(
             "--model",
             metavar="NAME",
-            help="a Hugging Face id or a folder: a ResNet, or for text a BERT-like model",
+            help="a Hugging Face id or a folder: a ResNet, a BERT-like model, or for syntax a GPT",
         )
     return parser

@@ -54,7 +54,7 @@ class Batches:
                 )
             if isinstance(data, IterableDataset):
                 data = DataLoader(data, batch_size=batch_size)
-        elif batch_size is not None and name == "data" and data != []:
+        elif batch_size is not None and name.startswith("data") and data != []:
             raise ValueError(
                 "batch_size= cuts up a dataset, a tensor or a list of strings, but data is a "
                 f"{type(data).__name__}, whose items are taken as batches. Leave batch_size out, "

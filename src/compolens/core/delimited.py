@@ -1,8 +1,11 @@
 """Tables in text files, as people save them."""
 
 import csv
+import gzip
+import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from compolens.core.names import brief
 
@@ -10,9 +13,13 @@ _TITLE_LINES = 20
 
 
 def read_text(file: Path) -> str:
-    """A UTF-8 file, with or without a byte order mark."""
+    """A UTF-8 file, with or without a byte order mark; gzipped if its name ends in `.gz`."""
+    opener: Any = gzip.open if file.suffix.lower() == ".gz" else open
     try:
-        return file.read_text(encoding="utf-8-sig")
+        with opener(file, "rt", encoding="utf-8-sig") as stream:
+            return stream.read()
+    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+        raise ValueError(f"{file} is cut short, or is not gzipped. Copy it again.") from error
     except UnicodeDecodeError as error:
         raise ValueError(f"{file} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from error
 
@@ -26,7 +33,7 @@ def read_rows(file: Path, required: Sequence[str]) -> Iterator[tuple[int, dict[s
     lines = read_text(file).split("\n")
     start, separator, header = _header(file, lines, required)
     for number, line in enumerate(lines[start:], start + 1):
-        cells = _cells(line, separator)
+        cells = split_cells(line, separator)
         if not any(cells) or [_column(cell) for cell in cells] == header:
             continue
         # Spreadsheets drop empty cells from the end of a row, or add some.
@@ -43,7 +50,7 @@ def read_rows(file: Path, required: Sequence[str]) -> Iterator[tuple[int, dict[s
 def _header(file: Path, lines: list[str], required: Sequence[str]) -> tuple[int, str, list[str]]:
     for number, line in enumerate(lines[:_TITLE_LINES], 1):
         for separator in "\t,;|":
-            header = [_column(cell) for cell in _cells(line, separator)]
+            header = [_column(cell) for cell in split_cells(line, separator)]
             if set(required) <= set(header):
                 if twice := {name for name in header if name and header.count(name) > 1}:
                     raise ValueError(f"{file} has the column {brief(twice)} twice. Remove one.")
@@ -54,7 +61,8 @@ def _header(file: Path, lines: list[str], required: Sequence[str]) -> tuple[int,
     )
 
 
-def _cells(line: str, separator: str) -> list[str]:
+def split_cells(line: str, separator: str) -> list[str]:
+    """One line's cells, without quotes or outer spaces."""
     try:
         reader = csv.reader([line], delimiter=separator, strict=True, skipinitialspace=True)
         cells = next(reader, [])

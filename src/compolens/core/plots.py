@@ -1,6 +1,6 @@
 """The look that all plots share."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -56,3 +56,27 @@ def legend(ax: "Axes", entries: dict[str, Any]) -> None:
     )
     for text in box.get_texts():
         text.set_parse_math(False)
+
+
+def score_bars(ax: "Axes", series: Mapping[str, Any], chance: float | None) -> dict[str, Any]:
+    """Each row's `score` with its interval, for each table. Returns the legend's entries."""
+    entries: dict[str, Any] = {
+        name: ax.barh(
+            [row + offset(index, len(series)) for row in range(len(part))],
+            part["score"],
+            height=0.8 / len(series),
+            xerr=[part["score"] - part["low"], part["high"] - part["score"]],
+            color=color(index),
+            error_kw={"linewidth": 1, "ecolor": "black"},
+        )
+        for index, (name, part) in enumerate(series.items())
+    }
+    if chance:
+        entries["chance"] = ax.axvline(chance, color=NEUTRAL, linestyle="--", linewidth=1)
+    ax.set(xlabel="Accuracy, with 95% interval", xlim=(0, 1.02))
+    return entries
+
+
+def offset(index: int, count: int) -> float:
+    """Where one of several series lies within a row."""
+    return 0.8 * ((index + 0.5) / count - 0.5)

@@ -1,7 +1,7 @@
 """Reading and editing activations, with plain torch hooks."""
 
 import copy
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -53,7 +53,7 @@ def read_activations(
         progress: Whether to show a bar.
     """
     host, batches = host_of(model), Batches(data, batch_size)
-    seen: dict[str, list[Tensor]] = {name: [] for name in _select(host, sites)}
+    seen: dict[str, list[Tensor]] = {name: [] for name in select_sites(host, sites)}
 
     def keep(_: Any, activations: dict[str, Activation]) -> None:
         for site, activation in activations.items():
@@ -86,35 +86,30 @@ def stream(
     whole, to show that each site fires once.
     """
     require_loaded(host)
-    chosen = _select(host, sites)
+    chosen = select_sites(host, sites)
     seen: dict[str, Tensor] = {}
     stopping = False
 
     def record(activation: Tensor, site: str) -> None:
         seen[site] = activation.clone()  # in-place layers overwrite the original later
         if stopping and len(seen) == len(chosen):
-            raise _Enough
+            raise Enough
 
     hooks = [_SiteHook(name, module, record, edits=False) for name, module in chosen.items()]
     with frozen(host, seed), torch.no_grad(), _hooked(host, hooks):
         for batch in tqdm(batches, "Reading", batches.count, leave=False, disable=not progress):
             batch = to_device(batch, host.device)
-            with suppress(_Enough):
+            with suppress(Enough):
                 forward(host.model, batch) if forward else host.run(batch)
-            _require_fired(hooks)
+            require_once({hook.site: hook.calls for hook in hooks})
             for hook in hooks:
-                if hook.calls > 1:
-                    raise ValueError(
-                        f"{hook.site!r} ran {hook.calls} times for one batch, so it has no single "
-                        "activation. Read the module before or after it."
-                    )
                 hook.calls = 0
             visit(batch, dict(seen))
             seen.clear()
             stopping = stop_early and forward is None
 
 
-class _Enough(BaseException):
+class Enough(BaseException):
     """Ends a forward pass. Not an `Exception`, which a model might catch."""
 
 
@@ -130,14 +125,25 @@ def edited(model: Any, *, sites: names.Patterns, edit: Edit) -> Iterator[None]:
     Raises:
         ValueError: When the block ends, if the model ran and a site never fired.
     """
-    host = host_of(model)
+    with editing(host_of(model), sites, edit, copies=True):
+        yield
+
+
+def editable_sites(host: Host, patterns: names.Patterns) -> dict[str, nn.Module]:
+    """The chosen sites. A glob can match one hook under two names; it comes once."""
     require_loaded(host)
-    chosen = _select(host, sites)
+    chosen = select_sites(host, patterns)
     for name in chosen:
         host.require_editable(name)
-    # A glob can match one hook under two names; it must still be edited once.
     once = {module: name for name, module in reversed(chosen.items())}
-    hooks = [_SiteHook(name, module, edit, edits=True) for module, name in once.items()]
+    return {name: module for name, module in chosen.items() if once[module] == name}
+
+
+@contextmanager
+def editing(host: Host, sites: names.Patterns, edit: Edit, *, copies: bool) -> Iterator[None]:
+    """`edited`. Without `copies`, later layers may overwrite what the edit returns."""
+    chosen = editable_sites(host, sites).items()
+    hooks = [_SiteHook(name, module, edit, edits=True, copies=copies) for name, module in chosen]
     witness = _Witness()
     with _hooked(host, hooks), undoing() as undo:
         with uninterrupted():
@@ -146,15 +152,17 @@ def edited(model: Any, *, sites: names.Patterns, edit: Edit) -> Iterator[None]:
                 witness.handles.append(undo.enter_context(module.register_forward_hook(witness)))
         yield
     if witness.ran or any(hook.calls for hook in hooks):
-        _require_fired(hooks)
+        _require_fired({hook.site: hook.calls for hook in hooks})
 
 
-class _Hook:
+class Hook:
+    """A hook that a copy of the model does not keep."""
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Callable[..., None]:
         return _do_nothing  # nothing would ever take the hook off the copy
 
 
-class _Witness(_Hook):
+class _Witness(Hook):
     """Notes that the model ran, then gets out of the way."""
 
     def __init__(self) -> None:
@@ -167,10 +175,12 @@ class _Witness(_Hook):
             handle.remove()
 
 
-class _SiteHook(_Hook):
-    def __init__(self, site: str, module: nn.Module, function: Edit, *, edits: bool) -> None:
+class _SiteHook(Hook):
+    def __init__(
+        self, site: str, module: nn.Module, function: Edit, *, edits: bool, copies: bool = False
+    ) -> None:
         self.site, self.module, self.function, self.edits = site, module, function, edits
-        self.calls = 0
+        self.copies, self.calls = copies, 0
 
     def __call__(self, module: nn.Module, args: Any, output: Any) -> Any:
         self.calls += 1
@@ -196,7 +206,7 @@ class _SiteHook(_Hook):
         conversion = vars(self.module).get("hook_conversion")
         activation = conversion.convert(output) if conversion else output
         result = self.function(activation, self.site)
-        if not self.edits:
+        if not self.edits or (result is None and not self.copies):
             return output
         result = activation if result is None else result
         if not isinstance(result, Tensor) or result.shape != activation.shape:
@@ -205,7 +215,7 @@ class _SiteHook(_Hook):
                 f"{tuple(activation.shape)}, not {getattr(result, 'shape', type(result))}."
             )
         # A copy, or the next in-place layer would overwrite a tensor that the user keeps.
-        result = result.to(activation, copy=True)
+        result = result.to(activation, copy=self.copies)
         return conversion.revert(result) if conversion else result
 
 
@@ -213,7 +223,8 @@ def _do_nothing(*_: Any) -> None:
     return None
 
 
-def _select(host: Host, patterns: names.Patterns) -> dict[str, nn.Module]:
+def select_sites(host: Host, patterns: names.Patterns) -> dict[str, nn.Module]:
+    """The sites that the patterns choose."""
     available = host.sites()
     return {name: available[name] for name in names.select(list(available), patterns, kind="site")}
 
@@ -227,8 +238,19 @@ def _hooked(host: Host, hooks: list[_SiteHook]) -> Iterator[None]:
         yield
 
 
-def _require_fired(hooks: list[_SiteHook]) -> None:
-    if silent := [hook.site for hook in hooks if not hook.calls]:
+def require_once(calls: Mapping[str, int]) -> None:
+    """Refuse sites that did not fire exactly once for a batch."""
+    _require_fired(calls)
+    for site, count in calls.items():
+        if count > 1:
+            raise ValueError(
+                f"{site!r} ran {count} times for one batch, so it has no single activation. "
+                "Choose the module before or after it."
+            )
+
+
+def _require_fired(calls: Mapping[str, int]) -> None:
+    if silent := [site for site, count in calls.items() if not count]:
         raise ValueError(
             f"The model ran, but {names.brief(silent)} never fired. Choose sites that this run "
             "passes through. Some TransformerLens hooks fire only once switched on, as with "

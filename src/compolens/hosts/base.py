@@ -1,6 +1,7 @@
 """A plain torch module as a host. The other hosts say only how they differ from it."""
 
 import inspect
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -11,6 +12,8 @@ from torch import Tensor, nn
 
 from compolens.core.batches import map_leaves
 from compolens.core.names import brief
+
+_READS_ENCODER = re.compile(r"(encoder_attn|EncDecAttention|cross_attn)\.(hook_)?[kv](_proj)?\b")
 
 
 class Host:
@@ -71,6 +74,15 @@ class Host:
     def encoder_decoder(self) -> bool:
         """Whether the outputs follow a second sequence, not the input's tokens."""
         return bool(getattr(getattr(self.module, "config", None), "is_encoder_decoder", False))
+
+    @property
+    def generator(self) -> Any:
+        """The Hugging Face model that does the computing, if there is one that can generate."""
+        return None
+
+    def on_decoder(self, site: str) -> bool:
+        """Whether a site's positions are those of an encoder-decoder's output."""
+        return self.encoder_decoder and "decoder" in site and not _READS_ENCODER.search(site)
 
     def run(self, batch: Any) -> Any:
         """The default `forward(model, batch)`."""

@@ -8,7 +8,7 @@ from torch import nn
 from compolens.hosts.base import Host
 from compolens.hosts.envoy import host_for_envoy
 from compolens.hosts.hugging_face import HuggingFaceHost
-from compolens.hosts.lens import BridgeHost, HookedHost, LensHost
+from compolens.hosts.lens import BridgeHost, EncoderHost, HookedHost, LensHost
 
 
 def host_of(model: Any) -> Host:
@@ -46,6 +46,8 @@ def _host_class(module: Any) -> type[Host]:
         return BridgeHost
     if is_a(module, "transformer_lens", "HookedTransformer"):
         return LensHost
+    if any(is_a(module, "transformer_lens", f"HookedEncoder{end}") for end in ("", "Decoder")):
+        return EncoderHost
     if is_a(module, "transformer_lens", "HookedRootModule") and hasattr(module, "hook_dict"):
         return HookedHost
     return HuggingFaceHost if is_a(module, "transformers", "PreTrainedModel") else Host

@@ -11,7 +11,7 @@ from torch import Tensor
 from compolens.core import names
 from compolens.core.batches import digest
 from compolens.hosts.base import Host
-from compolens.hosts.weights import Weight, refuse_alias
+from compolens.hosts.weights import Weight, find_weights, refuse_alias
 
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -26,6 +26,26 @@ def fingerprint(host: Host, weights: Mapping[str, Weight]) -> dict[str, Any]:
             for name, weight in weights.items()
         },
     }
+
+
+def sampled_fingerprint(host: Host) -> dict[str, Any]:
+    """The fingerprint of a whole model, from a few entries of each weight, to be quick."""
+    weights = {
+        name: {"shape": list(parameter.shape), "hash": digest(_sample(parameter))}
+        for name, parameter in host.named_parameters()
+        if parameter.ndim > 1
+    }
+    return {
+        "model": type(host.module).__name__,
+        "processing": host.processing(),
+        "weights": weights,
+    }
+
+
+def open_masks(host: Host) -> str:
+    """A hash of what the masked weights read as now; empty if no mask is open."""
+    hashes = [(name, _hash(w.read())) for name, w in find_weights(host).items() if w.masked]
+    return digest(hashes) if hashes else ""
 
 
 def matching_weights(
@@ -47,9 +67,13 @@ def matching_weights(
     return {name: available[name] for name in shapes}
 
 
-def warn_if_different(expected: Mapping[str, Any], actual: Mapping[str, Any]) -> None:
+def warn_if_different(
+    expected: Mapping[str, Any],
+    actual: Mapping[str, Any],
+    consequence: str = "the same mask may be a different subnetwork",
+) -> None:
     """Warn when the shapes fit but the values are not those that the result was found on."""
-    changed = [name for name, w in expected["weights"].items() if w != actual["weights"][name]]
+    changed = [n for n, w in expected["weights"].items() if w != actual["weights"].get(n, w)]
     if expected["processing"] != actual["processing"]:
         was, now = expected["processing"], actual["processing"]
         cause = (
@@ -63,11 +87,15 @@ def warn_if_different(expected: Mapping[str, Any], actual: Mapping[str, Any]) ->
         )
     else:
         return
-    warnings.warn(f"{cause}, so the same mask may be a different subnetwork.", stacklevel=5)
+    warnings.warn(f"{cause}, so {consequence}.", stacklevel=5)
+
+
+def _sample(weight: Float[Tensor, "*shape"]) -> Float[Tensor, "*sample"]:
+    return weight.detach()[tuple(slice(None, None, -(-size // 8) or 1) for size in weight.shape)]
 
 
 def _hash(weight: Float[Tensor, "*shape"]) -> str:
     # Sums of the raw bits by row and by column: exact on any device, and little to copy off it.
     integers = _INTEGERS[weight.element_size()]
-    bits = weight.detach().view(integers).flatten(1)
+    bits = weight.detach().contiguous().view(integers).flatten(1)
     return digest([bits.sum(0, dtype=integers), bits.sum(1, dtype=integers)])

@@ -18,6 +18,10 @@ class HuggingFaceHost(Host):
         flags = [vars(m)["is_causal"] for m in self.modules() if "is_causal" in vars(m)]
         return any(flags) if flags else model.can_generate()
 
+    @property
+    def generator(self) -> Any:
+        return self.module if hasattr(self.module, "generate") else None
+
     def run(self, batch: Any) -> Any:
         return self.model(**self._call(batch))
 
@@ -32,6 +36,10 @@ class HuggingFaceHost(Host):
         taken = parameter_names(self.module.forward)
         if "use_cache" in taken and "past_key_values" not in arguments:
             arguments.setdefault("use_cache", False)
+        decodes = any(key.startswith(("labels", "decoder_input")) for key in arguments)
+        if self.encoder_decoder and "input_ids" in arguments and not decodes:
+            start = getattr(self.module.config, "decoder_start_token_id", None) or 0
+            arguments["decoder_input_ids"] = torch.full_like(arguments["input_ids"][:, :1], start)
         mask = arguments.get("attention_mask")
         if "position_ids" in taken and isinstance(mask, Tensor) and self._counts_padding(arguments):
             positions = torch.arange(mask.shape[1], device=mask.device) - first_real(mask)[:, None]

@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from torch import nn
 
 from compolens.hosts.base import Host, parameter_names
@@ -15,6 +17,28 @@ class HookedHost(Host):
 
     def sites(self) -> dict[str, nn.Module]:
         return dict(self.module.hook_dict)
+
+
+class EncoderHost(HookedHost):
+    """A `HookedEncoder` or a `HookedEncoderDecoder`, which name their arguments differently."""
+
+    @property
+    def causal(self) -> bool:
+        return self.encoder_decoder
+
+    @property
+    def encoder_decoder(self) -> bool:
+        return hasattr(self.module, "decoder")
+
+    def run(self, batch: Any) -> Any:
+        tokens = self.tokens(batch)
+        ids = tokens["input_ids"]
+        mask = tokens.get("attention_mask", torch.ones_like(ids))
+        arguments = {"input": ids, "one_zero_attention_mask": mask}
+        if self.encoder_decoder:  # T5, whose decoder starts from token 0
+            shifted = F.pad(tokens.get("labels", ids[:, :1])[:, :-1].clamp(min=0), (1, 0))
+            arguments["decoder_input"] = tokens.get("decoder_input_ids", shifted)
+        return self.model(**self.arguments(arguments | tokens))
 
 
 class LensHost(HookedHost):
@@ -54,6 +78,11 @@ class LensHost(HookedHost):
 class BridgeHost(LensHost):
     """A `TransformerBridge`."""
 
+    @property
+    def generator(self) -> Any:
+        original = self.module.original_model
+        return original if hasattr(original, "generation_config") else None
+
     def modules(self) -> list[nn.Module]:
         # The wrapped model is not a child of the bridge, and keeps some dropouts to itself.
         return list(dict.fromkeys([*self.module.modules(), *self.module.original_model.modules()]))
@@ -66,7 +95,7 @@ class BridgeHost(LensHost):
 
     def require_editable(self, site: str) -> None:
         block, _, label = site.rpartition(".")
-        if label == "hook_resid_mid":
+        if label.startswith("hook_resid_mid"):
             raise ValueError(
                 f"On a TransformerBridge, an edit at {site!r} reaches the MLP but not the skip "
                 f"connection. Edit '{block}.hook_attn_out' or '{block}.hook_resid_post' instead, "

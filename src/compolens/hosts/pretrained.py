@@ -12,6 +12,17 @@ def load_encoder(
     name: str, *, device: torch.device, pretrained: bool, seed: int, blocks: int | None = None
 ) -> Any:
     """A BERT-like model as a `TransformerBridge`, cut to its first `blocks` if that is given."""
+    return _load(name, "BERT", device, pretrained=pretrained, seed=seed, blocks=blocks)
+
+
+def load_decoder(name: str, *, device: torch.device) -> Any:
+    """A GPT-like model as a `TransformerBridge`."""
+    return _load(name, "GPT", device, pretrained=True, seed=0, blocks=None)
+
+
+def _load(
+    name: str, like: str, device: torch.device, *, pretrained: bool, seed: int, blocks: int | None
+) -> Any:
     import transformers
     from transformer_lens.model_bridge import TransformerBridge
     from transformers.utils import logging
@@ -25,15 +36,17 @@ def load_encoder(
         try:
             config = transformers.AutoConfig.from_pretrained(name, attn_implementation="eager")
             config.num_hidden_layers = min(blocks or 2**16, config.num_hidden_layers)
-            kind = transformers.AutoModelForMaskedLM
+            kind = getattr(
+                transformers, f"AutoModelFor{'Masked' if like == 'BERT' else 'Causal'}LM"
+            )
             if pretrained:
                 model = kind.from_pretrained(name, config=config, use_safetensors=True)
             else:
                 model = kind.from_config(config)
         except (OSError, ValueError) as error:
             raise OSError(
-                f"Could not load {name!r}. It must be a BERT-like model with safetensors weights: "
-                "a local folder, or a Hugging Face id, which needs the network the first time."
+                f"Could not load {name!r}. It must be a {like}-like model with safetensors "
+                "weights: a local folder, or a Hugging Face id, which needs the network at first."
             ) from error
         model = model.to(device, torch.float32).eval()
         return TransformerBridge.boot_transformers(name, hf_model=model, device=device).eval()

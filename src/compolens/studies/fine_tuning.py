@@ -1,7 +1,7 @@
 """Training a study's base model."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from compolens.core.batches import Batches, digest, to_device
 from compolens.core.linear import fast_linear
 from compolens.core.seeds import borrowed_randomness, derive
 from compolens.hosts.detect import host_of
+from compolens.hosts.weights import find_weights
 from compolens.subnetworks.training import Loss, mean_loss
 
 _KIND = "FineTuning"
@@ -27,6 +28,7 @@ class Plan:
     steps: int
     learning_rate: float
     validate_every: int
+    weight_decay: float = 0.0  # on the matrices of the layers
 
 
 def fine_tune(
@@ -38,12 +40,19 @@ def fine_tune(
     *,
     seed: int,
     checkpoint: Path | None = None,
+    after_step: Callable[[int], None] = lambda _: None,
     progress: bool = True,
 ) -> None:
-    """Train in place with Adam all parameters that need a gradient; resume from a checkpoint."""
+    """Train in place with AdamW all parameters that need a gradient; resume from a checkpoint."""
     host = host_of(model)
     parameters = [p for p in model.parameters() if p.requires_grad]
-    optimizer = torch.optim.Adam(parameters, fused=True)
+    weights = find_weights(host).values()
+    decaying = {w.parameter for w in weights if not w.is_embedding and plan.weight_decay}
+    groups = [
+        {"params": [p for p in parameters if (p in decaying) == decays], "weight_decay": rate}
+        for decays, rate in ((False, 0.0), (True, plan.weight_decay))
+    ]
+    optimizer = torch.optim.AdamW(groups, fused=True)
     learned = [*parameters, *(b for name, b in model.named_buffers() if ".running_" in name)]
     done, best_loss, best = 0, float("inf"), [tensor.detach().clone() for tensor in learned]
     run = checkpoint and asdict(plan) | {"start": digest([best, train[0], len(train), seed])}
@@ -60,13 +69,15 @@ def fine_tune(
     bar = tqdm(batches, "Fine-tuning", plan.steps, leave=False, initial=done, disable=not progress)
     for step, batch in enumerate(bar, done + 1):
         warm_up, cool_down = 10 * step / plan.steps, 3 * (1 - (step - 1) / plan.steps)
-        optimizer.param_groups[0]["lr"] = plan.learning_rate * min(warm_up, 1, cool_down)
+        for group in optimizer.param_groups:
+            group["lr"] = plan.learning_rate * min(warm_up, 1, cool_down)
         dropout = borrowed_randomness(derive(seed, "fine-tuning", step), [host.device])
         with torch.enable_grad(), fast_linear(host.device), dropout:
             torch.autograd.backward(loss(model, to_device(batch, host.device)))
         torch.nn.utils.clip_grad_norm_(parameters, 1.0)
         optimizer.step()
         optimizer.zero_grad()
+        after_step(step)
         if step % plan.validate_every and step < plan.steps:
             continue
         if (value := mean_loss(host, loss, Batches(validation))) < best_loss:
@@ -80,7 +91,7 @@ def fine_tune(
         tensor.detach().copy_(values)
 
 
-def _progress(optimizer: torch.optim.Adam, learned: list[Tensor]) -> dict[str, Tensor]:
+def _progress(optimizer: torch.optim.AdamW, learned: list[Tensor]) -> dict[str, Tensor]:
     return {
         f"{index}/{part}": values
         for index, tensor in enumerate(learned)
@@ -90,7 +101,7 @@ def _progress(optimizer: torch.optim.Adam, learned: list[Tensor]) -> dict[str, T
 
 def _restore(
     tensors: dict[str, Tensor],
-    optimizer: torch.optim.Adam,
+    optimizer: torch.optim.AdamW,
     learned: list[Tensor],
     best: list[Tensor],
 ) -> None:

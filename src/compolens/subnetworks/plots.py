@@ -30,7 +30,7 @@ def overlap(frames: Mapping[str, "DataFrame"], ax: "Axes | None") -> "Axes":
     entries: dict[str, Any] = {}
     for index, (label, frame) in enumerate(frames.items()):
         rows = np.array([weights.index(name) for name in frame["weight"]])
-        rows = rows + _offset(index, len(frames))
+        rows = rows + plots.offset(index, len(frames))
         ax.hlines(rows, frame["chance"], frame["iou"], color=plots.color(index), linewidth=1)
         (entries[label],) = ax.plot(frame["iou"], rows, "o", color=plots.color(index), markersize=4)
         (ticks,) = ax.plot(frame["chance"], rows, "|", color=plots.NEUTRAL)
@@ -63,23 +63,11 @@ def scores(frame: "DataFrame", chance: float | None, ax: "Axes | None") -> "Axes
     tests = list(dict.fromkeys(frame["tested_on"]))
     labels = [state_label(*row) for row in rows]
     ax = plots.row_axes(ax, labels, row_height=0.16 * len(tests))
-    entries: dict[str, Any] = {}
-    for index, test in enumerate(tests):
-        part = frame[frame["tested_on"] == test]
-        entries[f"tested on {test}"] = ax.barh(
-            np.arange(len(part)) + _offset(index, len(tests)),
-            part["score"],
-            height=0.8 / len(tests),
-            xerr=[part["score"] - part["low"], part["high"] - part["score"]],
-            color=plots.color(index),
-            error_kw={"linewidth": 1, "ecolor": "black"},
-        )
+    parts = {f"tested on {test}": frame[frame["tested_on"] == test] for test in tests}
+    entries = plots.score_bars(ax, parts, chance)
     for row in range(1, len(rows)):
         if rows[row][0] != rows[row - 1][0]:
             ax.axhline(row - 0.5, color=plots.NEUTRAL, linewidth=0.8)
-    if chance is not None:
-        entries["chance"] = ax.axvline(chance, color=plots.NEUTRAL, linestyle="--", linewidth=1)
-    ax.set(xlabel="Accuracy, with 95% interval", xlim=(0, 1.02))
     plots.legend(ax, entries)
     return ax
 
@@ -89,10 +77,6 @@ def state_label(subroutine: str | None, condition: str) -> str:
     if subroutine:
         return f"{subroutine}: {condition}"
     return "all selected weights zeroed" if condition == "emptied" else condition
-
-
-def _offset(index: int, count: int) -> float:
-    return 0.8 * ((index + 0.5) / count - 0.5)
 
 
 def _short(weights: Any) -> list[str]:

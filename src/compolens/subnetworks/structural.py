@@ -18,8 +18,8 @@ from compolens.core.seeds import derive
 from compolens.hosts.detect import host_of
 from compolens.hosts.frozen import frozen
 from compolens.hosts.prefix import PrefixCache
+from compolens.hosts.scoring import Score, Scorer, Scores
 from compolens.subnetworks.find import variant
-from compolens.subnetworks.scoring import Score, Scorer, Scores
 from compolens.subnetworks.settings import TUNABLE, Search, Settings, grid, resolve
 from compolens.subnetworks.structural_result import StructuralTest
 from compolens.subnetworks.subnetwork import Subnetwork, overlap

@@ -34,9 +34,20 @@ def align(sentences: Sequence[Sentence], model_or_tokenizer: Any) -> Iterator[Al
                 f"Cannot align {sentence.text[:200]!r} with its tokens. It may be longer than "
                 "the model's context; shorten it or leave it out."
             )
+        _require_covered(sentence, bare["offset_mapping"])
         owner = [NO_WORD] * len(sentence.text)
         for index, word in reversed(list(enumerate(sentence.words))):
             owner[word.start : word.end] = [index] * (word.end - word.start)
         covered = [[w for w in owner[a:b] if w != NO_WORD] for a, b in bare["offset_mapping"]]
         words = [max(under, key=under.count, default=NO_WORD) for under in covered]
         yield Aligned(ids, [SPECIAL] * lead + words + [SPECIAL] * (len(ids) - lead - count))
+
+
+def _require_covered(sentence: Sentence, offsets: Sequence[tuple[int, int]]) -> None:
+    covered = {index for start, end in offsets for index in range(start, end)}
+    for word in sentence.words:
+        if covered.isdisjoint(range(word.start, word.end)):
+            raise ValueError(
+                f"Cannot align the word {word.form!r} in {sentence.text[:300]!r}: the tokenizer "
+                "gives it no token. Correct the sentence, or leave it out."
+            )

@@ -1,15 +1,14 @@
 """Sentences with their words' annotations."""
 
-import gzip
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from compolens.core.saved import PathLike
-
 _WORD = re.compile(r"\w+(?=n't)|n't|'(?:s|re|ve|ll|d|m)\b|\w+|\S", re.IGNORECASE)
+_ESCAPES = {"-LRB-": "(", "-RRB-": ")", "-LSB-": "[", "-RSB-": "]", "-LCB-": "{", "-RCB-": "}"}
+_CLINGS_LEFT = re.compile(r"[.,;:?!%)\]}]+|''|'|n't|'(?:s|re|ve|ll|d|m)", re.IGNORECASE)
+_CLINGS_RIGHT = ("(", "[", "{", "``", "$")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,17 +33,37 @@ class Word:
 
 
 @dataclass(frozen=True)
+class Phrase:
+    """A constituent, which covers `words[start:end]`.
+
+    Attributes:
+        label: As the tree has it, such as `"NP-SBJ"`.
+        parent: The index of the phrase directly around it.
+    """
+
+    label: str
+    start: int
+    end: int
+    parent: int | None
+
+
+@dataclass(frozen=True)
 class Sentence:
-    """A text and its words."""
+    """A text, its words and, if it has a tree, its phrases from the outside in."""
 
     text: str
     words: tuple[Word, ...]
+    phrases: tuple[Phrase, ...] = ()
 
 
 def as_sentence(item: Any) -> Sentence:
-    """A sentence, from plain text or from a list of words or of `(word, tag)`."""
+    """A sentence, from text, a spaCy document, an NLTK tree, or words or `(word, tag)`."""
     if isinstance(item, Sentence):
         return item
+    if hasattr(item, "doc") and hasattr(item, "ents"):
+        return _from_spacy(item)
+    if hasattr(item, "subtrees"):
+        return from_tree(item, detokenize=True)
     if isinstance(item, str):
         spans = [(m.start(), m.end()) for m in _WORD.finditer(item)]
         return Sentence(item, tuple(Word(form=item[a:b], start=a, end=b) for a, b in spans))
@@ -57,111 +76,65 @@ def as_sentence(item: Any) -> Sentence:
                 pass
             case _:
                 raise TypeError(
-                    "A sentence must be text, a list of (word, tag), or come from read_conllu, "
-                    f"but one is {repr(item)[:100]}."
+                    "A sentence must be text, a list of (word, tag) or a spaCy document, or come "
+                    f"from read_conllu or read_trees, but one is {repr(item)[:100]}."
                 )
         words.append(Word(form=form, start=start, end=start + len(form), xpos=tag))
         start += len(form) + 1
     return Sentence(" ".join(word.form for word in words), tuple(words))
 
 
-def read_conllu(path: PathLike) -> list[Sentence]:
-    """Read a CoNLL-U file, gzipped if its name ends in `.gz`. Empty nodes are left out.
+def from_tree(tree: Any, *, detokenize: bool) -> Sentence:
+    """An NLTK tree. Traces are left out, and so is a root with no label or `ROOT` or `TOP`."""
+    leaves: list[tuple[str, str | None]] = []
+    phrases: list[Phrase] = []
 
-    Each sentence has a `text` and `words`. A word has `form`, `lemma`, `upos`, `xpos`,
-    `features`, `head`, `relation`, and its `start` and `end` in the text.
-    """
-    file = Path(path).expanduser()
-    opener: Any = gzip.open if file.suffix.lower() == ".gz" else open
-    sentences = []
-    with opener(file, "rt", encoding="utf-8-sig") as stream:
-        try:
-            for block in _blocks(stream):
-                if any(not line.startswith("#") for _, line in block):
-                    sentences.append(_sentence(block))
-        except UnicodeDecodeError as error:
-            raise ValueError(f"{file} is not UTF-8 text. Save it as UTF-8.") from error
-        except ValueError as error:
-            raise ValueError(f"{file}, {error}") from None
-    if not sentences:
-        raise ValueError(f"{file} holds no sentence.")
-    return sentences
+    def visit(node: Any, parent: int | None) -> None:
+        if isinstance(node, str):
+            leaves.append((node, None))
+        elif len(node) == 1 and isinstance(node[0], str):
+            leaves.extend([(node[0], node.label())] * (node.label() != "-NONE-"))
+        else:
+            start, index = len(leaves), len(phrases)
+            named = node.label() not in ("", "ROOT", "TOP")
+            phrases.extend([Phrase("", 0, 0, None)] * named)
+            for child in node:
+                visit(child, index if named else parent)
+            if len(leaves) == start:
+                del phrases[index:]
+            elif named:
+                phrases[index] = Phrase(node.label(), start, len(leaves), parent)
 
-
-def _blocks(lines: Any) -> Iterator[list[tuple[int, str]]]:
-    block: list[tuple[int, str]] = []
-    for number, line in enumerate(lines, 1):
-        if line.strip():
-            block.append((number, line.strip()))
-        elif block:
-            yield block
-            block = []
-    yield block
-
-
-def _sentence(block: list[tuple[int, str]]) -> Sentence:
-    words: list[Word] = []
-    surface: list[tuple[str, int, int]] = []  # what is written, and which words it stands for
-    text, spelled = None, ""
-    for number, line in block:
-        if line.startswith("#"):
-            text = found[1] if (found := re.match(r"#\s*text\s*=\s*(.+)", line)) else text
-            continue
-        token = _token(number, line)
-        first, mark, last = token["id"] if isinstance(token["id"], tuple) else (token["id"], "", 0)
-        if mark == ".":
-            continue
-        if first != len(words) + 1:
-            raise ValueError(
-                f"line {number}: expected word {len(words) + 1}, but found {first}. "
-                "Sentences need an empty line between them."
-            )
-        if not surface or first > surface[-1][2]:
-            surface.append((token["form"], first - 1, last or first))
-            spelled += token["form"] + " " * ((token["misc"] or {}).get("SpaceAfter") != "No")
-        if not mark:
-            words.append(_word(token))
-    if any(not 0 <= (word.head or 0) <= len(words) for word in words):
-        raise ValueError(f"line {block[0][0]}: a head in this sentence is not one of its words.")
-    text = text or spelled.rstrip()
-    return Sentence(text, tuple(_placed(words, surface, text, block[0][0])))
+    visit(tree, None)
+    text, words, previous = "", [], None
+    for leaf, tag in leaves:
+        form = written = _ESCAPES.get(leaf, leaf) if detokenize else leaf
+        clings = detokenize and (previous in _CLINGS_RIGHT or _CLINGS_LEFT.fullmatch(form))
+        if detokenize:
+            form = '"' if form in ("``", "''") else form.replace("\\/", "/").replace("\\*", "*")
+        text += form if clings or not text else f" {form}"
+        words.append(Word(form=form, start=len(text) - len(form), end=len(text), xpos=tag))
+        previous = written
+    return Sentence(text, tuple(words), tuple(phrases))
 
 
-def _token(number: int, line: str) -> Any:
-    import conllu.exceptions
-    import conllu.parser
-
-    cells = line.split("\t")
-    if len(cells) != len(fields := conllu.parser.DEFAULT_FIELDS):
-        raise ValueError(f"line {number}: expected 10 columns between tabs, not {len(cells)}.")
-    parsers = conllu.parser.DEFAULT_FIELD_PARSERS
-    try:
-        return {
-            field: parsers[field](cells, index) if field in parsers else cells[index]
-            for index, field in enumerate(fields)
-        }
-    except conllu.exceptions.ParseException as error:
-        raise ValueError(f"line {number}: {error}") from error
-
-
-def _word(token: Any) -> Word:
-    columns = {"lemma": "lemma", "upos": "upos", "xpos": "xpos", "relation": "deprel"}
-    given: Any = {ours: token[theirs] for ours, theirs in columns.items() if token[theirs] != "_"}
-    features = tuple(sorted((token["feats"] or {}).items()))
-    return Word(form=token["form"], features=features, head=token["head"], **given)
-
-
-def _placed(
-    words: list[Word], surface: list[tuple[str, int, int]], text: str, line: int
-) -> Iterator[Word]:
-    end = 0
-    for written, first, last in surface:
-        start = text.find(written, end)
-        if start < 0 or text[end:start].strip():
-            raise ValueError(f"line {line}: the text {text!r} does not go on with {written!r}.")
-        end, parts = start + len(written), words[first:last]
-        divides = "".join(word.form for word in parts) == written
-        for word in parts:
-            stop = start + len(word.form) if divides else end
-            yield replace(word, start=start, end=stop)
-            start = stop if divides else start
+def _from_spacy(span: Any) -> Sentence:
+    tokens = [token for token in span if not token.is_space]
+    numbers = {token.i: number for number, token in enumerate(tokens, 1)}
+    offset = getattr(span, "start_char", 0)
+    words = []
+    for token in tokens:
+        head = 0 if token.head.i == token.i else numbers.get(token.head.i)
+        word = Word(
+            form=token.text,
+            start=token.idx - offset,
+            end=token.idx - offset + len(token.text),
+            lemma=token.lemma_ or None,
+            upos=token.pos_ or None,
+            xpos=token.tag_ or None,
+            features=tuple(sorted(token.morph.to_dict().items())),
+            head=head if token.dep_ else None,
+            relation="root" if token.dep_ == "ROOT" else token.dep_ or None,
+        )
+        words.append(word)
+    return Sentence(span.text, tuple(words))

@@ -1,4 +1,4 @@
-"""Scoring a model, example by example, on the same batches under many masks."""
+"""Scoring a model, example by example, on the same batches under many conditions."""
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -18,7 +18,7 @@ Scores = dict[str, Float[np.ndarray, " example"]]
 
 
 class Scorer:
-    """Holds the batches of each subroutine, so that every condition meets the same examples."""
+    """Holds the batches of each split, so that every condition meets the same examples."""
 
     def __init__(
         self,
@@ -33,7 +33,7 @@ class Scorer:
         self._batches = {name: list(batches) for name, batches in data.items()}
 
     def __call__(self, block: AbstractContextManager[None] | None = None) -> Scores:
-        """Each subroutine's scores while the block is open."""
+        """Each split's scores while the block is open."""
         self._reseed("scores")
         with torch.no_grad(), block or nullcontext(), fast_linear(self._host.device):
             return {name: self._on(name, batches) for name, batches in self._batches.items()}

@@ -1,0 +1,185 @@
+"""Syntax and generalization: Kumon and Yanaka (2025), arXiv 2502.15277."""
+
+import itertools
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from compolens.core.checks import require_integer
+from compolens.core.tables import frame
+from compolens.report import causal
+from compolens.report.page import Figure, Section, Table, render
+from compolens.studies import output, syntax_corpus, syntax_findings, syntax_pretrained
+from compolens.studies.syntax_corpus import Sizes
+from compolens.studies.syntax_trial import Outcome, Preset, Trial
+from compolens.tasks.parallel import files_in
+
+MODEL = "openai-community/gpt2"
+TASKS, PATTERNS = ("translation", "parsing"), ("iobj", "subj")
+_ROLES = {"iobj": "the indirect object", "subj": "the subject"}
+
+# Chosen on the validation splits, with seed 0.
+_QUICK = Preset(
+    name="quick",
+    experiments=(("translation", "iobj"),),
+    sizes=Sizes(train=20_000, validation=200, test=250, mask=2000, labelled=1000),
+    width=64,
+    layers=2,
+    dropout=0.0,
+    batch_size=32,
+    steps={"translation": 1200, "parsing": 2400},
+    learning_rate=3e-3,
+    kept=(0.25, 0.5, 1.0),
+    mask={"method": "hard_concrete", "steps": 100},
+    pairs=200,
+    file_factor=3,
+    controls=2,
+)
+_PAPER = Preset(
+    name="paper",
+    experiments=tuple(itertools.product(TASKS, PATTERNS)),
+    sizes=Sizes(train=80_000, validation=3000, test=10_000, mask=15_000, labelled=9000),
+    width=512,
+    layers=3,
+    dropout=0.1,
+    batch_size=256,
+    steps=dict.fromkeys(TASKS, 500 * 313),
+    learning_rate=1e-4,
+    kept=tuple(epoch / 500 for epoch in range(20, 501, 20)),
+    mask={"method": "hard_concrete", "steps": 300 * 59, "learning_rate": 5e-4}
+    | {"penalty": 1.0, "initial_score": 1.609, "magnitude_prior": 0.0},
+    pairs=1000,
+    beams=5,
+    resumes=True,
+)
+PRESETS = {preset.name: preset for preset in (_QUICK, _PAPER)}
+
+
+def run(
+    out: Path,
+    preset: Preset,
+    *,
+    seed: int = 0,
+    device: str | None = None,
+    model: str = MODEL,
+    data: Path | None = None,
+    task: str | None = None,
+    pattern: str | None = None,
+    treebank: Path | None = None,
+    pairs: Path | None = None,
+) -> None:
+    """Run the experiments, or with a treebank the pretrained model, and write the report."""
+    require_integer("--seed", seed, minimum=0)
+    pretrained = bool(treebank or pairs or model != MODEL)
+    if pretrained and (not (treebank and pairs) or data or task or pattern):
+        raise ValueError(
+            "To erase number from a pretrained --model, give both --treebank and --pairs, and "
+            "leave out --data, --task and --pattern."
+        )
+    on, started = output.usable_device(device), time.monotonic()
+    out = output.prepare(out)
+    results = {"study": "syntax", "seed": seed, "device": str(on), "preset": asdict(preset)}
+    if treebank and pairs:
+        results["model"] = model
+        files = {"treebank": treebank, "pairs": pairs}
+        page = syntax_pretrained.run(out, results, **files, limit=preset.pairs, device=on)
+    else:
+        data = data and data.expanduser()
+        if data:
+            cogs = any(kind == "tsv" for _, kind in files_in(data))
+            task, pattern = "parsing" if cogs else task, pattern or syntax_corpus.pattern_in(data)
+        chosen = dict.fromkeys((task or t, pattern or p) for t, p in preset.experiments)
+        source = f"the files in {data.resolve().name}" if data else "our own grammar"
+        experiments = [_Experiment(*names, preset) for names in chosen]
+        for experiment in experiments:
+            experiment.run(out, seed, on, data)
+        results |= {"data": source, "experiments": [e.record() for e in experiments]}
+        lead = (
+            f"We trained small encoder-decoders on {source}, where a prepositional phrase never "
+            "modifies one role. On sentences in which it does, we scored each model and a "
+            "subnetwork of it, with syntax erased from the encoder. Broad features mark all "
+            "phrases or dependencies; narrow ones mark only the held-out modification."
+        )
+        sections = [section for experiment in experiments for section in experiment.sections()]
+        page = render("Does syntax cause this generalization?", lead, [*sections, causal.GUIDE])
+    output.write_results(out, results | {"seconds": round(time.monotonic() - started)})
+    output.write_report(out, page)
+
+
+class _Experiment:
+    """One task and one held-out pattern, over seeds."""
+
+    def __init__(self, task: str, pattern: str, preset: Preset) -> None:
+        self._task, self._pattern, self._preset = task, pattern, preset
+        self._title = f"{task.capitalize()}, with a PP on {_ROLES[pattern]} held out"
+        self._outcomes: list[Outcome] = []
+
+    def run(self, out: Path, first_seed: int, device: Any, data: Path | None) -> None:
+        task, pattern, preset = self._task, self._pattern, self._preset
+        if data:
+            corpus = syntax_corpus.from_folder(data, task, pattern, preset.sizes, first_seed)
+        else:
+            corpus = syntax_corpus.generated(task, pattern, preset.sizes, first_seed)
+        self._sizes = {name: len(pairs) for name, pairs in corpus.splits.items()}
+        for seed in range(first_seed, first_seed + preset.seeds):
+            print(f"\n{self._title} (seed {seed})", flush=True)
+            trial = Trial(corpus, preset, seed, device, out / f"{task}-{pattern}-{seed}")
+            self._outcomes.append(
+                trial.run(preset.steps[task] * (preset.file_factor if data else 1))
+            )
+        print(f"\n{self._scores().to_string(index=False, float_format='{:.2f}'.format)}\n")
+        for row in syntax_findings.judge(self._outcomes):
+            print(f"{row['finding']}: {row['verdict']}", flush=True)
+
+    def record(self) -> dict[str, Any]:
+        seeds = [
+            {"seed": o.seed, "masks": o.masks, "word_control": o.words} | causal.record(o.sweep)
+            for o in self._outcomes
+        ]
+        names = {"task": self._task, "pattern": self._pattern, "sentences": self._sizes}
+        return names | {"findings": syntax_findings.judge(self._outcomes), "seeds": seeds}
+
+    def sections(self) -> list[Section]:
+        parts: list[Any] = []
+        if "generalization" not in self._sizes:
+            parts.append("The data has no generalization set, so only the test set is scored.")
+        words = {True: "yes", False: "no", None: "unclear"}
+        for row in syntax_findings.judge(self._outcomes):
+            parts.append(f"{row['finding']}: {row['verdict']}.")
+            parts += [
+                f"• {claim}. By seed: {', '.join(words[answer] for answer in answers)}."
+                for claim, answers in row["claims"].items()
+            ]
+        caption = (
+            "Exact match at the last checkpoint. The masks saw other generalization sentences."
+        )
+        parts.append(Table.of(self._scores(), caption))
+        if glosses := {f"seed {o.seed}": frame(o.words) for o in self._outcomes if o.words}:
+            table = frame(
+                {name: t.set_index("condition")["accuracy"] for name, t in glosses.items()}
+            )
+            caption = "The word-level control: can a linear probe still translate each word?"
+            parts.append(Table.of(table.reset_index(), caption))
+        sections = [Section(self._title, parts)]
+        for outcome in self._outcomes:
+            parts = causal.parts(outcome.final)
+            for split in outcome.sweep.to_frame()["split"].unique():
+                parts.append(Figure.of(outcome.sweep.plot(split=split), "Over training."))
+            sections.append(Section(f"{self._title}: seed {outcome.seed}", parts))
+        return sections
+
+    def _scores(self) -> Any:
+        """A row per condition, and a column per split and seed."""
+        rows: dict[str, dict[str, float]] = {}
+        for outcome in self._outcomes:
+            final = outcome.final
+            for row in final._tables["scores"]:
+                column = f"{row['split'][:4].removesuffix('e')} {outcome.seed}"
+                rows.setdefault(final._label(row), {})[column] = row["score"]
+            for name in ("random mask", "untrained, masked") if outcome.masks else ():
+                rows.setdefault(name, {})[f"gen {outcome.seed}"] = outcome.masks[name]
+        table = frame(list(rows.values())).round(2)
+        table = table[sorted(table.columns, key=lambda column: column.startswith("gen"))]
+        table.insert(0, "split and seed:", list(rows))
+        return table

@@ -1,0 +1,1 @@
+"""Does a model use a syntactic feature to generalize?"""

@@ -1,0 +1,145 @@
+"""A change to activations, as a value that can be applied, saved and loaded."""
+
+import copy
+import html
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, Self
+
+from torch import Tensor
+
+from compolens.core import names, saved
+from compolens.core.tables import frame
+from compolens.hosts.activations import editable_sites, editing
+from compolens.hosts.base import Host
+from compolens.hosts.detect import host_of
+from compolens.hosts.fingerprint import sampled_fingerprint, warn_if_different
+from compolens.hosts.generation import cached_positions
+from compolens.syntax import plots
+from compolens.syntax.editor import Change, Editor
+from compolens.syntax.positions import Positions, checked
+from compolens.syntax.subspace import Subspace
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from pandas import DataFrame
+
+
+class Intervention:
+    """A mean ablation, a counterfactual or an interchange. A `Scrubber` makes them."""
+
+    _changes: dict[str, Change]
+    _record: dict[str, Any]
+
+    @classmethod
+    def _build(cls, changes: dict[str, Change], record: dict[str, Any]) -> Self:
+        built = cls()
+        built._changes, built._record = changes, record
+        return built
+
+    @property
+    def sites(self) -> list[str]:
+        """Where it acts, in the order of the forward pass."""
+        return list(self._changes)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The arguments that it was made with."""
+        return copy.deepcopy(self._record["settings"])
+
+    @contextmanager
+    def applied(self, model: Any, *, positions: Positions | None = None) -> Iterator[None]:
+        """A block in which the model's activations are changed.
+
+        Args:
+            model: The model that it was fitted on.
+            positions: An index, a list, a slice or a bool tensor `[batch, position]`; by default
+                all. They count padding and special tokens, and run on through a generation.
+                Negative ones count from the end of the input that comes with no cache.
+        """
+        host, chosen = host_of(model), None if positions is None else checked(positions)
+        self._require_fitting(host)
+        moves = self._record["settings"].get("chosen_positions", False)
+        editors = {s: Editor(s, change, chosen, moves=moves) for s, change in self._changes.items()}
+        placed = chosen is not None or self._record["operation"] == "interchange"
+        with (
+            cached_positions(host, editable_sites(host, self.sites) if placed else {}) as past,
+            editing(host, self.sites, lambda x, s: editors[s](x, past.get(s, 0)), copies=False),
+        ):
+            yield
+        if all(editor.missed for editor in editors.values()):
+            raise ValueError(
+                f"The model ran, but never reached the positions {repr(positions)[:80]}, so "
+                "nothing was changed. Choose positions within its input."
+            )
+
+    def to_frame(self) -> "DataFrame":
+        """A row for each `site`, with the `rank` of what is changed there."""
+        ranks = {
+            site: len(change.subspace.mean) if change.whole else change.subspace.rank
+            for site, change in self._changes.items()
+        }
+        return frame(list(ranks.items()), ["site", "rank"])
+
+    def plot(self, *, ax: "Axes | None" = None) -> "Axes":
+        """Plot the rank at each site."""
+        return plots.ranks(self.to_frame(), ax)
+
+    def save(self, path: saved.PathLike) -> None:
+        """Write it to a folder, replacing a result that was saved there before."""
+        sites = [[s, change.subspace.shape, change.whole] for s, change in self._changes.items()]
+        # Copies, as safetensors refuses tensors that share memory.
+        tensors = {name: tensor.clone() for name, tensor in self._tensors().items()}
+        saved.save(path, type(self).__name__, self._record | {"sites": sites}, tensors)
+
+    @classmethod
+    def load(cls, path: saved.PathLike) -> Self:
+        """Read it from a folder or a Hugging Face repo id. No model is needed."""
+        record, tensors = saved.load(path, cls.__name__)
+        changes = {}
+        for index, (site, shape, whole) in enumerate(record["sites"]):
+            parts = (tensors[f"{index}/{name}"] for name in ("mean", "read", "write"))
+            target, given = (tensors.get(f"{index}/{name}") for name in ("target", "given"))
+            changes[site] = Change(Subspace(tuple(shape), *parts), target, given, whole)
+        keys = ("operation", "names", "settings", "fingerprint", "checks")
+        loaded = cls._build(changes, {key: record[key] for key in keys})
+        loaded._restore(tensors)
+        return loaded
+
+    def __repr__(self) -> str:
+        ranks = sorted({change.subspace.rank for change in self._changes.values()})
+        span = "" if self._record["operation"] == "mean ablation" else f", rank={ranks[-1]}"
+        return f"{type(self).__name__}({self._record['operation']}, sites={len(self.sites)}{span})"
+
+    def _repr_html_(self) -> str:
+        table = self.to_frame().to_html(index=False, float_format="{:.3g}".format)
+        return f"<p><code>{html.escape(repr(self))}</code></p>{table}"
+
+    def _tensors(self) -> dict[str, Tensor]:
+        return {
+            f"{index}/{name}": value
+            for index, change in enumerate(self._changes.values())
+            for name, value in (vars(change.subspace) | vars(change)).items()
+            if isinstance(value, Tensor)
+        }
+
+    def _restore(self, tensors: dict[str, Tensor]) -> None:
+        """Take up the tensors that a subclass has saved."""
+
+    def _require_fitting(self, host: Host, *, warn: bool = True) -> bool:
+        """Refuse another model. Returns whether its weights are the very ones of the fit."""
+        if missing := sorted(set(self.sites) - set(available := list(host.sites()))):
+            raise ValueError(
+                f"This was fitted on another model or host: there is no site {missing[0]!r} here. "
+                f"Nearest names: {names.nearest(available, missing[0])}."
+            )
+        expected, actual = self._record["fingerprint"], sampled_fingerprint(host)
+        for name, weight in expected["weights"].items():
+            if (shape := actual["weights"].get(name, weight)["shape"]) != weight["shape"]:
+                raise ValueError(
+                    f"This was fitted on another model: {name!r} has shape {shape} here, not "
+                    f"{weight['shape']}. Fit it again on this model."
+                )
+        if warn:
+            warn_if_different(expected, actual, "its directions may not be the feature's here")
+        return all(expected[key] == actual[key] for key in ("weights", "processing"))

@@ -1,0 +1,236 @@
+"""Exact match and minimal pairs, on any host."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float, Int
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from compolens.core.checks import require_integer
+from compolens.core.delimited import read_text
+from compolens.core.saved import PathLike
+from compolens.hosts.base import Host, main_output
+from compolens.hosts.detect import host_of
+from compolens.hosts.generation import generate
+
+_IGNORED = -100
+_SIDES = ("sentence_good", "sentence_bad")
+_MASKED_ROWS = 64
+
+Tokens = dict[str, Tensor]
+
+
+def read_blimp(path: PathLike, *, batch_size: int = 32) -> list[dict[str, list[str]]]:
+    """Read a BLiMP file, gzipped or not, or a folder of them, as batches for `minimal_pairs`.
+
+    A batch has the lists `sentence_good`, `sentence_bad` and `UID`, the paradigm.
+    """
+    require_integer("batch_size", batch_size, minimum=1)
+    path = Path(path).expanduser()
+    files = [path]
+    if path.is_dir():
+        files = sorted(
+            f for f in path.iterdir() if f.name.lower().endswith((".jsonl", ".jsonl.gz"))
+        )
+    pairs = [
+        _pair(file, number, line)
+        for file in files
+        for number, line in enumerate(read_text(file).split("\n"), 1)
+        if line.strip()
+    ]
+    if not pairs:
+        raise ValueError(f"{path} holds no minimal pair. BLiMP's files end in .jsonl.")
+    parts = (pairs[start : start + batch_size] for start in range(0, len(pairs), batch_size))
+    return [{key: [pair[key] for pair in part] for key in part[0]} for part in parts]
+
+
+@torch.no_grad()
+def minimal_pairs(model: Any, batch: Any, *, tokenizer: Any = None) -> Float[Tensor, " pair"]:
+    """1 where the acceptable sentence is the likelier, 0 where it is not, and 0.5 for a tie.
+
+    A causal model gives a sentence's total log-probability, after BOS. An encoder gives the sum
+    over its tokens, each masked in turn. An encoder-decoder gives that of the sentence as the
+    output for the batch's `text`.
+
+    Args:
+        model: A language model of any host.
+        batch: `(good, bad)`, or a mapping with `sentence_good` and `sentence_bad`, as from
+            `read_blimp`. Each is a list of strings or, for a causal model, a batch of tokens.
+        tokenizer: For a model that holds none.
+    """
+    host = host_of(model)
+    if isinstance(batch, Mapping) and all(side in batch for side in _SIDES):
+        sides = [batch[side] for side in _SIDES]
+    elif isinstance(batch, Sequence) and len(batch) == 2 and not isinstance(batch[0], str):
+        sides = list(batch)
+    else:
+        raise ValueError(
+            "minimal_pairs needs batches of (good sentences, bad sentences), or mappings with "
+            "'sentence_good' and 'sentence_bad', as compolens.read_blimp gives."
+        )
+    if host.encoder_decoder:
+        source = _tokens(host, _required(batch, "text"), tokenizer)
+        good, bad = (_as_output(host, source, side, tokenizer or host.tokenizer) for side in sides)
+    elif host.causal is False:
+        good, bad = (_masked_in_turn(host, side, tokenizer or host.tokenizer) for side in sides)
+    else:
+        good, bad = (_left_to_right(host, side, tokenizer) for side in sides)
+    if good.shape != bad.shape:
+        raise ValueError(f"The batch has {len(good)} good sentences, but {len(bad)} bad ones.")
+    return ((difference := good - bad).sign() + 1) / 2 + 0 * difference  # NaN stays NaN
+
+
+@torch.no_grad()
+def exact_match(
+    model: Any, batch: Any, *, tokenizer: Any = None, beams: int = 1, stop: str | None = None
+) -> Float[Tensor, " batch"]:
+    """1 where the model generates exactly the target, and otherwise 0.
+
+    Args:
+        model: A causal or encoder-decoder model of any host.
+        batch: `(inputs, targets)`, or a mapping with `target` beside `text` or `input_ids`.
+            Targets are strings, and outer white space does not count. Or the batch has `labels`,
+            as for training: token ids that end with the end token, and -100 elsewhere.
+        tokenizer: For a model that holds none.
+        beams: The width of the beam search. With 1 and `labels`, one forward pass is enough:
+            greedy decoding gives the target just if each of its tokens is the likeliest.
+        stop: Text at which an output ends, such as a line break, besides the end token.
+    """
+    require_integer("beams", beams, minimum=1)
+    host = host_of(model)
+    if host.causal is False and not host.encoder_decoder:
+        raise ValueError("exact_match needs a model that generates. Try minimal_pairs.")
+    if isinstance(batch, Mapping) and "labels" in batch and "target" not in batch:
+        return _matches_labels(host, host.tokens(batch), beams)
+    if isinstance(batch, Sequence) and len(batch) == 2 and not isinstance(batch[0], str):
+        inputs, targets = batch
+    else:
+        targets = _required(batch, "target")
+        inputs = batch if "input_ids" in batch else _required(batch, "text")
+    tokens, tokenizer = _tokens(host, inputs, tokenizer), tokenizer or host.tokenizer
+    if len(targets) != len(tokens["input_ids"]) or not all(isinstance(t, str) for t in targets):
+        raise ValueError("exact_match needs one string as the target of each input.")
+    # Twice the length, as a model may spell the same text in more tokens.
+    limit = 2 * max(map(len, tokenizer(list(targets))["input_ids"])) + 2
+    rows = generate(host, *_ids(host, tokens), limit=limit, beams=beams, end=tokenizer.eos_token_id)
+    texts = tokenizer.batch_decode(
+        rows, skip_special_tokens=True, clean_up_tokenization_spaces=False
+    )
+    texts = [text.lstrip().split(stop)[0] for text in texts] if stop else texts
+    right = [text.strip() == target.strip() for text, target in zip(texts, targets, strict=True)]
+    return torch.tensor(right, device=host.device).float()
+
+
+CHANCE = {minimal_pairs: 0.5, exact_match: 0.0}
+
+
+def _matches_labels(host: Host, tokens: Tokens, beams: int) -> Float[Tensor, " batch"]:
+    labels = tokens["labels"]
+    ids, real = _ids(host, tokens)
+    labels = labels if host.encoder_decoder else labels.masked_fill(real == 0, _IGNORED)
+    wanted = labels != _IGNORED
+    if beams == 1:
+        inputs = {k: v for k, v in tokens.items() if k != "labels" or host.encoder_decoder}
+        best = main_output(host.run(inputs)).argmax(-1).to(labels.device)
+        if not host.encoder_decoder:
+            best, labels, wanted = best[:, :-1], labels[:, 1:], wanted[:, 1:]
+        # A row with no target has no score.
+        return ((best == labels) | ~wanted).all(1).float().where(wanted.any(1), torch.nan)
+    prompt = real if host.encoder_decoder else real * (wanted.cumsum(1) == 0)
+    targets = [row[keep].tolist() for row, keep in zip(labels.cpu(), wanted.cpu(), strict=True)]
+    rows = generate(host, ids, prompt, limit=max(map(len, targets)) + 4, beams=beams, end=None)
+    right = [row[: len(t)] == t if t else torch.nan for row, t in zip(rows, targets, strict=True)]
+    return torch.tensor(right, device=host.device).float()
+
+
+def _left_to_right(host: Host, sentences: Any, tokenizer: Any) -> Float[Tensor, " sentence"]:
+    if _is_text(sentences):
+        tokenizer = tokenizer or host.tokenizer
+        start = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
+        rows = tokenizer(list(sentences), add_special_tokens=False)["input_ids"]
+        sentences = _padded(host, [[start, *row] for row in rows])
+    ids, real = _ids(host, host.tokens(sentences))
+    targets = ids[:, 1:].masked_fill((real[:, 1:] == 0) | (real[:, :-1] == 0), _IGNORED)
+    # Nothing is predicted from the last position.
+    return _log_probability(
+        host.run({"input_ids": ids[:, :-1], "attention_mask": real[:, :-1]}), targets
+    )
+
+
+def _as_output(host: Host, source: Tokens, sentences: Any, tokenizer: Any) -> Tensor:
+    targets = _padded(host, tokenizer(text_target=list(sentences))["input_ids"])
+    labels = targets["input_ids"].masked_fill(targets["attention_mask"] == 0, _IGNORED)
+    return _log_probability(host.run(source | {"labels": labels}), labels)
+
+
+def _masked_in_turn(host: Host, sentences: Any, tokenizer: Any) -> Float[Tensor, " sentence"]:
+    encoded = tokenizer(list(sentences), return_special_tokens_mask=True)
+    tokens, special = (_padded(host, encoded[key]) for key in ("input_ids", "special_tokens_mask"))
+    ids, real = tokens["input_ids"], tokens["attention_mask"]
+    total = torch.zeros(ids.shape, device=ids.device)
+    for part in ((special["input_ids"] == 0) & (real == 1)).nonzero().split(_MASKED_ROWS):
+        rows, places = part.T
+        masked = ids[rows].scatter(1, places[:, None], tokenizer.mask_token_id)
+        logits = _logits(host.run({"input_ids": masked, "attention_mask": real[rows]}))
+        at_masks = logits[torch.arange(len(rows)), places][:, None]
+        total[rows, places] = _log_probability(at_masks, ids[rows, places][:, None])
+    return total.sum(1)
+
+
+def _log_probability(
+    output: Any, targets: Int[Tensor, "batch position"]
+) -> Float[Tensor, " batch"]:
+    logits = _logits(output).flatten(0, 1).float()
+    losses = F.cross_entropy(logits, targets.flatten().to(logits.device), reduction="none")
+    return -losses.view(targets.shape).sum(1).to(targets.device)
+
+
+def _logits(output: Any) -> Float[Tensor, "batch position token"]:
+    if isinstance(output, Mapping) and "logits" not in output:
+        raise TypeError("The model returns no logits. Load it with its language-model head.")
+    return main_output(output)
+
+
+def _tokens(host: Host, inputs: Any, tokenizer: Any) -> Tokens:
+    if tokenizer is not None and _is_text(inputs):
+        return _padded(host, tokenizer(list(inputs))["input_ids"])
+    return host.tokens(inputs)
+
+
+def _ids(host: Host, tokens: Tokens) -> tuple[Tensor, Tensor]:
+    found = host.real_tokens(tokens)
+    assert found is not None
+    return found[0], found[1].long()
+
+
+def _padded(host: Host, rows: Sequence[Sequence[int]]) -> Tokens:
+    tensors = [torch.tensor(row, device="cpu") for row in rows]
+    parts = {"input_ids": tensors, "attention_mask": [torch.ones_like(row) for row in tensors]}
+    return {k: pad_sequence(v, batch_first=True).to(host.device) for k, v in parts.items()}
+
+
+def _is_text(inputs: Any) -> bool:
+    return isinstance(inputs, list | tuple) and all(isinstance(item, str) for item in inputs)
+
+
+def _required(batch: Any, key: str) -> Any:
+    if not isinstance(batch, Mapping) or key not in batch:
+        raise ValueError(f"This score needs each batch to be a mapping with the key {key!r}.")
+    return batch[key]
+
+
+def _pair(file: Path, number: int, line: str) -> dict[str, str]:
+    try:
+        record = json.loads(line)
+    except ValueError as error:
+        raise ValueError(f"{file}, line {number}: not one JSON object ({error}).") from None
+    fields = {key.lower(): v for key, v in record.items()} if isinstance(record, dict) else {}
+    if not all(isinstance(fields.get(side), str) and fields[side].strip() for side in _SIDES):
+        raise ValueError(f"{file}, line {number}: it needs 'sentence_good' and 'sentence_bad'.")
+    paradigm = str(fields.get("uid", file.name.split(".")[0]))
+    return {side: fields[side].strip() for side in _SIDES} | {"UID": paradigm}

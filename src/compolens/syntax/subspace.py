@@ -1,0 +1,59 @@
+"""A few directions at one site, and setting an activation's coordinates along them."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+Activation = Float[Tensor, "batch ..."]
+
+
+@dataclass(frozen=True)
+class Subspace:
+    """Coordinates are `read @ (x - mean)`. Adding `write[i]` to `x` raises coordinate `i` by 1.
+
+    Attributes:
+        shape: Of one token's activation, such as `(width,)` or `(head, head_width)`.
+    """
+
+    shape: tuple[int, ...]
+    mean: Float[Tensor, " width"]
+    read: Float[Tensor, "rank width"]
+    write: Float[Tensor, "rank width"]
+
+    @property
+    def rank(self) -> int:
+        """The number of directions."""
+        return len(self.read)
+
+    def like(self, x: Activation) -> "Subspace":
+        """On the activation's device, in float32 or better."""
+        to = {"device": x.device, "dtype": torch.promote_types(x.dtype, torch.float32)}
+        moved = {name: getattr(self, name).to(**to) for name in ("mean", "read", "write")}
+        return replace(self, **moved)
+
+    def coordinates(self, x: Activation) -> Float[Tensor, "batch *position rank"]:
+        """Where each token lies in the subspace."""
+        with torch.autocast(x.device.type, enabled=False):
+            return x.flatten(-len(self.shape)).to(self.read) @ self.read.T - self.read @ self.mean
+
+    def set(self, x: Activation, target: Float[Tensor, "... rank"] | None = None) -> Activation:
+        """The activation with these coordinates, or with none: erased."""
+        excess = self.coordinates(x) if target is None else self.coordinates(x) - target
+        flat = x.reshape(-1, len(self.mean)).to(self.read)
+        with torch.autocast(x.device.type, enabled=False):
+            result = torch.addmm(flat, excess.flatten(0, -2), self.write, alpha=-1)
+        return result.view(x.shape).to(x.dtype)
+
+
+def shrunk(covariance: Float[Tensor, "width width"], count: int) -> Float[Tensor, "width width"]:
+    """The covariance, drawn toward a multiple of the identity as far as its sample is small.
+
+    This is concept-erasure's estimate, with its weight held to at most 1. Unbounded, it can turn
+    variances negative where a site is nearly isotropic, and leave their directions unerased.
+    """
+    trace = covariance.trace()
+    isotropic = torch.diag(trace.expand(len(covariance))) / len(covariance)
+    weight = (trace**2 / count / (covariance - isotropic).square().sum()).nan_to_num(1.0)
+    return torch.lerp(covariance, isotropic, weight.clamp(max=1))

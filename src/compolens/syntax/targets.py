@@ -1,0 +1,204 @@
+"""The labels of a fit: checked, put on one scale, and split for the probe."""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Bool, Float, Int, Shaped
+from torch import Tensor
+
+from compolens.core.batches import to_device
+from compolens.core.names import brief
+from compolens.core.seeds import numpy_generator
+from compolens.hosts.base import Host
+from compolens.syntax.labelling import LEFT_OUT
+
+Labels = Callable[[Any], Any]
+
+MAX_LABELS = 10_000
+RARE = 10
+PROBE_SHARE, PROBE_TOKENS = 0.2, 8192
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Some tokens of one batch: where they are, their labels, and each one's half of the probe."""
+
+    places: Int[Tensor, " token"]
+    values: Shaped[Tensor, "token ..."]
+    halves: Bool[Tensor, " token"]
+
+
+class Targets:
+    """What to erase, for one layout of positions.
+
+    Attributes:
+        names: Of the classes or columns that vary.
+        layouts: Each batch's `[batch, position]`, or `[batch]`.
+        fitted: Each batch's tokens that only the fit sees.
+        probed: Each batch's tokens that the probe's eraser does not see.
+    """
+
+    def __init__(
+        self,
+        host: Host,
+        batches: Sequence[Any],
+        validation: Sequence[Any],
+        labels: Labels,
+        *,
+        site: str,
+        axes: int,
+        seed: int,
+    ) -> None:
+        every = [*batches, *validation]
+        read = [_read(host, labels, batch, site, axes) for batch in every]
+        self.layouts = [kept.shape for _, kept in read]
+        if len({(values.shape[1:], values.is_floating_point()) for values, _ in read}) > 1:
+            raise ValueError("The labels differ in type or in width between batches.")
+        self._describe(torch.cat([values for values, _ in read[: len(batches)]]), _names(every))
+
+        counts = torch.cat([kept.reshape(len(kept), -1).sum(1) for _, kept in read])
+        first = sum(len(kept) for _, kept in read[: len(batches)]) if validation else 0
+        halves = _probe_halves(counts, first, 1.0 if validation else PROBE_SHARE, seed)
+        self.fitted: list[Rows] = []
+        self.probed: list[Rows] = []
+        for index, half in enumerate(halves.split([len(kept) for _, kept in read])):
+            values, kept = read[index]
+            places = kept.flatten().nonzero()[:, 0]
+            half = half[places // kept[0].numel()]
+            unprobed = (half < 0) & (index < len(batches))
+            for rows, chosen in ((self.fitted, unprobed), (self.probed, half >= 0)):
+                part = Rows(places[chosen], self._compact(values[chosen]), half[chosen] == 1)
+                rows.append(to_device(part, host.device))
+
+    def columns(self, values: Shaped[Tensor, "token ..."]) -> Float[Tensor, "token label"]:
+        """Labels as numbers, with a column for each name."""
+        if not self.classes:
+            return values
+        return F.one_hot(values, len(self.names) + 1)[:, :-1].float()
+
+    def _describe(self, values: Shaped[Tensor, "token ..."], given: Sequence[str] | None) -> None:
+        self.count, self.classes = len(values), not values.is_floating_point()
+        if not self.count:
+            raise ValueError("No token has a label: all are -100, NaN or padding.")
+        self._present, counts = (
+            values.unique(return_counts=True) if self.classes else (values, None)
+        )
+        if (width := len(self._present) if self.classes else values.shape[1]) > MAX_LABELS:
+            raise ValueError(f"There are {width:,} labels. At most {MAX_LABELS:,} can be erased.")
+        if counts is not None:
+            self.mean = counts.double() / self.count
+            self.covariance = self.mean.diag() - self.mean.outer(self.mean)
+            self.binary = torch.ones(width, dtype=torch.bool)
+        else:
+            self._present = (values.amax(0) > values.amin(0)).nonzero()[:, 0]
+            varying = values[:, self._present].double()
+            self.mean, self.binary = varying.mean(0), ((varying == 0) | (varying == 1)).all(0)
+            self.covariance = (varying - self.mean).T @ (varying - self.mean) / self.count
+        if len(self._present) < 1 + self.classes:
+            raise ValueError(
+                f"All {self.count:,} labelled tokens have a single class, so there is nothing to "
+                "erase. Add sentences in which the feature has another value."
+            )
+        # A function of the user's may give other labels than the tags that the names describe.
+        fits = given and (self._present.max() < len(given) if self.classes else width == len(given))
+        self.names = [given[i] if given and fits else str(i) for i in self._present.tolist()]
+        tokens = torch.minimum(self.mean, 1 - self.mean) * self.count
+        if rare := [self.names[i] for i in (self.binary & (tokens < RARE - 0.5)).nonzero()[:, 0]]:
+            warnings.warn(
+                f"Fewer than {RARE} tokens tell {brief(rare, 20)} from the rest. These labels are "
+                "erased from this data, but will not be from other sentences. Add examples.",
+                stacklevel=6,
+            )
+
+    def _compact(self, values: Shaped[Tensor, "token ..."]) -> Shaped[Tensor, "token ..."]:
+        """Without the labels that never vary. A class that the fit lacks comes last."""
+        if not self.classes:
+            return values[:, self._present]
+        found = torch.searchsorted(self._present, values)
+        return found.where(torch.isin(values, self._present), len(self._present))
+
+
+def default_labels(batch: Any) -> Any:
+    """The tags that `label_tokens` puts into a batch."""
+    if not isinstance(batch, Mapping) or "tags" not in batch:
+        raise ValueError(
+            "The batches have no 'tags'. Make them with compolens.label_tokens, or pass "
+            "labels=lambda batch: ..."
+        )
+    return batch["tags"]
+
+
+def _read(
+    host: Host, labels: Labels, batch: Any, site: str, axes: int
+) -> tuple[Shaped[Tensor, "token ..."], Bool[Tensor, "batch *position"]]:
+    """The labels of a batch's tokens that count, and which those are."""
+    values = torch.as_tensor(labels(to_device(batch, host.device))).detach().cpu()
+    if values.ndim == axes and not values.is_floating_point():
+        values = values.long()
+        kept = values != LEFT_OUT
+        if (values[kept] < 0).any():
+            raise ValueError("A class cannot be negative. To leave a token out, label it -100.")
+    elif values.ndim in (axes, axes + 1):
+        values = values.reshape(*values.shape[:axes], -1).float()
+        kept = ~(values.isnan().any(-1) | (values == LEFT_OUT).all(-1))
+    else:
+        raise mismatch(site, values.shape, "[batch, position]" if axes == 2 else "[batch]")
+    if axes == 2 and (real := real_tokens(host, batch, site)) is not None:
+        # Otherwise the site has other positions than the tokens, or its own check will object.
+        kept &= real.cpu() if real.shape == kept.shape else True
+    if values[kept].isinf().any():
+        raise ValueError("A label is infinite. To leave a token out, label it NaN.")
+    return values[kept], kept
+
+
+def mismatch(site: str, labels: Sequence[int], needed: object) -> ValueError:
+    """The error for labels that do not fit a site."""
+    return ValueError(
+        f"The labels have shape {list(labels)}, but {site!r} needs one label for each of {needed}. "
+        "Labels need a place for every special token, such as the BOS that TransformerLens adds; "
+        "compolens.label_tokens sees to that. Fit an encoder's and a decoder's sites separately."
+    )
+
+
+def real_tokens(host: Host, batch: Any, site: str) -> Bool[Tensor, "batch position"] | None:
+    """Which of a site's positions are not padding, if the batch says so."""
+    entries = batch if isinstance(batch, Mapping) else {}
+    if host.on_decoder(site):
+        if "decoder_attention_mask" in entries:
+            return entries["decoder_attention_mask"] != 0
+        return entries["labels"] != LEFT_OUT if "labels" in entries else None
+    if isinstance(entries.get("attention_mask"), Tensor):
+        return entries["attention_mask"] != 0
+    try:
+        found = host.real_tokens(batch)
+    except TypeError:  # text that only the user's forward= can tokenize
+        return None
+    return found and found[1]
+
+
+def _names(batches: Sequence[Any]) -> Sequence[str] | None:
+    named = {tuple(b["tag_names"]) for b in batches if isinstance(b, Mapping) and "tag_names" in b}
+    if len(named) > 1:
+        raise ValueError(
+            "The batches number their labels differently. Label all sentences in one call, or "
+            "give each call of label_tokens the same names=."
+        )
+    return next(iter(named), None)
+
+
+def _probe_halves(
+    counts: Int[Tensor, " example"], first: int, share: float, seed: int
+) -> Int[Tensor, " example"]:
+    """Each example's half of the probe, or -1. Batching and padding do not change it."""
+    order = first + torch.from_numpy(
+        numpy_generator(seed, "probe").permutation(len(counts) - first)
+    )
+    order = order[counts[order] > 0]
+    order = order[counts[order].cumsum(0) <= min(PROBE_TOKENS, share * int(counts[first:].sum()))]
+    halves = torch.full_like(counts, -1)
+    halves[order] = torch.arange(len(order)) % 2
+    return halves

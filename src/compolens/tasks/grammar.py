@@ -1,0 +1,198 @@
+"""A small English grammar with gold parses, logical forms and a verb-final translation.
+
+Training sentences have prepositional phrases on direct objects only. The generalization
+sentences have one on the indirect object or on the subject, as in Kumon and Yanaka (2025).
+"""
+
+import random
+from dataclasses import dataclass, field
+from typing import Literal
+
+from compolens.core.seeds import derive
+from compolens.text.parses import Phrase, Sentence, Word
+
+Pattern = Literal["iobj", "subj"]
+
+# fmt: off
+_PEOPLE = (
+    "baby", "boy", "cat", "child", "doctor", "dog", "driver", "farmer", "father", "friend", "girl",
+    "guest", "horse", "king", "lawyer", "mother", "pilot", "queen", "sailor", "teacher",
+)
+_THINGS = (
+    "ball", "bell", "book", "cake", "coin", "cookie", "doll", "drink", "flower", "hat", "key",
+    "letter", "melon", "pen", "ring", "rose", "shell", "shirt", "shoe", "toy",
+)
+_PLACES = ("bed", "boat", "box", "car", "chair", "garden", "house", "road", "room", "table")
+_NAMES = ("Ava", "Emma", "Ethan", "Liam", "Mia", "Noah", "Olivia", "Oscar")
+# The past tense, which is also the participle, and the lemma.
+_VERBS = {
+    "intransitive": {"smiled": "smile", "slept": "sleep", "walked": "walk", "danced": "dance"},
+    "transitive": {
+        "liked": "like", "found": "find", "held": "hold", "painted": "paint", "touched": "touch",
+        "cleaned": "clean", "moved": "move", "lifted": "lift",
+    },
+    "dative": {
+        "handed": "hand", "sent": "send", "sold": "sell", "offered": "offer", "lent": "lend",
+        "passed": "pass",
+    },
+}
+# Each frame's weight, kind of verb and slots. A noun's slot is its relation and its role.
+_FRAMES = (
+    (1, "intransitive", "nsubj/agent V"),
+    (4, "transitive", "nsubj/agent V obj/theme"),
+    (1, "transitive", "nsubj:pass/theme was V"),
+    (1, "transitive", "nsubj:pass/theme was V obl:by/agent"),
+    (3, "dative", "nsubj/agent V iobj/recipient obj/theme"),
+    (3, "dative", "nsubj/agent V obj/theme iobj:to/recipient"),
+    (1, "dative", "nsubj:pass/recipient was V obj/theme"),
+    (1, "dative", "nsubj:pass/recipient was V obj/theme obl:by/agent"),
+    (1, "dative", "nsubj:pass/theme was V iobj:to/recipient"),
+)
+# fmt: on
+_FRONTED = (1, "transitive", "obj/theme , nsubj/agent V")
+_POSTPOSITIONS = {"in": "naka", "on": "ue", "beside": "yoko"}
+_PARTICLES = {"nsubj": "ga", "obj": "o", "iobj": "ni", "obl": "yotte"}
+_MODIFIED, _NESTED = 0.5, 0.2
+
+
+@dataclass(frozen=True)
+class Example:
+    """A sentence, its two targets, and each word's translation if it is a content word."""
+
+    sentence: Sentence
+    parsing: tuple[str, ...]
+    translation: tuple[str, ...]
+    glosses: tuple[str | None, ...]
+
+
+def generate(count: int, pattern: Pattern, *, held_out: bool, seed: int) -> list[Example]:
+    """Distinct sentences: all with the pattern's held-out structure, or all without it."""
+    rng = random.Random(derive(seed, "grammar", pattern, held_out))
+    frames = [*_FRAMES, *[_FRONTED] * (pattern == "subj" and not held_out)]
+    role = {"iobj": "iobj", "subj": "nsubj"}[pattern] if held_out else None
+    frames = [frame for frame in frames if (role or "") in frame[2]]
+    found: dict[str, Example] = {}
+    while len(found) < count:
+        _, kind, slots = rng.choices(frames, [frame[0] for frame in frames])[0]
+        example = _Builder(rng).clause(kind, slots.split(), role)
+        found.setdefault(example.sentence.text, example)
+    return list(found.values())
+
+
+@dataclass
+class _Noun:
+    place: int
+    form: str
+    article: str | None
+    modifier: "tuple[str, _Noun] | None" = None
+
+    def translated(self) -> list[str]:
+        if self.modifier is None:
+            return [self.form.upper()]
+        return [*self.modifier[1].translated(), _POSTPOSITIONS[self.modifier[0]], self.form.upper()]
+
+
+@dataclass
+class _Builder:
+    rng: random.Random
+    forms: list[str] = field(default_factory=list)
+    arcs: dict[int, tuple[int, str]] = field(default_factory=dict)  # to the head, counted from 0
+    phrases: list[Phrase] = field(default_factory=list)
+    nouns: list[_Noun] = field(default_factory=list)
+
+    def clause(self, kind: str, slots: list[str], held_out: str | None) -> Example:
+        past, lemma = self.rng.choice(list(_VERBS[kind].items()))
+        self.phrases.append(Phrase("S", 0, 0, None))
+        parent, arguments = 0, []
+        for slot in slots:
+            if slot in ("was", "V") and not parent:
+                parent = self._open("VP", 0)
+            if "/" not in slot:
+                self.forms.append(past if slot == "V" else slot)
+                continue
+            relation, role = slot.split("/")
+            function, _, subtype = relation.partition(":")
+            self.forms += [subtype] * (subtype in ("to", "by"))
+            modified = function == held_out or (function == "obj" and self.rng.random() < _MODIFIED)
+            kinds = _THINGS + _PEOPLE[:8] if role == "theme" else _PEOPLE + _NAMES * (not modified)
+            first = len(self.forms)
+            noun = self._noun_phrase(kinds, f"NP-{function.upper()}", parent, int(modified))
+            self.arcs |= {first - 1: (noun.place, "case")} if subtype in ("to", "by") else {}
+            arguments.append((noun, relation, role))
+        self._close(parent)
+        self.forms.append(".")
+        self._close(0)
+
+        verb = self.forms.index(past)
+        self.arcs |= {noun.place: (verb, relation) for noun, relation, _ in arguments}
+        self.arcs |= {verb: (-1, "root")}
+        translation = [
+            word
+            for noun, relation, _ in arguments
+            for word in (*noun.translated(), _PARTICLES[relation.split(":")[0]])
+        ]
+        translation += [lemma.upper(), "rareta" if "was" in slots else "ta"]
+        glosses = {noun.place: noun.form.upper() for noun in self.nouns} | {verb: lemma.upper()}
+        return Example(
+            self._sentence(verb),
+            self._logical_form(verb, lemma, arguments),
+            tuple(translation),
+            tuple(map(glosses.get, range(len(self.forms)))),
+        )
+
+    def _noun_phrase(self, kinds: tuple[str, ...], label: str, parent: int, depth: int) -> _Noun:
+        """`depth` is how far down the phrase's PP lies, or 0 if it has none."""
+        form = self.rng.choice([word for word in kinds if word not in self.forms])
+        phrase = self._open(label + "-MOD" * bool(depth), parent)
+        article = None if form in _NAMES else self.rng.choice(("a", "the"))
+        if article:
+            self.arcs[len(self.forms)] = len(self.forms) + 1, "det"
+            self.forms.append(article)
+        self.nouns.append(noun := _Noun(len(self.forms), form, article))
+        self.forms.append(form)
+        if depth:
+            inner, preposition = self._open("PP", phrase), self.rng.choice(list(_POSTPOSITIONS))
+            self.forms.append(preposition)
+            nested = depth == 1 and self.rng.random() < _NESTED
+            place = self._noun_phrase(_PLACES, "NP", inner, 2 * nested)
+            self.arcs |= {noun.place + 1: (place.place, "case"), place.place: (noun.place, "nmod")}
+            noun.modifier = preposition, place
+            self._close(inner)
+        self._close(phrase)
+        return noun
+
+    def _open(self, label: str, parent: int) -> int:
+        self.phrases.append(Phrase(label, len(self.forms), 0, parent))
+        return len(self.phrases) - 1
+
+    def _close(self, index: int) -> None:
+        phrase = self.phrases[index]
+        self.phrases[index] = Phrase(phrase.label, phrase.start, len(self.forms), phrase.parent)
+
+    def _sentence(self, verb: int) -> Sentence:
+        words, start = [], 0
+        for place, form in enumerate(self.forms):
+            head, relation = self.arcs.get(place, (verb, "aux:pass" if form == "was" else "punct"))
+            end = start + len(form)
+            words.append(Word(form=form, start=start, end=end, head=head + 1, relation=relation))
+            start = end + 1
+        return Sentence(" ".join(self.forms), tuple(words), tuple(self.phrases))
+
+    def _logical_form(
+        self, verb: int, lemma: str, arguments: list[tuple[_Noun, str, str]]
+    ) -> tuple[str, ...]:
+        """As in COGS, shortened: terms in the order of their words, which are numbered from 0."""
+        terms = [
+            (verb, f"{lemma} {role} {verb} {noun.place if noun.article else noun.form}")
+            for noun, _, role in arguments
+        ]
+        for noun in self.nouns:
+            if noun.article:
+                terms.append(
+                    (noun.place, f"{'* ' * (noun.article == 'the')}{noun.form} {noun.place}")
+                )
+            if noun.modifier:
+                terms.append(
+                    (noun.place, f"{noun.modifier[0]} {noun.place} {noun.modifier[1].place}")
+                )
+        return tuple(" AND ".join(term for _, term in sorted(terms, key=lambda t: t[0])).split())
