@@ -12,7 +12,7 @@ import transformers
 from concept_erasure import LeaceFitter
 
 import compolens as cl
-from compolens.core.linear import fast_linear
+from compolens.core.linear import faster_products
 
 MODEL = "openai-community/gpt2"
 SHAPE, CLASSES = (8, 64), 17  # as many as the universal parts of speech
@@ -69,7 +69,7 @@ def main():
     data = [{"input_ids": part, "tags": part % CLASSES} for part in ids]
 
     plain_pass(model, data[:1])
-    with fast_linear(model.device):  # as in our fit, so that the ratio counts passes alone
+    with faster_products(model):  # as in our fit, so that the ratio counts passes alone
         one_pass, _ = timed(plain_pass, model, data)
     seen = cl.read_activations(model, data, sites="h.0", progress=False)["h.0"].split(SHAPE[0])
     per_site, _ = timed(statistics_alone, seen, data)

@@ -72,9 +72,10 @@ def test_the_table_holds_the_models_own_scores():
     erasers = scrubbers(model)
     table = causal(model, scrubbers=erasers, chance=0.5).to_frame().query("split == 'test'")
     assert list(table["condition"]) == ["intact", "erased", "random", "erased", "random"]
+    intact = score(model, data(400, 2)[0]).mean().item()
     with erasers["used"].applied(model):
         erased = score(model, data(400, 2)[0]).mean().item()
-    assert list(table["score"][:2]) == pytest.approx([score(model, data(400, 2)[0]).mean(), erased])
+    assert list(table["score"][:2]) == pytest.approx([intact, erased])
     assert table["high"].iloc[1] - table["low"].iloc[1] == pytest.approx(3.92 * 0.5 / 20, rel=0.15)
 
 
@@ -179,7 +180,7 @@ def test_every_host_is_tested_and_left_whole(language):
         table = cl.causal_test(model, {"test": batches}, scrubbers=scrubber, **options).to_frame()
     pruned = language.zeroed(subnet.masks)
     expected = torch.cat([agrees(pruned, batch) for batch in batches]).float().mean()
-    assert list(table.query("condition == 'intact'")["score"]) == pytest.approx([1, expected])
+    assert list(table.query("condition == 'intact'")["score"]) == pytest.approx([1, float(expected)])
 
 
 def test_it_is_a_value_and_names_stay_text(tmp_path):

@@ -73,7 +73,7 @@ def test_features_of_dependencies(parsed, feature, expected):
         (features.boundaries(phrase="PP"), "- PP_begins PP_ends - - -"),
         (
             features.boundaries(phrase=["NP-SBJ", "PP>NP"], nested=True),
-            "NP_begins - NP/2_begins+NP/2_ends+NP_ends - - -",
+            "NP_begins - NP_ends+NP/2_begins+NP/2_ends - - -",
         ),
         (features.depth(), "3.0 3.0 4.0 2.0 2.0 1.0"),
         (features.depth(phrase="NP"), "2.0 1.0 2.0 0.0 0.0 0.0"),

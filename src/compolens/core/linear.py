@@ -18,6 +18,7 @@ from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
 
 MIN_PRODUCTS = 2**22  # below this many multiplications, the detour costs more than it saves
+_MIN_ENTRIES = 2**16
 _RECIPE = "_compolens_recipe"
 
 Matrix = Float[Tensor, "row column"]
@@ -27,6 +28,12 @@ Recipe = Callable[[], Tensor]
 def fast_linear(device: torch.device) -> AbstractContextManager[Any]:
     """A block in which `linear` and `addmm`, and their gradients, take the shorter way."""
     return _Rerouting() if device.type == "cpu" else nullcontext()
+
+
+def faster_products(model: nn.Module) -> AbstractContextManager[Any]:
+    """`fast_linear` for a run that trains no mask, if its toll on every operation is repaid."""
+    large = any(p.is_cpu and p.numel() >= _MIN_ENTRIES for p in model.parameters())
+    return _Rerouting() if large and onednn_is_faster() else nullcontext()
 
 
 def recomputable(weight: Float[Tensor, "*shape"], recipe: Recipe) -> None:

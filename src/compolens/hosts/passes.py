@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from compolens.core import names
 from compolens.core.batches import leaves, map_leaves, to_device
-from compolens.core.linear import fast_linear
+from compolens.core.linear import faster_products
 from compolens.hosts.activations import Activation, Enough, editable_sites, editing, require_once
 from compolens.hosts.base import Host
 from compolens.hosts.frozen import frozen
@@ -128,7 +128,7 @@ class Passes:
         ]
         host, batch = self._host, to_device(self._batches[index], self._host.device)
         self._reseed("batch", index)
-        with overriding(changes), fast_linear(host.device), suppress(Enough):
+        with overriding(changes), faster_products(host.module), suppress(Enough):
             self._forward(host.model, batch) if self._forward else host.run(batch)
 
     def _trace(self) -> None:

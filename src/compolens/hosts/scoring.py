@@ -10,7 +10,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from compolens.core.batches import count_examples, to_device
-from compolens.core.linear import fast_linear
+from compolens.core.linear import faster_products
 from compolens.hosts.base import Host
 
 Score = Callable[[Any, Any], Tensor | float]
@@ -35,7 +35,7 @@ class Scorer:
     def __call__(self, block: AbstractContextManager[None] | None = None) -> Scores:
         """Each split's scores while the block is open."""
         self._reseed("scores")
-        with torch.no_grad(), block or nullcontext(), fast_linear(self._host.device):
+        with torch.no_grad(), block or nullcontext(), faster_products(self._host.module):
             return {name: self._on(name, batches) for name, batches in self._batches.items()}
 
     def _on(self, name: str, batches: list[Any]) -> Float[np.ndarray, " example"]:

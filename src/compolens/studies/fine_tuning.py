@@ -12,7 +12,7 @@ from tqdm.auto import tqdm
 
 from compolens.core import saved
 from compolens.core.batches import Batches, digest, to_device
-from compolens.core.linear import fast_linear
+from compolens.core.linear import faster_products
 from compolens.core.seeds import borrowed_randomness, derive
 from compolens.hosts.detect import host_of
 from compolens.hosts.weights import find_weights
@@ -72,7 +72,7 @@ def fine_tune(
         for group in optimizer.param_groups:
             group["lr"] = plan.learning_rate * min(warm_up, 1, cool_down)
         dropout = borrowed_randomness(derive(seed, "fine-tuning", step), [host.device])
-        with torch.enable_grad(), fast_linear(host.device), dropout:
+        with torch.enable_grad(), faster_products(host.module), dropout:
             torch.autograd.backward(loss(model, to_device(batch, host.device)))
         torch.nn.utils.clip_grad_norm_(parameters, 1.0)
         optimizer.step()

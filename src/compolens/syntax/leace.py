@@ -11,6 +11,7 @@ from compolens.syntax.subspace import Subspace, shrunk
 
 # Labels have unit variance, so this bounds a correlation, however rare the label is.
 _WEAKEST = 1e-4
+_FAINT = 0.01
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,7 @@ class Fitter(LeaceFitter):
         after = before - coordinates @ subspace.write
         covariance = self._measured().float().cpu()
         # A label that was never there has only rounding errors to divide by.
-        floor = 100 * _WEAKEST * float(covariance.trace().sqrt()) + 1e-30
+        floor = _FAINT * float(covariance.trace().sqrt()) + 1e-30
         left = after.norm(dim=1) / before.norm(dim=1).clamp(min=floor)
         loadings = coordinates * self._spread.cpu()[:, None]
         return Fit(subspace, covariance, loadings, count), float(left.max())

@@ -52,7 +52,7 @@ _FRAMES = (
 _FRONTED = (1, "transitive", "obj/theme , nsubj/agent V")
 _POSTPOSITIONS = {"in": "naka", "on": "ue", "beside": "yoko"}
 _PARTICLES = {"nsubj": "ga", "obj": "o", "iobj": "ni", "obl": "yotte"}
-_MODIFIED, _NESTED = 0.5, 0.2
+_MODIFIED, _NESTED = 0.3, 0.2
 
 
 @dataclass(frozen=True)
