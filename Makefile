@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
+# Most tests are too small for threads to help, so each core gets a process.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 # Folders of single packages that go first on PYTHONPATH, to share one copy of torch.
 LEGACY := .venv/legacy
 PEERS := .venv/peers
@@ -11,10 +13,10 @@ demo: .venv/.runtime
 	$(BIN)/compolens demo
 
 test: .venv/.dev
-	$(BIN)/python -m pytest
+	$(PYTEST)
 
 test-legacy: .venv/.dev $(LEGACY)/.installed
-	PYTHONPATH=$(LEGACY) $(BIN)/python -m pytest tests --legacy
+	PYTHONPATH=$(LEGACY) $(PYTEST) tests --legacy
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

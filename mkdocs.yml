@@ -13,6 +13,10 @@ nav:
   - concepts.md
   - neurons.md
   - neuron-studies.md
+  - syntax-labels.md
+  - scrubbers.md
+  - causal-test.md
+  - syntax-study.md
   - saved-format.md
   - performance.md
   - api.md

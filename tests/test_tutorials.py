@@ -26,6 +26,11 @@ assert (found.to_frame()["q_value"] <= 0.05).mean() > 0.9
 assert found_in_pairs.to_frame()["held_out_iou"].max() > 0.8
 assert set(pair_concepts.neighbors["hyp:tok:red"]) == {"hyp:tok:blue", "hyp:tok:green"}
 """,
+    "04-erase-syntax.ipynb": """
+assert (scrubber.verified, result.verdict) == (True, "relies on it"), str(result)
+plain, pushed, at_random, swapped = logit_differences.values()
+assert max(plain, at_random) < 0 < min(pushed, swapped), logit_differences
+""",
 }
 
 

@@ -2,6 +2,9 @@
 
 from pathlib import Path
 
+import torch
+from torch import nn
+
 import compolens as cl
 
 from toys import TwoQuestions
@@ -24,3 +27,39 @@ def test_a_structural_test_of_version_1_opens_whole():
     assert result.subnetworks["first"] == [cl.Subnetwork.load(VERSION_1 / "subnetwork")]
     scores = result.to_frame().query("subroutine == 'first' and condition == 'ablated'")
     assert list(scores["score"].round(2)) == [0.53, 1.0]
+
+
+def test_explanations_of_version_1_open_whole():
+    found = cl.Explanations.load(VERSION_1 / "explanations")
+    table = found.to_frame()
+    assert [str(found.formula(0)), str(found.formula(0, length=1))] == ['a OR "b c"', "a"]
+    assert list(table["status"]) == ["explained", "dead"]
+    assert (table["held_out_iou"][0], table["q_value"][0] < 0.01) == (1, True)
+    assert len(found.top_samples()) == 8
+
+
+def test_a_paste_test_of_version_1_opens_whole():
+    test = cl.PasteTest.load(VERSION_1 / "paste-test")
+    assert (test.settings["formula"], len(test.trials)) == ("hyp:tok:not", 6)
+    assert test.to_frame()["success"][0] == 1
+    assert "not" in str(test.examples[0])
+
+
+def test_a_scrubber_and_an_interchange_of_version_1_open_whole():
+    model, x = nn.Sequential(nn.Identity()), torch.tensor([[[1.0, 5, 5], [-1, 5, 5]]])
+    scrubber = cl.Scrubber.load(VERSION_1 / "scrubber")
+    assert (scrubber.names, scrubber.verified) == (["Plur", "Sing"], True)
+    changes = [scrubber, scrubber.counterfactual("Sing"), scrubber.control()]
+    firsts = []
+    for change in [*changes, cl.Intervention.load(VERSION_1 / "interchange")]:
+        with change.applied(model):
+            firsts.append(model(x)[0, :, 0].round().tolist())
+    assert [firsts[0], firsts[1], firsts[3]] == [[0, 0], [1, 1], [-1, 1]]
+    assert firsts[2] != firsts[0]
+
+
+def test_a_causal_test_of_version_1_opens_whole():
+    sweep = cl.CausalTest.load(VERSION_1 / "causal-test")
+    assert sweep.at("0").verdicts == {"number": "relies on it"}
+    assert list(sweep.to_frame()["score"].round(1)[:2]) == [1, 0.5]
+    assert list(sweep.checks["rank"]) == [1]

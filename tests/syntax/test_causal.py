@@ -180,7 +180,9 @@ def test_every_host_is_tested_and_left_whole(language):
         table = cl.causal_test(model, {"test": batches}, scrubbers=scrubber, **options).to_frame()
     pruned = language.zeroed(subnet.masks)
     expected = torch.cat([agrees(pruned, batch) for batch in batches]).float().mean()
-    assert list(table.query("condition == 'intact'")["score"]) == pytest.approx([1, float(expected)])
+    assert list(table.query("condition == 'intact'")["score"]) == pytest.approx(
+        [1, float(expected)]
+    )
 
 
 def test_it_is_a_value_and_names_stay_text(tmp_path):

@@ -78,7 +78,7 @@ def test_t5_translates_with_and_without_beams():
         f"translate English to German: {s}"
         for s in ("The house is small.", "Thank you very much, sir.")
     ]
-    targets = ["Das Haus ist klein.", "Das Haus ist klein."]
+    targets = ["Das Haus ist klein.", "Das Haus ist klein, und der Garten auch."]
     encoded = tokenizer(texts, text_target=targets, padding=True, return_tensors="pt")
     for beams in (1, 3):
         score = partial(cl.accuracy.exact_match, model, tokenizer=tokenizer, beams=beams)

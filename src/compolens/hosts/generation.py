@@ -36,7 +36,7 @@ def generate(
     else:
         ending = generator.generation_config.eos_token_id if end is None else end
         ends = ending if isinstance(ending, list) else [ending]
-        options = {"do_sample": False, "num_beams": beams, "max_new_tokens": limit}
+        options: dict[str, Any] = {"do_sample": False, "num_beams": beams, "max_new_tokens": limit}
         options |= {"eos_token_id": ending, "pad_token_id": ends[0] or 0, "max_length": None}
         whole = generator.generate(input_ids=ids, attention_mask=mask, **options)
         new = getattr(whole, "sequences", whole)[:, 1 if host.encoder_decoder else ids.shape[1] :]

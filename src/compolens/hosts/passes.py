@@ -157,6 +157,7 @@ class Passes:
 
         self._on_site = on_site
         self._run(0, on_block)
+        self._on_site = lambda *_: None
         require_once(calls)
         self._chains = [[] if c in broken else blocks for c, blocks in enumerate(self._chains)]
         self._ends = {site: chain for site, chain in self._ends.items() if chain not in broken}
@@ -205,7 +206,7 @@ def _first(output: Any) -> Tensor | None:
 
 
 def _with_first(output: Any, change: Change) -> Any:
-    first = _first(output)
+    first: Any = _first(output)
     return map_leaves(lambda leaf: change(leaf) if leaf is first else leaf, output)
 
 

@@ -54,6 +54,7 @@ class Preset:
     experiments: tuple[tuple[str, str], ...]
     sizes: Sizes
     width: int
+    hidden: int
     layers: int
     dropout: float
     batch_size: int
@@ -113,7 +114,8 @@ class Trial:
     def run(self, steps: int) -> Outcome:
         """Train for this many steps, and test each checkpoint."""
         checkpoints = self._train(steps)
-        model, found = self._load(checkpoints[steps]), []
+        model = self._load(checkpoints[steps])
+        found: list[Subnetwork] = []
 
         def subnetwork(model: Any) -> Subnetwork:
             found.append(self._find(model, f"step-{list(checkpoints)[len(found)]}"))
@@ -165,7 +167,7 @@ class Trial:
         from transformers import MarianConfig, MarianMTModel
 
         preset = self._preset
-        stack = {"layers": preset.layers, "attention_heads": 4, "ffn_dim": 4 * preset.width}
+        stack = {"layers": preset.layers, "attention_heads": 4, "ffn_dim": preset.hidden}
         config = MarianConfig(
             **{f"{side}_{key}": v for side in ("encoder", "decoder") for key, v in stack.items()},
             vocab_size=len(self._ids) + _END + 1,
@@ -194,7 +196,7 @@ class Trial:
 
     def _find(self, model: Any, name: str) -> Subnetwork:
         resumed = self._folder / "checkpoints" / f"mask-{name}" if self._preset.resumes else None
-        options = self._preset.mask | {"seed": self._seed, "checkpoint": resumed}
+        options: dict[str, Any] = self._preset.mask | {"seed": self._seed, "checkpoint": resumed}
         found = find_subnetwork(
             model, self._data["mask"], loss=next_token, weights="*.layers.*", **options
         )
@@ -250,7 +252,9 @@ class Trial:
     def _tagged(self, rows: Labelled) -> list[dict[str, Any]]:
         rows = sorted(rows, key=lambda row: len(row[0]))
         # As published, the end token is in the fit, with no mark.
-        labels = [[*row, set() if isinstance(row[0], set) else None] for _, row in rows]
+        labels: list[list[Any]] = [
+            [*row, set() if isinstance(row[0], set) else None] for _, row in rows
+        ]
         return labelling.batches([self._encoded(w) for w, _ in rows], labels, _WIDE_BATCH, _PAD)
 
     def _batches(self, pairs: list[Pair], size: int) -> list[dict[str, Tensor]]:

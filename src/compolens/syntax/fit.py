@@ -117,7 +117,7 @@ class Recipe:
     def _targets(self, host: Host, shapes: dict[str, torch.Size]) -> dict[str, Targets]:
         """Every site is checked before the first is fitted."""
         built: dict[tuple[bool, int], Targets] = {}
-        found = {}
+        found: dict[str, Targets] = {}
         for site, shape in shapes.items():
             if len(shape) not in (2, 3, 4):
                 raise ValueError(f"{site!r} has shape {list(shape)}, not [batch, position, width].")

@@ -75,7 +75,7 @@ def curves(table: "DataFrame", along: str, chance: float | None, ax: "Axes | Non
     label = "Training step" if along == "step" else "Site"
     if not numeric:
         ticks, pattern = _shortened([str(point) for point in points])
-        turned = {"rotation": 40, "ha": "right"} if max(map(len, ticks)) > 4 else {}
+        turned: dict[str, Any] = {"rotation": 40, "ha": "right"} if max(map(len, ticks)) > 4 else {}
         ax.set_xticks(range(len(ticks)), ticks, parse_math=False, fontsize=8, **turned)
         label += pattern
     subject = "Subnetwork's accuracy" if table["model"].iloc[0] == "subnetwork" else "Accuracy"

@@ -132,7 +132,15 @@ CHANCE = {minimal_pairs: 0.5, exact_match: 0.0}
 def _matches_labels(host: Host, tokens: Tokens, beams: int) -> Float[Tensor, " batch"]:
     labels = tokens["labels"]
     ids, real = _ids(host, tokens)
-    labels = labels if host.encoder_decoder else labels.masked_fill(real == 0, _IGNORED)
+    if not host.encoder_decoder:
+        labels = labels.masked_fill(real == 0, _IGNORED)
+    elif (
+        end := getattr(getattr(host.generator, "config", None), "eos_token_id", None)
+    ) is not None:
+        # A tokenizer pads its targets with the pad id. A target may also start with the end token.
+        ends = torch.isin(labels, torch.as_tensor(end, device=labels.device))[:, 1:-1]
+        after = F.pad(ends.cumsum(1) > 0, (2, 0))[:, : labels.shape[1]]
+        labels = labels.masked_fill(after, _IGNORED)
     wanted = labels != _IGNORED
     if beams == 1:
         inputs = {k: v for k, v in tokens.items() if k != "labels" or host.encoder_decoder}

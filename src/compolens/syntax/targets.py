@@ -81,6 +81,7 @@ class Targets:
         return F.one_hot(values, len(self.names) + 1)[:, :-1].float()
 
     def _describe(self, values: Shaped[Tensor, "token ..."], given: Sequence[str] | None) -> None:
+        self._present: Int[Tensor, " label"]
         self.count, self.classes = len(values), not values.is_floating_point()
         if not self.count:
             raise ValueError("No token has a label: all are -100, NaN or padding.")
@@ -175,7 +176,7 @@ def real_tokens(host: Host, batch: Any, site: str) -> Bool[Tensor, "batch positi
         return entries["attention_mask"] != 0
     try:
         found = host.real_tokens(batch)
-    except TypeError:  # text that only the user's forward= can tokenize
+    except (TypeError, ValueError):  # text that only the user's forward= can tokenize
         return None
     return found and found[1]
 

@@ -1,0 +1,158 @@
+"""The syntax study from its command line, with small sizes."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+import compolens as cl
+from compolens import cli
+from compolens.studies import syntax, syntax_corpus, syntax_findings
+from compolens.studies.syntax_corpus import Sizes
+from compolens.studies.syntax_trial import Outcome
+from compolens.tasks import grammar
+
+SIZES = Sizes(train=600, validation=20, test=30, mask=64, labelled=100)
+SMALL = replace(
+    syntax.PRESETS["quick"],
+    sizes=SIZES,
+    width=16,
+    hidden=16,
+    layers=1,
+    steps={"translation": 6, "parsing": 6},
+    kept=(0.5, 1.0),
+    mask={"method": "hard_concrete", "steps": 3},
+    seeds=1,
+    file_factor=1,
+    controls=1,
+    pairs=24,
+)
+
+
+def study(monkeypatch, out, *more, preset=SMALL):
+    monkeypatch.setitem(syntax.PRESETS, "quick", preset)
+    assert cli.main(["study", "syntax", "--out", str(out), "--device", "cpu", *map(str, more)]) == 0
+    return json.loads((out / "results.json").read_text())
+
+
+def test_the_study_on_our_grammar_reports_and_resumes(tmp_path, monkeypatch, browse):
+    arguments = (monkeypatch, tmp_path, "--task", "parsing", "--pattern", "subj")
+    (record,) = study(*arguments, preset=replace(SMALL, resumes=True))["experiments"]
+    sweep = cl.CausalTest.load(tmp_path / "parsing-subj-0" / "sweep")
+    assert sweep.to_frame().groupby(["step", "model", "split"]).size().tolist() == [9] * 8
+    assert list(sweep.checks.query("feature == 'narrow dependency'")["rank"].unique()) == [2]
+    words = {row["condition"]: row["accuracy"] for row in record["seeds"][0]["word_control"]}
+    assert words["narrow dependency"] > 2 * words["commonest word"]
+    assert {row["verdict"] for row in record["findings"]} == {"inconclusive"}
+    assert "untrained, masked" in browse(tmp_path / "report.html").inner_text("body")
+    assert study(*arguments, preset=replace(SMALL, resumes=True))["experiments"] == [record]
+
+
+def test_the_study_on_parallel_text_with_parses(tmp_path, monkeypatch):
+    usual, novel = (grammar.generate(300, "subj", held_out=held, seed=1) for held in (False, True))
+    for name, examples in {"train": usual, "gen": novel}.items():
+        (tmp_path / f"{name}.src").write_text("\n".join(e.sentence.text for e in examples))
+        (tmp_path / f"{name}.tgt").write_text("\n".join(" ".join(e.translation) for e in examples))
+    rows = [
+        "".join(
+            f"{i}\t{w.form}\t_\t_\t_\t_\t{w.head}\t{w.relation}\t_\t_\n"
+            for i, w in enumerate(e.sentence.words, 1)
+        )
+        for e in usual + novel
+    ]
+    (tmp_path / "parses.conllu").write_text("\n".join(rows))
+    preset = replace(SMALL, kept=(1.0,), beams=2)
+    (record,) = study(monkeypatch, tmp_path / "out", "--data", tmp_path, preset=preset)[
+        "experiments"
+    ]
+    assert record["sentences"] == {"train": 250, "validation": 20, "test": 30} | {
+        "mask": 64,
+        "mask validation": 20,
+        "generalization": 30,
+    }
+
+
+def assert_scored_apart(corpus):
+    sources = [{pair.source for pair in pairs} for pairs in corpus.splits.values()]
+    assert sum(map(len, sources)) == len(set().union(*sources))
+    scored = {p.source for name in ("test", "generalization") for p in corpus.splits.get(name, [])}
+    assert all(scored.isdisjoint(row[0] for row in rows) for rows in corpus.features.values())
+
+
+def test_no_generated_sentence_is_both_trained_on_and_scored():
+    assert_scored_apart(syntax_corpus.generated("translation", "iobj", SIZES, 0))
+
+
+@pytest.mark.parametrize(("folder", "count"), [("cogs", 1), ("cg_interp/objpp2subjpp", 4)])
+def test_no_real_sentence_is_both_trained_on_and_scored(shared_data, folder, count):
+    corpus = syntax_corpus.from_folder(shared_data / folder, "parsing", "subj", SIZES, 0)
+    assert_scored_apart(corpus)
+    assert len(corpus.features) == count
+
+
+@pytest.mark.pretrained
+def test_number_is_erased_from_a_pretrained_model(tmp_path, monkeypatch, shared_data):
+    text = (shared_data / "ud_ewt" / "en_ewt-ud-dev.conllu").read_text()
+    (tmp_path / "a.conllu").write_text("\n\n".join(text.split("\n\n")[:100]))
+    pairs = shared_data / "blimp" / "determiner_noun_agreement_1.jsonl.gz"
+    files = ("--treebank", tmp_path / "a.conllu", "--pairs", pairs)
+    with pytest.warns(UserWarning, match="not verified"):  # too few sentences
+        record = study(monkeypatch, tmp_path / "out", *files, "--model", "distilbert/distilgpt2")
+    scores = {row["condition"]: row["score"] for row in record["scores"]}
+    assert scores["erased"] + 0.1 < scores["random"]
+    assert record["checks"][0]["probe_before"] > record["checks"][0]["majority"]
+
+
+def outcome(whole=0.4, masked=(0.2, 0.5, 0.9), narrow=(0.3, 0.4, 0.5), verified=True):
+    """A seed with these generalization scores, whose test score is perfect from step 1."""
+    scores, findings, checks = [], [], []
+    for step in range(3):
+        cells = {
+            ("whole", None, "intact", "generalization"): whole,
+            ("subnetwork", None, "intact", "test"): min(step, 1),
+            ("subnetwork", None, "intact", "generalization"): masked[step],
+            ("subnetwork", "narrow x", "erased", "generalization"): narrow[step],
+        }
+        for key, score in cells.items():
+            row = dict(zip(("model", "feature", "condition", "split"), key, strict=True))
+            scores.append(
+                row | {"step": step, "score": score, "low": score - 0.03, "high": score + 0.03}
+            )
+        at = {"step": step, "split": "generalization", "verdict": "relies on it"}
+        findings += [at | {"model": "whole", "feature": name} for name in ("broad x", "narrow x")]
+        checks.append(
+            {"step": step, "model": "subnetwork", "feature": "narrow x", "verified": verified}
+        )
+    tables = {
+        "settings": {"along": "step"},
+        "scores": scores,
+        "findings": findings,
+        "checks": checks,
+    }
+    return Outcome(0, cl.CausalTest._build(tables), {"untrained, masked": 0.0}, [])
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({}, ["reproduces", "reproduces"]),
+        ({"narrow": (0, 0, 0.05)}, ["does not reproduce", "does not reproduce"]),
+        ({"narrow": (0, 0, 0.5)}, ["reproduces", "does not reproduce"]),
+        ({"masked": (0, 0.9, 0.9)}, ["reproduces", "does not reproduce"]),
+        ({"whole": 0.9}, ["does not reproduce", "reproduces"]),
+        ({"verified": False}, ["inconclusive", "inconclusive"]),
+    ],
+)
+def test_each_finding_can_hold_and_can_fail(changes, expected):
+    rows = syntax_findings.judge([outcome(**changes)] * 3)
+    assert [row["verdict"] for row in rows] == ["reproduces", *expected]
+    mixed = syntax_findings.judge([outcome(), outcome(), outcome(narrow=(0, 0, 0))])
+    assert mixed[1]["verdict"] == "inconclusive (2 seeds for, 1 against, 0 unclear)"
+
+
+@pytest.mark.parametrize(
+    ("more", "message"), [("--data", "COGS files"), ("--pairs", "both --treebank")]
+)
+def test_bad_arguments_are_explained(tmp_path, capsys, more, message):
+    assert cli.main(["study", "syntax", "--out", str(tmp_path / "out"), more, str(tmp_path)]) == 1
+    assert message in capsys.readouterr().err
