@@ -46,7 +46,10 @@ def bridge(kind="gpt2", **changes):
     from transformer_lens.model_bridge.sources import build_bridge_from_module
 
     model = transformer(kind, **changes)
-    return build_bridge_from_module(model, type(model).__name__, hf_config=model.config).eval()
+    built = build_bridge_from_module(model, type(model).__name__, hf_config=model.config).eval()
+    with torch.no_grad():  # TransformerLens 3 adds hooks of its own on the first run
+        built(tokens())
+    return built
 
 
 def t5():

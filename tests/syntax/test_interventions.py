@@ -159,7 +159,7 @@ def test_transformer_lens_generation_equals_one_pass_over_its_output(name):
     options = {"max_new_tokens": 6, "do_sample": False, "stop_at_eos": False, "verbose": False}
     for change, positions in variants(scrubber, model):
         with untouched(model), change.applied(model, positions=positions):
-            generated = model.generate(tokens(3, (2, 6)), **options)
+            generated = model.generate(tokens(3, (2, 6)), **options).clone()
             assert torch.equal(model(generated)[:, 5:-1].argmax(-1), generated[:, 6:])
 
 

@@ -22,7 +22,10 @@ class Host:
     Attributes:
         model: The very object that the user passed.
         module: The torch module that does its computing.
+        scratch: Attributes of modules that each run overwrites before it reads them.
     """
+
+    scratch: frozenset[str] = frozenset()
 
     def __init__(self, model: Any, module: nn.Module) -> None:
         self.model = model

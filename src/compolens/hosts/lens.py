@@ -78,6 +78,8 @@ class LensHost(HookedHost):
 class BridgeHost(LensHost):
     """A `TransformerBridge`."""
 
+    scratch = frozenset(("_pattern", "_captured_pre_ln_residual"))  # in TransformerLens 3
+
     @property
     def generator(self) -> Any:
         original = self.module.original_model

@@ -48,7 +48,7 @@ class PrefixCache:
         for module in self._host.modules() if self._enabled else ():
             inside = list(module.modules())
             if owners.isdisjoint(inside) and any(map(_multiplies, inside)):
-                record = self._records.setdefault(module, _Record(inside))
+                record = self._records.setdefault(module, _Record(inside, self._host.scratch))
                 record.upstream = None
                 wrap = partial(partial, self._call, record)
                 changes.append(overrides.Override(module, "__call__", wrap))
@@ -109,8 +109,8 @@ class PrefixCache:
 class _Record:
     """What is known about the calls of one module."""
 
-    def __init__(self, modules: list[nn.Module]) -> None:
-        self.modules = modules
+    def __init__(self, modules: list[nn.Module], scratch: frozenset[str]) -> None:
+        self.modules, self._ignored = modules, _MODULE_INTERNALS | scratch
         self.upstream: bool | None = None
         self.failures = 0
         self.outputs: dict[tuple[str, int], tuple[Any, list[Tensor]]] = {}
@@ -120,7 +120,7 @@ class _Record:
         snapshot: list[Any] = []
         tensors = []
         for module in self.modules:
-            own = [value for name, value in vars(module).items() if name not in _MODULE_INTERNALS]
+            own = [value for name, value in vars(module).items() if name not in self._ignored]
             for value in (*own, *module._parameters.values(), *module._buffers.values()):
                 if type(value) in _PLAIN:
                     snapshot.append(repr(value))

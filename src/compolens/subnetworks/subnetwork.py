@@ -117,8 +117,11 @@ class Subnetwork:
 
         For a copy without the subnetwork, use `(~subnet).pruned_copy(model)`.
         """
-        self._weights_in(host_of(model))
-        pruned = copy.deepcopy(model)
+        self._weights_in(host := host_of(model))
+        # Some hosts keep the last run's activations, and torch cannot copy their graph.
+        held = [value for module in host.modules() for value in vars(module).values()]
+        memo = {id(t): t.detach() for t in held if isinstance(t, Tensor) and not t.is_leaf}
+        pruned = copy.deepcopy(model, memo)
         weights = maskable_weights(host_of(pruned))
         for name, mask in self.masks.items():
             parameter = weights[name].parameter.detach()
