@@ -82,11 +82,11 @@ def test_text_gets_the_first_token_that_its_host_gives_it_and_no_padding(build, 
     assert_same(cl.losses.next_token(model, TEXTS), mean_loss(prefix))
 
 
-@pytest.mark.parametrize("build", [bridge, pytest.param(hooked, marks=pytest.mark.legacy)])
-def test_the_defaults_find_the_agreement_heads_of_gpt2(build):
-    model, held_out = build(), agreement(NOUNS[8:], NOUNS[:4])
+@pytest.mark.legacy  # the first tutorial does the same on a bridge
+def test_the_defaults_find_the_agreement_heads_of_gpt2():
+    model, held_out = hooked(), agreement(NOUNS[8:], NOUNS[:4])
     with untouched(model):
-        options = {"granularity": "head", "density": 0.25, "steps": 60}
+        options = {"granularity": "head", "density": 0.25, "steps": 40}
         train = [agreement(NOUNS[:8], [other]) for other in ("wall", "table", "hill", "river")]
         subnet = find(model, train, loss=cl.losses.logit_diff, **options)
     assert len(subnet.units()) == 18

@@ -93,10 +93,10 @@ def test_no_real_sentence_is_both_trained_on_and_scored(shared_data, folder, cou
 @pytest.mark.pretrained
 def test_number_is_erased_from_a_pretrained_model(tmp_path, monkeypatch, shared_data):
     text = (shared_data / "ud_ewt" / "en_ewt-ud-dev.conllu").read_text()
-    (tmp_path / "a.conllu").write_text("\n\n".join(text.split("\n\n")[:100]))
+    (tmp_path / "a.conllu").write_text("\n\n".join(text.split("\n\n")[:80]))
     pairs = shared_data / "blimp" / "determiner_noun_agreement_1.jsonl.gz"
     files = ("--treebank", tmp_path / "a.conllu", "--pairs", pairs)
-    with pytest.warns(UserWarning, match="not verified"):  # too few sentences
+    with pytest.warns(UserWarning, match="Ptan"):  # plurale tantum
         record = study(monkeypatch, tmp_path / "out", *files, "--model", "distilbert/distilgpt2")
     scores = {row["condition"]: row["score"] for row in record["scores"]}
     assert scores["erased"] + 0.1 < scores["random"]
