@@ -39,6 +39,13 @@ def test_a_cogs_row_without_its_form_names_its_line(tmp_path):
         parallel.read_splits(tmp_path, "parsing")
 
 
+@pytest.mark.parametrize("order", [(1, 0, 2), (2, 1, 0), (0, 2, 1), (2, 0, 1)])
+def test_cogs_columns_in_another_order_are_refused(tmp_path, order):
+    (tmp_path / "dev.tsv").write_text("\n".join("\t".join(row[i] for i in order) for row in ROWS))
+    with pytest.raises(ValueError, match="in the order"):
+        parallel.read_splits(tmp_path, "parsing")
+
+
 def test_parallel_text(tmp_path):
     def read(source, target):
         (tmp_path / "train.src").write_bytes(source.encode())

@@ -44,18 +44,17 @@ def row_axes(ax: "Axes | None", labels: Sequence[str], *, row_height: float = 0.
 
 
 def legend(ax: "Axes", entries: dict[str, Any]) -> None:
-    """A legend above the axes, whose labels are plain text."""
-    box = ax.legend(
-        entries.values(),
-        entries.keys(),
-        loc="lower left",
-        bbox_to_anchor=(0, 1),
-        ncols=3,
-        frameon=False,
-        fontsize=8,
-    )
-    for text in box.get_texts():
-        text.set_parse_math(False)
+    """A legend above the axes and no wider than they are, whose labels are plain text."""
+    figure = ax.get_figure(root=True)
+    assert figure is not None
+    figure.draw_without_rendering()  # long row labels narrow the axes
+    style: Any = {"loc": "lower left", "bbox_to_anchor": (0, 1), "frameon": False, "fontsize": 8}
+    for columns in (3, 2, 1):
+        box = ax.legend(entries.values(), entries.keys(), ncols=columns, **style)
+        for text in box.get_texts():
+            text.set_parse_math(False)
+        if box.get_window_extent().width <= ax.bbox.width:
+            break
 
 
 def score_bars(ax: "Axes", series: Mapping[str, Any], chance: float | None) -> dict[str, Any]:

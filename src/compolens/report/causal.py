@@ -21,7 +21,7 @@ GUIDE = Section(
 
 def parts(test: CausalTest) -> list[Any]:
     """One test's plot, scores and verdicts."""
-    findings = test.findings.drop(columns=["reason", "step"], errors="ignore")
+    findings = test.findings.drop(columns=["reason", "step"], errors="ignore").round(2)
     return [
         Figure.of(test.plot(), "Accuracy with each erasure and with its control."),
         Table.of(test._summary(), "The same scores, with their 95% intervals."),

@@ -166,8 +166,10 @@ class _Experiment:
         sections = [Section(self._title, parts)]
         for outcome in self._outcomes:
             parts = causal.parts(outcome.final)
-            for split in outcome.sweep.to_frame()["split"].unique():
-                parts.append(Figure.of(outcome.sweep.plot(split=split), "Over training."))
+            views = outcome.sweep.to_frame()[["model", "split"]].drop_duplicates()
+            for model, split in views.itertuples(index=False):
+                curves = outcome.sweep.plot(split=split, model=model)
+                parts.append(Figure.of(curves, f"Over training: {model}, on {split}."))
             sections.append(Section(f"{self._title}: seed {outcome.seed}", parts))
         return sections
 

@@ -69,9 +69,16 @@ def curves(table: "DataFrame", along: str, chance: float | None, ax: "Axes | Non
         marker = "o" if _LINES[condition] == "-" else "."
         (line,) = ax.plot(x, part["score"], _LINES[condition], color=color, marker=marker, ms=4)
         ax.fill_between(x, part["low"], part["high"], color=color, alpha=0.12, linewidth=0)
-        entries[state_label(feature, condition)] = line
+        if _LINES[condition] == "-":
+            entries[state_label(feature, condition)] = line
+    for condition, name in (
+        ("random", "its random control"),
+        ("mean-ablated", "its sites at mean"),
+    ):
+        if (table["condition"] == condition).any():
+            (entries[name],) = ax.plot([], [], _LINES[condition], color=plots.NEUTRAL)
     if chance:
-        entries["chance"] = ax.axhline(chance, color=plots.NEUTRAL, linestyle=":", linewidth=1)
+        entries["chance"] = ax.axhline(chance, color=plots.NEUTRAL, linestyle="-.", linewidth=1)
     label = "Training step" if along == "step" else "Site"
     if not numeric:
         ticks, pattern = _shortened([str(point) for point in points])

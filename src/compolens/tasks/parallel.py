@@ -95,6 +95,9 @@ def read_cogs(file: Path) -> list[Pair]:
         pairs.append(Pair(tuple(row[0].split()), tuple(row[1].split()), *row[2:]))
     if not pairs:
         raise ValueError(f"{file} holds no sentence with a logical form after a tab.")
+    in_order = (len(p.target) > max(len(p.source) // 2, 1) and " " not in p.kind for p in pairs)
+    if 2 * sum(in_order) < len(pairs) or 2 * sum("(" in p.source for p in pairs) > len(pairs):
+        raise ValueError(f"{file} must have its columns in the order sentence, logical form, type.")
     return pairs
 
 
