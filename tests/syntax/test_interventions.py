@@ -155,6 +155,10 @@ def test_hugging_face_generation_with_a_cache_equals_that_without(language):
 @pytest.mark.parametrize("name", params(LENS))
 def test_transformer_lens_generation_equals_one_pass_over_its_output(name):
     model = CASES[name].build()
+    if name.startswith("hooked"):  # its own cache shifts learned positions if it has no tokenizer
+        model = cases.hooked_transformer(
+            positional_embedding_type="rotary", n_key_value_heads=model.cfg.n_key_value_heads
+        )
     scrubber = fit(model, tagged(), sites=sites_of(CASES[name]))
     options = {"max_new_tokens": 6, "do_sample": False, "stop_at_eos": False, "verbose": False}
     for change, positions in variants(scrubber, model):
