@@ -112,7 +112,7 @@ class Targets:
             warnings.warn(
                 f"Fewer than {RARE} tokens tell {brief(rare, 20)} from the rest. These labels are "
                 "erased from this data, but will not be from other sentences. Add examples.",
-                stacklevel=6,
+                stacklevel=8,
             )
 
     def _compact(self, values: Shaped[Tensor, "token ..."]) -> Shaped[Tensor, "token ..."]:
