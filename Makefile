@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --no-compile
+# Only what is imported gets compiled, and it must be kept: torch takes half a minute.
+unexport PYTHONDONTWRITEBYTECODE
 # Most tests are too small for threads to help, so each core gets a process.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 # Folders of single packages that go first on PYTHONPATH, to share one copy of torch.

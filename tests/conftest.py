@@ -25,6 +25,8 @@ def pytest_collection_modifyitems(config, items):
     others = [item for item in items if bool(item.get_closest_marker("legacy")) != legacy]
     config.hook.pytest_deselected(items=others)
     items[:] = [item for item in items if bool(item.get_closest_marker("legacy")) == legacy]
+    # The slow ones first, so that no core waits for another at the end.
+    items.sort(key=lambda item: not item.get_closest_marker("pretrained"))
 
 
 @pytest.fixture(params=params(CASES))
