@@ -1,8 +1,12 @@
 """A few directions at one site, and setting an activation's coordinates along them."""
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
@@ -35,16 +39,28 @@ class Subspace:
 
     def coordinates(self, x: Activation) -> Float[Tensor, "batch *position rank"]:
         """Where each token lies in the subspace."""
-        with torch.autocast(x.device.type, enabled=False):
-            return x.flatten(-len(self.shape)).to(self.read) @ self.read.T - self.read @ self.mean
+        with _full_precision(x):
+            return F.linear(x.flatten(-len(self.shape)).to(self.read), self.read, self._offset)
 
     def set(self, x: Activation, target: Float[Tensor, "... rank"] | None = None) -> Activation:
         """The activation with these coordinates, or with none: erased."""
-        excess = self.coordinates(x) if target is None else self.coordinates(x) - target
-        flat = x.reshape(-1, len(self.mean)).to(self.read)
-        with torch.autocast(x.device.type, enabled=False):
-            result = torch.addmm(flat, excess.flatten(0, -2), self.write, alpha=-1)
-        return result.view(x.shape).to(x.dtype)
+        flat = x.reshape(-1, self.read.shape[1]).to(self.read.dtype)
+        with _full_precision(x):
+            excess = F.linear(flat, self.read, self._offset)
+            if target is not None:
+                excess = (excess.view(*x.shape[: -len(self.shape)], self.rank) - target).flatten(
+                    0, -2
+                )
+            return torch.addmm(flat, excess, self.write, alpha=-1).view(x.shape).to(x.dtype)
+
+    @cached_property
+    def _offset(self) -> Float[Tensor, " rank"]:
+        return -self.read @ self.mean
+
+
+def _full_precision(x: Activation) -> AbstractContextManager[Any]:
+    kind = x.device.type
+    return torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext()
 
 
 def shrunk(covariance: Float[Tensor, "width width"], count: int) -> Float[Tensor, "width width"]:
