@@ -314,3 +314,18 @@ def test_an_interrupted_fit_leaves_the_model_whole(language):
 
     with untouched(model), pytest.raises(KeyboardInterrupt):
         fit(model, tagged(), sites=sites_of(language), forward=forward)
+
+
+def test_a_huge_token_without_a_label_is_warned_of_and_can_be_spared(tmp_path):
+    z = torch.arange(1000) % 2
+    x = randn(1000, 8) + z[:, None]
+    x[::10], z[::10] = 300.0, -100
+    with pytest.warns(UserWarning, match="spare_outliers=True"):
+        plain = fit_plain(x, z)
+    assert_different(erased(plain, x)[z < 0], x[z < 0])
+    with warnings.catch_warnings(action="error"):
+        fit_plain(x, z, spare_outliers=True).save(tmp_path)
+    sparing = cl.Scrubber.load(tmp_path)
+    assert_same(erased(sparing, x)[z >= 0], erased(plain, x)[z >= 0])
+    for change in (sparing, sparing.control(), sparing.counterfactual(1)):
+        assert torch.equal(erased(change, x)[z < 0], x[z < 0])

@@ -34,7 +34,9 @@ def run(
     paradigms = _paradigms(pairs, limit, seed)
     model = load_decoder(name, device=device)
     data = label_tokens(sentences, features.morphology("Number"), tokenizer=model, subwords="last")
-    scrubber = fit_scrubber(model, data, sites="blocks.*.hook_resid_post", seed=seed)
+    scrubber = fit_scrubber(
+        model, data, sites="blocks.*.hook_resid_post", spare_outliers=True, seed=seed
+    )
     scrubber.save(out / "scrubber")
     test = causal_test(
         model, paradigms, scrubbers={"number": scrubber}, score=minimal_pairs, seed=seed

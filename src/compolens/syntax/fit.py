@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
 
@@ -25,6 +25,8 @@ from compolens.syntax.scrubber import Scrubber
 from compolens.syntax.targets import Labels, Targets, default_labels, mismatch
 
 _COVARIANCE_LEFT = 0.01
+# Multiples of the largest norm of a labelled token: to be spared, and to be warned of.
+_REACH, _FAR = 1.5, 5
 
 
 def fit_scrubber(
@@ -35,6 +37,7 @@ def fit_scrubber(
     labels: Labels | None = None,
     forward: Forward | None = None,
     validation: Any = None,
+    spare_outliers: bool = False,
     batch_size: int | None = None,
     memory_budget: float = 2**31,
     seed: int = 0,
@@ -51,6 +54,8 @@ def fit_scrubber(
             Padding is always left out.
         forward: `forward(model, batch)` runs the model, where the default would not.
         validation: Labelled data for the probe alone. By default it uses a fifth of `data`.
+        spare_outliers: Leave alone any activation over 1.5 times as large as every labelled one,
+            such as that of GPT-2's BOS token. The fit warns where this is needed.
         batch_size: Cuts a dataset, a tensor or a list of strings into batches.
         memory_budget: Bytes in which to keep one layer's activations on the model's device, so
             that no block runs again for a later site. Less is slower, with the same result.
@@ -67,7 +72,7 @@ def fit_scrubber(
         held = (
             [] if validation is None else list(Batches(validation, batch_size, name="validation"))
         )
-    options = (forward, memory_budget, seed, progress)
+    options = (forward, spare_outliers, memory_budget, seed, progress)
     return Recipe(batches, held, labels or default_labels, sites, *options).together(model)
 
 
@@ -80,6 +85,7 @@ class Recipe:
     labels: Labels
     sites: names.Patterns
     forward: Forward | None
+    spare_outliers: bool
     memory_budget: float
     seed: int
     progress: bool
@@ -108,7 +114,7 @@ class Recipe:
         with passes.open(self.seed):
             targets = self._targets(host, passes.shapes)
             for site in tqdm(passes.shapes, "Fitting", leave=False, disable=not self.progress):
-                fits[site] = _fit_site(site, passes.read(site), targets[site], not self.validation)
+                fits[site] = _fit_site(site, passes.read(site), targets[site], self)
                 if stacked:
                     passes.edit(site, fits[site].erase)
             passes.confirm()
@@ -154,11 +160,20 @@ class Recipe:
                 "data. to_frame() has the figures.",
                 stacklevel=4,
             )
+        if not self.spare_outliers and (far := [n for n, s in sites.items() if s.outlier > _FAR]):
+            warnings.warn(
+                f"At {names.brief(far, 3)}, a token without a label, such as the BOS, is up to "
+                f"{max(sites[name].outlier for name in far):.0f} times as large as any with one. "
+                "The eraser and its controls would distort it, and harm the model for that reason "
+                "alone. Pass spare_outliers=True.",
+                stacklevel=4,
+            )
         targets = next(iter(sites.values())).targets
         record = {
             "operation": "erasure",
             "names": targets.names,
-            "settings": {"seed": self.seed, "validation": bool(self.validation)},
+            "settings": {"seed": self.seed, "validation": bool(self.validation)}
+            | {"spare_outliers": self.spare_outliers},
             "fingerprint": sampled_fingerprint(host) | {"masks": open_masks(host)},
             "checks": rows,
         }
@@ -171,18 +186,19 @@ class _Site:
     fit: Fit
     checks: dict[str, Any]
     targets: Targets
+    outlier: float
 
     def erase(self, activation: Activation) -> Activation:
         return self.fit.subspace.like(activation).set(activation)
 
 
 def _fit_site(
-    site: str, activations: Iterator[Activation], targets: Targets, probed_count: bool
+    site: str, activations: Iterator[Activation], targets: Targets, recipe: Recipe
 ) -> _Site:
     """The probe meets an eraser that has not seen its tokens. Then they may join the fit."""
-    fitter, held = None, []
-    for x, layout, fitted, probed in zip(
-        activations, targets.layouts, targets.fitted, targets.probed, strict=True
+    fitter, held, labelled, others = None, [], [], []
+    for x, layout, fitted, probed, left_out in zip(
+        activations, targets.layouts, targets.fitted, targets.probed, targets.left_out, strict=True
     ):
         if x.shape[: len(layout)] != layout:
             raise mismatch(site, layout, list(x.shape[: len(layout)]))
@@ -193,16 +209,22 @@ def _fit_site(
         fitted, probed = to_device((fitted, probed), x.device)
         fitter.add(x[fitted.places], targets.columns(fitted.values))
         held.append((x[probed.places], targets.columns(probed.values), probed.halves))
+        norms = torch.linalg.vector_norm(x, dim=1, dtype=fitter.mean_x.dtype)
+        labelled += [norms[fitted.places], norms[probed.places[: 0 if recipe.validation else None]]]
+        others += [norms[left_out.to(x.device)], norms.new_zeros(1)]
     assert fitter is not None
     x, labels, halves = (torch.cat(parts) for parts in zip(*held, strict=True))
     if not (fitter.mean_x.isfinite().all() and x.isfinite().all()):
         raise ValueError(f"The activations at {site!r} are NaN or infinite at labelled tokens.")
-    trial = fitter.subspace().like(x)
+    largest = float(torch.cat(labelled).max())
+    reach = _REACH * largest if recipe.spare_outliers else None
+    trial = replace(fitter.subspace(), reach=reach).like(x)
     after = trial.set(x.view(-1, *shape)).flatten(1).to(trial.mean)
     truth = labels > targets.mean.where(~targets.binary, 0.5).to(labels)
     checks = probe.compare(x.to(after), after, truth, halves, classes=targets.classes)
-    if probed_count:
+    if not recipe.validation:
         fitter.add(x, labels)
     fit, left = fitter.finish()
     row = {"site": site, "rank": fit.subspace.rank, "tokens": fit.tokens, "covariance_left": left}
-    return _Site(fit, row | checks, targets)
+    fit = replace(fit, subspace=replace(fit.subspace, reach=reach))
+    return _Site(fit, row | checks, targets, float(torch.cat(others).max() / largest))

@@ -90,7 +90,9 @@ class Intervention:
         sites = [[s, change.subspace.shape, change.whole] for s, change in self._changes.items()]
         # Copies, as safetensors refuses tensors that share memory.
         tensors = {name: tensor.clone() for name, tensor in self._tensors().items()}
-        saved.save(path, type(self).__name__, self._record | {"sites": sites}, tensors)
+        reach = {site: change.subspace.reach for site, change in self._changes.items()}
+        content = self._record | {"sites": sites, "reach": reach}
+        saved.save(path, type(self).__name__, content, tensors)
 
     @classmethod
     def load(cls, path: saved.PathLike) -> Self:
@@ -98,9 +100,10 @@ class Intervention:
         record, tensors = saved.load(path, cls.__name__)
         changes = {}
         for index, (site, shape, whole) in enumerate(record["sites"]):
-            parts = (tensors[f"{index}/{name}"] for name in ("mean", "read", "write"))
+            mean, read, write = (tensors[f"{index}/{name}"] for name in ("mean", "read", "write"))
+            subspace = Subspace(tuple(shape), mean, read, write, record.get("reach", {}).get(site))
             target, given = (tensors.get(f"{index}/{name}") for name in ("target", "given"))
-            changes[site] = Change(Subspace(tuple(shape), *parts), target, given, whole)
+            changes[site] = Change(subspace, target, given, whole)
         keys = ("operation", "names", "settings", "fingerprint", "checks")
         loaded = cls._build(changes, {key: record[key] for key in keys})
         loaded._restore(tensors)

@@ -19,12 +19,14 @@ class Subspace:
 
     Attributes:
         shape: Of one token's activation, such as `(width,)` or `(head, head_width)`.
+        reach: The norm beyond which an activation is left alone, if there is one.
     """
 
     shape: tuple[int, ...]
     mean: Float[Tensor, " width"]
     read: Float[Tensor, "rank width"]
     write: Float[Tensor, "rank width"]
+    reach: float | None = None
 
     @property
     def rank(self) -> int:
@@ -51,6 +53,8 @@ class Subspace:
                 excess = (excess.view(*x.shape[: -len(self.shape)], self.rank) - target).flatten(
                     0, -2
                 )
+            if self.reach is not None:
+                excess = excess * (flat.detach().norm(dim=1, keepdim=True) <= self.reach)
             return torch.addmm(flat, excess, self.write, alpha=-1).view(x.shape).to(x.dtype)
 
     @cached_property

@@ -17,6 +17,7 @@ from compolens.hosts.base import Host
 from compolens.syntax.labelling import LEFT_OUT
 
 Labels = Callable[[Any], Any]
+Marks = Bool[Tensor, "batch *position"]
 
 MAX_LABELS = 10_000
 RARE = 10
@@ -40,6 +41,7 @@ class Targets:
         layouts: Each batch's `[batch, position]`, or `[batch]`.
         fitted: Each batch's tokens that only the fit sees.
         probed: Each batch's tokens that the probe's eraser does not see.
+        left_out: Where each batch's tokens are that have no label, and are not padding.
     """
 
     def __init__(
@@ -54,7 +56,11 @@ class Targets:
         seed: int,
     ) -> None:
         every = [*batches, *validation]
-        read = [_read(host, labels, batch, site, axes) for batch in every]
+        masked = [_read(host, labels, batch, site, axes) for batch in every]
+        read = [(values, kept) for values, kept, _ in masked]
+        self.left_out = [
+            (real & ~kept).flatten().nonzero()[:, 0].to(host.device) for _, kept, real in masked
+        ]
         self.layouts = [kept.shape for _, kept in read]
         if len({(values.shape[1:], values.is_floating_point()) for values, _ in read}) > 1:
             raise ValueError("The labels differ in type or in width between batches.")
@@ -135,8 +141,8 @@ def default_labels(batch: Any) -> Any:
 
 def _read(
     host: Host, labels: Labels, batch: Any, site: str, axes: int
-) -> tuple[Shaped[Tensor, "token ..."], Bool[Tensor, "batch *position"]]:
-    """The labels of a batch's tokens that count, and which those are."""
+) -> tuple[Shaped[Tensor, "token ..."], Marks, Marks]:
+    """The labels of a batch's tokens that count, which those are, and which are not padding."""
     values = torch.as_tensor(labels(to_device(batch, host.device))).detach().cpu()
     if values.ndim == axes and not values.is_floating_point():
         values = values.long()
@@ -148,12 +154,13 @@ def _read(
         kept = ~(values.isnan().any(-1) | (values == LEFT_OUT).all(-1))
     else:
         raise mismatch(site, values.shape, "[batch, position]" if axes == 2 else "[batch]")
-    if axes == 2 and (real := real_tokens(host, batch, site)) is not None:
-        # Otherwise the site has other positions than the tokens, or its own check will object.
-        kept &= real.cpu() if real.shape == kept.shape else True
+    real = real_tokens(host, batch, site) if axes == 2 else None
+    # A site may have other positions than the tokens. If not, its own check will object.
+    real = real.cpu() if real is not None and real.shape == kept.shape else torch.ones_like(kept)
+    kept &= real
     if values[kept].isinf().any():
         raise ValueError("A label is infinite. To leave a token out, label it NaN.")
-    return values[kept], kept
+    return values[kept], kept, real
 
 
 def mismatch(site: str, labels: Sequence[int], needed: object) -> ValueError:
