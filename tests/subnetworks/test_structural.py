@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import compolens as cl
-from compolens.subnetworks.verdict import MASKED, Criteria, Evidence, Run, overall
+from compolens.core.verdicts import overall
+from compolens.subnetworks.verdict import MASKED, Criteria, Evidence, Run
 
 from checks import untouched
 from toys import Towers, TwoQuestions, correct, cross_entropy, questions
@@ -197,7 +198,7 @@ def test_bad_input(options, error, message):
 )
 def test_the_verdict_on_given_accuracies(subnetwork, ablated, random_ablation, expected):
     pairs = (subnetwork, (0.25, 0.25), ablated, random_ablation)
-    assert overall(findings(pairs, pairs)) == expected
+    assert overall(f.verdict for f in findings(pairs, pairs).values()) == expected
 
 
 def test_a_subroutine_that_any_damage_breaks_first_is_not_modular():

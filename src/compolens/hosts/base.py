@@ -10,8 +10,9 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from compolens.core.batches import map_leaves
+from compolens.core.batches import map_leaves, to_device
 from compolens.core.names import brief
+from compolens.core.padding import padded_tokens
 
 _READS_ENCODER = re.compile(r"(encoder_attn|EncDecAttention|cross_attn)\.(hook_)?[kv](_proj)?\b")
 
@@ -186,13 +187,7 @@ class Host:
             return {"input_ids": inputs}
         rows = [self.encode(text) for text in ([inputs] if isinstance(inputs, str) else inputs)]
         # Padded here, on the right: a pad id cannot be told from a real end-of-text token.
-        width = max(map(len, rows))
-        ids = [[*row, *[0] * (width - len(row))] for row in rows]
-        real = [[1] * len(row) + [0] * (width - len(row)) for row in rows]
-        return {
-            "input_ids": torch.tensor(ids, device=self.device),
-            "attention_mask": torch.tensor(real, device=self.device),
-        }
+        return to_device(padded_tokens(rows), self.device)
 
 
 def parameter_names(function: Callable[..., Any]) -> list[str]:

@@ -1,7 +1,6 @@
 """Subroutines in a language model: Lepori, Serre and Pavlick (2023), "Break It Down"."""
 
 import itertools
-import time
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from functools import partial
@@ -13,13 +12,13 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
-from compolens.core.checks import require_integer
 from compolens.hosts.detect import host_of
 from compolens.hosts.pretrained import load_encoder
 from compolens.report import structural
-from compolens.studies import language_report, output
+from compolens.studies import language_report
 from compolens.studies.fine_tuning import Plan, fine_tune
 from compolens.studies.language_presets import PRESETS, Condition, Preset
+from compolens.studies.output import Output
 from compolens.subnetworks import accuracy
 from compolens.subnetworks.find import find_subnetwork
 from compolens.subnetworks.readouts import odd_one_out_logits
@@ -39,12 +38,9 @@ def run(
     out: Path, preset: Preset, *, seed: int = 0, device: str | None = None, model: str = MODEL
 ) -> None:
     """Train a base model for each condition, test it, and write the results and the report."""
-    require_integer("--seed", seed, minimum=0)
-    on, started = output.usable_device(device), time.monotonic()
-    out = output.prepare(out)
+    output = Output("subroutines-language", out, preset, seed, device)
+    out, on = output.folder, output.device
     tests: list[tuple[Condition, int, StructuralTest]] = []
-    results = {"study": "subroutines-language", "model": model, "seed": seed, "device": str(on)}
-    results |= {"preset": asdict(preset)}
     count = len(preset.conditions) * preset.base_seeds
     for base_seed, (whole, variants) in itertools.product(
         range(seed, seed + preset.base_seeds), _by_base_model(preset.conditions).items()
@@ -59,11 +55,11 @@ def run(
             result.save(out / "tests" / condition.folder(base_seed))
             tests.append((condition, base_seed, result))
     records = [asdict(c) | {"seed": s} | structural.record(result) for c, s, result in tests]
-    results |= {"seconds": round(time.monotonic() - started), "tests": records}
-    output.write_results(out, results | {"pretraining": language_report.pretraining(tests)})
+    results = {"model": model, "tests": records}
+    output.write_results(results | {"pretraining": language_report.pretraining(tests)})
     if len(tests) > 1:
         print(f"\n{language_report.summary(tests).to_string(index=False)}")
-    output.write_report(out, language_report.page(model, preset, tests))
+    output.write_report(language_report.page(model, preset, tests))
 
 
 class _Trial:

@@ -1,8 +1,7 @@
 """Neurons in inference models: Mu and Andreas (2020), "Compositional Explanations of Neurons"."""
 
-import time
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,6 @@ from jaxtyping import Float
 from torch import Tensor
 
 from compolens.core.batches import to_device
-from compolens.core.checks import require_integer
 from compolens.core.seeds import borrowed_randomness, numpy_generator
 from compolens.hosts.detect import host_of
 from compolens.hosts.pretrained import load_encoder
@@ -22,10 +20,10 @@ from compolens.neurons.concepts import Concepts
 from compolens.neurons.explain import explain_neurons
 from compolens.report.neurons import GUIDE
 from compolens.report.page import render
-from compolens.studies import output
 from compolens.studies.fine_tuning import Plan, fine_tune
 from compolens.studies.neuron_findings import Findings, strongest_pastes
 from compolens.studies.nli_models import Logits, Pooled, Recurrent, Texts
+from compolens.studies.output import Output
 from compolens.tasks import nli
 from compolens.tasks.nli import Pair
 
@@ -85,9 +83,8 @@ def run(
     data: Path | None = None,
 ) -> None:
     """Train both classifiers, explain their last hidden layers, and write results and report."""
-    require_integer("--seed", seed, minimum=0)
-    on, started = output.usable_device(device), time.monotonic()
-    out = output.prepare(out)
+    output = Output("neurons-nli", out, preset, seed, device)
+    out, on = output.folder, output.device
     train, validation, probe = _pairs(data, preset, seed)
     encoder = load_encoder(model, device=on, pretrained=True, seed=seed)
     texts = [pair.texts for pair in probe]
@@ -134,17 +131,15 @@ def run(
         findings[name].save(out / name.lower())
 
     source = "generated pairs" if data is None else f"pairs from {data.resolve().name}"
-    results = {"study": "neurons-nli", "model": model, "seed": seed, "device": str(on)}
-    results |= {"preset": asdict(preset), "data": source, "training_pairs": len(train)}
-    results |= {"seconds": round(time.monotonic() - started)}
-    output.write_results(out, results | {name.lower(): f.record() for name, f in findings.items()})
+    results = {"model": model, "data": source, "training_pairs": len(train)}
+    output.write_results(results | {name.lower(): f.record() for name, f in findings.items()})
     lead = (
         f"We trained two models on {len(train):,} {source} to say whether a premise entails a "
         f"hypothesis. Then we searched, on {len(probe):,} other pairs, for the logical formula "
         f"over {len(concepts.names):,} concepts that best matches each unit. NEIGHBORS(word) is "
         f"that word or one of the five nearest to it in the embeddings of {model}."
     )
-    output.write_report(out, _page(lead, model, findings, texts))
+    output.write_report(_page(lead, model, findings, texts))
 
 
 def _page(lead: str, model: str, findings: dict[str, Findings], texts: Texts) -> str:

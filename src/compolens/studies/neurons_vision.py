@@ -1,7 +1,6 @@
 """The channels of a ResNet: Mu and Andreas (2020), "Compositional Explanations of Neurons"."""
 
-import time
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,6 @@ from torch import Tensor
 from torch.utils.data import Dataset
 from tqdm.auto import trange
 
-from compolens.core.checks import require_integer
 from compolens.core.names import brief
 from compolens.neurons.adversarial import paste_test
 from compolens.neurons.concepts import Concepts
@@ -21,8 +19,8 @@ from compolens.neurons.explain import explain_neurons
 from compolens.neurons.formula import CONCEPT, node
 from compolens.report.neurons import GUIDE
 from compolens.report.page import render
-from compolens.studies import output
 from compolens.studies.neuron_findings import Findings, strongest_pastes
+from compolens.studies.output import Output
 from compolens.tasks import scenes
 from compolens.vision.hooked_resnet import HookedResNet
 from compolens.vision.images import Framing
@@ -59,9 +57,8 @@ def run(
     data: Path | None = None,
 ) -> None:
     """Explain the last block's channels, analyse them, and write the results and the report."""
-    require_integer("--seed", seed, minimum=0)
-    on, started = output.usable_device(device), time.monotonic()
-    out = output.prepare(out)
+    output = Output("neurons-vision", out, preset, seed, device)
+    out, on = output.folder, output.device
     resnet = HookedResNet.from_pretrained(model, device=on)
     if data is None:
         images, concepts, classes, source = _generated(resnet, preset.scenes, seed)
@@ -91,10 +88,8 @@ def run(
     )
     print(findings, flush=True)
     findings.save(out)
-    results = {"study": "neurons-vision", "model": model, "seed": seed, "device": str(on)}
-    results |= {"preset": asdict(preset), "data": source}
-    results |= {"seconds": round(time.monotonic() - started)}
-    output.write_results(out, results | findings.record())
+    results = {"model": model, "data": source}
+    output.write_results(results | findings.record())
     lead = (
         f"We searched for the logical formula that best matches each of the {len(found)} channels "
         f"at {site} of {model}, over {len(concepts.names)} concepts in {len(images):,} {source}."
@@ -105,7 +100,7 @@ def run(
         "fitted on all other images. Class weights and pastes use the model's own head."
     )
     scores, units = findings.sections("ResNet", intro, _PUBLISHED, images)
-    output.write_report(out, render("What do these channels detect?", lead, [scores, GUIDE, units]))
+    output.write_report(render("What do these channels detect?", lead, [scores, GUIDE, units]))
 
 
 class _Scenes(Dataset[Tensor]):

@@ -1,16 +1,14 @@
 """Syntax and generalization: Kumon and Yanaka (2025), arXiv 2502.15277."""
 
 import itertools
-import time
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from compolens.core.checks import require_integer
 from compolens.core.tables import frame
 from compolens.report import causal
 from compolens.report.page import Figure, Section, Table, render
-from compolens.studies import output, syntax_corpus, syntax_findings, syntax_pretrained
+from compolens.studies import syntax_corpus, syntax_findings, syntax_pretrained
+from compolens.studies.output import Output
 from compolens.studies.syntax_corpus import Sizes
 from compolens.studies.syntax_trial import Outcome, Preset, Trial
 from compolens.tasks.parallel import files_in
@@ -72,18 +70,17 @@ def run(
     pairs: Path | None = None,
 ) -> None:
     """Run the experiments, or with a treebank the pretrained model, and write the report."""
-    require_integer("--seed", seed, minimum=0)
     pretrained = bool(treebank or pairs or model != MODEL)
     if pretrained and (not (treebank and pairs) or data or task or pattern):
         raise ValueError(
             "To erase number from a pretrained --model, give both --treebank and --pairs, and "
             "leave out --data, --task and --pattern."
         )
-    on, started = output.usable_device(device), time.monotonic()
-    out = output.prepare(out)
-    results = {"study": "syntax", "seed": seed, "device": str(on), "preset": asdict(preset)}
+    output = Output("syntax", out, preset, seed, device)
+    out, on = output.folder, output.device
+    results: dict[str, Any] = {}
     if treebank and pairs:
-        results["model"] = model
+        results |= {"model": model, "seed": seed}
         files = {"treebank": treebank, "pairs": pairs}
         page = syntax_pretrained.run(out, results, **files, limit=preset.pairs, device=on)
     else:
@@ -105,8 +102,8 @@ def run(
         )
         sections = [section for experiment in experiments for section in experiment.sections()]
         page = render("Does syntax cause this generalization?", lead, [*sections, causal.GUIDE])
-    output.write_results(out, results | {"seconds": round(time.monotonic() - started)})
-    output.write_report(out, page)
+    output.write_results(results)
+    output.write_report(page)
 
 
 class _Experiment:

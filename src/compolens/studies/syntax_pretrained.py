@@ -34,9 +34,10 @@ def run(
     paradigms = _paradigms(pairs, limit, seed)
     model = load_decoder(name, device=device)
     data = label_tokens(sentences, features.morphology("Number"), tokenizer=model, subwords="last")
-    scrubber = fit_scrubber(
-        model, data, sites="blocks.*.hook_resid_post", spare_outliers=True, seed=seed
-    )
+    # Every fifth batch is for the probe alone, so that its check is strict at every site.
+    fitted = [batch for index, batch in enumerate(data) if index % 5 != 4]
+    options: Any = {"validation": data[4::5] or None, "spare_outliers": True, "seed": seed}
+    scrubber = fit_scrubber(model, fitted, sites="blocks.*.hook_resid_post", **options)
     scrubber.save(out / "scrubber")
     test = causal_test(
         model, paradigms, scrubbers={"number": scrubber}, score=minimal_pairs, seed=seed
@@ -46,7 +47,7 @@ def run(
     results |= {"treebank": treebank.name, "pairs": pairs.resolve().name} | causal.record(test)
     lead = (
         f"We erased grammatical number ({', '.join(scrubber.names)}) after every block of {name}, "
-        f"with erasers fitted on the {len(sentences):,} sentences of {treebank.name}. Then we "
+        f"with erasers fitted and checked on the {len(sentences):,} sentences of {treebank.name}. Then we "
         "asked how often the model still prefers the acceptable sentence of a minimal pair."
     )
     check = Figure.of(scrubber.plot(), "Can a fresh linear probe still read number?")

@@ -11,10 +11,10 @@ import torch
 import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
 
 from compolens.core import saved
 from compolens.core.batches import Batches
+from compolens.core.padding import padded, padded_tokens
 from compolens.core.seeds import borrowed_randomness, numpy_generator
 from compolens.hosts.activations import stream
 from compolens.hosts.detect import host_of
@@ -265,18 +265,7 @@ class Trial:
         )
         batches = []
         for start in range(0, len(order), size):
-            ids, labels = (
-                pad_sequence(
-                    [
-                        torch.tensor(self._encoded(pairs[i][side]))
-                        for i in order[start : start + size]
-                    ],
-                    batch_first=True,
-                    padding_value=pad,
-                )
-                for side, pad in ((0, _PAD), (1, -100))
-            )
-            batches.append(
-                {"input_ids": ids, "attention_mask": (ids != _PAD).long(), "labels": labels}
-            )
+            part = [pairs[index] for index in order[start : start + size]]
+            ids, labels = ([self._encoded(pair[side]) for pair in part] for side in (0, 1))
+            batches.append(padded_tokens(ids, _PAD) | {"labels": padded(labels, -100)})
         return batches

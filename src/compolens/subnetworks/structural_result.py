@@ -1,15 +1,15 @@
 """The outcome of a structural test."""
 
 import copy
-import html
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 from compolens.core import saved
 from compolens.core.tables import frame
+from compolens.core.verdicts import Judged, overall
 from compolens.subnetworks import plots
 from compolens.subnetworks.subnetwork import Subnetwork
-from compolens.subnetworks.verdict import Finding, overall
+from compolens.subnetworks.verdict import Finding
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 _TABLES = ("settings", "scores", "runs", "overlap", "search")
 
 
-class StructuralTest:
+class StructuralTest(Judged):
     """What `structural_test` found.
 
     Attributes:
@@ -40,7 +40,7 @@ class StructuralTest:
     @property
     def verdict(self) -> str:
         """`"modular"`, `"partial"`, `"entangled"`, `"redundant"`, `"mixed"` or `"inconclusive"`."""
-        return overall(self._findings)
+        return overall(self.verdicts.values())
 
     @property
     def verdicts(self) -> dict[str, str]:
@@ -131,14 +131,6 @@ class StructuralTest:
 
     def __repr__(self) -> str:
         return f"StructuralTest(verdict={self.verdict!r}, subroutines={self.verdicts})"
-
-    def __str__(self) -> str:
-        table = self._summary().set_index("model").rename_axis(None).to_string()
-        return f"{table}\n\nVerdict: {self.verdict}\n{self.explanation}"
-
-    def _repr_html_(self) -> str:
-        reasons = html.escape(self.explanation).replace("\n", "<br>")
-        return f"<p><b>{self.verdict}</b><br>{reasons}</p>{self._summary().to_html(index=False)}"
 
     def _summary(self) -> "DataFrame":
         """A row per state of the model and a column per test set, as text."""

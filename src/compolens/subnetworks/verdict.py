@@ -174,11 +174,3 @@ class Evidence:
 def clearly(draws: list[Draws], above: float) -> bool:
     """Whether every interval lies above a bound."""
     return all(estimate(values).low > above for values in draws)
-
-
-def overall(findings: Mapping[str, Finding]) -> str:
-    """One verdict for the model."""
-    verdicts = {finding.verdict for finding in findings.values()}
-    if len(verdicts) == 1:
-        return verdicts.pop()
-    return "inconclusive" if "inconclusive" in verdicts else "mixed"

@@ -1,14 +1,13 @@
 """The outcome of a causal test."""
 
 import copy
-import html
 from typing import TYPE_CHECKING, Any, Self
 
 from compolens.core import saved
 from compolens.core.names import brief
 from compolens.core.tables import frame
+from compolens.core.verdicts import Judged, overall
 from compolens.syntax import plots
-from compolens.syntax.verdict import overall
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -17,7 +16,7 @@ if TYPE_CHECKING:
 _TABLES = ("settings", "scores", "findings", "checks")
 
 
-class CausalTest:
+class CausalTest(Judged):
     """What `causal_test`, `layer_sweep` or `checkpoint_sweep` found."""
 
     _tables: dict[str, Any]
@@ -120,14 +119,6 @@ class CausalTest:
 
     def __repr__(self) -> str:
         return f"CausalTest(verdict={self.verdict!r}, features={self.verdicts})"
-
-    def __str__(self) -> str:
-        table = self._summary().set_index("erasure").rename_axis(None).to_string()
-        return f"{table}\n\nVerdict: {self.verdict}\n{self.explanation}"
-
-    def _repr_html_(self) -> str:
-        reasons = html.escape(self.explanation).replace("\n", "<br>")
-        return f"<p><b>{self.verdict}</b><br>{reasons}</p>{self._summary().to_html(index=False)}"
 
     def _summary(self) -> "DataFrame":
         """A row per state of the model and a column per split, as text."""

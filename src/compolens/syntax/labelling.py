@@ -7,10 +7,10 @@ from typing import Any, Literal
 import torch
 from jaxtyping import Shaped
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from compolens.core.checks import require_integer
 from compolens.core.names import brief
+from compolens.core.padding import padded, padded_tokens
 from compolens.hosts.vocabulary import encoding
 from compolens.syntax.features import Feature
 from compolens.text.alignment import Aligned, align
@@ -72,18 +72,9 @@ def batches(
 ) -> list[dict[str, Any]]:
     """Padded batches, from each sentence's token ids and each token's label."""
     table, found, rows = _encoded(labels, names)
-
-    def padded(part: Sequence[Sequence[int]], value: int) -> Tensor:
-        tensors = [torch.tensor(row, dtype=torch.long) for row in part]
-        return pad_sequence(tensors, batch_first=True, padding_value=value, padding_side=side)
-
     return [
-        {
-            "input_ids": padded(ids[start : start + size], pad),
-            "attention_mask": padded([[1] * len(row) for row in ids[start : start + size]], 0),
-            "tags": table[padded(rows[start : start + size], 0)],
-            "tag_names": found,
-        }
+        padded_tokens(ids[start : start + size], pad, side)
+        | {"tags": table[padded(rows[start : start + size], 0, side)], "tag_names": found}
         for start in range(0, len(ids), size)
     ]
 

@@ -9,10 +9,11 @@ import torch
 import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
+from compolens.core.batches import to_device
 from compolens.core.checks import require_integer
 from compolens.core.delimited import read_text
+from compolens.core.padding import padded_tokens
 from compolens.core.saved import PathLike
 from compolens.hosts.base import Host, main_output
 from compolens.hosts.detect import host_of
@@ -217,9 +218,7 @@ def _ids(host: Host, tokens: Tokens) -> tuple[Tensor, Tensor]:
 
 
 def _padded(host: Host, rows: Sequence[Sequence[int]]) -> Tokens:
-    tensors = [torch.tensor(row, device="cpu") for row in rows]
-    parts = {"input_ids": tensors, "attention_mask": [torch.ones_like(row) for row in tensors]}
-    return {k: pad_sequence(v, batch_first=True).to(host.device) for k, v in parts.items()}
+    return to_device(padded_tokens(rows), host.device)
 
 
 def _is_text(inputs: Any) -> bool:

@@ -6,8 +6,9 @@ import numpy as np
 from jaxtyping import Float
 
 from compolens.core.stats import estimate
+from compolens.core.verdicts import INCONCLUSIVE
 
-RELIES, DOES_NOT, INCONCLUSIVE, MIXED = "relies on it", "does not", "inconclusive", "mixed"
+RELIES, DOES_NOT = "relies on it", "does not"
 MIN_EXAMPLES, _MIN_LEAD = 20, 0.1
 
 Draws = Float[np.ndarray, " draw"]
@@ -61,10 +62,3 @@ def judge(scores: Scores, examples: int, doubt: str | None, margin: float) -> di
     return {"verdict": verdict, "effect": effect.value, "low": effect.low, "high": effect.high} | {
         "reason": reason
     }
-
-
-def overall(verdicts: list[str]) -> str:
-    """Their common verdict; inconclusive if any is; otherwise mixed."""
-    if INCONCLUSIVE in verdicts:
-        return INCONCLUSIVE
-    return verdicts[0] if len(set(verdicts)) == 1 else MIXED

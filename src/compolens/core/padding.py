@@ -1,0 +1,22 @@
+"""Rows of token ids, padded to one length."""
+
+from collections.abc import Sequence
+
+import torch
+from jaxtyping import Int
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+Rows = Sequence[Sequence[int]]
+
+
+def padded(rows: Rows, value: int = 0, side: str = "right") -> Int[Tensor, "batch position"]:
+    """The rows as one tensor on the CPU."""
+    tensors = [torch.tensor(row, dtype=torch.long, device="cpu") for row in rows]
+    return pad_sequence(tensors, batch_first=True, padding_value=value, padding_side=side)
+
+
+def padded_tokens(rows: Rows, value: int = 0, side: str = "right") -> dict[str, Tensor]:
+    """`input_ids`, and the `attention_mask` that tells them from their padding."""
+    real = [[1] * len(row) for row in rows]
+    return {"input_ids": padded(rows, value, side), "attention_mask": padded(real, 0, side)}
