@@ -47,8 +47,8 @@ def run(
     results |= {"treebank": treebank.name, "pairs": pairs.resolve().name} | causal.record(test)
     lead = (
         f"We erased grammatical number ({', '.join(scrubber.names)}) after every block of {name}, "
-        f"with erasers fitted and checked on the {len(sentences):,} sentences of {treebank.name}. Then we "
-        "asked how often the model still prefers the acceptable sentence of a minimal pair."
+        f"with erasers fitted and checked on the {len(sentences):,} sentences of {treebank.name}. "
+        "Then we asked how often the model still prefers the acceptable sentence of a minimal pair."
     )
     check = Figure.of(scrubber.plot(), "Can a fresh linear probe still read number?")
     section = Section("Number", [*causal.parts(test), check], test.verdict)
