@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 from tqdm.auto import tqdm
 
-from compolens.core import saved
+from compolens.core import resume, saved
 from compolens.core.batches import Batches, digest, to_device
 from compolens.core.linear import faster_products
 from compolens.core.seeds import borrowed_randomness, derive
@@ -57,14 +56,10 @@ def fine_tune(
     done, best_loss, best = 0, float("inf"), [tensor.detach().clone() for tensor in learned]
     run = checkpoint and asdict(plan) | {"start": digest([best, train[0], len(train), seed])}
     if checkpoint and saved.exists(checkpoint):
-        record, tensors = saved.load(checkpoint, _KIND)
-        if record["run"] != run:
-            raise ValueError(
-                f"{checkpoint} is from a run with another model or other settings. "
-                "Repeat the original command to resume it, or choose another folder."
-            )
+        record, tensors = resume.load(checkpoint, _KIND, run)
         done, best_loss = record["done"], record["best_loss"]
-        _restore(tensors, optimizer, learned, best)
+        best = [tensors.pop(f"{index}/best") for index in range(len(learned))]
+        resume.restore(tensors, optimizer, learned)
     batches = itertools.islice(Batches(train).forever(seed), done, plan.steps)
     bar = tqdm(batches, "Fine-tuning", plan.steps, leave=False, initial=done, disable=not progress)
     for step, batch in enumerate(bar, done + 1):
@@ -85,30 +80,7 @@ def fine_tune(
         if checkpoint:
             record = {"run": run, "done": step, "best_loss": best_loss}
             tensors = {f"{index}/best": values for index, values in enumerate(best)}
-            tensors |= _progress(optimizer, learned) if step < plan.steps else {}
+            tensors |= resume.tensors_of(optimizer, learned) if step < plan.steps else {}
             saved.save(checkpoint, _KIND, record, tensors)
     for tensor, values in zip(learned, best, strict=True):
         tensor.detach().copy_(values)
-
-
-def _progress(optimizer: torch.optim.AdamW, learned: list[Tensor]) -> dict[str, Tensor]:
-    return {
-        f"{index}/{part}": values
-        for index, tensor in enumerate(learned)
-        for part, values in {"now": tensor, **optimizer.state.get(tensor, {})}.items()
-    }
-
-
-def _restore(
-    tensors: dict[str, Tensor],
-    optimizer: torch.optim.AdamW,
-    learned: list[Tensor],
-    best: list[Tensor],
-) -> None:
-    for key, values in tensors.items():
-        index, part = int(key.split("/")[0]), key.split("/")[1]
-        if part in ("best", "now"):
-            (best if part == "best" else learned)[index].detach().copy_(values)
-        else:
-            state = optimizer.state[learned[index]]
-            state[part] = values.to(learned[index].device, copy=True)

@@ -33,7 +33,7 @@ def run(
     sentences = sorted(read_conllu(treebank), key=lambda sentence: len(sentence.text))
     paradigms = _paradigms(pairs, limit, seed)
     model = load_decoder(name, device=device)
-    data = label_tokens(sentences, features.morphology("Number"), tokenizer=model, subwords="last")
+    data = label_tokens(sentences, _number, tokenizer=model, subwords="last")
     # Every fifth batch is for the probe alone, so that its check is strict at every site.
     fitted = [batch for index, batch in enumerate(data) if index % 5 != 4]
     options: Any = {"validation": data[4::5] or None, "spare_outliers": True, "seed": seed}
@@ -53,6 +53,11 @@ def run(
     check = Figure.of(scrubber.plot(), "Can a fresh linear probe still read number?")
     section = Section("Number", [*causal.parts(test), check], test.verdict)
     return render("Does this model use grammatical number?", lead, [section, causal.GUIDE])
+
+
+def _number(sentence: Any) -> list[Any]:
+    """Nouns such as "clothes" agree as plurals, and are too rare to erase as a class."""
+    return ["Plur" if n == "Ptan" else n for n in features.morphology("Number")(sentence)]
 
 
 def _paradigms(path: Path, limit: int, seed: int) -> dict[str, list[Any]]:

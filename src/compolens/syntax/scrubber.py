@@ -15,12 +15,12 @@ from compolens.core.tables import frame
 from compolens.hosts.activations import stream
 from compolens.hosts.detect import host_of
 from compolens.hosts.passes import Forward
+from compolens.hosts.places import real_tokens
 from compolens.syntax import plots, probe
 from compolens.syntax.editor import Change
 from compolens.syntax.intervention import Intervention
 from compolens.syntax.leace import Fit
 from compolens.syntax.positions import Positions, as_mask, checked
-from compolens.syntax.targets import real_tokens
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

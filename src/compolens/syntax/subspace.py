@@ -1,14 +1,14 @@
 """A few directions at one site, and setting an activation's coordinates along them."""
 
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
+
+from compolens.core.precision import full_precision
 
 Activation = Float[Tensor, "batch ..."]
 
@@ -41,13 +41,13 @@ class Subspace:
 
     def coordinates(self, x: Activation) -> Float[Tensor, "batch *position rank"]:
         """Where each token lies in the subspace."""
-        with _full_precision(x):
+        with full_precision(x):
             return F.linear(x.flatten(-len(self.shape)).to(self.read), self.read, self._offset)
 
     def set(self, x: Activation, target: Float[Tensor, "... rank"] | None = None) -> Activation:
         """The activation with these coordinates, or with none: erased."""
         flat = x.reshape(-1, self.read.shape[1]).to(self.read.dtype)
-        with _full_precision(x):
+        with full_precision(x):
             excess = F.linear(flat, self.read, self._offset)
             if target is not None:
                 excess = (excess.view(*x.shape[: -len(self.shape)], self.rank) - target).flatten(
@@ -60,11 +60,6 @@ class Subspace:
     @cached_property
     def _offset(self) -> Float[Tensor, " rank"]:
         return -self.read @ self.mean
-
-
-def _full_precision(x: Activation) -> AbstractContextManager[Any]:
-    kind = x.device.type
-    return torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext()
 
 
 def shrunk(covariance: Float[Tensor, "width width"], count: int) -> Float[Tensor, "width width"]:

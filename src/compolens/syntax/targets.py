@@ -14,6 +14,7 @@ from compolens.core.batches import to_device
 from compolens.core.names import brief
 from compolens.core.seeds import numpy_generator
 from compolens.hosts.base import Host
+from compolens.hosts.places import real_tokens
 from compolens.syntax.labelling import LEFT_OUT
 
 Labels = Callable[[Any], Any]
@@ -170,22 +171,6 @@ def mismatch(site: str, labels: Sequence[int], needed: object) -> ValueError:
         "Labels need a place for every special token, such as the BOS that TransformerLens adds; "
         "compolens.label_tokens sees to that. Fit an encoder's and a decoder's sites separately."
     )
-
-
-def real_tokens(host: Host, batch: Any, site: str) -> Bool[Tensor, "batch position"] | None:
-    """Which of a site's positions are not padding, if the batch says so."""
-    entries = batch if isinstance(batch, Mapping) else {}
-    if host.on_decoder(site):
-        if "decoder_attention_mask" in entries:
-            return entries["decoder_attention_mask"] != 0
-        return entries["labels"] != LEFT_OUT if "labels" in entries else None
-    if isinstance(entries.get("attention_mask"), Tensor):
-        return entries["attention_mask"] != 0
-    try:
-        found = host.real_tokens(batch)
-    except (TypeError, ValueError):  # text that only the user's forward= can tokenize
-        return None
-    return found and found[1]
 
 
 def _names(batches: Sequence[Any]) -> Sequence[str] | None:
