@@ -23,64 +23,107 @@ from compolens.syntax.scrubber import Scrubber
 from compolens.text.treebanks import read_conllu, read_trees
 
 if TYPE_CHECKING:
+    from compolens.hypernets.alignment import Alignment, module_alignment
+    from compolens.hypernets.attention import AttentionProbe, probe_attention
+    from compolens.hypernets.combinations import CombinationTest, combination_test
+    from compolens.hypernets.decode import Decodability, decode_codes
+    from compolens.hypernets.learners import ANIL, MAML, Hypernetwork
+    from compolens.hypernets.reading import read_codes
+    from compolens.hypernets.recover import RecoveredModules, recover_modules
+    from compolens.hypernets.task_vectors import TaskVectors, fit_task_vectors
+    from compolens.hypernets.training import MetaTraining, meta_train
+    from compolens.hypernets.vector_test import TaskVectorTest, task_vector_test
     from compolens.neurons.adversarial import PasteTest, paste_test
     from compolens.neurons.concepts import Concepts
     from compolens.neurons.explain import explain, explain_neurons
     from compolens.neurons.explanations import Explanations
     from compolens.neurons.formula import Formula
     from compolens.report.neurons import neuron_report
+    from compolens.support.codes import SupportReport, check_support
     from compolens.vision.hooked_resnet import HookedResNet
 
 __version__ = version("compolens")
 __all__ = [
+    "ANIL",
+    "MAML",
+    "Alignment",
+    "AttentionProbe",
     "CausalTest",
+    "CombinationTest",
     "Concepts",
+    "Decodability",
     "Explanations",
     "Formula",
     "HookedResNet",
+    "Hypernetwork",
     "Intervention",
+    "MetaTraining",
     "PasteTest",
+    "RecoveredModules",
     "Scrubber",
     "StructuralTest",
     "Subnetwork",
     "Subroutine",
+    "SupportReport",
+    "TaskVectorTest",
+    "TaskVectors",
     "accuracy",
     "causal_test",
+    "check_support",
     "checkpoint_sweep",
+    "combination_test",
+    "decode_codes",
     "edited",
     "explain",
     "explain_neurons",
     "features",
     "find_subnetwork",
     "fit_scrubber",
+    "fit_task_vectors",
     "label_tokens",
     "layer_sweep",
     "losses",
+    "meta_train",
+    "module_alignment",
     "neuron_report",
     "overlap",
     "paste_test",
+    "probe_attention",
     "read_activations",
     "read_blimp",
+    "read_codes",
     "read_conllu",
     "read_trees",
+    "recover_modules",
     "sites",
     "structural_test",
+    "task_vector_test",
     "unmasked",
     "weights",
 ]
 
-# These load on first use, as they need a host or a compiler.
-_LAZY = {
-    "Concepts": "neurons.concepts",
-    "Explanations": "neurons.explanations",
-    "Formula": "neurons.formula",
-    "HookedResNet": "vision.hooked_resnet",
-    "PasteTest": "neurons.adversarial",
-    "explain": "neurons.explain",
-    "explain_neurons": "neurons.explain",
-    "neuron_report": "report.neurons",
-    "paste_test": "neurons.adversarial",
+# These load on first use, as they need a host, a compiler or SciPy.
+_MODULES = {
+    "hypernets.alignment": "Alignment module_alignment",
+    "hypernets.attention": "AttentionProbe probe_attention",
+    "hypernets.combinations": "CombinationTest combination_test",
+    "hypernets.decode": "Decodability decode_codes",
+    "hypernets.learners": "ANIL MAML Hypernetwork",
+    "hypernets.reading": "read_codes",
+    "hypernets.recover": "RecoveredModules recover_modules",
+    "hypernets.task_vectors": "TaskVectors fit_task_vectors",
+    "hypernets.training": "MetaTraining meta_train",
+    "hypernets.vector_test": "TaskVectorTest task_vector_test",
+    "neurons.adversarial": "PasteTest paste_test",
+    "neurons.concepts": "Concepts",
+    "neurons.explain": "explain explain_neurons",
+    "neurons.explanations": "Explanations",
+    "neurons.formula": "Formula",
+    "report.neurons": "neuron_report",
+    "support.codes": "SupportReport check_support",
+    "vision.hooked_resnet": "HookedResNet",
 }
+_LAZY = {name: module for module, names in _MODULES.items() for name in names.split()}
 
 
 def __dir__() -> list[str]:

@@ -99,3 +99,13 @@ def _hash(weight: Float[Tensor, "*shape"]) -> str:
     integers = _INTEGERS[weight.element_size()]
     bits = weight.detach().contiguous().view(integers).flatten(1)
     return digest([bits.sum(0, dtype=integers), bits.sum(1, dtype=integers)])
+
+
+def require_same_shapes(expected: dict[str, Any], actual: dict[str, Any]) -> None:
+    """Refuse a model whose weights have other shapes than those of a fit."""
+    for name, weight in expected["weights"].items():
+        if (shape := actual["weights"].get(name, weight)["shape"]) != weight["shape"]:
+            raise ValueError(
+                f"This was fitted on another model: {name!r} has shape {shape} here, not "
+                f"{weight['shape']}. Fit it again on this model."
+            )

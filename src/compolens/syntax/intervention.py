@@ -13,7 +13,7 @@ from compolens.core.tables import frame
 from compolens.hosts.activations import editable_sites, editing
 from compolens.hosts.base import Host
 from compolens.hosts.detect import host_of
-from compolens.hosts.fingerprint import sampled_fingerprint, warn_if_different
+from compolens.hosts.fingerprint import require_same_shapes, sampled_fingerprint, warn_if_different
 from compolens.hosts.generation import cached_positions
 from compolens.syntax import plots
 from compolens.syntax.editor import Change, Editor
@@ -137,12 +137,7 @@ class Intervention:
                 f"Nearest names: {names.nearest(available, missing[0])}."
             )
         expected, actual = self._record["fingerprint"], sampled_fingerprint(host)
-        for name, weight in expected["weights"].items():
-            if (shape := actual["weights"].get(name, weight)["shape"]) != weight["shape"]:
-                raise ValueError(
-                    f"This was fitted on another model: {name!r} has shape {shape} here, not "
-                    f"{weight['shape']}. Fit it again on this model."
-                )
+        require_same_shapes(expected, actual)
         if warn:
             warn_if_different(expected, actual, "its directions may not be the feature's here")
         return all(expected[key] == actual[key] for key in ("weights", "processing"))

@@ -1,13 +1,16 @@
 """LEACE at one site: Belrose et al. (2023), "Perfect linear concept erasure in closed form"."""
 
+import warnings
 from dataclasses import dataclass, replace
 
 import torch
-from concept_erasure import LeaceFitter
 from jaxtyping import Float
 from torch import Tensor
 
 from compolens.syntax.subspace import Subspace, shrunk
+
+with warnings.catch_warnings(action="ignore", category=FutureWarning):  # it uses torch.jit
+    from concept_erasure import LeaceFitter
 
 # Labels have unit variance, so this bounds a correlation, however rare the label is.
 _WEAKEST = 1e-4

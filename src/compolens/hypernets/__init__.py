@@ -1,0 +1,1 @@
+"""Modular learners, and probes of whether they recover the true modules."""

@@ -1,0 +1,99 @@
+"""Plots of the probes and of training."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from compolens.core import plots
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from pandas import DataFrame
+
+
+def strengths(values: Sequence[float], kept: int, ax: "Axes | None") -> "Axes":
+    """The singular values of the codes."""
+    ax, entries = plots.axes(ax), {}
+    for name, part, color in (
+        (f"kept: {kept} modules", range(min(kept, len(values))), plots.color(0)),
+        ("cut", range(kept, len(values)), plots.NEUTRAL),
+    ):
+        if part:
+            points = [index + 1 for index in part], [values[index] for index in part]
+            entries[name] = ax.scatter(*points, color=color, clip_on=False)
+    ax.set(xlabel="Dimension of the codes", ylabel="Strength, beside the largest", ylim=(0, 1.05))
+    ax.locator_params(axis="x", integer=True)
+    plots.legend(ax, entries)
+    return ax
+
+
+def cosines(table: "DataFrame", ax: "Axes | None") -> "Axes":
+    """Each true unit's best cosine."""
+    ax = plots.axes(ax)
+    bars = ax.bar(table["unit"], table["cosine"], color=plots.color(0))
+    chance = ax.scatter(table["unit"], table["chance"], color="black", marker="_", zorder=3)
+    ax.set(xlabel="True hidden unit", ylabel="Cosine with its best match", ylim=(0, 1.02))
+    ax.locator_params(axis="x", integer=True)
+    plots.legend(ax, {"learned": bars, "chance": chance})
+    return ax
+
+
+def decodability(table: "DataFrame", by: str, tokens: float | None, ax: "Axes | None") -> "Axes":
+    """R² with its controls. What lies below -1 is drawn there."""
+    ax, rows = plots.row_axes(ax, list(table[by]), row_height=0.25), range(len(table))
+    entries: dict[str, Any] = {
+        "true codes": ax.barh(rows, table["r2"].clip(lower=-1), color=plots.color(0)),
+        "shuffled, 95th percentile": ax.scatter(
+            table["shuffled_high"].clip(lower=-1), rows, color="black", marker="|", zorder=3
+        ),
+    }
+    if tokens is not None:
+        entries["tokens alone"] = ax.axvline(max(tokens, -1), color=plots.color(1), linestyle="--")
+    ax.set(xlabel="R² on held-out tasks", xlim=(min(ax.get_xlim()[0], 0) - 0.02, 1.02))
+    plots.legend(ax, entries)
+    return ax
+
+
+def by_size(table: "DataFrame", ax: "Axes | None") -> "Axes":
+    """The loss by the number of modules."""
+    ax, entries = plots.axes(ax), dict[str, Any]()
+    for index, (kind, rows) in enumerate(table.groupby("combination", sort=False)):
+        errors = [rows["loss"] - rows["low"], rows["high"] - rows["loss"]]
+        entries[f"{kind} combinations"] = ax.errorbar(
+            rows["modules"], rows["loss"], errors, marker="o", color=plots.color(index)
+        )
+    entries["on another task"] = ax.scatter(
+        table["modules"], table["other_task"], color=plots.NEUTRAL, marker="x"
+    )
+    ax.set(xlabel="Modules combined", ylabel="Loss, with 95% interval")
+    ax.set_yscale("log" if (table["low"] > 0).all() else "linear")
+    ax.set_xticks(sorted(set(table["modules"])))
+    plots.legend(ax, entries)
+    return ax
+
+
+def training(table: "DataFrame", ax: "Axes | None") -> "Axes":
+    """The training loss."""
+    ax = plots.axes(ax)
+    ax.plot(table["step"], table["loss"], color=plots.color(0))
+    ax.set(xlabel="Step", ylabel="Training loss")
+    ax.set_yscale("log" if (table["loss"] > 0).all() else "linear")
+    return ax
+
+
+def norms(table: "DataFrame", ax: "Axes | None") -> "Axes":
+    """The length of each module's vector."""
+    ax = plots.row_axes(ax, list(table["module"]), row_height=0.25)
+    ax.barh(range(len(table)), table["norm"], color=plots.color(0))
+    ax.set_xlabel("Length of the module's vector")
+    return ax
+
+
+def conditions(table: "DataFrame", ax: "Axes | None") -> "Axes":
+    """The score under each patch."""
+    ax = plots.row_axes(ax, list(table["condition"]), row_height=0.3)
+    bars = plots.score_bars(ax, {"score": table}, None)["score"]
+    for bar, condition in zip(bars, table["condition"], strict=True):
+        bar.set_color(
+            {"composed": plots.color(0), "prompted": plots.color(2)}.get(condition, "#AAA")
+        )
+    return ax

@@ -1,0 +1,150 @@
+"""The student of `recover_modules`: its joint fit, and the inference of a task's code."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from compolens.hypernets.task_set import Examples
+
+Codes = Float[Tensor, "task module"]
+
+TICK = 50
+_STARTS, _CANDIDATES, _GLANCE = 3, 64, 32
+_MOST_ITERATIONS, _CHECK_EVERY = 60, 4
+
+
+class Student(NamedTuple):
+    """`y = relu(x @ W) @ readout`, where a task's code mixes the modules into `W`."""
+
+    codes: Codes
+    modules: Float[Tensor, "module input hidden"]
+    readout: Float[Tensor, "hidden output"]
+
+    def weights(self, codes: Codes) -> Float[Tensor, "task input hidden"]:
+        """`W` for each code."""
+        return (codes @ self.modules.flatten(1)).unflatten(-1, self.modules.shape[1:])
+
+    def predict(self, codes: Codes, x: Tensor) -> Float[Tensor, "task example output"]:
+        """Each task's outputs."""
+        return (x @ self.weights(codes)).relu_() @ self.readout
+
+
+def descend(
+    student: Student,
+    batch: Callable[[], tuple[Tensor, Tensor]],
+    *,
+    steps: int,
+    rate: float,
+    penalty: float,
+    tick: Callable[[], object],
+) -> Student:
+    """Adam on all codes and modules at once, with a cosine schedule.
+
+    The penalty on the squares of both factors acts as a nuclear norm. The steps are so small that
+    autograd and `torch.optim` would take most of their time.
+    """
+    flat = torch.cat([part.flatten() for part in student])
+    gradient, first, second = (torch.zeros_like(flat) for _ in range(3))
+    (codes, modules, readout), (d_codes, d_modules, d_readout) = (
+        [
+            part.view_as(like)
+            for part, like in zip(vector.split([p.numel() for p in student]), student, strict=True)
+        ]
+        for vector in (flat, gradient)
+    )
+    decay = torch.full_like(flat, 2 * penalty)
+    decay[: codes.numel()] /= len(codes)
+    bank, d_bank = modules.flatten(1), d_modules.flatten(1)
+    for step in range(1, steps + 1):
+        x, y = batch()
+        # Examples run along the last axis, which is the long one.
+        hidden = torch.bmm((codes @ bank).view(-1, *modules.shape[1:]).mT, x).relu_()
+        error = torch.baddbmm(y, readout.T.expand(len(x), -1, -1), hidden, beta=-1)
+        error *= 2 / y.numel()
+        torch.sum(torch.bmm(hidden, error.mT), 0, out=d_readout)
+        back = torch.bmm(readout.expand(len(x), -1, -1), error).mul_(hidden.sign_())
+        d_weights = torch.bmm(x, back.mT).flatten(1)
+        torch.mm(d_weights, bank.T, out=d_codes)
+        torch.mm(codes.T, d_weights, out=d_bank)
+        gradient.addcmul_(decay, flat)
+        first.lerp_(gradient, 0.1)
+        second.lerp_(gradient.square_(), 0.01)
+        size = rate * (1 + math.cos(math.pi * (step - 1) / steps)) / 2
+        size *= math.sqrt(1 - 0.99**step) / (1 - 0.9**step)
+        flat.addcdiv_(first, second.add(1e-18).sqrt_(), value=-size)
+        if not step % TICK:
+            # What the penalty kills would go on shrinking into denormals, which are very slow.
+            for vector, least in ((flat, 1e-8), (first, 1e-15), (second, 1e-30)):
+                vector.masked_fill_(vector.abs() < least, 0)
+            tick()
+    return Student(codes, modules, readout)
+
+
+def pruned(student: Student, cut: float) -> tuple[Student, Float[Tensor, " module"]]:
+    """Without the code dimensions and hidden units that are weaker than `cut` of the strongest.
+
+    Also gives each dimension's strength, as a share of the strongest.
+    """
+    codes, modules, readout = student
+    left, strengths, right = torch.linalg.svd(codes, full_matrices=False)
+    if not cut:
+        return student, strengths / strengths[0]
+    weights = student.weights(codes)
+    effect = weights.square().sum((0, 1)).sqrt() * readout.norm(dim=1)
+    units = effect >= cut / 5 * effect.max()
+    kept = strengths >= cut * strengths[0]
+    modules = torch.einsum("km,mih->kih", right[kept], modules[:, :, units])
+    return Student((left * strengths)[:, kept], modules, readout[units]), strengths / strengths[0]
+
+
+def infer(student: Student, support: Examples) -> Codes:
+    """Each task's code, by Levenberg-Marquardt from the known codes that fit it best."""
+    x, y, real = support
+    real = torch.ones_like(x[..., 0], dtype=torch.bool) if real is None else real
+    known = student.codes[:: -(-len(student.codes) // _CANDIDATES)]
+    known = torch.cat([known, -known, student.codes.mean(0, keepdim=True)])
+    glance = torch.einsum("tei,cih->tceh", x[:, :_GLANCE], student.weights(known))
+    guesses, seen = glance.relu_() @ student.readout, y[:, None, :_GLANCE]
+    scale = (guesses * seen).sum((2, 3)) / guesses.square().sum((2, 3)).clamp(min=1e-30)
+    scale = scale.clamp(min=0)
+    misses = (scale[..., None, None] * guesses - seen).square().sum((2, 3))
+    best = misses.topk(_STARTS, largest=False).indices
+    codes = (known[best] * scale.gather(1, best)[..., None]).flatten(0, 1)
+    x, y, real = (part.repeat_interleave(_STARTS, 0) for part in (x, y, real))
+    codes, loss = _refined(student, codes, x, y, real)
+    winner = loss.view(-1, _STARTS).argmin(1)
+    return codes.view(len(winner), _STARTS, -1).take_along_dim(winner[:, None, None], 1)[:, 0]
+
+
+def _refined(
+    student: Student, codes: Codes, x: Tensor, y: Tensor, real: Bool[Tensor, "task example"]
+) -> tuple[Codes, Float[Tensor, " task"]]:
+    x, y = x * real[..., None], y * real[..., None]
+    parts = torch.einsum("tei,mih->tmeh", x, student.modules).contiguous()
+    loss = (student.predict(codes, x) - y).square().sum((1, 2))
+    damping, earlier = torch.full_like(loss, 1e-3), loss
+    floor = y.square().sum((1, 2)) * (10 * torch.finfo(y.dtype).eps) ** 2
+    identity = torch.eye(codes.shape[1], dtype=x.dtype, device=x.device)
+    for iteration in range(1, _MOST_ITERATIONS + 1):
+        hidden = (x @ student.weights(codes)).relu_()
+        error = (hidden @ student.readout - y).flatten(1)
+        jacobian = ((parts * hidden.sign_()[:, None]) @ student.readout).flatten(2)
+        normal = jacobian @ jacobian.mT
+        ridge = damping * normal.diagonal(dim1=1, dim2=2).mean(1) + 1e-30
+        damped = normal + ridge[:, None, None] * identity
+        tried = codes - torch.linalg.solve_ex(damped, jacobian @ error[..., None]).result[..., 0]
+        found = (student.predict(tried, x) - y).square().sum((1, 2))
+        better = found < loss
+        codes, loss = tried.where(better[:, None], codes), found.where(better, loss)
+        damping = (damping * torch.where(better, 0.2, 10)).clamp(1e-7, 1e7)
+        if not iteration % _CHECK_EVERY:
+            # A task is done when its best start is.
+            now, before = (value.view(-1, _STARTS).amin(1) for value in (loss, earlier))
+            if ((now > 0.99 * before) | (now <= floor[::_STARTS])).all():
+                break
+            earlier = loss
+    return codes, loss

@@ -1,0 +1,161 @@
+"""Do the training tasks pin the modules down? After Schug et al. (2024), arXiv 2312.15001."""
+
+import warnings
+from collections.abc import Sequence
+from numbers import Real
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+
+from compolens.core.codes import as_codes, module_names
+from compolens.core.names import brief
+from compolens.core.results import Result
+from compolens.support import graph, plots
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+MAX_MODULES = 1024
+_LEEWAY = 100
+
+
+def check_support(
+    codes: Any,
+    *,
+    continuous: bool = False,
+    names: Sequence[str] | None = None,
+    tol: float = 1e-4,
+) -> "SupportReport":
+    """Check whether the training tasks have compositional and connected support.
+
+    Args:
+        codes: The true codes of the training tasks, `[task, module]`; not learned ones.
+        continuous: Each row is the mask of a family of codes that vary freely over its modules.
+        names: Of the modules. By default a DataFrame's columns, or numbers.
+        tol: With each code at unit length, what is smaller counts as zero. If a `tol` 100 times
+            larger or smaller would change the outcome, the result says so, with a warning.
+    """
+    if not isinstance(tol, Real) or not 0 < tol <= 0.01:
+        raise ValueError(f"tol must lie above 0 and at most at 0.01, not at {tol!r}.")
+    rows = as_codes(codes, "codes")
+    if (modules := rows.shape[1]) > MAX_MODULES:
+        raise ValueError(
+            f"codes has {modules:,} modules, and the limit is {MAX_MODULES:,}. It must be "
+            "[task, module]: is it transposed?"
+        )
+    named = module_names(codes, names, modules)
+    rows /= np.abs(rows).max(1, keepdims=True)
+    rows /= np.linalg.norm(rows, axis=1, keepdims=True)
+    tolerances = [float(tol), tol / _LEEWAY, min(tol * _LEEWAY, 0.02)]
+    found, *others = (graph.of_families if continuous else graph.of_codes)(rows, tolerances)
+    rank, count = found.outcome
+
+    links, table = np.full((modules, modules), -1), []
+    order = found.components.argsort(kind="stable")
+    groups = np.split(order, np.bincount(found.components).cumsum()[:-1])
+    for component, tasks in enumerate(groups):
+        masks = (np.abs(rows[tasks]) > tol).astype(np.float32)
+        links[(masks.T @ masks > 0) & (links < 0)] = component
+        spanned = int((found.basis_components == component).sum())
+        row = {"component": component, "modules": [named[m] for m in np.flatnonzero(masks.any(0))]}
+        table.append(row | {"tasks": len(tasks), "rank": spanned})
+    record = {"rows": table, "names": named, "rank": rank}
+    record |= {"hangs_on_tol": any(other.outcome != (rank, count) for other in others)}
+    record |= {"settings": {"continuous": bool(continuous), "tol": float(tol)}}
+    arrays = {"tasks": found.components, "links": links}
+    arrays |= {"repair": graph.repair(found, tol, families=continuous)}
+    report = SupportReport._build(record, {k: torch.from_numpy(v) for k, v in arrays.items()})
+    if report.hangs_on_tol:
+        warnings.warn(report.explanation.splitlines()[-1], stacklevel=2)
+    return report
+
+
+class SupportReport(Result):
+    """What `check_support` found.
+
+    `to_frame()` has a row for each `component`: its `modules`, its `tasks` and their `rank`.
+    """
+
+    @property
+    def rank(self) -> int:
+        """The dimension of what the codes span."""
+        return self._record["rank"]
+
+    @property
+    def compositional(self) -> bool:
+        """Whether the codes span the space of modules."""
+        return self.rank == len(self._record["names"])
+
+    @property
+    def connected(self) -> bool:
+        """Whether they span it, and form one component."""
+        return self.compositional and len(self._record["rows"]) == 1
+
+    @property
+    def components(self) -> list[list[int]]:
+        """The modules of each group of tasks that are tied to each other, by number."""
+        numbers = {name: index for index, name in enumerate(self._record["names"])}
+        return [[numbers[name] for name in row["modules"]] for row in self._record["rows"]]
+
+    @property
+    def task_components(self) -> Int[np.ndarray, " task"]:
+        """The component of each task."""
+        return self._tensors["tasks"].numpy().copy()
+
+    @property
+    def missing(self) -> list[int]:
+        """The modules that no task has."""
+        return np.flatnonzero(self._tensors["links"].diagonal().numpy() < 0).tolist()
+
+    @property
+    def repair(self) -> Float[np.ndarray, "task module"]:
+        """The fewest codes, or masks of families, whose addition makes the support connected."""
+        return self._tensors["repair"].numpy().copy()
+
+    @property
+    def hangs_on_tol(self) -> bool:
+        """Whether a `tol` 100 times larger or smaller gives another rank or other components."""
+        return self._record["hangs_on_tol"]
+
+    @property
+    def explanation(self) -> str:
+        """What was found, and what to add."""
+        names, count = self._record["names"], len(self._record["rows"])
+        lines = [f"Compositional: the codes span all {len(names)} modules."]
+        if not self.compositional:
+            lines = [f"Not compositional: the codes have rank {self.rank}, of {len(names)}."]
+        if self.missing:
+            lines[0] += f" No task has {brief(names[module] for module in self.missing)}."
+        if self.connected:
+            lines.append("Connected: the tasks form one component.")
+        else:
+            cause = f"the tasks fall into {count} components" if count > 1 else "it takes full rank"
+            added = brief((_in_words(code, names) for code in self.repair), 8)
+            lines += [f"Not connected: {cause}.", f"To repair it, add {added}."]
+        if self.hangs_on_tol:
+            lines.append(
+                f"This result hangs on tol={self.settings['tol']:g}: the codes are nearly "
+                "dependent, or nearly lack a module. Round away any noise, or choose tol= above it."
+            )
+        return "\n".join(lines)
+
+    def plot(self, *, ax: "Axes | None" = None) -> "Axes":
+        """Plot the modules, with a line between two that share a task, and the repair."""
+        names, count = self._record["names"], len(self._record["rows"])
+        title = f"Rank {self.rank} of {len(names)}; {count} component" + "s" * (count > 1)
+        return plots.graph(self._tensors["links"].numpy(), self.repair, names, title, ax)
+
+    def __repr__(self) -> str:
+        return (
+            f"SupportReport(compositional={self.compositional}, connected={self.connected}, "
+            f"rank={self.rank}, components={len(self._record['rows'])}"
+            + ", hangs_on_tol=True" * self.hangs_on_tol
+            + ")"
+        )
+
+
+def _in_words(code: Float[np.ndarray, " module"], names: list[str]) -> str:
+    terms = (f"{code[m]:.3g} * " * bool(code[m] != 1) + names[m] for m in np.flatnonzero(code))
+    return " + ".join(terms)
