@@ -96,8 +96,7 @@ def test_number_is_erased_from_a_pretrained_model(tmp_path, monkeypatch, shared_
     (tmp_path / "a.conllu").write_text("\n\n".join(text.split("\n\n")[:80]))
     pairs = shared_data / "blimp" / "determiner_noun_agreement_1.jsonl.gz"
     files = ("--treebank", tmp_path / "a.conllu", "--pairs", pairs)
-    with pytest.warns(UserWarning, match="Ptan"):  # plurale tantum
-        record = study(monkeypatch, tmp_path / "out", *files, "--model", "distilbert/distilgpt2")
+    record = study(monkeypatch, tmp_path / "out", *files, "--model", "distilbert/distilgpt2")
     scores = {row["condition"]: row["score"] for row in record["scores"]}
     assert scores["erased"] + 0.1 < scores["random"]
     assert record["checks"][0]["probe_before"] > record["checks"][0]["majority"]

@@ -93,7 +93,7 @@ def probe_attention(
     for row in rows:
         row["p_value"] = float((1 + (best >= row["r2"] - 1e-12).sum()) / (1 + len(best)))
     baseline = summary(decoder.r2(_counts(tokens), shuffles=False))["r2"] if tokens else None
-    record = {"rows": rows, "tokens_r2": baseline, "seen": int(decoder.seen)}
+    record: dict[str, Any] = {"rows": rows, "tokens_r2": baseline, "seen": int(decoder.seen)}
     record |= {"constant": np.flatnonzero(~decoder.varies).tolist()}
     places = {"query": _shown(query), "key": [_shown(position) for position in keys]}
     return AttentionProbe._build(record | {"settings": places | {"seed": seed}})

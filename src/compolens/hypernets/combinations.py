@@ -65,11 +65,11 @@ def combination_test(
     with seeds.borrowed_randomness(seed):
         for chosen, own in query.chunks(_CHUNK):
             predict = _adapted(learner, support.take(chosen, shots))
-            for row, part in zip(
+            for line, part in zip(
                 found, (own, query.take(others[chosen], own.x.shape[1])), strict=True
             ):
                 values = measure(predict(part.x).detach().to(part.y.device), part.y)
-                row[chosen.cpu().numpy()] = part.mean(values).double().cpu().numpy()
+                line[chosen.cpu().numpy()] = part.mean(values).double().cpu().numpy()
     if not np.isfinite(found).all():
         raise FloatingPointError(f"The loss of task {np.isfinite(found).all(0).argmin()} is NaN.")
 

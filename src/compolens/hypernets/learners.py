@@ -192,7 +192,8 @@ class Learner(HookedRootModule):
         return values.to(like) if values.is_floating_point() else values.to(like.device)
 
     def _moved(self, examples: Any) -> Examples:
-        return Examples(*(part if part is None else self._cast(part) for part in examples))
+        x, y, real = Examples(*examples)
+        return Examples(self._cast(x), self._cast(y), real if real is None else self._cast(real))
 
 
 class MAML(Learner):

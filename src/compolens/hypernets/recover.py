@@ -77,7 +77,11 @@ def recover_modules(
             zip(*(c.tolist() for c in columns), strict=True)
         )
     ]
-    settings = {"max_modules": max_modules, "max_hidden": max_hidden, "steps": steps}
+    settings: dict[str, Any] = {
+        "max_modules": max_modules,
+        "max_hidden": max_hidden,
+        "steps": steps,
+    }
     settings |= {"penalty": penalty, "tolerance": tolerance, "seed": seed}
     result = RecoveredModules._build({"rows": rows, "settings": settings}, tensors)
     if not result.converged:

@@ -75,7 +75,7 @@ def summary(r2: Float[np.ndarray, "draw module"]) -> dict[str, float]:
 
 
 class _Ridge:
-    """With an intercept, on standardised features. Generalized cross-validation sets the penalty."""
+    """With an intercept, on standardised features, tuned by generalized cross-validation."""
 
     def __init__(self, train: Features, test: Features) -> None:
         mean, scale = train.mean(0), train.std(0)

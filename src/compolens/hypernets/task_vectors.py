@@ -118,8 +118,8 @@ class TaskVectors(Result):
     def explanation(self) -> str:
         """How additive the activations are."""
         return (
-            f"At {self.settings['site']}, sums of {len(self.vectors)} {self._record['kind']} vectors "
-            f"explain {self._record['explained']:.0%} of the differences between the "
+            f"At {self.settings['site']}, sums of {len(self.vectors)} {self._record['kind']} "
+            f"vectors explain {self._record['explained']:.0%} of the differences between the "
             f"{len(self._tensors['codes'])} tasks of the fit. task_vector_test tries new ones."
         )
 
@@ -184,8 +184,8 @@ class TaskVectors(Result):
         change = codes - known[0]
         if (outside := np.abs(change - change @ span).max(1) > 1e-4 * np.abs(known).max()).any():
             raise ValueError(
-                f"The prompts of the fit do not determine the code {codes[outside.argmax()].tolist()}"
-                ": their modules always came together, or always in one number. Fit on more "
+                f"The prompts of the fit do not determine {codes[outside.argmax()].tolist()}: "
+                "their modules always came together, or always in one number. Fit on more "
                 "combinations."
             )
         return torch.from_numpy(offset + codes @ vectors)

@@ -75,10 +75,10 @@ def meta_train(
             f"method={method!r} does not apply. It is 'bilevel', 'first_order' or, for a list of "
             "tasks and a learner other than MAML, 'joint'."
         )
-    settings = {"method": method, "steps": steps, "batch_size": batch_size, "shots": shots}
+    settings: dict[str, Any] = {"method": method, "steps": steps, "batch_size": batch_size}
     settings |= {"learning_rate": learning_rate, "code_rate": code_rate, "clip": clip, "seed": seed}
     settings |= {"weight_decay": weight_decay, "inner_steps": learner.inner_steps}
-    settings |= {"inner_rate": learner.inner_rate}
+    settings |= {"inner_rate": learner.inner_rate, "shots": shots}
     with torch.enable_grad():
         trainer = _Trainer(learner, tasks, settings)
         rows = trainer.run(checkpoint, progress)
