@@ -8,16 +8,19 @@ import copy
 import itertools
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, Self
 
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
+from torch.backends import mha
 from torch.func import functional_call, vmap
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from compolens.core import names
 from compolens.core.checks import require_integer
+from compolens.core.cleanup import undoing
 from compolens.core.seeds import borrowed_randomness
 from compolens.hosts.hook_points import HookedRootModule, HookPoint
 from compolens.hypernets import losses
@@ -110,15 +113,13 @@ class Learner(HookedRootModule):
             raise ValueError(f"x has {len(x)} tasks and y has {len(y)}. Both are [task, example].")
         with torch.inference_mode(False):
             tasks = TaskSet.of(as_tasks(x, y, batched=True))
-            self._require_enough(tasks)
             every = torch.arange(len(tasks), device=tasks.x.device)
             support = tasks.take(every, int(tasks.counts.max()))
             if real is not None:
-                support = support._replace(real=torch.as_tensor(real).bool().clone())
-            joint = bool(self.fitted_jointly)
-            steps = max(self.inner_steps, _CONVERGING_STEPS * joint) if steps is None else steps
-            rate = self.inner_rate if rate is None else rate
-            return self._inner(self._moved(support), steps, rate, falling=joint).detach()
+                real = torch.as_tensor(real).bool().clone()
+                support, tasks = support._replace(real=real), replace(tasks, counts=real.sum(1))
+            self._require_enough(tasks)
+            return self._inferred(self._moved(support), steps, rate)
 
     def adapt(
         self, x: Any, y: Any, *, steps: int | None = None, rate: float | None = None
@@ -133,6 +134,12 @@ class Learner(HookedRootModule):
         for part in self.children():
             part.eval()
         return self
+
+    def _inferred(self, support: Examples, steps: int | None, rate: float | None) -> Codes:
+        joint = bool(self.fitted_jointly)
+        steps = max(self.inner_steps, _CONVERGING_STEPS * joint) if steps is None else steps
+        rate = self.inner_rate if rate is None else rate
+        return self._inner(support, steps, rate, falling=joint).detach()
 
     def _inner(
         self,
@@ -169,7 +176,9 @@ class Learner(HookedRootModule):
 
     def _run(self, features: Tensor, weights: Weights, codes: Codes) -> Tensor:
         # The fused kernels of attention have no second derivative.
-        with sdpa_kernel(SDPBackend.MATH):
+        with sdpa_kernel(SDPBackend.MATH), undoing() as undo:
+            undo.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
+            mha.set_fastpath_enabled(False)
             return vmap(lambda own, x: functional_call(self.target, own, (x,)))(
                 self._named(weights), features
             )

@@ -1,5 +1,6 @@
 """Recovering modules from the user's (x, y) tasks."""
 
+import itertools
 import math
 import warnings
 from collections.abc import Callable
@@ -13,18 +14,20 @@ from tqdm.auto import tqdm
 
 from compolens.core import seeds
 from compolens.core.checks import require_integer
+from compolens.core.names import brief
 from compolens.core.precision import full_precision
 from compolens.core.results import Result
 from compolens.hypernets import plots
-from compolens.hypernets.student import TICK, Student, descend, infer, pruned
+from compolens.hypernets.student import TICK, Student, descend, infer, pruned, without_weakest
 from compolens.hypernets.task_set import TaskSet, as_tasks
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 # Chosen on teachers with the seeds 100 to 103.
-_RATE, _POLISHING_RATE, _CUT = 0.05, 0.005, 0.05
+_RATE, _POLISHING_RATE, _CUT, _NEGLIGIBLE = 0.05, 0.005, 0.05, 1e-5
 _FITTED_TASKS, _BATCH, _POOL, _CHUNK = 128, 3072, 2**18, 2**13
+_ENTRIES = 2**21  # of the Jacobian's factors, for each start
 _RETRY = 3  # times the steps, at that fraction of the penalty
 
 
@@ -64,9 +67,9 @@ def recover_modules(
     )
     with full_precision(given.x):
         search = _Search(given, max_modules, max_hidden, seed, progress)
-        fit = search.attempt(steps, penalty, None)
+        fit = search.attempt(steps, penalty, tolerance, None)
         if not fit.error <= tolerance:
-            second = search.attempt(_RETRY * steps, penalty / _RETRY, fit)
+            second = search.attempt(_RETRY * steps, penalty / _RETRY, tolerance, fit)
             # The first is the smaller model, and stays unless it is clearly worse.
             fit = second if second.error <= max(tolerance, fit.error / 2) else fit
         tensors = search.in_original_units(fit.student) | {"strengths": fit.strengths}
@@ -84,7 +87,7 @@ def recover_modules(
     }
     settings |= {"penalty": penalty, "tolerance": tolerance, "seed": seed}
     result = RecoveredModules._build({"rows": rows, "settings": settings}, tensors)
-    if not result.converged:
+    if not result.converged or result._misfits():
         warnings.warn(result.explanation.replace("\n", " "), stacklevel=2)
     return result
 
@@ -141,11 +144,18 @@ class RecoveredModules(Result):
                 "and their number may be wrong. Add examples, or raise max_modules, max_hidden or "
                 "steps. If the outputs are noisy, raise tolerance."
             )
+        elif misfits := self._misfits():
+            lines.append(
+                f"The tasks {brief(misfits)} do not fit these modules, and may have another."
+            )
         if settings["penalty"] and self.n_modules == settings["max_modules"]:
             lines.append("That is max_modules, so there may be more.")
         if self.n_modules >= len(self.codes):
             lines.append("That is one for each task, so nothing shows that they are shared.")
         return "\n".join(lines)
+
+    def __str__(self) -> str:
+        return self.explanation
 
     def infer(self, x: Any, y: Any) -> Float[Tensor, "*task module"]:
         """The code of a new task, from its examples. A leading axis of tasks is fine too."""
@@ -184,6 +194,11 @@ class RecoveredModules(Result):
             f"RecoveredModules(n_modules={self.n_modules}, hidden={len(self.readout)}, "
             f"error={self.error:.1e}, converged={self.converged})"
         )
+
+    def _misfits(self) -> list[str]:
+        """Among very many tasks, the mean error hides a few that are far off."""
+        bound = max(100 * self._record["settings"]["tolerance"], 0.01)
+        return [str(row["task"]) for row in self._record["rows"] if row["error"] > bound]
 
     def _inputs(self, x: Any) -> Tensor:
         x, width = torch.as_tensor(x).detach(), self.modules.shape[1]
@@ -224,7 +239,7 @@ class _Search:
         scaled = TaskSet(x, y, given.starts, given.counts).shuffled(seeds.generator(seed, "split"))
         self._held, self._train = scaled.split((given.counts // 8).clamp(min=1))
 
-    def attempt(self, steps: int, penalty: float, earlier: _Fit | None) -> _Fit:
+    def attempt(self, steps: int, penalty: float, tolerance: float, earlier: _Fit | None) -> _Fit:
         """Modules come from a sample of the tasks; all other codes are inferred."""
         train, generator = self._train, seeds.generator(self._seed, "attempt", steps)
         chosen = torch.randperm(len(train), generator=generator, device="cpu").to(train.x.device)
@@ -233,14 +248,22 @@ class _Search:
             chosen = torch.cat([worst, chosen[~torch.isin(chosen, worst)]])
         chosen = chosen[: max(_FITTED_TASKS, 8 * self._sizes[0])]
         batch, first = self._batches(chosen, steps), steps * 3 // 5
+        held = self._held.only(chosen)
         with tqdm(desc="Recovering", total=steps, leave=False, disable=not self._progress) as bar:
             options: dict[str, Any] = {"batch": batch, "tick": lambda: bar.update(TICK)}
             student = self._start(len(chosen), generator)
             student = descend(student, steps=first, rate=_RATE, penalty=penalty, **options)
             student, strengths = pruned(student, _CUT / (_RETRY if earlier else 1) * (penalty > 0))
-            student = descend(
-                student, steps=steps - first, rate=_POLISHING_RATE, penalty=0, **options
-            )
+            options |= {"steps": steps - first, "rate": _POLISHING_RATE, "penalty": 0}
+            student = descend(student, **options)
+            # A spare dimension can outlast the cut. It goes if the fit is as good without it.
+            error = float(_errors(student, held).mean())
+            enough = min(max(1.05 * error, _NEGLIGIBLE), tolerance)
+            while penalty and error <= tolerance and len(student.modules) > 1:
+                smaller = descend(without_weakest(student), **options)
+                if not _errors(smaller, held).mean() <= enough:
+                    break
+                student = smaller
         rest = torch.ones_like(train.counts, dtype=torch.bool).index_fill_(0, chosen, False)
         codes = student.codes.new_empty(len(train), len(student.modules))
         codes[chosen], codes[rest] = student.codes, _all_codes(student, train.only(rest))
@@ -270,7 +293,8 @@ class _Search:
         length = min(int(self._train.counts[tasks].max()), _POOL // len(tasks))
         size = min(length, max(_BATCH // len(tasks), 16))
         x, y = (part.mT.contiguous() for part in self._train.take(tasks, length + size)[:2])
-        starts = iter(seeds.numpy_generator(self._seed, "windows").integers(length, size=steps))
+        rng = seeds.numpy_generator(self._seed, "windows")
+        starts = itertools.cycle(rng.integers(length, size=steps))
 
         def batch() -> tuple[Tensor, Tensor]:
             start = int(next(starts))
@@ -307,7 +331,8 @@ def _whitening(x: Float[Tensor, "example input"]) -> Float[Tensor, "input direct
 
 def _all_codes(student: Student, tasks: TaskSet) -> Float[Tensor, "task module"]:
     codes = student.codes.new_empty(len(tasks), len(student.modules))
-    for chosen, examples in tasks.chunks(_CHUNK):
+    modules, _, hidden = student.modules.shape
+    for chosen, examples in tasks.chunks(min(_CHUNK, _ENTRIES // (modules * hidden))):
         codes[chosen] = infer(student, examples)
     return codes
 

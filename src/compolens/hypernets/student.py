@@ -101,6 +101,16 @@ def pruned(student: Student, cut: float) -> tuple[Student, Float[Tensor, " modul
     return Student((left * strengths)[:, kept], modules, readout[units]), strengths / strengths[0]
 
 
+def without_weakest(student: Student) -> Student:
+    """With one code dimension less: the one that does least to the tasks' weights."""
+    left, strengths, right = torch.linalg.svd(student.weights(student.codes).flatten(1), False)
+    kept, scale = len(student.modules) - 1, student.codes.square().mean().sqrt()
+    codes = left[:, :kept] * strengths[:kept]
+    scale /= codes.square().mean().sqrt()
+    modules = right[:kept].unflatten(1, student.modules.shape[1:])
+    return Student(codes * scale, modules / scale, student.readout)
+
+
 def infer(student: Student, support: Examples) -> Codes:
     """Each task's code, by Levenberg-Marquardt from the known codes that fit it best."""
     x, y, real = support

@@ -123,7 +123,7 @@ class TaskVectors(Result):
             f"{len(self._tensors['codes'])} tasks of the fit. task_vector_test tries new ones."
         )
 
-    def compose(self, code: Any) -> Float[Tensor, "*task ..."]:
+    def compose(self, code: Any) -> Float[Tensor, "..."]:
         """The activation to expect for a code `[module]`, or for each of `[task, module]`."""
         given = as_array(code, "code")
         composed = self._composed(np.atleast_2d(given))

@@ -4,7 +4,7 @@ import itertools
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from compolens.hypernets.decode import decode_codes
 from compolens.hypernets.learners import ANIL, MAML, Hypernetwork, Learner
 from compolens.hypernets.task_set import Examples
 from compolens.hypernets.training import Method, meta_train
+from compolens.support.codes import SupportReport, check_support
 
 Masks = Bool[Tensor, "task module"]
 Metrics = Callable[[Tensor, Examples], dict[str, Float[Tensor, " task"]]]
@@ -78,11 +79,17 @@ class World:
 
 @dataclass(frozen=True)
 class Split:
-    """The masks to train on, and sets of others to test on, by name."""
+    """The masks to train on, sets of others to test on by name, and how to check the first."""
 
     name: str
     train: Masks
-    tests: dict[str, Masks] = field(default_factory=dict)
+    tests: dict[str, Masks]
+    check: Callable[[Masks], SupportReport] = check_support
+
+    @property
+    def support(self) -> SupportReport:
+        """What the checker predicts."""
+        return self.check(self.train)
 
 
 class Contest:
@@ -147,7 +154,7 @@ class Contest:
         sizes = self._budget.support, self._world.test_query or self._budget.query
         for codes in true.split(_CHUNK):
             support, query = (learner._moved(self._examples(codes, n, generator)) for n in sizes)
-            code = learner.infer(support.x, support.y, real=support.real, rate=rate)
+            code = learner._inferred(support, None, rate)
             with torch.no_grad():
                 outputs = learner(query.x, code)
             loss = query.mean(learner.loss(outputs, query.y))

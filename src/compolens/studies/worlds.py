@@ -1,5 +1,8 @@
 """The hyperteacher and the grid worlds as contests: their tasks, splits and scores."""
 
+from dataclasses import replace
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -7,6 +10,7 @@ from compolens.core import seeds
 from compolens.hypernets import losses
 from compolens.hypernets.task_set import Examples
 from compolens.studies.contest import Masks, Split, World
+from compolens.support.codes import check_support
 from compolens.tasks import teachers
 from compolens.tasks.grids import Goals, Preferences
 
@@ -63,12 +67,13 @@ def preferences_split(kind: str, seed: int) -> Split:
     """Masks of up to 3 modules; up to 2 for the connected and the disconnected split."""
     masks = teachers.all_masks(Preferences.modules, 2 if "connected" in kind else 3)
     if kind == "compositional":
-        return _at_random(kind, masks, len(masks) // 4, seed)
-    if kind == "non-compositional":
-        return Split(kind, masks[~masks[:, -1]], {UNSEEN: masks[masks[:, -1]]})
-    return _by_connection(
-        kind, kind, masks, teachers.ring_masks(masks), teachers.half_of(masks) >= 0
-    )
+        split = _at_random(kind, masks, len(masks) // 4, seed)
+    elif kind == "non-compositional":
+        split = Split(kind, masks[~masks[:, -1]], {UNSEEN: masks[masks[:, -1]]})
+    else:
+        ring, halves = teachers.ring_masks(masks), teachers.half_of(masks) >= 0
+        split = _by_connection(kind, kind, masks, ring, halves)
+    return replace(split, check=partial(check_support, continuous=True))
 
 
 def goals(seed: int) -> World:
@@ -85,9 +90,11 @@ def goals(seed: int) -> World:
 def goals_split(kind: str, seed: int) -> Split:
     """50 goals at random, or a whole quadrant."""
     codes = Goals.all_codes()
-    if kind == "compositional":
-        return _at_random(kind, codes, 50, seed)
-    return Split(kind, codes[~codes[:, 3]], {UNSEEN: codes[codes[:, 3]]})
+    split = Split(kind, codes[~codes[:, 3]], {UNSEEN: codes[codes[:, 3]]})
+    split = _at_random(kind, codes, 50, seed) if kind == "compositional" else split
+    # Each factor's columns sum to 1, so those of the later factors imply their first.
+    free = [column for column in range(16) if column not in (4, 6, 11)]
+    return replace(split, check=lambda masks: check_support(masks[:, free]))
 
 
 def _at_random(name: str, masks: Masks, held: int, seed: int) -> Split:
