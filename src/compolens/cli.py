@@ -15,10 +15,16 @@ STUDIES = {
     "neurons-vision": "neurons_vision",
     "neurons-nli": "neurons_nli",
     "syntax": "syntax",
+    "teacher-student": "teacher_student",
+    "hyperteacher": "hyperteacher",
+    "grid-preferences": "grid_preferences",
+    "grid-goals": "grid_goals",
+    "in-context": "in_context",
 }
 # The options that only some studies take.
 _TAKEN_BY: dict[str, tuple[str, ...]] = {"data": ("neurons-vision", "neurons-nli", "syntax")}
 _TAKEN_BY |= dict.fromkeys(("task", "pattern", "treebank", "pairs"), ("syntax",))
+_TAKEN_BY["model"] = ("subroutines-language", *_TAKEN_BY["data"], "in-context")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -37,7 +43,6 @@ def main(argv: Sequence[str] | None = None) -> int:
             study.PRESETS[options.preset],
             seed=options.seed,
             device=options.device,
-            model=options.model or study.MODEL,
             **given,
         )
     except (OSError, ValueError, FloatingPointError, ModuleNotFoundError) as error:
@@ -97,6 +102,7 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument(
             "--model",
             metavar="NAME",
-            help="a Hugging Face id or a folder: a ResNet, a BERT-like model, or for syntax a GPT",
+            help="a Hugging Face id or a folder: a ResNet, a BERT-like model, "
+            "or for syntax and in-context a GPT",
         )
     return parser

@@ -20,6 +20,14 @@ def load_decoder(name: str, *, device: torch.device) -> Any:
     return _load(name, "GPT", device, pretrained=True, seed=0, blocks=None)
 
 
+def bridged(model: Any) -> Any:
+    """A Hugging Face model of our own as a `TransformerBridge`, with no tokenizer."""
+    from transformer_lens.model_bridge.sources import build_bridge_from_module
+
+    model.set_attn_implementation("eager")
+    return build_bridge_from_module(model, type(model).__name__, hf_config=model.config).eval()
+
+
 def _load(
     name: str, like: str, device: torch.device, *, pretrained: bool, seed: int, blocks: int | None
 ) -> Any:

@@ -119,7 +119,10 @@ class Learner(HookedRootModule):
                 real = torch.as_tensor(real).bool().clone()
                 support, tasks = support._replace(real=real), replace(tasks, counts=real.sum(1))
             self._require_enough(tasks)
-            return self._inferred(self._moved(support), steps, rate)
+            joint = bool(self.fitted_jointly)
+            steps = max(self.inner_steps, _CONVERGING_STEPS * joint) if steps is None else steps
+            rate = self.inner_rate if rate is None else rate
+            return self._inner(self._moved(support), steps, rate, falling=joint).detach()
 
     def adapt(
         self, x: Any, y: Any, *, steps: int | None = None, rate: float | None = None
@@ -134,12 +137,6 @@ class Learner(HookedRootModule):
         for part in self.children():
             part.eval()
         return self
-
-    def _inferred(self, support: Examples, steps: int | None, rate: float | None) -> Codes:
-        joint = bool(self.fitted_jointly)
-        steps = max(self.inner_steps, _CONVERGING_STEPS * joint) if steps is None else steps
-        rate = self.inner_rate if rate is None else rate
-        return self._inner(support, steps, rate, falling=joint).detach()
 
     def _inner(
         self,

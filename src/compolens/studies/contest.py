@@ -4,10 +4,10 @@ import itertools
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Bool, Float
@@ -52,10 +52,11 @@ class Budget:
         shots: Of a pooled task, in a step.
         trials: Factors on each of the two rates, to choose from on validation tasks.
         published: Use the published form of a hypernetwork and of its inputs.
+        test_steps: Of inference at a falling rate, which a learner may prefer to its own.
+        n_modules: Of a hypernetwork. By default twice the length of a true code.
     """
 
     recipes: dict[str, Recipe]
-    n_modules: int
     support: int
     query: int
     test_tasks: int = 1024
@@ -63,6 +64,8 @@ class Budget:
     shots: int = 32
     trials: tuple[float, ...] = (1,)
     published: bool = True
+    test_steps: int = 0
+    n_modules: int | None = None
 
 
 @dataclass(frozen=True)
@@ -73,8 +76,8 @@ class World:
     outputs: int
     loss: losses.Loss
     metrics: Metrics
+    score: str
     codes: Callable[[Masks, torch.Generator], Tensor] = lambda masks, _: masks
-    test_query: int | None = None
 
 
 @dataclass(frozen=True)
@@ -85,11 +88,20 @@ class Split:
     train: Masks
     tests: dict[str, Masks]
     check: Callable[[Masks], SupportReport] = check_support
+    facts: dict[str, Any] = field(default_factory=dict)
 
     @property
     def support(self) -> SupportReport:
         """What the checker predicts."""
         return self.check(self.train)
+
+
+class Inference(NamedTuple):
+    """How a test task's code is found."""
+
+    steps: int
+    rate: float
+    falling: bool
 
 
 class Contest:
@@ -101,14 +113,15 @@ class Contest:
         self._world, self._split, self._budget = world, split, budget
         self._seed, self._device = seed, device
 
-    def tuned(self, name: str) -> dict[str, float]:
+    def tuned(self, name: str, checkpoint: Path | None = None) -> dict[str, float]:
         """The learning rate that does best in short runs, on new tasks of training combinations."""
         recipe, found = self._budget.recipes[name], {}
         if len(self._budget.trials) == 1:
             return {"learning_rate": recipe.learning_rate}
         for rate in (recipe.learning_rate * factor for factor in self._budget.trials):
             short = replace(recipe, learning_rate=rate, steps=max(recipe.steps // 6, 1))
-            found[rate] = self._validation_loss(self._trained(name, short, None), recipe.inner_rate)
+            learner = self._trained(name, short, checkpoint and checkpoint / f"{rate:g}")
+            found[rate] = self._validation_loss(learner, self._as_trained(recipe))
         return {"learning_rate": min(found, key=lambda rate: found[rate])}
 
     def run(
@@ -119,19 +132,18 @@ class Contest:
         started = time.monotonic()
         learner = self._trained(name, recipe, checkpoint)
         row: dict[str, Any] = {"learner": name, "seconds": round(time.monotonic() - started)}
-        rates = [recipe.inner_rate * factor for factor in self._budget.trials]
-        rate = (
-            min(rates, key=lambda rate: self._validation_loss(learner, rate))
-            if rates[1:]
-            else rates[0]
-        )
-        row |= {"learning_rate": recipe.learning_rate, "inner_rate": rate}
+        ways = [self._as_trained(recipe)]
+        if steps := self._budget.test_steps:
+            ways += [Inference(steps, recipe.inner_rate * f, True) for f in self._budget.trials]
+        ways = list(dict.fromkeys(ways))
+        way = min(ways, key=partial(self._validation_loss, learner)) if ways[1:] else ways[0]
+        row |= {"learning_rate": recipe.learning_rate, "inner_rate": way.rate}
+        row |= {"inner_steps": way.steps}
         rows, known = [], list[Tensor]()
         for test, masks in {"seen": self._split.train, **self._split.tests}.items():
-            scores, *codes = self._scored(learner, masks, self._budget.test_tasks, rate, test)
+            scores, *codes = self._scored(learner, masks, self._budget.test_tasks, way, test)
             rows.append(row | {"tested_on": test} | {k: float(v.mean()) for k, v in scores.items()})
-            main = next(iter(scores.values()))
-            rows[-1]["error"] = float(main.std() / math.sqrt(len(main)))
+            rows[-1]["by_task"] = [round(v, 4) for v in scores[self._world.score].tolist()]
             if known and isinstance(learner, Hypernetwork):
                 learned, true = map(torch.cat, zip(known, codes, strict=True))
                 held_out = torch.arange(len(true)) >= len(known[0])
@@ -140,21 +152,26 @@ class Contest:
             known = known or codes
         return rows
 
-    def _validation_loss(self, learner: Learner, rate: float) -> float:
-        count = max(self._budget.test_tasks // 4, 1)
-        scores = self._scored(learner, self._split.train, count, rate, "validation")[0]
+    def _as_trained(self, recipe: Recipe) -> Inference:
+        joint = recipe.method == "joint"
+        steps = self._budget.test_steps if joint else recipe.inner_steps
+        return Inference(steps, recipe.inner_rate, joint)
+
+    def _validation_loss(self, learner: Learner, way: Inference) -> float:
+        count = max(self._budget.test_tasks // 2, 1)
+        scores = self._scored(learner, self._split.train, count, way, "validation")[0]
         return float(scores["loss"].mean().nan_to_num(math.inf))
 
     def _scored(
-        self, learner: Learner, masks: Masks, count: int, rate: float, purpose: str
+        self, learner: Learner, masks: Masks, count: int, way: Inference, purpose: str
     ) -> tuple[dict[str, Tensor], Tensor, Tensor]:
         """Each task's metrics, its inferred code and its true one."""
         generator, scores, inferred = seeds.generator(self._seed, purpose), [], []
         true = self._codes(masks, count, generator)
-        sizes = self._budget.support, self._world.test_query or self._budget.query
+        sizes = self._budget.support, self._budget.query
         for codes in true.split(_CHUNK):
             support, query = (learner._moved(self._examples(codes, n, generator)) for n in sizes)
-            code = learner._inferred(support, None, rate)
+            code = learner._inner(support, way.steps, way.rate, falling=way.falling).detach()
             with torch.no_grad():
                 outputs = learner(query.x, code)
             loss = query.mean(learner.loss(outputs, query.y))
@@ -183,7 +200,7 @@ class Contest:
         options["inner_rate"] = recipe.inner_rate
         sizes = [int(self._live_inputs.sum()), *[recipe.width] * recipe.depth, outputs]
         generated = name in ("Linear", "Nonlinear")
-        layer = _FanInLinear if generated and budget.published else nn.Linear
+        layer = FanInLinear if generated and budget.published else nn.Linear
         with seeds.borrowed_randomness(seeds.derive(self._seed, "learner")):
             layers = [(layer(*pair), nn.ReLU()) for pair in itertools.pairwise(sizes)]
         target = nn.Sequential(*itertools.chain(*layers))[:-1]
@@ -192,7 +209,8 @@ class Contest:
         if budget.published:
             options |= {"offset": False, "code_per_layer": True, "normalize": True}
         options |= {"nonlinear": True} if name == "Nonlinear" else {"output_bias": outputs}
-        return Hypernetwork(target, n_modules=budget.n_modules, seed=self._seed, **options)
+        modules = budget.n_modules or 2 * self._split.train.shape[1]
+        return Hypernetwork(target, n_modules=modules, seed=self._seed, **options)
 
     def _episodes(self, count: int, generator: torch.Generator) -> tuple[Examples, Examples]:
         masks = self._split.train
@@ -231,12 +249,14 @@ class Contest:
         return Examples(x[..., self._live_inputs], *rest)
 
 
-class _FanInLinear(nn.Linear):
+class FanInLinear(nn.Linear):
     """Weights of unit scale, divided by the root of the fan-in as they are used."""
 
     def reset_parameters(self) -> None:
-        nn.init.ones_(self.weight)  # a hypernetwork takes only their scale
-        nn.init.ones_(self.bias)
+        """A hypernetwork takes only their scale."""
+        for parameter in self.parameters():
+            nn.init.ones_(parameter)
 
     def forward(self, input: Tensor) -> Tensor:
+        """Apply the layer."""
         return super().forward(input / math.sqrt(self.in_features))

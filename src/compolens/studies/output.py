@@ -1,6 +1,7 @@
 """What all studies do alike: choose a device, and write `results.json` and `report.html`."""
 
 import time
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 
 from compolens.core import saved
+from compolens.core.batches import digest
 from compolens.core.checks import require_integer
 
 
@@ -23,6 +25,17 @@ class Output:
         self._started = time.monotonic()
         self._settings = {"study": study, "seed": seed, "device": str(self.device)}
         self._settings |= {"preset": asdict(preset)}
+
+    def remembered(self, key: object, compute: Callable[[Path | None], Any]) -> Any:
+        """`compute(checkpoint)`. A preset that resumes keeps the outcome for the same command."""
+        if not self._settings["preset"]["resumes"]:
+            return compute(None)
+        name = digest([repr(key), self._settings["preset"], self._settings["seed"]])
+        folder = self.folder / "checkpoints" / name
+        if not saved.exists(folder / "outcome"):
+            record = {"of": repr(key), "outcome": compute(folder / "training")}
+            saved.save(folder / "outcome", "StudyPart", record, {})
+        return saved.load(folder / "outcome", "StudyPart")[0]["outcome"]
 
     def write_results(self, results: dict[str, Any]) -> None:
         """Write the numbers, with the settings and the libraries that produced them."""

@@ -24,7 +24,7 @@ def hyperteacher(seed: int, modules: int, hidden: int) -> World:
         return {"accuracy": query.mean((outputs.argmax(-1) == query.y.argmax(-1)).float())}
 
     teacher = teachers.Hyperteacher(seed, modules, hidden)
-    return World(teacher.examples, teacher.classes, losses.kl, metrics)
+    return World(teacher.examples, teacher.classes, losses.kl, metrics, "accuracy")
 
 
 def hyperteacher_split(kind: str, modules: int, most: int, share: float, seed: int) -> Split:
@@ -35,7 +35,8 @@ def hyperteacher_split(kind: str, modules: int, most: int, share: float, seed: i
     if kind == "compositional":
         split = _at_random(f"{name}, {share:.0%} held out", tasks, round(share * len(tasks)), seed)
         larger = {LARGER: torch.cat([_larger(modules, most, seed, side) for side in "ab"], 1)}
-        return Split(split.name, split.train, split.tests | larger)
+        facts = {"size": [modules, most], "held_out": share}
+        return replace(split, tests=split.tests | larger, facts=facts)
     if kind == "non-compositional":
         return Split(name, tasks[~second[:, -1]], {UNSEEN: tasks[second[:, -1]]})
     alike = (teachers.half_of(first) == teachers.half_of(second)) & (first.sum(1) == second.sum(1))
@@ -53,14 +54,10 @@ def preferences(seed: int) -> World:
         chosen = query.y.gather(2, outputs.argmax(2, keepdim=True))[..., 0]
         optimal = query.mean((chosen == query.y.amax(2)).float())
         zero = query.mean(loss(torch.zeros_like(outputs), query.y))
-        return {
-            "loss": query.mean(loss(outputs, query.y)),
-            "loss_of_zeros": zero,
-            "optimal": optimal,
-        }
+        return {"loss_of_zeros": zero, "optimal": optimal}
 
     world = Preferences(seed)
-    return World(world.examples, world.actions, loss, metrics, teachers.continuous_codes, 1)
+    return World(world.examples, world.actions, loss, metrics, "loss", teachers.continuous_codes)
 
 
 def preferences_split(kind: str, seed: int) -> Split:
@@ -84,7 +81,7 @@ def goals(seed: int) -> World:
         return {"accuracy": accuracy, "episodes": (accuracy == 1).float()}
 
     world = Goals(seed)
-    return World(world.examples, world.actions, losses.cross_entropy, metrics, test_query=1)
+    return World(world.examples, world.actions, losses.cross_entropy, metrics, "accuracy")
 
 
 def goals_split(kind: str, seed: int) -> Split:

@@ -1,0 +1,165 @@
+"""Are a transformer's in-context tasks made of modules? Attention codes and task vectors."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from compolens.core import seeds
+from compolens.core.tables import frame
+from compolens.hosts.detect import host_of
+from compolens.hosts.pretrained import bridged, load_decoder
+from compolens.hypernets.attention import probe_attention
+from compolens.hypernets.task_vectors import fit_task_vectors
+from compolens.hypernets.vector_test import task_vector_test
+from compolens.report.page import Figure, Section, Table, render
+from compolens.studies.fine_tuning import Plan, fine_tune
+from compolens.studies.output import Output
+from compolens.tasks.prompts import LatinSquare, VerbForms
+
+MODEL = "openai-community/gpt2"
+_BATCH = 32
+
+
+@dataclass(frozen=True)
+class Preset:
+    """Prompts are counted for each task, and `layers` of the pretrained model are patched."""
+
+    name: str
+    seeds: int
+    steps: int
+    small_prompts: int
+    prompts: int
+    layers: int
+    resumes: bool = False
+
+
+PRESETS = {
+    "quick": Preset("quick", seeds=2, steps=1500, small_prompts=60, prompts=16, layers=4),
+    "paper": Preset("paper", 3, 50_000, 1000, 200, layers=12, resumes=True),
+}
+
+
+def run(
+    out: Path, preset: Preset, *, seed: int = 0, device: str | None = None, model: str = MODEL
+) -> None:
+    """Probe small transformers that we train, an untrained one, and a pretrained model."""
+    output = Output("in-context", out, preset, seed, device)
+    pretrained = load_decoder(model, device=output.device)
+    verbs = VerbForms(host_of(pretrained).encode, pretrained.tokenizer.bos_token_id)
+    subjects = []
+    for own, trained in [*((s, True) for s in range(seed, seed + preset.seeds)), (seed, False)]:
+        name, tasks = f"{'trained' if trained else 'untrained'}-{own}", LatinSquare(own)
+        small = _small_transformer(tasks, preset, own, output, trained)
+        subjects.append(_Subject(name, small, tasks, preset.small_prompts, own))
+    subjects.append(_Subject("pretrained", pretrained, verbs, preset.prompts, seed))
+    records, sections = zip(
+        *(subject.probed(preset.layers, output.folder) for subject in subjects), strict=True
+    )
+    output.write_results({"model": model, "subjects": records})
+    lead = (
+        "The small transformers learn in context which two of six symbol maps a prompt uses. They "
+        "train on ten pairs of maps, and are probed on the other five. The pretrained model, "
+        f"{model}, is shown verb forms that combine -s or -ing, a capital, and no space; its "
+        "vectors come from tasks with at most one of these."
+    )
+    output.write_report(render("Are in-context tasks made of modules?", lead, sections))
+
+
+@dataclass(frozen=True)
+class _Subject:
+    name: str
+    model: Any
+    tasks: LatinSquare | VerbForms
+    each: int
+    seed: int
+
+    def probed(self, layers: int, folder: Path) -> tuple[dict[str, Any], Section]:
+        generator = seeds.generator(self.seed, "prompts")
+        seen, unseen = (
+            masks.repeat(self.each, 1) for masks in (self.tasks.seen, self.tasks.unseen)
+        )
+        both, options = torch.cat([seen, unseen]), {"batch_size": _BATCH, "seed": self.seed}
+        # Five verb tasks are too few to fit a decoder on, so there each task is held out in turn.
+        held = torch.arange(len(both)) >= len(seen) if seen.any(1).all() else None
+        shown = both.any(1)
+        tokens = self.tasks.prompts(both[shown], generator, "probe").tokens
+        attention = probe_attention(
+            self.model, tokens, true_codes=both[shown], held_out=held, **options
+        )
+        attention.save(folder / self.name / "attention")
+
+        fitted = self.tasks.prompts(seen, generator, "fit").tokens
+        test = self.tasks.prompts(unseen, generator, "test")
+        bare, prompted = (
+            list(zip(part.split(_BATCH), test.answers.split(_BATCH), strict=True))
+            for part in (test.bare, test.tokens)
+        )
+        depth, tests = self.model.cfg.n_layers, {}
+        for layer in sorted({depth * index // layers for index in range(layers)}):
+            site = f"blocks.{min(layer + depth // layers // 2, depth - 1)}.hook_resid_post"
+            vectors = fit_task_vectors(
+                self.model, fitted, true_codes=seen, site=site, names=self.tasks.names, **options
+            )
+            tests[site] = task_vector_test(
+                self.model,
+                bare,
+                vectors=vectors,
+                true_codes=unseen,
+                score=_answers_first,
+                prompted=prompted,
+                seed=self.seed,
+            )
+            vectors.save(folder / self.name / f"vectors-{site}")
+            tests[site].save(folder / self.name / f"test-{site}")
+        rows = [{"site": site, **t.scores, "verdict": t.verdict} for site, t in tests.items()]
+        print(f"\n{self.name}\n{attention.explanation}\n{frame(rows).round(2).to_string()}")
+        best = max(tests, key=lambda site: tests[site].scores["composed"])
+        parts = [
+            attention.explanation,
+            Figure.of(attention.plot(), "Modules, decoded from the last token's own attention."),
+            Table.of(frame(rows).round(2), "Accuracy on unseen combinations, by patched site."),
+            Figure.of(tests[best].plot(), f"The site where composed vectors do best, {best}."),
+        ]
+        record = {"name": self.name, "attention": attention.to_frame().to_dict("records")}
+        record |= {"tokens_r2": attention.tokens_r2, "task_vectors": rows}
+        return record, Section(self.name.capitalize().replace("-", ", seed "), parts)
+
+
+def _answers_first(model: Any, batch: tuple[Tensor, Tensor]) -> Tensor:
+    """Whether the likeliest next tokens are exactly the right ones."""
+    tokens, answers = batch
+    likeliest = model(tokens)[:, -1].topk(answers.shape[1]).indices
+    return (likeliest.sort().values == answers.sort().values).all(1)
+
+
+def _small_transformer(
+    tasks: LatinSquare, preset: Preset, seed: int, output: Output, trained: bool
+) -> Any:
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    sizes: dict[str, Any] = {"n_embd": 64, "n_inner": 128, "n_layer": 3, "n_head": 8}
+    sizes |= dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0)
+    sizes |= {"bos_token_id": 0, "eos_token_id": 0, "n_positions": 2 * tasks.shots + 2}
+    config = GPT2Config(
+        vocab_size=tasks.vocabulary, initializer_range=0.1, activation_function="relu", **sizes
+    )
+    with seeds.borrowed_randomness(seed):
+        model: Any = GPT2LMHeadModel(config)
+    model.to(output.device).eval()
+
+    def loss(model: Any, tokens: Tensor) -> Tensor:
+        logits = model(tokens[:, :-1], use_cache=False).logits
+        return F.cross_entropy(logits[:, 1::2].mT, tokens[:, 2::2])
+
+    if trained:
+        generator = seeds.generator(seed, "training")
+        masks = tasks.seen[torch.arange((preset.steps + 8) * _BATCH) % len(tasks.seen)]
+        batches = tasks.prompts(masks, generator, "fit").tokens.split(_BATCH)
+        plan = Plan(preset.steps, 3e-3, max(preset.steps // 10, 1), weight_decay=0.1)
+        checkpoint = output.folder / f"trained-{seed}" / "checkpoint" if preset.resumes else None
+        fine_tune(model, loss, batches[8:], batches[:8], plan, seed=seed, checkpoint=checkpoint)
+    return bridged(model)
