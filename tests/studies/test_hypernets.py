@@ -27,7 +27,7 @@ def shrunk(preset):
     recipes = {name: replace(recipe, **small) for name, recipe in preset.budget.recipes.items()}
     budget = replace(preset.budget, recipes=recipes, test_tasks=8, n_modules=4)
     if budget.pool:
-        budget = replace(budget, pool=(0, 8), test_steps=2, trials=(1, 3))
+        budget = replace(budget, pool=(0, 8), shots=2, test_steps=2, trials=(1, 3))
     return replace(preset, budget=budget, splits=preset.splits[:2], seeds=min(preset.seeds, 2))
 
 

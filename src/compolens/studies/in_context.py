@@ -1,6 +1,7 @@
 """Are a transformer's in-context tasks made of modules? Attention codes and task vectors."""
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,6 @@ from torch import Tensor
 
 from compolens.core import seeds
 from compolens.core.tables import frame
-from compolens.hosts.detect import host_of
 from compolens.hosts.pretrained import bridged, load_decoder
 from compolens.hypernets.attention import probe_attention
 from compolens.hypernets.task_vectors import fit_task_vectors
@@ -49,7 +49,8 @@ def run(
     """Probe small transformers that we train, an untrained one, and a pretrained model."""
     output = Output("in-context", out, preset, seed, device)
     pretrained = load_decoder(model, device=output.device)
-    verbs = VerbForms(host_of(pretrained).encode, pretrained.tokenizer.bos_token_id)
+    tokenizer = pretrained.tokenizer
+    verbs = VerbForms(partial(tokenizer.encode, add_special_tokens=False), tokenizer.bos_token_id)
     subjects = []
     for own, trained in [*((s, True) for s in range(seed, seed + preset.seeds)), (seed, False)]:
         name, tasks = f"{'trained' if trained else 'untrained'}-{own}", LatinSquare(own)

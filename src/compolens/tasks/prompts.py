@@ -19,6 +19,7 @@ _VERBS = """
     grow fall fight kill test train record report return follow answer order point list link mark
     post count connect collect support land feed lead join clean check pack pull roll view want need
     head end act mean bring say warn request form present respond understand select contain
+    block thank question result comment credit detail effect
 """
 
 
