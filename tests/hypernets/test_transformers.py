@@ -120,7 +120,8 @@ def test_the_verdicts_follow_how_the_model_was_built(tmp_path):
     assert (result.verdict, result.scores["composed"]) == ("composes", 1)
     assert (result.scores["nearest seen"], result.scores["prompted"]) == (0, 1)
     assert reader_test(model, repeats=2).verdict == "inconclusive"
-    assert reader_test(Reader(composes=False)).verdict == "does not"
+    lookup = reader_test(Reader(composes=False))
+    assert (lookup.verdict, lookup.scores["own vector"]) == ("does not", 1)
     assert reader_test(Reader(composes=False), prompted=False).verdict == "inconclusive"
 
     tasks, options = [torch.arange(14)[:, None]], {"true_codes": MASKS} | QUIET
@@ -136,6 +137,14 @@ def test_the_verdicts_follow_how_the_model_was_built(tmp_path):
     assert loaded.compose(MASKS).equal(vectors.compose(MASKS))
     random = vectors.control(kind="random")
     assert np.allclose(random.to_frame()["norm"], vectors.to_frame()["norm"])
+
+
+def test_a_site_where_no_vector_works_proves_nothing():
+    model, unseen = Reader(composes=True), torch.arange(10, 14).repeat(10)
+    options = {"true_codes": MASKS[:10], "site": "hook_pattern"} | QUIET
+    vectors = cl.fit_task_vectors(model, [torch.arange(10)[:, None]], **options)
+    result = reader_test(model, vectors=vectors, true_codes=MASKS[unseen])
+    assert (result.verdict, result.scores["prompted"]) == ("inconclusive", 1)
 
 
 def test_what_cannot_show_composition_is_refused():

@@ -32,7 +32,7 @@ def shrunk(preset):
 
 
 def test_the_teacher_student_study_meets_its_targets():
-    trials = [students.Trial("discrete", *kind, seed=0) for kind in _supports("discrete")]
+    trials = [students.Trial("continuous", *kind, seed=0) for kind in _supports("continuous")]
     good, bad = (trial.run(students.PRESETS["quick"], torch.device("cpu")) for trial in trials)
     assert (good["checker"], bad["checker"], good["modules"]) == (True, False, 6)
     assert good["alignment"] >= 0.99

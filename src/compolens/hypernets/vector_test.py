@@ -10,17 +10,18 @@ from scipy.spatial.distance import cdist
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from compolens.core.batches import Batches, count_examples
+from compolens.core.batches import count_examples
 from compolens.core.checks import require_integer
 from compolens.core.codes import Codes, as_codes
 from compolens.core.results import Result
 from compolens.core.seeds import borrowed_randomness, derive, numpy_generator
 from compolens.core.stats import estimate, resampled_means, resampled_weights
 from compolens.core.verdicts import INCONCLUSIVE
+from compolens.hosts.activations import editing
 from compolens.hosts.base import Host
 from compolens.hosts.detect import host_of
 from compolens.hosts.frozen import frozen
-from compolens.hosts.places import real_tokens
+from compolens.hosts.places import real_tokens, token_places
 from compolens.hosts.scoring import Score, Scorer
 from compolens.hypernets import plots
 from compolens.hypernets.reading import in_order
@@ -31,7 +32,7 @@ if TYPE_CHECKING:
 
 COMPOSES, DOES_NOT = "composes", "does not"
 _CONTROLS = ("unpatched", "nearest seen", "shuffled", "random")
-_MIN_EXAMPLES = 20
+_OWN, _MIN_EXAMPLES = "own vector", 20
 
 
 def task_vector_test(
@@ -58,8 +59,8 @@ def task_vector_test(
         vectors: From `fit_task_vectors`.
         true_codes: The task to patch into each example, `[example, module]`.
         score: `score(model, batch)` gives accuracies from 0 to 1, best one for each example.
-        prompted: The same examples with their task shown, to tell whether the model can do it at
-            all. Without them, the verdict cannot be `"does not"`.
+        prompted: The same examples with their task shown. Their activations are patched in too,
+            to tell whether any vector works here. Without them, the verdict cannot be `"does not"`.
         position: By default that of the fit.
         replace: As for `TaskVectors.applied`.
         margin: By how much the composed vectors must beat every control.
@@ -79,7 +80,7 @@ def task_vector_test(
     vectors._require_fitting(host)
     with borrowed_randomness(seed):
         batches = list(in_order(data, batch_size))
-        shown = None if prompted is None else list(Batches(prompted, batch_size, name="prompted"))
+        shown = None if prompted is None else list(in_order(prompted, batch_size))
     sizes = [count_examples(batch) or 1 for batch in batches]
     true = as_codes(true_codes, "true_codes", rows=sum(sizes), empty=True)
     places = [_place(host, batch, site, position) for batch in batches]
@@ -108,7 +109,10 @@ def task_vector_test(
             return found
 
         runs = [("unpatched", scores(score, batches))]
-        runs += [("prompted", scores(score, shown))] if shown else []
+        if shown:
+            reader = _Reader(host, vectors, score)
+            runs.append(("prompted", scores(reader, shown)))
+            patches.append((_OWN, vectors, reader.task_means(true)))
         for name, *patch in tqdm(patches, "Patching", leave=False, disable=not progress):
             runs.append((name, scores(partial(patched, *patch), numbered)))
     settings = {"site": site, "position": position, "replace": replace, "margin": margin}
@@ -119,7 +123,8 @@ def task_vector_test(
 class TaskVectorTest(Result):
     """What `task_vector_test` found.
 
-    `to_frame()` has the `score` of each `condition`, with its 95% interval over `examples`.
+    `to_frame()` has the `score` of each `condition`, with its 95% interval over `examples`. The
+    `own vector` is the mean activation of the task's own prompts, patched in the same way.
     """
 
     @property
@@ -143,6 +148,39 @@ class TaskVectorTest(Result):
 
     def __repr__(self) -> str:
         return f"TaskVectorTest(verdict={self.verdict!r}, composed={self.scores['composed']:.2f})"
+
+
+class _Reader:
+    """Scores prompts, and keeps their activations at the place of the fit."""
+
+    def __init__(self, host: Host, vectors: TaskVectors, score: Score) -> None:
+        self._host, self._score, self._kept = host, score, list[Tensor]()
+        self._site, self._position = (vectors.settings[key] for key in ("site", "position"))
+
+    def __call__(self, model: Any, batch: Any) -> Any:
+        calls: list[Tensor] = []
+
+        def keep(x: Tensor, _: Any) -> None:
+            if not calls:  # later ones generate
+                places = token_places(self._host, batch, self._site, self._position, x.shape[:2])
+                calls.append(x[torch.arange(len(x), device="cpu"), places].flatten(1))
+
+        with editing(self._host, self._site, keep, copies=False):
+            scores = self._score(model, batch)
+        self._kept += calls
+        return scores
+
+    def task_means(self, codes: Codes) -> Tensor:
+        """For each example, the mean over those of its task."""
+        read = torch.cat(self._kept).cpu().double()
+        if len(read) != len(codes):
+            raise ValueError(
+                f"score ran the model on {len(read)} rows for {len(codes)} prompted examples. "
+                "Its first run on a batch must have a row for each prompt."
+            )
+        groups = torch.from_numpy(np.unique(codes, axis=0, return_inverse=True)[1].ravel())
+        sums = torch.zeros_like(read).index_add_(0, groups, read)
+        return sums[groups] / groups.bincount()[groups, None]
 
 
 def _place(host: Host, batch: Any, site: str, position: int) -> int:
@@ -171,7 +209,7 @@ def _nearest(vectors: TaskVectors, codes: Codes) -> Tensor:
 def _judged(runs: list[tuple[str, np.ndarray]], margin: float, seed: int) -> dict[str, Any]:
     rng, count = numpy_generator(seed, "intervals"), len(runs[0][1])
     means, draws = resampled_means(np.stack([scores for _, scores in runs], 1), rng), {}
-    for name in ("prompted", "composed", *_CONTROLS):
+    for name in ("prompted", _OWN, "composed", *_CONTROLS):
         if columns := [index for index, run in enumerate(runs) if run[0] == name]:
             draws[name] = (means[:, columns] * resampled_weights(len(columns), rng)).sum(1)
     rows = [
@@ -181,7 +219,7 @@ def _judged(runs: list[tuple[str, np.ndarray]], margin: float, seed: int) -> dic
     ]
     rival = max(_CONTROLS, key=lambda name: draws[name][0])
     lead = estimate(draws["composed"] - np.max([draws[name] for name in _CONTROLS], 0))
-    able = "prompted" in draws and estimate(draws["prompted"] - draws[rival]).low > margin
+    able = _OWN in draws and estimate(draws[_OWN] - draws[rival]).low > margin
     verdict, doubt = INCONCLUSIVE, ""
     if count < _MIN_EXAMPLES:
         doubt = f" It takes at least {_MIN_EXAMPLES} examples to tell."
@@ -192,7 +230,7 @@ def _judged(runs: list[tuple[str, np.ndarray]], margin: float, seed: int) -> dic
     elif able:
         verdict = DOES_NOT
     else:
-        doubt = " Nothing shows that the model does better even when prompted= with the task."
+        doubt = " Nothing shows that even the task's own vector, from prompted=, works here."
     reason = (
         f"The composed vectors score {draws['composed'][0]:.2f}, and the best control, {rival}, "
         f"{draws[rival][0]:.2f}.{doubt}"

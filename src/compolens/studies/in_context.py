@@ -38,7 +38,7 @@ class Preset:
 
 
 PRESETS = {
-    "quick": Preset("quick", seeds=2, steps=1500, small_prompts=60, prompts=16, layers=4),
+    "quick": Preset("quick", seeds=3, steps=1000, small_prompts=60, prompts=16, layers=4),
     "paper": Preset("paper", 3, 50_000, 1000, 200, layers=12, resumes=True),
 }
 
@@ -112,6 +112,8 @@ class _Subject:
                 true_codes=unseen,
                 score=_answers_first,
                 prompted=prompted,
+                # A Latin square's last token is its query, which must outlast the patch.
+                replace="subspace" if isinstance(self.tasks, LatinSquare) else "all",
                 seed=self.seed,
             )
             vectors.save(folder / self.name / f"vectors-{site}")
@@ -140,16 +142,13 @@ def _answers_first(model: Any, batch: tuple[Tensor, Tensor]) -> Tensor:
 def _small_transformer(
     tasks: LatinSquare, preset: Preset, seed: int, output: Output, trained: bool
 ) -> Any:
-    from transformers import GPT2Config, GPT2LMHeadModel
+    """With rotary positions and gated MLPs, it learns in a fraction of a GPT-2's steps."""
+    from transformers import LlamaConfig, LlamaForCausalLM
 
-    sizes: dict[str, Any] = {"n_embd": 64, "n_inner": 128, "n_layer": 3, "n_head": 8}
-    sizes |= dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0)
-    sizes |= {"bos_token_id": 0, "eos_token_id": 0, "n_positions": 2 * tasks.shots + 2}
-    config = GPT2Config(
-        vocab_size=tasks.vocabulary, initializer_range=0.1, activation_function="relu", **sizes
-    )
+    sizes: dict[str, Any] = {"hidden_size": 64, "intermediate_size": 96, "rope_theta": 100.0}
+    sizes |= {"num_hidden_layers": 3, "num_attention_heads": 8, "initializer_range": 0.1}
     with seeds.borrowed_randomness(seed):
-        model: Any = GPT2LMHeadModel(config)
+        model: Any = LlamaForCausalLM(LlamaConfig(vocab_size=tasks.vocabulary, **sizes))
     model.to(output.device).eval()
 
     def loss(model: Any, tokens: Tensor) -> Tensor:
@@ -160,7 +159,7 @@ def _small_transformer(
         generator = seeds.generator(seed, "training")
         masks = tasks.seen[torch.arange((preset.steps + 8) * _BATCH) % len(tasks.seen)]
         batches = tasks.prompts(masks, generator, "fit").tokens.split(_BATCH)
-        plan = Plan(preset.steps, 3e-3, max(preset.steps // 10, 1), weight_decay=0.1)
+        plan = Plan(preset.steps, 5e-3, max(preset.steps // 10, 1), weight_decay=0.1)
         checkpoint = output.folder / f"trained-{seed}" / "checkpoint" if preset.resumes else None
         fine_tune(model, loss, batches[8:], batches[:8], plan, seed=seed, checkpoint=checkpoint)
     return bridged(model)
