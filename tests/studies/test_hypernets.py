@@ -12,7 +12,7 @@ from compolens.report import contests
 from compolens.studies import grid_goals, grid_preferences, hyperteacher, in_context
 from compolens.studies import teacher_student as students
 from compolens.studies.contest import LEARNERS, Contest
-from compolens.tasks.prompts import LatinSquare
+from compolens.tasks.prompts import SymbolMaps
 
 
 def study(monkeypatch, out, module, preset, *more):
@@ -90,7 +90,7 @@ def test_a_lead_is_judged_on_paired_tasks(score, lead, words):
 
 
 def test_a_latin_prompt_shows_its_two_modules_and_no_others():
-    tasks = LatinSquare(0)
+    tasks = SymbolMaps(0, shared=True)
     assert cl.check_support(tasks.seen).connected
     prompts = tasks.prompts(masks := tasks.unseen.repeat(20, 1), torch.Generator(), "test")
     for tokens, answers, mask in zip(prompts.tokens, prompts.answers, masks, strict=True):
@@ -102,9 +102,9 @@ def test_a_latin_prompt_shows_its_two_modules_and_no_others():
 
 @pytest.mark.pretrained
 def test_the_in_context_study(tmp_path, monkeypatch):
-    preset = in_context.Preset("quick", seeds=1, steps=3, small_prompts=2, prompts=3, layers=1)
+    preset = in_context.Preset("quick", seeds=1, steps=6, small_prompts=2, prompts=3, layers=1)
     results = study(monkeypatch, tmp_path, in_context, preset, "--model", "distilbert/distilgpt2")
-    _, untrained, pretrained = results["subjects"]
+    *_, untrained, pretrained = results["subjects"]
     assert untrained["task_vectors"][0]["verdict"] == "inconclusive"
     assert pretrained["task_vectors"][0]["unpatched"] == 0
     assert pretrained["tokens_r2"] is not None

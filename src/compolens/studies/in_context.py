@@ -1,5 +1,6 @@
 """Are a transformer's in-context tasks made of modules? Attention codes and task vectors."""
 
+import itertools
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -18,7 +19,7 @@ from compolens.hypernets.vector_test import task_vector_test
 from compolens.report.page import Figure, Section, Table, render
 from compolens.studies.fine_tuning import Plan, fine_tune
 from compolens.studies.output import Output
-from compolens.tasks.prompts import LatinSquare, VerbForms
+from compolens.tasks.prompts import SymbolMaps, VerbForms
 
 MODEL = "openai-community/gpt2"
 _BATCH = 32
@@ -38,7 +39,7 @@ class Preset:
 
 
 PRESETS = {
-    "quick": Preset("quick", seeds=3, steps=1000, small_prompts=60, prompts=16, layers=4),
+    "quick": Preset("quick", seeds=1, steps=2000, small_prompts=60, prompts=16, layers=4),
     "paper": Preset("paper", 3, 50_000, 1000, 200, layers=12, resumes=True),
 }
 
@@ -52,9 +53,11 @@ def run(
     tokenizer = pretrained.tokenizer
     verbs = VerbForms(partial(tokenizer.encode, add_special_tokens=False), tokenizer.bos_token_id)
     subjects = []
-    for own, trained in [*((s, True) for s in range(seed, seed + preset.seeds)), (seed, False)]:
-        name, tasks = f"{'trained' if trained else 'untrained'}-{own}", LatinSquare(own)
-        small = _small_transformer(tasks, preset, own, output, trained)
+    kinds = {"own-outputs": preset.steps // 4, "shared-outputs": preset.steps, "untrained": 0}
+    for (kind, steps), own in itertools.product(kinds.items(), range(seed, seed + preset.seeds)):
+        name, tasks = f"{kind}-{own}", SymbolMaps(own, shared=kind == "shared-outputs")
+        checkpoint = output.folder / name / "checkpoint" if preset.resumes else None
+        small = _small_transformer(tasks, steps, own, output.device, checkpoint)
         subjects.append(_Subject(name, small, tasks, preset.small_prompts, own))
     subjects.append(_Subject("pretrained", pretrained, verbs, preset.prompts, seed))
     records, sections = zip(
@@ -62,8 +65,9 @@ def run(
     )
     output.write_results({"model": model, "subjects": records})
     lead = (
-        "The small transformers learn in context which two of six symbol maps a prompt uses. They "
-        "train on ten pairs of maps, and are probed on the other five. The pretrained model, "
+        "The small transformers learn in context which two of six symbol maps a prompt uses. The "
+        "probes are fitted on ten pairs of maps, and tested on the other five. Where the maps share their "
+        "outputs, no single token tells which is in use. The pretrained model, "
         f"{model}, is shown verb forms that combine -s or -ing, a capital, and no space; its "
         "vectors come from tasks with at most one of these."
     )
@@ -74,7 +78,7 @@ def run(
 class _Subject:
     name: str
     model: Any
-    tasks: LatinSquare | VerbForms
+    tasks: SymbolMaps | VerbForms
     each: int
     seed: int
 
@@ -112,8 +116,8 @@ class _Subject:
                 true_codes=unseen,
                 score=_answers_first,
                 prompted=prompted,
-                # A Latin square's last token is its query, which must outlast the patch.
-                replace="subspace" if isinstance(self.tasks, LatinSquare) else "all",
+                # A symbol map's last token is its query, which must outlast the patch.
+                replace="subspace" if isinstance(self.tasks, SymbolMaps) else "all",
                 seed=self.seed,
             )
             vectors.save(folder / self.name / f"vectors-{site}")
@@ -129,7 +133,7 @@ class _Subject:
         ]
         record = {"name": self.name, "attention": attention.to_frame().to_dict("records")}
         record |= {"tokens_r2": attention.tokens_r2, "task_vectors": rows}
-        return record, Section(self.name.capitalize().replace("-", ", seed "), parts)
+        return record, Section(self.name, parts)
 
 
 def _answers_first(model: Any, batch: tuple[Tensor, Tensor]) -> Tensor:
@@ -140,7 +144,7 @@ def _answers_first(model: Any, batch: tuple[Tensor, Tensor]) -> Tensor:
 
 
 def _small_transformer(
-    tasks: LatinSquare, preset: Preset, seed: int, output: Output, trained: bool
+    tasks: SymbolMaps, steps: int, seed: int, device: torch.device, checkpoint: Path | None
 ) -> Any:
     """With rotary positions and gated MLPs, it learns in a fraction of a GPT-2's steps."""
     from transformers import LlamaConfig, LlamaForCausalLM
@@ -149,17 +153,16 @@ def _small_transformer(
     sizes |= {"num_hidden_layers": 3, "num_attention_heads": 8, "initializer_range": 0.1}
     with seeds.borrowed_randomness(seed):
         model: Any = LlamaForCausalLM(LlamaConfig(vocab_size=tasks.vocabulary, **sizes))
-    model.to(output.device).eval()
+    model.to(device).eval()
 
     def loss(model: Any, tokens: Tensor) -> Tensor:
         logits = model(tokens[:, :-1], use_cache=False).logits
         return F.cross_entropy(logits[:, 1::2].mT, tokens[:, 2::2])
 
-    if trained:
+    if steps:
         generator = seeds.generator(seed, "training")
-        masks = tasks.seen[torch.arange((preset.steps + 8) * _BATCH) % len(tasks.seen)]
+        masks = tasks.pairs[torch.arange((steps + 8) * _BATCH) % len(tasks.pairs)]
         batches = tasks.prompts(masks, generator, "fit").tokens.split(_BATCH)
-        plan = Plan(preset.steps, 5e-3, max(preset.steps // 10, 1), weight_decay=0.1)
-        checkpoint = output.folder / f"trained-{seed}" / "checkpoint" if preset.resumes else None
+        plan = Plan(steps, 5e-3, max(steps // 10, 1), weight_decay=0.1)
         fine_tune(model, loss, batches[8:], batches[:8], plan, seed=seed, checkpoint=checkpoint)
     return bridged(model)

@@ -31,22 +31,26 @@ class Prompts(NamedTuple):
     answers: Int[Tensor, "prompt answer"]
 
 
-class LatinSquare:
+class SymbolMaps:
     """`x y x y ... x`, where each `y` is `x` under one of the task's two modules, at random.
 
-    The modules are rows of a Latin square: a pair names its module, and no single token does.
+    If the maps share their outputs, they are rows of a Latin square: a pair names its module, and
+    no single token does. A model trains on all `pairs`, or it learns that the others never occur.
+    The `unseen` ones are kept from the probes alone.
     """
 
     symbols, shots = 8, 12
-    vocabulary, names = 2 * symbols + 1, tuple("abcdef")
+    names = tuple("abcdef")
 
-    def __init__(self, seed: int) -> None:
+    def __init__(self, seed: int, *, shared: bool) -> None:
         generator = seeds.generator(seed, "latin square")
         rows, columns = (torch.randperm(self.symbols, generator=generator) for _ in range(2))
         self._table = (rows[: len(self.names), None] + columns) % self.symbols + self.symbols + 1
-        pairs = teachers.all_masks(len(self.names), 2)[len(self.names) :]
-        unseen = (teachers.masks_of("01 23 45 12 50")[:, None] == pairs).all(2).any(0)
-        self.seen, self.unseen = pairs[~unseen], pairs[unseen]
+        self._table += 0 if shared else self.symbols * torch.arange(len(self.names))[:, None]
+        self.vocabulary = int(self._table.max()) + 1
+        self.pairs = teachers.all_masks(len(self.names), 2)[len(self.names) :]
+        unseen = (teachers.masks_of("01 23 45 12 50")[:, None] == self.pairs).all(2).any(0)
+        self.seen, self.unseen = self.pairs[~unseen], self.pairs[unseen]
 
     def prompts(self, masks: Masks, generator: torch.Generator, purpose: str) -> Prompts:
         """One for each mask. For the purpose `"probe"`, all end in the same query."""
