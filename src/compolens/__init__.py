@@ -40,6 +40,9 @@ if TYPE_CHECKING:
     from compolens.neurons.formula import Formula
     from compolens.report.neurons import neuron_report
     from compolens.support.codes import SupportReport, check_support
+    from compolens.support.latents import LatentSupport, check_latent_support
+    from compolens.support.model import CompositionalModel
+    from compolens.support.sufficient import SufficientSupport, check_sufficient_support
     from compolens.vision.hooked_resnet import HookedResNet
 
 __version__ = version("compolens")
@@ -50,6 +53,7 @@ __all__ = [
     "AttentionProbe",
     "CausalTest",
     "CombinationTest",
+    "CompositionalModel",
     "Concepts",
     "Decodability",
     "Explanations",
@@ -57,6 +61,7 @@ __all__ = [
     "HookedResNet",
     "Hypernetwork",
     "Intervention",
+    "LatentSupport",
     "MetaTraining",
     "PasteTest",
     "RecoveredModules",
@@ -64,11 +69,14 @@ __all__ = [
     "StructuralTest",
     "Subnetwork",
     "Subroutine",
+    "SufficientSupport",
     "SupportReport",
     "TaskVectorTest",
     "TaskVectors",
     "accuracy",
     "causal_test",
+    "check_latent_support",
+    "check_sufficient_support",
     "check_support",
     "checkpoint_sweep",
     "combination_test",
@@ -121,6 +129,9 @@ _MODULES = {
     "neurons.formula": "Formula",
     "report.neurons": "neuron_report",
     "support.codes": "SupportReport check_support",
+    "support.latents": "LatentSupport check_latent_support",
+    "support.model": "CompositionalModel",
+    "support.sufficient": "SufficientSupport check_sufficient_support",
     "vision.hooked_resnet": "HookedResNet",
 }
 _LAZY = {name: module for module, names in _MODULES.items() for name in names.split()}

@@ -12,6 +12,7 @@ import compolens
 
 STUDIES = {
     "subroutines-language": "language",
+    "subroutines-vision": "shapes",
     "neurons-vision": "neurons_vision",
     "neurons-nli": "neurons_nli",
     "syntax": "syntax",
@@ -20,11 +21,18 @@ STUDIES = {
     "grid-preferences": "grid_preferences",
     "grid-goals": "grid_goals",
     "in-context": "in_context",
+    "sprites": "sprites",
 }
 # The options that only some studies take.
 _TAKEN_BY: dict[str, tuple[str, ...]] = {"data": ("neurons-vision", "neurons-nli", "syntax")}
 _TAKEN_BY |= dict.fromkeys(("task", "pattern", "treebank", "pairs"), ("syntax",))
-_TAKEN_BY["model"] = ("subroutines-language", *_TAKEN_BY["data"], "in-context")
+_TAKEN_BY["model"] = (
+    "subroutines-language",
+    "subroutines-vision",
+    *_TAKEN_BY["data"],
+    "in-context",
+)
+_TAKEN_BY["rule"] = ("subroutines-vision",)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -83,6 +91,11 @@ def _parser() -> argparse.ArgumentParser:
         metavar="PATH",
         help="neurons-vision: a COCO or Broden folder; neurons-nli: an SNLI-format file or "
         "folder; syntax: a folder of COGS files or parallel text. By default it is generated",
+    )
+    study.add_argument(
+        "--rule",
+        choices=("inside-contact", "inside-number", "number-contact"),
+        help="subroutines-vision: quick takes the first, and paper all",
     )
     syntax = study.add_argument_group("syntax")
     syntax.add_argument("--task", choices=("translation", "parsing"), help="quick: translation")

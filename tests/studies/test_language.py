@@ -92,7 +92,7 @@ def test_the_paper_preset_resumes_after_ctrl_c(tmp_path, monkeypatch):
     preset = small(
         "paper", conditions=conditions, base_seeds=1, masked_shares=(1.0,), search=search
     )
-    steps, loss = [], language._tempered_loss
+    steps, loss = [], language.tempered_odd_one_out
 
     def interrupted(model, batch, **options):
         steps.append(torch.is_grad_enabled())
@@ -100,7 +100,7 @@ def test_the_paper_preset_resumes_after_ctrl_c(tmp_path, monkeypatch):
             raise KeyboardInterrupt
         return loss(model, batch, **options)
 
-    monkeypatch.setattr(language, "_tempered_loss", interrupted)
+    monkeypatch.setattr(language, "tempered_odd_one_out", interrupted)
     assert study(preset, tmp_path / "resumed") == 130
     assert study(preset, tmp_path / "resumed") == 0
     resumed = sum(steps)

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 Rows = list[dict[str, Any]]
 
 _PUBLISHED = {"connected": "high", "disconnected": "lower"}
+_ALIGNMENT = ["alignment", "lowest", "chance", "published_alignment"]
 _OOD = "Loss on unseen combinations"
 
 
@@ -40,13 +41,18 @@ def page(rows: Rows, sweep: Rows) -> str:
     runs = frame(rows).query("method == 'penalty'")
     medians = runs.groupby(["codes", "support"])["ood_loss"].median()
     ratios = (
-        f"{medians[codes, 'disconnected'] / medians[codes, 'connected']:,.0f} times with {codes}"
+        f"{medians[codes, 'disconnected'] / medians[codes, 'connected']:.2g} with {codes} codes"
         for codes in ("continuous", "discrete")
     )
+    scores = summary(rows)
     supports = [
-        f"Without connected support, the median loss on unseen combinations is "
-        f"{' and '.join(ratios)} codes as high.",
-        Table.of(summary(rows), "Medians over seeds. Schug et al. (2024) publish only plots."),
+        f"Without connected support, the median loss on unseen combinations changes by a factor of "
+        f"{' and '.join(ratios)}.",
+        Table.of(scores.drop(columns=_ALIGNMENT), "Medians over seeds."),
+        Table.of(
+            scores.filter(["method", "codes", "masks", *_ALIGNMENT]),
+            "Their alignment. Schug et al. (2024) publish only plots.",
+        ),
         Figure.of(_scatter(runs), "Each student. A high alignment does not prove a low loss."),
         Figure.of(_by_modules(runs), "The median loss, by the number of modules in a test task."),
     ]

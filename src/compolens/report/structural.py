@@ -1,5 +1,6 @@
 """Structural tests as parts of a report, and as plain data."""
 
+from collections.abc import Callable
 from statistics import fmean
 from typing import Any
 
@@ -24,14 +25,20 @@ GUIDE = Section(
 )
 
 
-def section(title: str, result: StructuralTest, *, intro: list[str]) -> Section:
+def section(
+    title: str,
+    result: StructuralTest,
+    *,
+    intro: list[str],
+    plot_overlap: Callable[[StructuralTest], Any] = StructuralTest.plot_overlap,
+) -> Section:
     """One test: its reasons, scores, overlap and validation figures."""
     parts: list[str | Table | Figure] = [*intro, *result.explanation.splitlines()]
     parts.append(Figure.of(result.plot(), "Test accuracy with each mask and with its control."))
     parts.append(Table.of(result._summary(), "The same scores, with their 95% intervals."))
     if len(result.overlap):
         caption = "Overlap between masks, beside what independent masks of their sizes give."
-        parts.append(Figure.of(result.plot_overlap(), caption))
+        parts.append(Figure.of(plot_overlap(result), caption))
     search = result.search
     settings = search.columns[1 : search.columns.get_loc("subnetwork_target")]
     fixed = [name for name in settings if search[name].astype(str).nunique() == 1]
@@ -57,6 +64,17 @@ def signatures(result: StructuralTest) -> list[dict[str, Any]]:
             }
         rows.append(row)
     return rows
+
+
+def summary(result: StructuralTest) -> list[dict[str, str]]:
+    """The signatures as text."""
+    states = ("intact", "subnetwork", "ablated", "random ablation")
+    return [
+        {"subroutine": row["subroutine"], "density": f"{row['density']:.1%}"}
+        | {state: "{target:.2f} / {other:.2f}".format(**row[state]) for state in states}
+        | {"verdict": row["verdict"]}
+        for row in signatures(result)
+    ]
 
 
 def record(result: StructuralTest) -> dict[str, Any]:

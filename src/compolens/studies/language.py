@@ -8,8 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from jaxtyping import Float
 from torch import Tensor
 
 from compolens.hosts.detect import host_of
@@ -21,7 +19,7 @@ from compolens.studies.language_presets import PRESETS, Condition, Preset
 from compolens.studies.output import Output
 from compolens.subnetworks import accuracy
 from compolens.subnetworks.find import find_subnetwork
-from compolens.subnetworks.readouts import odd_one_out_logits
+from compolens.subnetworks.readouts import tempered_odd_one_out
 from compolens.subnetworks.settings import TUNABLE, grid
 from compolens.subnetworks.structural import Subroutine, structural_test
 from compolens.subnetworks.structural_result import StructuralTest
@@ -81,7 +79,7 @@ class _Trial:
             name, device=device, pretrained=condition.pretrained, seed=seed, blocks=preset.blocks
         )
         self._base = self._batches(self._task.base(sizes.base))
-        self._base_loss = partial(_tempered_loss, temperature=preset.base_temperature)
+        self._base_loss = partial(tempered_odd_one_out, temperature=preset.base_temperature)
         steps = preset.base_epochs * len(self._base)
         self._model.requires_grad_(preset.train_embeddings)
         self._model.blocks.requires_grad_(True)
@@ -110,7 +108,7 @@ class _Trial:
         return structural_test(
             self._pruned(condition, steps) if condition.pruned else self._model,
             subroutines,
-            loss=partial(_tempered_loss, temperature=preset.mask_temperature),
+            loss=partial(tempered_odd_one_out, temperature=preset.mask_temperature),
             score=accuracy.odd_one_out,
             chance=0.25,
             seeds=preset.mask_seeds,
@@ -165,8 +163,3 @@ def _by_base_model(conditions: Sequence[Condition]) -> dict[Condition, list[Cond
     for condition in conditions:
         groups.setdefault(replace(condition, pruned=False), []).append(condition)
     return groups
-
-
-def _tempered_loss(model: Any, batch: Any, *, temperature: float) -> Float[Tensor, ""]:
-    logits, odd = odd_one_out_logits(model, batch, None)
-    return F.cross_entropy(logits / temperature, odd)

@@ -70,14 +70,9 @@ def summary(tests: Tests) -> "DataFrame":
             {"model": condition.kind}
             | ({"seed": seed} if several else {})
             | ({"number": condition.number} if numbers else {})
-            | {"subroutine": row["subroutine"], "density": f"{row['density']:.1%}"}
-            | {
-                state: "{target:.2f} / {other:.2f}".format(**row[state])
-                for state in ("intact", "subnetwork", "ablated", "random ablation")
-            }
-            | {"verdict": row["verdict"]}
+            | row
             for condition, seed, result in tests
-            for row in structural.signatures(result)
+            for row in structural.summary(result)
         ]
     )
 

@@ -11,6 +11,7 @@ from compolens.core.codes import Codes
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from pandas import DataFrame
 
 _MOST_LABELS, _MOST_LINES = 48, 5000
 
@@ -54,3 +55,91 @@ def graph(
     ax.spines[:].set_visible(False)
     plots.legend(ax, entries)
     return ax
+
+
+def coverage(
+    factors: list[dict[str, Any]], counts: list[np.ndarray], gaps: "DataFrame", ax: "Axes | None"
+) -> "Axes":
+    """A histogram for each factor over its own range, with the extent of each gap."""
+    shown = factors[:_MOST_LABELS]
+    labels = [f"{_name(factor)[:30]}  {_range(factor)}" for factor in shown]
+    ax, entries = plots.row_axes(ax, labels, row_height=0.35), dict[str, Any]()
+    gaps = gaps.assign(joint=gaps.duplicated("gap", keep=False))
+    for row, (factor, own) in enumerate(zip(shown, counts, strict=False)):
+        # A value that is held fixed would flatten all the rest.
+        heights = 0.6 * np.minimum(own / (2 * np.median(own[own > 0])), 1)
+        edges, style = np.linspace(0, 1, len(own) + 1), {"baseline": row + 0.3, "fill": True}
+        entries["training samples"] = ax.stairs(
+            row + 0.3 - heights, edges, color="#9CC3DE", **style
+        )
+        here = (gaps["component"] == factor["component"]) & (gaps["dimension"] == factor["name"])
+        for gap in gaps[here].itertuples():
+            low, high = (np.array(_extent(factor, gap)) - factor["low"]) / _span(factor)
+            top, height = (row + 0.32, 0.1) if gap.joint else (row - 0.3, 0.6)
+            kind, color = ("a gap only jointly", 1) if gap.joint else ("a gap", 5)
+            width = max(high - low, 0.003)
+            entries[kind] = ax.barh(top, width, height, low, align="edge", color=plots.color(color))
+    more = f" (the first {len(shown)} of {len(factors)})" * (len(shown) < len(factors))
+    ax.set(xlim=(0, 1), xlabel=f"Share of each factor's range{more}")
+    plots.legend(ax, entries)
+    return ax
+
+
+def one_gap(
+    factors: list[dict[str, Any]], dots: np.ndarray, sides: "DataFrame", ax: "Axes | None"
+) -> "Axes":
+    """Training samples in the plane of a gap's first two dimensions, and the gap."""
+    ax, named = (
+        plots.axes(ax, width=5, height=4.5),
+        {(f["component"], f["name"]): f for f in factors},
+    )
+    rows, extents = list(sides.itertuples()), [(0.0, 1.0)] * 2
+    for index, (row, axis) in enumerate(zip(rows, (ax.xaxis, ax.yaxis), strict=False)):
+        factor = named[row.component, row.dimension]
+        extents[index] = _extent(factor, row)
+        axis.set_label_text(_name(factor), parse_math=False)
+        if factor["levels"] and len(factor["levels"]) <= _MOST_LABELS:
+            axis.set_ticks(range(len(factor["levels"])), factor["levels"], parse_math=False)
+    if len(rows) == 1:
+        dots = np.stack([dots[0], np.linspace(0, 1, dots.shape[1])])
+        ax.set_yticks([])
+    given = " and ".join(f"{row.dimension} in {row.interval}" for row in rows[2:])
+    samples = ax.scatter(dots[0], dots[1], s=3, color=plots.color(0))
+    box = ax.fill_between(extents[0], *extents[1], color=plots.color(5), alpha=0.4)
+    plots.legend(ax, {"training samples" + f" with {given}" * bool(given): samples, "the gap": box})
+    return ax
+
+
+def conditioning(series: list[np.ndarray], tol: float, ax: "Axes | None") -> "Axes":
+    """Each component's probes in order. A lost rank is drawn a little below `tol`."""
+    ax, entries = plots.axes(ax), dict[str, Any]()
+    for k, values in enumerate(series):
+        heights = np.sort(values).clip(tol / 3 / 1.2**k)
+        places = (np.arange(len(values)) + 0.5) / len(values)
+        (entries[f"component {k}"],) = ax.plot(places, heights, ".", color=plots.color(k))
+    entries["tol: below, the rank is lost"] = ax.axhline(tol, color=plots.NEUTRAL, linestyle="--")
+    ax.set(xlabel="Share of the probes", ylabel="Conditioning", yscale="log", xlim=(0, 1))
+    plots.legend(ax, entries)
+    return ax
+
+
+def _name(factor: dict[str, Any]) -> str:
+    name, component = factor["name"], factor["component"]
+    return name if name.startswith(component) and not name.isdigit() else f"{component}: {name}"
+
+
+def _span(factor: dict[str, Any]) -> float:
+    return factor["high"] - factor["low"]
+
+
+def _range(factor: dict[str, Any]) -> str:
+    if factor["levels"]:
+        return f"({len(factor['levels'])} levels)"
+    return f"[{factor['low']:.3g}, {factor['high']:.3g}]"
+
+
+def _extent(factor: dict[str, Any], gap: Any) -> tuple[float, float]:
+    if not factor["levels"]:
+        return gap.low, gap.high
+    index = factor["levels"].index(gap.interval[1:-1])
+    return index - 0.5, index + 0.5

@@ -1,0 +1,159 @@
+"""Latents as users give them: an array, or a DataFrame of factors."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas
+from jaxtyping import Float
+
+from compolens.core.codes import as_array
+from compolens.core.names import brief
+
+Column = Float[np.ndarray, " sample"]
+Components = Mapping[str, Sequence[Any]]
+
+MAX_DIMENSIONS, _MOST_WHOLE_LEVELS = 32, 16
+
+
+@dataclass(frozen=True)
+class Factor:
+    """One dimension of a component. With `levels`, its values are their indices."""
+
+    name: str
+    train: Column
+    test: Column
+    levels: list[str] | None
+    whole: bool
+
+    @property
+    def ends(self) -> tuple[float, float]:
+        """The range that matters. A few far outliers must not make the cells coarse."""
+        both = np.quantile([self.train[:: len(self.train) // 2**16 + 1]], [0.001, 0.999])
+        both = np.append(both, np.quantile(self.test, [0.001, 0.999], method="nearest"))
+        half = self.whole / 2
+        return (np.floor(both.min()) if half else both.min()) - half, both.max() + half
+
+
+def as_latents(values: Any, name: str) -> Float[np.ndarray, "sample component dimension"]:
+    """Checked numbers. Two axes mean components of one dimension each."""
+    try:
+        array = as_array(values, name)
+    except ValueError as error:
+        if error.__cause__ is None:
+            raise
+        raise ValueError(
+            f"{name} is ragged, or holds something other than numbers. It must be [sample, "
+            "component, dimension]. check_latent_support also takes a DataFrame with components=, "
+            "for categories and for components of different sizes."
+        ) from error
+    if array.ndim not in (2, 3) or not array.size:
+        raise ValueError(
+            f"{name} has shape {list(array.shape)}, not [sample, component, dimension]."
+        )
+    return np.atleast_3d(array)
+
+
+def read(
+    latents: Any,
+    test: Any,
+    components: Components | None,
+    categorical: Sequence[Any],
+    rng: np.random.Generator,
+) -> dict[str, list[Factor]]:
+    """Each component's factors. Without `test`, test values are drawn from the whole box."""
+    train, groups = _table(latents, "latents")
+    other = None if test is None else _table(test, "test")[0]
+    if other is not None and (odd := set(train.columns) ^ set(other.columns)):
+        raise ValueError(
+            f"latents and test must have the same factors, but only one of them has "
+            f"{brief(sorted(map(str, odd)))}."
+        )
+    groups = _grouped(groups, components)
+    categorical = [categorical] if isinstance(categorical, str) else list(categorical)
+    if unknown := [name for name in categorical if name not in set(train.columns)]:
+        raise ValueError(f"categorical has {unknown}, but the factors are {list(train)[:8]}.")
+    draws = int(np.clip(len(train), 2**14, 2**18))
+
+    def factor(key: Any, name: str) -> Factor:
+        columns = [train[key]] if other is None else [train[key], other[key]]
+        values, levels, whole = _encoded(columns, key, key in categorical)
+        if other is not None:
+            return Factor(name, values[: len(train)], values[len(train) :], levels, whole)
+        low, high = (0, len(levels) - 1) if levels else (values.min(), values.max())
+        if low == high:
+            raise ValueError(
+                f"The factor {key!r} is constant, so it spans no range to judge it by. Leave it "
+                "out, or pass test= with the values that it will take."
+            )
+        drawn = rng.uniform(low, high + whole, draws)
+        return Factor(name, values, np.floor(drawn) if whole else drawn, levels, whole)
+
+    plain = not isinstance(latents, pandas.DataFrame)
+    return {
+        component: [factor(key, str(key[1] if plain and not components else key)) for key in keys]
+        for component, keys in groups.items()
+    }
+
+
+def _table(values: Any, name: str) -> tuple[pandas.DataFrame, dict[str, list[Any]]]:
+    """The columns of an array are named `(component, dimension)`."""
+    if not isinstance(values, pandas.DataFrame):
+        array = as_latents(values, name)
+        if array.shape[1] > max(len(array), 1024):
+            raise ValueError(f"{name} has shape {list(array.shape)}. Samples must come first.")
+        groups = {str(k): [(k, d) for d in range(array.shape[2])] for k in range(array.shape[1])}
+        keys = pandas.Index(list(np.ndindex(array.shape[1:])), tupleize_cols=False)
+        return pandas.DataFrame(array.reshape(len(array), -1), columns=keys), groups
+    if values.empty or values.columns.astype(str).has_duplicates:
+        raise ValueError(f"{name} needs rows, and a column with a name of its own for each factor.")
+    if len(gaps := np.argwhere(values.isna().to_numpy())):
+        row, column = gaps[0]
+        raise ValueError(
+            f"{name} has NaN in row {values.index[row]}, column {values.columns[column]!r}. "
+            "Mend or remove that row."
+        )
+    return values, {str(key): [key] for key in values.columns}
+
+
+def _grouped(default: dict[str, list[Any]], given: Components | None) -> dict[str, list[Any]]:
+    """Columns that `components` does not name stay as they were."""
+    if given is not None and not isinstance(given, Mapping):
+        raise TypeError("components must map names to columns, as in {'sprite': ['x', 'y']}.")
+    groups = {str(k): [v] if isinstance(v, str) else list(v) for k, v in (given or {}).items()}
+    named = [key for keys in groups.values() for key in keys]
+    known = [key for keys in default.values() for key in keys]
+    if set(named) - set(known) or len(set(named)) < len(named) or not all(groups.values()):
+        raise ValueError(f"components must name factors among {known[:12]}, each at most once.")
+    for name, keys in default.items():
+        if rest := [key for key in keys if key not in named]:
+            if name in groups:
+                raise ValueError(f"{name!r} names both a component and a column outside it.")
+            groups[name] = rest
+    for name, keys in groups.items():
+        if len(keys) > MAX_DIMENSIONS:
+            raise ValueError(
+                f"Component {name} has {len(keys)} dimensions, and the limit is {MAX_DIMENSIONS}. "
+                "Pass the factors that generate the data, not the observations."
+            )
+    return groups
+
+
+def _encoded(
+    columns: list[pandas.Series], key: Any, categorical: bool
+) -> tuple[Column, list[str] | None, bool]:
+    """The values, their levels if they are few or unordered, and whether they are whole numbers."""
+    numeric = [column.dtype.kind in "iuf" for column in columns]
+    column = pandas.concat(columns, ignore_index=True).infer_objects()
+    if any(numeric) and column.dtype.kind not in "iuf":
+        raise ValueError(f"The factor {key!r} has numbers in only one of latents and test.")
+    if column.dtype.kind in "iuf" and (any(numeric) or columns[0].dtype == object):
+        values = as_array(column.to_numpy(float), f"The factor {key!r}")
+        if not categorical:
+            whole, low, high = bool((values == values.round()).all()), values.min(), values.max()
+            if not whole or high - low >= _MOST_WHOLE_LEVELS:
+                return values, None, whole
+            return values - low, [str(n) for n in range(int(low), int(high) + 1)], True
+    found = pandas.Categorical(column)
+    return found.codes.astype(float), [str(level) for level in found.categories], True

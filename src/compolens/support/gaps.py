@@ -1,0 +1,171 @@
+"""Boxes in one component's latent space that hold test points, but no training sample.
+
+For each set of its dimensions, windows of several sizes slide over both histograms. An empty
+window with more test points than chance allows is then grown until it meets training samples.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+from functools import cache, reduce
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Int
+
+from compolens.support.factors import Column, Factor
+
+MOST_GAPS = 50
+_FALSE_ALARMS = 1e-3  # for one set of dimensions
+_LEEWAY = 5  # training may be this many times thinner than the test, and still cover it
+_MOST_CELLS, _MOST_SETS, _CELLS_IN_A_WINDOW = 2**18, 256, 8
+
+Dimensions = tuple[int, ...]
+Counts = Int[np.ndarray, "*cell"]
+
+
+class Gap(NamedTuple):
+    """An open interval in each of some dimensions, and the share of the test points inside."""
+
+    box: dict[int, tuple[float, float]]
+    share: float
+
+
+class Resolution(NamedTuple):
+    """The smallest gap sure to show in so many dimensions: its side, and its share of the test."""
+
+    dimensions: int
+    width: float
+    share: float
+
+
+class Search:
+    """Searches as it is built.
+
+    Attributes:
+        gaps: Those in the fewest dimensions first; at most `MOST_GAPS`.
+        resolutions: For each number of dimensions that the sample is large enough for.
+        covered: The test points that lie in no gap.
+    """
+
+    def __init__(self, factors: list[Factor], components: int, rng: np.random.Generator) -> None:
+        self._factors, self._ends = factors, [factor.ends for factor in factors]
+        self._cells = cache(self._find_cells)
+        # A component that is held fixed while others vary has copies, which cover nothing.
+        mixed = sum(rng.uniform(1, 2) * (f.train - f.train[0]) for f in factors)
+        samples = max(len(np.unique(mixed)), len(factors[0].train) / components)
+        self._samples, self._tests = samples / _LEEWAY, len(factors[0].test)
+        self.covered = np.ones(self._tests, bool)
+        self.gaps: list[Gap] = []
+        self.resolutions: list[Resolution] = []
+        for size, sets in enumerate(_sets(len(factors)), 1):
+            found = [self._search(dimensions) for dimensions in sets]
+            self._cells.cache_clear()
+            if None not in found:
+                self.resolutions.append(Resolution(size, *np.max(found, 0).tolist()))  # type: ignore[arg-type]
+
+    def _search(self, dimensions: Dimensions) -> tuple[float, float] | None:
+        """Add the gaps in these dimensions. Returns the width and share resolved, if any."""
+        factors = [self._factors[d] for d in dimensions]
+        ordered = sum(not factor.levels for factor in factors)
+        levels = math.prod(len(factor.levels) for factor in factors if factor.levels)
+        if levels > _MOST_CELLS and len(dimensions) > 1:
+            return None
+        # Levels are compared as sets. In a range, a gap must be more than chance would leave.
+        shape, side, needed = [len(factor.levels or "") for factor in factors], 1.0, 1
+        if ordered:
+            most = int((_MOST_CELLS / levels) ** (1 / ordered))
+            surprise = math.log(min(_MOST_CELLS, self._samples * 4**ordered) / _FALSE_ALARMS)
+            needed = math.ceil(surprise / math.log1p(self._samples / self._tests))
+            side = (levels * surprise / self._samples) ** (1 / ordered)
+            cells = max(min(most, int(_CELLS_IN_A_WINDOW / side)), 1)
+            shape = [n or self._cut(d, cells) for d, n in zip(dimensions, shape, strict=True)]
+        train, test = (
+            np.ravel_multi_index(cells, shape)
+            for cells in zip(*map(self._cells, dimensions, shape), strict=True)
+        )
+        windows = list(_windows(factors, shape, side))
+        seen = _histogram(train, shape)
+        for window in reversed(windows):
+            empty = _sums(seen, window) == 0
+            while empty.any() and len(self.gaps) < MOST_GAPS:
+                lost = _sums(_histogram(test[self.covered], shape), window) * empty
+                if lost.max() < needed:
+                    break
+                self._grow(dimensions, shape, np.unravel_index(lost.argmax(), lost.shape), window)
+        sizes = zip(factors, windows[0], shape, strict=True) if windows else ()
+        width = max(((w + 1) / n for f, w, n in sizes if not f.levels), default=0)
+        if not windows or (ordered and (width > 1 or needed > self._tests)):
+            return None
+        return width, needed / self._tests
+
+    def _grow(
+        self, dimensions: Dimensions, shape: list[int], corner: tuple, window: list[int]
+    ) -> None:
+        """Widen an empty window, one dimension after another, and record it."""
+        train, test, box = {}, self.covered.copy(), {}
+        for d, cells, start, width in zip(dimensions, shape, corner, window, strict=True):
+            train[d], among = ((c >= start) & (c < start + width) for c in self._cells(d, cells))
+            test &= among
+        point, inside = test.argmax(), np.ones_like(test)
+        for d in dimensions:
+            factor, centre = self._factors[d], self._factors[d].test[point]
+            box[d] = (centre - 0.5, centre + 0.5)
+            if not factor.levels:
+                others = [train[other] for other in dimensions if other != d]
+                walls = factor.train[reduce(np.logical_and, others)] if others else factor.train
+                low = walls.max(where=walls < centre, initial=-np.inf)
+                box[d] = (low, walls.min(where=walls > centre, initial=np.inf))
+                train[d] = between(factor.train, box[d])
+            inside &= between(factor.test, box[d])
+        self.covered &= ~inside
+        self.gaps.append(Gap(box, float(inside.mean())))
+
+    def _cut(self, dimension: int, cells: int) -> int:
+        """Between two whole numbers there is nothing to cover."""
+        low, high = self._ends[dimension]
+        return min(cells, int(high - low)) if self._factors[dimension].whole else cells
+
+    def _find_cells(self, dimension: int, count: int) -> list[Int[np.ndarray, " sample"]]:
+        factor, (low, high) = self._factors[dimension], self._ends[dimension]
+        low, scale = (0, 1) if factor.levels else (low, count / (high - low or 1))
+        return [
+            ((values - low) * scale).clip(0, count - 1).astype(np.int32)
+            for values in (factor.train, factor.test)
+        ]
+
+
+def between(values: Column, interval: tuple[float, float]) -> Bool[np.ndarray, " sample"]:
+    """Which values lie strictly inside."""
+    return (values > interval[0]) & (values < interval[1])
+
+
+def _sets(count: int) -> Iterator[list[Dimensions]]:
+    """All single dimensions, all pairs, and larger sets as far as they are not too many."""
+    for size in range(1, count + 1):
+        if size > 2 and sum(math.comb(count, k + 1) for k in range(size)) > _MOST_SETS:
+            return
+        yield list(itertools.combinations(range(count), size))
+
+
+def _windows(factors: list[Factor], shape: list[int], side: float) -> Iterator[list[int]]:
+    """Their sizes in cells, doubling from this share of each range."""
+    if all(factor.levels for factor in factors):
+        yield [1] * len(factors)
+    while side < 1:
+        yield [1 if f.levels else math.ceil(side * n) for f, n in zip(factors, shape, strict=True)]
+        side *= 2
+
+
+def _histogram(cells: Int[np.ndarray, " sample"], shape: list[int]) -> Counts:
+    return np.bincount(cells, minlength=math.prod(shape)).reshape(shape)
+
+
+def _sums(counts: Counts, window: list[int]) -> Counts:
+    """The count in the window, at each of its places."""
+    for axis, width in enumerate(window):
+        if width > 1:
+            total = np.moveaxis(counts, axis, 0).cumsum(0)
+            total[width:] -= total[:-width].copy()
+            counts = np.moveaxis(total[width - 1 :], 0, axis)
+    return counts

@@ -1,0 +1,68 @@
+"""The singular values of a composition function's Jacobian, stacked over contexts.
+
+An image has too many entries for one matrix. But most compositions treat each pixel alone, and
+then the Jacobian is many small blocks. That is tried first, and checked with a random direction.
+"""
+
+from collections.abc import Callable, Iterator
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+Function = Callable[[Tensor], Tensor]
+Blocks = Float[Tensor, "context block output input"]
+
+_MOST_CHANNELS, _MOST_INPUTS, _MOST_ENTRIES = 16, 2048, 2**27
+
+
+def singular_values(
+    function: Function, part: Float[Tensor, "context *shape"], generator: torch.Generator
+) -> Float[Tensor, " entry"]:
+    """One for each entry of the part; as a root mean square over the contexts."""
+    direction = torch.randn(part.shape, generator=generator, device="cpu").to(part)
+    change = _derivative(function, part, direction)
+    if not change.isfinite().all():
+        raise FloatingPointError(
+            "The derivative of compose is NaN or infinite. Look for sqrt, log or a division at 0."
+        )
+    for arrange, directions in _layouts(part, change):
+        blocks = torch.stack([arrange(_derivative(function, part, d)) for d in directions], -1)
+        error = (blocks * arrange(direction)[:, :, None]).sum(-1) - arrange(change)
+        if error.abs().max() <= 1e-4 * change.abs().max():
+            return _stacked(blocks)
+    inputs = part[0].numel()
+    if inputs > _MOST_INPUTS or inputs * change.numel() > _MOST_ENTRIES:
+        raise ValueError(
+            f"compose does not treat each position alone, so its whole Jacobian is needed: "
+            f"{inputs:,} inputs by {change.numel():,} outputs, over all contexts. The limits are "
+            f"{_MOST_INPUTS:,} inputs and {_MOST_ENTRIES:,} entries. Use smaller parts."
+        )
+    basis = torch.eye(inputs).to(part).view(inputs, 1, *part.shape[1:]).expand(-1, *part.shape)
+    columns = [_derivative(function, part, d).reshape(len(part), 1, -1) for d in basis]
+    return _stacked(torch.stack(columns, -1))
+
+
+def _derivative(function: Function, at: Tensor, direction: Tensor) -> Tensor:
+    return torch.autograd.functional.jvp(function, at, direction.contiguous())[1]
+
+
+def _layouts(part: Tensor, output: Tensor) -> Iterator[tuple[Function, list[Tensor]]]:
+    """Ways to see both as `[context, block, channel]`, with a direction for each input channel."""
+    if part.shape == output.shape:
+        yield (lambda x: x.reshape(len(x), -1, 1)), [torch.ones_like(part)]
+    for axis in range(1, part.ndim) if part.ndim == output.ndim else ():
+        ours, theirs = part.movedim(axis, -1).shape, output.movedim(axis, -1).shape
+        if ours[:-1] == theirs[:-1] and ours[-1] <= _MOST_CHANNELS:
+
+            def arrange(x: Tensor, axis: int = axis) -> Tensor:
+                return x.movedim(axis, -1).reshape(len(x), -1, x.shape[axis])
+
+            rows = torch.eye(ours[-1]).to(part)
+            yield arrange, [row.expand(ours).movedim(-1, axis) for row in rows]
+
+
+def _stacked(blocks: Blocks) -> Float[Tensor, " entry"]:
+    """Stacked, not summed as in the theorem: nothing cancels, and few outputs are no obstacle."""
+    rows = blocks.transpose(0, 1).flatten(1, 2).cpu().double()
+    return torch.linalg.eigvalsh(rows.mT @ rows / len(blocks)).clamp(min=0).sqrt().flatten()

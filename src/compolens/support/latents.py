@@ -1,0 +1,207 @@
+"""Does each component cover its test range? After Wiedemer et al. (2023), arXiv 2307.05596."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from compolens.core.checks import require_integer
+from compolens.core.names import brief
+from compolens.core.results import Result
+from compolens.core.seeds import numpy_generator
+from compolens.core.tables import frame
+from compolens.support import factors, plots
+from compolens.support.factors import Components, Factor
+from compolens.support.gaps import MOST_GAPS, Gap, Search, between
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from pandas import DataFrame
+
+_COLUMNS = ["gap", "component", "dimension", "interval", "low", "high", "share"]
+_BINS, _DOTS, _TOLD, _FEW_VALUES = 200, 2000, 6, 64
+
+
+def check_latent_support(
+    latents: Any,
+    *,
+    test: Any = None,
+    components: Components | None = None,
+    categorical: Sequence[Any] = (),
+    seed: int = 0,
+) -> "LatentSupport":
+    """Look for values of one component that the test has and the training set lacks.
+
+    Args:
+        latents: The training set's `[sample, component, dimension]`, or a DataFrame of factors.
+        test: A sample of the test distribution, in the same form. By default, the whole box that
+            `latents` spans.
+        components: Groups a DataFrame's columns, as in `{"sprite": ["x", "y", "shape"]}`. Any
+            other column is a component of its own.
+        categorical: Columns of numbers whose values are the only ones possible; in an array, pairs
+            `(component, dimension)`. Text, categories and booleans always are. A factor of whole
+            numbers need only cover whole numbers.
+        seed: Fixes the points that stand for the box.
+    """
+    require_integer("seed", seed, minimum=0)
+    rng = numpy_generator(seed, "latent support")
+    found = factors.read(latents, test, components, categorical, rng)
+    record: dict[str, Any] = {key: [] for key in ("rows", "resolution", "factors", "unjudged")}
+    record |= {"uncovered": {}, "settings": {"test": test is not None, "seed": seed}}
+    tensors, count = {}, 0
+    for name, own in found.items():
+        search = Search(own, len(found), rng)
+        if not search.resolutions and not search.gaps:
+            record["unjudged"].append(name)
+        record["uncovered"][name] = float(1 - search.covered.mean())
+        record["resolution"] += [{"component": name, **r._asdict()} for r in search.resolutions]
+        for gap in search.gaps:
+            record["rows"] += [
+                {"gap": count, "component": name, **_side(own[d], interval), "share": gap.share}
+                for d, interval in gap.box.items()
+            ]
+            tensors[f"dots/{count}"], count = _dots(own, gap, rng), count + 1
+        for factor in own:
+            tensors[f"counts/{len(record['factors'])}"], described = _described(factor)
+            record["factors"].append({"component": name, **described})
+    if record["unjudged"] and not count:
+        raise ValueError(
+            f"The samples are too few to reveal any gap in component {brief(record['unjudged'])}. "
+            "Pass a few hundred at least, in latents and in test."
+        )
+    return LatentSupport._build(record, {k: torch.from_numpy(v) for k, v in tensors.items()})
+
+
+class LatentSupport(Result):
+    """What `check_latent_support` found.
+
+    `to_frame()` has a row for each `dimension` of each `gap`: its `component`, the `interval` from
+    `low` to `high` or the missing level, and the `share` of the test that lies in the whole gap.
+    """
+
+    @property
+    def compositional(self) -> bool:
+        """Whether no component has a gap, down to the `resolution`."""
+        return not self._record["rows"]
+
+    @property
+    def uncovered(self) -> dict[str, float]:
+        """For each component, the share of the test that lies in its gaps."""
+        return dict(self._record["uncovered"])
+
+    @property
+    def resolution(self) -> "DataFrame":
+        """The finest gap that the sample can reveal in so many `dimensions` of a `component`.
+
+        It spans `width` of the range of each, and holds about `share` of the test.
+        """
+        return frame(self._record["resolution"], ["component", "dimensions", "width", "share"])
+
+    @property
+    def explanation(self) -> str:
+        """The gaps, and how fine a gap could have been missed."""
+        against = "the test sample"
+        if not self.settings["test"]:
+            against = "the whole box that the sample spans. Nothing beyond its ends was judged"
+        verdict = "Compositional: no gap" if self.compositional else "Not compositional: gaps"
+        return "\n".join(
+            [f"{verdict} found, judged against {against}.", *self._gaps(), *self._limits()]
+        )
+
+    def to_frame(self) -> "DataFrame":
+        """The gaps. The class describes the columns."""
+        return frame(self._record["rows"], _COLUMNS)
+
+    def plot(self, *, ax: "Axes | None" = None, gap: int | None = None) -> "Axes":
+        """Plot where each factor has samples, and the gaps; or one gap, amid the samples."""
+        table, described = self.to_frame(), self._record["factors"]
+        if gap is None:
+            counts = [self._tensors[f"counts/{i}"].numpy() for i in range(len(described))]
+            return plots.coverage(described, counts, table, ax)
+        if f"dots/{gap}" not in self._tensors:
+            raise ValueError(f"There is no gap {gap!r}. See the column 'gap' of to_frame().")
+        dots = self._tensors[f"dots/{gap}"].numpy()
+        return plots.one_gap(described, dots, table[table["gap"] == gap], ax)
+
+    def __repr__(self) -> str:
+        count = len({row["gap"] for row in self._record["rows"]})
+        return f"LatentSupport(compositional={self.compositional}, gaps={count})"
+
+    def __str__(self) -> str:
+        return self.explanation
+
+    def _gaps(self) -> list[str]:
+        table, lines = self.to_frame().sort_values("share", ascending=False, kind="stable"), []
+        for _, rows in table.groupby("gap", sort=False):
+            sides = " and ".join(f"{r.dimension} in {r.interval}" for r in rows.itertuples())
+            first = rows.iloc[0]
+            lines.append(
+                f"Component {first.component} has no sample with dimension {sides}: "
+                f"{100 * first.share:.2g}% of the test."
+            )
+        lines[_TOLD:] = [f"to_frame() has {len(lines) - _TOLD} more."] * (len(lines) > _TOLD)
+        if (table.groupby("component")["gap"].nunique() == MOST_GAPS).any():
+            lines.append(f"The search stops at {MOST_GAPS} gaps in a component.")
+        gapped = set(zip(table["component"], table["dimension"], strict=True))
+        few = [f for f in self._record["factors"] if (f["component"], f["name"]) in gapped]
+        if few := [f["name"] for f in few if f["few"] and not self.settings["test"]]:
+            lines.append(f"If {brief(few)} can take only the few values seen, see categorical=.")
+        return lines
+
+    def _limits(self) -> list[str]:
+        table, lines = self.resolution, []
+        if len(table) and not table["width"].any():
+            lines.append(
+                "Levels, and their combinations within a component, were compared as sets."
+            )
+        elif len(table):
+            alone = table.query("dimensions == 1")["width"].max()
+            most = table.drop_duplicates("component", keep="last").query("dimensions > 1")
+            lines.append(f"The sample reveals gaps as fine as {100 * alone:.2g}% of a range")
+            if len(most):
+                worst = most.sort_values("width").iloc[-1]
+                lines[0] += f", and {worst.width:.0%} of each in {worst.dimensions} dimensions"
+            lines[0] += f", if they hold {100 * table['share'].max():.2g}% of the test."
+        sizes = frame(self._record["factors"]).groupby("component", sort=False).size()
+        depths = table.groupby("component")["dimensions"].max().reindex(sizes.index, fill_value=0)
+        if len(short := sizes.index[depths < sizes]):
+            lines.append(
+                f"Component {brief(short)} was judged in only {depths[short].min()} dimensions at a "
+                "time: more would take more samples, or too long."
+            )
+        return [*lines, "Whether the support is sufficient depends on the composition function."]
+
+
+def _side(factor: Factor, interval: tuple[float, float]) -> dict[str, Any]:
+    low, high = map(float, interval)
+    if factor.levels:
+        level = factor.levels[round(low + 0.5)]
+        return {"dimension": factor.name, "interval": f"{{{level}}}", "low": None, "high": None}
+    # A gap is open towards the training samples, and closed where the test ends.
+    first, last = float(factor.test.min()), float(factor.test.max())
+    left, right = "[" if low < first else "(", "]" if high > last else ")"
+    low, high = max(low, first), min(high, last)
+    digits = max(3, 2 + int(np.log10(1 + max(abs(low), abs(high)) / (high - low or np.inf))))
+    text = f"{left}{low:.{digits}g}, {high:.{digits}g}{right}"
+    return {"dimension": factor.name, "interval": text, "low": low, "high": high}
+
+
+def _dots(own: list[Factor], gap: Gap, rng: np.random.Generator) -> np.ndarray:
+    """Samples in the plane of a gap's first two dimensions, which lie in it in all others."""
+    rows = rng.integers(len(own[0].train), size=16 * _DOTS)
+    for d in list(gap.box)[2:]:
+        rows = rows[between(own[d].train[rows], gap.box[d])]
+    return np.stack([own[d].train[rows[:_DOTS]] for d in list(gap.box)[:2]])
+
+
+def _described(factor: Factor) -> tuple[np.ndarray, dict[str, Any]]:
+    """A histogram to plot, and what labels it."""
+    low, high = (f(np.append(factor.train, factor.test)) for f in (np.min, np.max))
+    low, high = (0, len(factor.levels) - 1) if factor.levels else (float(low), float(high))
+    half = 0.5 if factor.whole or low == high else 0
+    bins = int(min(_BINS, high - low + 1 if half else len(factor.train) / 20 + 1))
+    counts = np.histogram(factor.train, bins, (low - half, high + half))[0]
+    few = not factor.levels and len(np.unique(factor.train[:4096])) <= _FEW_VALUES
+    record = {"name": factor.name, "low": low - half, "high": high + half, "few": few}
+    return counts, record | {"levels": factor.levels}
