@@ -32,7 +32,7 @@ class Preset:
     resumes: bool = False
 
 
-_JOINT = partial(Recipe, depth=3, steps=4500, method="joint", batch_size=64)
+_JOINT = partial(Recipe, depth=3, steps=3000, method="joint", batch_size=64)
 _QUICK = Preset(
     "quick",
     (("compositional", 4, 3, 0.25), ("compositional", 4, 3, 0.75), ("non-compositional", 4, 3, 0)),
@@ -40,7 +40,7 @@ _QUICK = Preset(
     budget=Budget(
         {
             "ANIL": _JOINT(width=96, inner_rate=0.03, learning_rate=0.01, weight_decay=0.05),
-            "MAML": Recipe(3, 64, 0.02, 0.005, 1200, inner_steps=3, batch_size=8),
+            "MAML": Recipe(3, 64, 0.02, 0.005, 800, inner_steps=3, batch_size=8),
             "Linear": _JOINT(width=32, inner_rate=0.1, learning_rate=0.02, weight_decay=0.5),
             "Nonlinear": _JOINT(width=32, inner_rate=0.1, learning_rate=0.005, weight_decay=0.5),
         },
@@ -50,7 +50,7 @@ _QUICK = Preset(
         pool=(0, 1024),
         shots=24,
         trials=(0.3, 1, 3),
-        test_steps=50,
+        test_steps=300,
         published=False,
     ),
     seeds=1,
