@@ -34,6 +34,7 @@ bench: .venv/.dev $(PEERS)/.installed
 	PYTHONPATH=$(PEERS) $(BIN)/python benchmarks/explain_neurons.py
 	$(BIN)/python benchmarks/scrubbing.py
 	$(BIN)/python benchmarks/recovery.py
+	$(BIN)/python benchmarks/support.py
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit("compolens needs Python 3.11 or newer: make PYTHON=python3.11" if sys.version_info < (3, 11) else 0)'

@@ -72,21 +72,24 @@ class Search:
         if levels > _MOST_CELLS and len(dimensions) > 1:
             return None
         # Levels are compared as sets. In a range, a gap must be more than chance would leave.
-        shape, side, needed = [len(factor.levels or "") for factor in factors], 1.0, 1
+        shape, needed, side, sure = [len(factor.levels or "") for factor in factors], 1, 1.0, 1.0
         if ordered:
             most = int((_MOST_CELLS / levels) ** (1 / ordered))
             surprise = math.log(min(_MOST_CELLS, self._samples * 4**ordered) / _FALSE_ALARMS)
             needed = math.ceil(surprise / math.log1p(self._samples / self._tests))
             side = (levels * surprise / self._samples) ** (1 / ordered)
+            sure = (levels * (needed + 4 * math.sqrt(needed)) / self._tests) ** (1 / ordered)
             cells = max(min(most, int(_CELLS_IN_A_WINDOW / side)), 1)
             shape = [n or self._cut(d, cells) for d, n in zip(dimensions, shape, strict=True)]
         train, test = (
             np.ravel_multi_index(cells, shape)
             for cells in zip(*map(self._cells, dimensions, shape), strict=True)
         )
-        windows = list(_windows(factors, shape, side))
+        # Finer windows find a gap only where the test is denser than on average.
+        finer, windows = _windows(factors, shape, side, sure), _windows(factors, shape, sure, 1)
+        windows = windows if ordered else [[1] * len(shape)]
         seen = _histogram(train, shape)
-        for window in reversed(windows):
+        for window in reversed(finer + windows):
             empty = _sums(seen, window) == 0
             while empty.any() and len(self.gaps) < MOST_GAPS:
                 lost = _sums(_histogram(test[self.covered], shape), window) * empty
@@ -95,7 +98,7 @@ class Search:
                 self._grow(dimensions, shape, np.unravel_index(lost.argmax(), lost.shape), window)
         sizes = zip(factors, windows[0], shape, strict=True) if windows else ()
         width = max(((w + 1) / n for f, w, n in sizes if not f.levels), default=0)
-        if not windows or (ordered and (width > 1 or needed > self._tests)):
+        if not windows or width > 1:
             return None
         return width, needed / self._tests
 
@@ -148,13 +151,11 @@ def _sets(count: int) -> Iterator[list[Dimensions]]:
         yield list(itertools.combinations(range(count), size))
 
 
-def _windows(factors: list[Factor], shape: list[int], side: float) -> Iterator[list[int]]:
-    """Their sizes in cells, doubling from this share of each range."""
-    if all(factor.levels for factor in factors):
-        yield [1] * len(factors)
-    while side < 1:
-        yield [1 if f.levels else math.ceil(side * n) for f, n in zip(factors, shape, strict=True)]
-        side *= 2
+def _windows(factors: list[Factor], shape: list[int], low: float, high: float) -> list[list[int]]:
+    """Their sizes in cells, doubling from one share of each range to below another."""
+    sides = (low * 2**k for k in range(math.ceil(math.log2(min(high, 1) / low))))
+    axes = list(zip(factors, shape, strict=True))
+    return [[1 if f.levels else math.ceil(side * n) for f, n in axes] for side in sides]
 
 
 def _histogram(cells: Int[np.ndarray, " sample"], shape: list[int]) -> Counts:

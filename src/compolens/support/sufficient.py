@@ -72,7 +72,7 @@ def check_sufficient_support(
     )
     like = like.new_ones((), dtype=torch.promote_types(like.dtype, torch.float32))
     rows, tensors, generator = [], {}, seeds.generator(seed, "directions")
-    with ExitStack() as stack, seeds.borrowed_randomness(seed):
+    with seeds.borrowed_randomness(seed), ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
         for module in (f for f in (*functions, compose) if isinstance(f, nn.Module)):

@@ -39,22 +39,14 @@ class Canvas:
         self._stride = 8 * math.ceil((size + self.margin) / 8)
 
     def shape(self, side: int) -> Shape:
-        """Four points, one in each quadrant of a ring, joined by displacing midpoints."""
-        uniform = self._random.uniform
-        turn = uniform(0, 1)
-        points = [uniform(0.7, 1) * 1j ** (turn + k + uniform(-0.25, 0.25)) for k in range(4)]
-        for _ in range(max(round(math.log2(side)) - 2, 1)):
-            edges = itertools.pairwise([*points, points[0]])
-            points = [
-                p for a, b in edges for p in (a, a + (b - a) * (0.5 + uniform(-0.2, 0.2) * 1j))
-            ]
-        xs, ys = [p.real for p in points], [p.imag for p in points]
-        left, top = min(xs), min(ys)
-        scale = (side - 1) / max(max(xs) - left, max(ys) - top)
-        image = Image.new("1", (self._stride, side))
-        corners = [(round((p.real - left) * scale), round((p.imag - top) * scale)) for p in points]
-        ImageDraw.Draw(image).polygon(corners, fill=1)
-        return Shape(int.from_bytes(image.tobytes("raw", "1;R"), "little"), 0, 0, side)
+        """A shape in the top left corner, whose outline is all of one piece."""
+        while True:
+            outline = self.outline(shape := self._polygon(side))
+            piece, before = outline & -outline, 0
+            while piece != before:
+                piece, before = self._grown(piece, 1) & outline, piece
+            if piece == outline:
+                return shape
 
     def within(self, shape: Shape, host: Shape, *, touching: bool) -> Shape:
         """The shape, moved inside another."""
@@ -89,6 +81,24 @@ class Canvas:
         packed = b"".join(bits.to_bytes(self.size * self._stride // 8, "little") for bits in sets)
         bits = np.unpackbits(np.frombuffer(packed, np.uint8), bitorder="little")
         return bits.reshape(len(sets), self.size, -1)[..., : self.size].astype(bool)
+
+    def _polygon(self, side: int) -> Shape:
+        """Four points, one in each quadrant of a ring, joined by displacing midpoints."""
+        uniform = self._random.uniform
+        turn = uniform(0, 1)
+        points = [uniform(0.7, 1) * 1j ** (turn + k + uniform(-0.25, 0.25)) for k in range(4)]
+        for _ in range(max(round(math.log2(side)) - 2, 1)):
+            edges = itertools.pairwise([*points, points[0]])
+            points = [
+                p for a, b in edges for p in (a, a + (b - a) * (0.5 + uniform(-0.2, 0.2) * 1j))
+            ]
+        xs, ys = [p.real for p in points], [p.imag for p in points]
+        left, top = min(xs), min(ys)
+        scale = (side - 1) / max(max(xs) - left, max(ys) - top)
+        image = Image.new("1", (self._stride, side))
+        corners = [(round((p.real - left) * scale), round((p.imag - top) * scale)) for p in points]
+        ImageDraw.Draw(image).polygon(corners, fill=1)
+        return Shape(int.from_bytes(image.tobytes("raw", "1;R"), "little"), 0, 0, side)
 
     def _placed(
         self, shape: Shape, x: int, y: int, span: int, fits: Callable[[int], bool]
