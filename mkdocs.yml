@@ -9,6 +9,7 @@ nav:
   - subnetworks.md
   - structural-test.md
   - language-study.md
+  - vision-study.md
   - hooked-resnet.md
   - concepts.md
   - neurons.md
@@ -17,6 +18,12 @@ nav:
   - scrubbers.md
   - causal-test.md
   - syntax-study.md
+  - recovery.md
+  - meta-learners.md
+  - in-context.md
+  - hypernetwork-studies.md
+  - latent-support.md
+  - sprites-study.md
   - saved-format.md
   - performance.md
   - api.md
