@@ -17,7 +17,7 @@ def seconds(function, *arguments, **options):
 
 
 def best_shortcut(task, name):
-    """The accuracy of picking the image with the most, the least or the least usual of a measure."""
+    """The accuracy of picking the highest, the lowest or the least usual of each measure."""
     problems = task.probe(name, 2000, "test")
     ink, places = (problems.images < 255).any(2).float(), torch.arange(task.size).float()
     area = ink.sum((2, 3))

@@ -51,8 +51,9 @@ def page(rows: Rows, gap: LatentSupport) -> str:
         f"{min(sizes):,} and {max(sizes):,} parameters. After Wiedemer et al. (2023)."
     )
     caption = (
-        f"A model generalizes if its R² on all latents is within {_MARGIN} of that on fresh samples "
-        f"of its own support, and that reaches {_FITTED}. Published: R² on all latents, at 64 pixels after 2,000 epochs."
+        f"A model generalizes if its R² on all latents is within {_MARGIN} of that on fresh "
+        f"samples of its own support, and that reaches {_FITTED}. Published: R² on all latents, "
+        "at 64 pixels after 2,000 epochs."
     )
     results: list[object] = [Table.of(table, caption), *_disagreements(table)]
     if any(row["head"] == "pixels" for row in rows):
@@ -125,7 +126,7 @@ def _heat_maps(rows: Rows) -> "Axes":
 def _reconstructions(rows: Rows) -> "Axes":
     from matplotlib import pyplot
 
-    strips = {}
+    strips: dict[str, Any] = {}
     for row in sorted(rows, key=lambda row: row["composition"] != "sigmoid"):
         strips |= dict(
             zip((f"true, {row['composition']}", title(row)), row["pictures"], strict=True)

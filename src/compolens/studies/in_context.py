@@ -66,8 +66,8 @@ def run(
     output.write_results({"model": model, "subjects": records})
     lead = (
         "The small transformers learn in context which two of six symbol maps a prompt uses. The "
-        "probes are fitted on ten pairs of maps, and tested on the other five. Where the maps share their "
-        "outputs, no single token tells which is in use. The pretrained model, "
+        "probes are fitted on ten pairs of maps, and tested on the other five. Where the maps "
+        "share their outputs, no single token tells which is in use. The pretrained model, "
         f"{model}, is shown verb forms that combine -s or -ing, a capital, and no space; its "
         "vectors come from tasks with at most one of these."
     )
@@ -87,7 +87,8 @@ class _Subject:
         seen, unseen = (
             masks.repeat(self.each, 1) for masks in (self.tasks.seen, self.tasks.unseen)
         )
-        both, options = torch.cat([seen, unseen]), {"batch_size": _BATCH, "seed": self.seed}
+        both = torch.cat([seen, unseen])
+        options: dict[str, Any] = {"batch_size": _BATCH, "seed": self.seed}
         # Five verb tasks are too few to fit a decoder on, so there each task is held out in turn.
         held = torch.arange(len(both)) >= len(seen) if seen.any(1).all() else None
         shown = both.any(1)

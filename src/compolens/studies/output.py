@@ -23,7 +23,7 @@ class Output:
             raise NotADirectoryError(f"--out must be a folder, but {self.folder} is a file.")
         self.folder.mkdir(parents=True, exist_ok=True)
         self._started = time.monotonic()
-        self._settings = {"study": study, "seed": seed, "device": str(self.device)}
+        self._settings: dict[str, Any] = {"study": study, "seed": seed, "device": str(self.device)}
         self._settings |= {"preset": asdict(preset)}
 
     def remembered(self, key: object, compute: Callable[[Path | None], Any]) -> Any:

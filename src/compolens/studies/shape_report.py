@@ -120,8 +120,8 @@ def _channels(outcome: Outcome) -> list[object]:
         Figure.of(
             _kept(kept, names[:3]),
             "Each channel of the masked blocks whose formula names a subroutine: how much of its "
-            "held-out IoU above chance outlasts an ablation, as a mean over masks. A channel counts "
-            f"as removed below {_REMOVED}.",
+            "held-out IoU above chance outlasts an ablation, as a mean over masks. A channel "
+            f"counts as removed below {_REMOVED}.",
         ),
         Table.of(
             counts.reindex(columns=names, fill_value=0).reset_index(),

@@ -43,7 +43,7 @@ class _Polygon(nn.Module):
 
     def __init__(self, count: int, size: int, channels: int, width: int) -> None:
         super().__init__()
-        self._size, outputs = size, 2 + _SIDES + channels
+        self._size, self._gain, outputs = size, 64 / width, 2 + _SIDES + channels
         self.standardize = _Standardized(2, 2, 2, 2, 4)
         self.mlp = _mlp([5 * count, width, width, outputs], nn.ReLU)
         self.skip = nn.Linear(5 * count, outputs, bias=False)
@@ -59,7 +59,7 @@ class _Polygon(nn.Module):
 
     def forward(self, latents: Latents) -> sprites.Images:
         z = self.standardize(latents)
-        x = 64 / self.mlp[0].out_features * self.mlp(z) + self.skip(z)
+        x = self._gain * self.mlp(z) + self.skip(z)
         centre, sides, color = x.tensor_split([2, 2 + _SIDES], 1)
         edges = 0.5 * centre @ self.directions + 0.03 * sides + 0.2
         outside = (self.heights - edges[..., None]).amax(1, keepdim=True)

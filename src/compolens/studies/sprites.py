@@ -159,7 +159,7 @@ class _Experiment:
     @torch.no_grad()
     def _score(self, model: nn.Module, run: Run, latents: Tensor) -> tuple[float, np.ndarray]:
         """R², and each scene's squared error as a share of the variance."""
-        errors, total, squares = [], torch.zeros((), device=self._device), 0.0
+        errors, (total, squares) = [], torch.zeros(2, device=self._device)
         for part in latents.to(self._device).split(_CHUNK):
             scenes = self._scenes(part, run).flatten(1)
             errors.append((model(part).flatten(1) - scenes).square().sum(1))

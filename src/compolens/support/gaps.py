@@ -82,7 +82,7 @@ class Search:
             cells = max(min(most, int(_CELLS_IN_A_WINDOW / side)), 1)
             shape = [n or self._cut(d, cells) for d, n in zip(dimensions, shape, strict=True)]
         train, test = (
-            np.ravel_multi_index(cells, shape)
+            np.asarray(np.ravel_multi_index(cells, shape))
             for cells in zip(*map(self._cells, dimensions, shape), strict=True)
         )
         # Finer windows find a gap only where the test is denser than on average.

@@ -167,8 +167,8 @@ class LatentSupport(Result):
         depths = table.groupby("component")["dimensions"].max().reindex(sizes.index, fill_value=0)
         if len(short := sizes.index[depths < sizes]):
             lines.append(
-                f"Component {brief(short)} was judged in only {depths[short].min()} dimensions at a "
-                "time: more would take more samples, or too long."
+                f"Component {brief(short)} was judged in only {depths[short].min()} dimensions at "
+                "a time: more would take more samples, or too long."
             )
         return [*lines, "Whether the support is sufficient depends on the composition function."]
 

@@ -68,9 +68,9 @@ def coverage(
     for row, (factor, own) in enumerate(zip(shown, counts, strict=False)):
         # A value that is held fixed would flatten all the rest.
         heights = 0.6 * np.minimum(own / (2 * np.median(own[own > 0])), 1)
-        edges, style = np.linspace(0, 1, len(own) + 1), {"baseline": row + 0.3, "fill": True}
+        edges = np.linspace(0, 1, len(own) + 1)
         entries["training samples"] = ax.stairs(
-            row + 0.3 - heights, edges, color="#9CC3DE", **style
+            row + 0.3 - heights, edges, color="#9CC3DE", baseline=row + 0.3, fill=True
         )
         here = (gaps["component"] == factor["component"]) & (gaps["dimension"] == factor["name"])
         for gap in gaps[here].itertuples():

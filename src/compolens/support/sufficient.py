@@ -113,7 +113,7 @@ class SufficientSupport(Result):
         if self.sufficient:
             return (
                 "Sufficient: the rank is full at every probe, and the worst conditioning is "
-                f"{min(row['worst'] for row in rows):.2g}. A gap in the latents would not show here."
+                f"{min(row['worst'] for row in rows):.2g}. Gaps in the latents do not show here."
             )
         lines = [
             f"Component {row['component']} fails at {row['failing']:.0%} of its probes, with a "
