@@ -63,3 +63,36 @@ def test_a_causal_test_of_version_1_opens_whole():
     assert sweep.at("0").verdicts == {"number": "relies on it"}
     assert list(sweep.to_frame()["score"].round(1)[:2]) == [1, 0.5]
     assert list(sweep.checks["rank"]) == [1]
+
+
+def test_a_recovery_of_version_1_opens_whole():
+    learned = cl.RecoveredModules.load(VERSION_1 / "recovered-modules")
+    assert (learned.n_modules, learned.converged) == (2, True)
+    x = torch.randn(60, 4, generator=torch.Generator().manual_seed(0))
+    y = (x @ torch.tensordot(learned.codes[2], learned.modules, 1) / 2).relu() @ learned.readout
+    torch.testing.assert_close(learned.adapt(x, y)(x), y, atol=1e-4, rtol=0)
+    alignment = cl.Alignment.load(VERSION_1 / "alignment")
+    assert (round(alignment, 3), round(alignment.chance, 2)) == (1, 0.34)
+    test = cl.CombinationTest.load(VERSION_1 / "combination-test")
+    assert (len(test.losses), test.unseen_loss < 1e-12) == (4, True)
+    assert cl.Decodability.load(VERSION_1 / "decodability").p_value == 0.01
+    assert cl.MetaTraining.load(VERSION_1 / "meta-training").codes.shape == (4, 2)
+
+
+def test_the_transformer_probes_of_version_1_open_whole():
+    assert cl.AttentionProbe.load(VERSION_1 / "attention-probe").decodable == ["hook_pattern"]
+    assert cl.TaskVectorTest.load(VERSION_1 / "task-vector-test").verdict == "composes"
+    vectors, model = cl.TaskVectors.load(VERSION_1 / "task-vectors"), nn.Sequential(nn.Identity())
+    with vectors.applied(model, [1, 1]):
+        assert model(torch.zeros(1, 1, 2)).round().tolist() == [[[3, 4]]]
+    assert vectors.control().vectors.shape == (2, 2)
+
+
+def test_the_support_checks_of_version_1_open_whole():
+    codes = cl.SupportReport.load(VERSION_1 / "support-report")
+    assert (codes.components, codes.repair.tolist()) == ([[0, 1], [2]], [[1, 0, 0], [0, 1, 1]])
+    latents = cl.LatentSupport.load(VERSION_1 / "latent-support")
+    assert list(latents.to_frame()["interval"]) == ["(0.3, 0.7)"]
+    rank = cl.SufficientSupport.load(VERSION_1 / "sufficient-support")
+    assert (list(rank.to_frame()["failing"]), len(rank.failures(1))) == ([0, 1], 4)
+    assert all(ax.has_data() for ax in (codes.plot(), latents.plot(gap=0), rank.plot()))

@@ -28,7 +28,7 @@ _PUBLISHED = {
     ("number-contact", "number"): ("0.99 / 0.43", "0.55 / 0.56"),
     ("number-contact", "contact"): ("1.00 / 0.45", "0.55 / 0.87"),
 }
-_PUBLISHED_OVERLAP = {"within inside": 0.974, "within number": 0.370, "between": 0.122}
+_PUBLISHED_OVERLAP = {"between": 0.122, "within number": 0.370, "within inside": 0.974}
 _REMOVED = 0.5
 
 
@@ -87,21 +87,21 @@ def _examples(task: ShapeTask) -> "Axes":
     problems = [task.probe(name, 1, "shown") for name in task.subroutines]
     images = np.stack([p.images[0].roll(3 - int(p.odd), 0) for p in problems])
     framed = np.pad(images, [(0, 0)] * 3 + [(1, 1)] * 2, constant_values=210)
-    ax = plots.axes(None, height=3)
+    ax = plots.axes(None, height=2.7)
     sheet = rearrange(framed, "row image color y x -> (row y) (image x) color")
     ax.imshow(sheet, extent=(0, 4, 1.5, -0.5), interpolation="nearest")
     ax.set(xticks=[], frame_on=False)
-    ax.set_yticks([0, 1], [f"odd in {name}" for name in task.subroutines])
+    ax.set_yticks([0, 1], [f"odd in\n{name}" for name in task.subroutines])
     return ax
 
 
 def _overlap(result: StructuralTest) -> "Axes":
     ax = result.plot_overlap()
-    for name, value in _PUBLISHED_OVERLAP.items():
+    for value in _PUBLISHED_OVERLAP.values():
         ax.axvline(value, color=plots.NEUTRAL, linestyle=":", linewidth=1)
-        style: Any = {"rotation": 90, "ha": "right", "fontsize": 7, "color": plots.NEUTRAL}
-        ax.text(value, 0.01, f"published: {name}", transform=ax.get_xaxis_transform(), **style)
-    ax.set_xlabel(f"{ax.get_xlabel()}\nPublished: one layer of an Inside-Number ResNet-50")
+    listed = ", ".join(f"{name} {value:.2f}" for name, value in _PUBLISHED_OVERLAP.items())
+    source = "Dotted: published for one layer of an Inside-Number ResNet-50"
+    ax.set_xlabel(f"{ax.get_xlabel()}\n{source}\n({listed})", fontsize=9)
     return ax
 
 
@@ -114,9 +114,8 @@ def _channels(outcome: Outcome) -> list[object]:
     best = formulas[~formulas["state"].str.contains("random")].sort_values("held_out_iou")
     best = best.groupby("state").tail(3).sort_values("state", kind="stable").drop(columns="names")
     kept["removed"] = kept["kept"] < _REMOVED
-    shares = kept.groupby(["subroutine", "random", "names"])["removed"].mean()
     return [
-        *(_removal(shares, name, outcome.task.subroutines) for name in outcome.task.subroutines),
+        *(_removal(kept, name, outcome.task.subroutines) for name in outcome.task.subroutines),
         Figure.of(
             _kept(kept, names[:3]),
             "Each channel of the masked blocks whose formula names a subroutine: how much of its "
@@ -131,17 +130,18 @@ def _channels(outcome: Outcome) -> list[object]:
     ]
 
 
-def _removal(shares: Any, name: str, subroutines: Sequence[str]) -> str:
-    def share(random: bool, named: str) -> str:
-        found = shares.get((name, random, named))
-        return "none (there are none)" if found is None else f"{found:.0%}"
-
-    (other,) = set(subroutines) - {name}
-    return (
-        f"Ablating the {name} subnetwork removes {share(False, name)} of the channels that name "
-        f"only {name}, and {share(False, other)} of those that name only {other}. A random "
-        f"ablation removes {share(True, name)} and {share(True, other)}."
-    )
+def _removal(kept: "DataFrame", name: str, subroutines: Sequence[str]) -> str:
+    parts = []
+    for named in subroutines:
+        rows = kept[(kept["subroutine"] == name) & (kept["names"] == named)]
+        if count := len(rows.drop_duplicates(["site", "channel"])):
+            found, control = rows.groupby("random")["removed"].mean()
+            parts.append(
+                f"{found:.0%} of the {count} that name only {named} (random: {control:.0%})"
+            )
+    if not parts:
+        return f"No channel names just one part, so ablating {name} cannot single any out."
+    return f"Of the channels, ablating the {name} subnetwork removes {', and '.join(parts)}."
 
 
 def _kept(kept: "DataFrame", names: list[str]) -> "Axes":

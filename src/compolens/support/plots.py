@@ -125,7 +125,9 @@ def conditioning(series: list[np.ndarray], tol: float, ax: "Axes | None") -> "Ax
 
 def _name(factor: dict[str, Any]) -> str:
     name, component = factor["name"], factor["component"]
-    return name if name.startswith(component) and not name.isdigit() else f"{component}: {name}"
+    if component.isdigit() and name.isdigit():
+        return f"component {component}, dimension {name}"
+    return name if name.startswith(component) else f"{component}: {name}"
 
 
 def _span(factor: dict[str, Any]) -> float:
