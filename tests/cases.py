@@ -1,7 +1,7 @@
 """A tiny model on every host. An instrument joins the contract suite through the `case` fixture."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
@@ -167,7 +167,7 @@ def output(model, batch):
 
 def loss(model, batch):
     logits = output(model, batch).float()
-    return F.cross_entropy(logits.flatten(0, -2), torch.ones(logits.shape[:-1]).long().flatten())
+    return F.cross_entropy(logits.flatten(0, -2), torch.ones_like(logits[..., 0]).long().flatten())
 
 
 @dataclass(frozen=True)
@@ -180,12 +180,21 @@ class Case:
     late_weights: str
     legacy: bool = False
 
+    def on(self, device):
+        def build():
+            module_of(model := self.build()).to(device)
+            return model
+
+        if device.type == "cpu":
+            return self
+        return replace(self, build=build, batch=lambda *seed: self.batch(*seed).to(device))
+
     def zeroed(self, masks):
         """The oracle: a second model in which all outside the masks really is zero."""
         model = self.build()
         tensors = stored(model)
         for name, mask in masks.items():
-            tensors[name].data.mul_(mask)
+            tensors[name].data.mul_(mask.to(tensors[name].device))
         return model
 
 

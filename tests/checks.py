@@ -64,4 +64,6 @@ def _snapshot(model):
 
 
 def _bits(tensor):
-    return tensor.dtype, tensor.detach().flatten().contiguous().view(torch.uint8).numpy().tobytes()
+    return tensor.dtype, tensor.detach().cpu().flatten().contiguous().view(
+        torch.uint8
+    ).numpy().tobytes()

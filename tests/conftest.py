@@ -5,8 +5,10 @@ from pathlib import Path
 
 import matplotlib
 import pytest
+import torch
 from hypothesis import settings
 
+import simulated
 from cases import CASES, LANGUAGE, params
 
 matplotlib.use("agg")
@@ -16,6 +18,20 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--legacy", action="store_true", help="run the tests of TransformerLens 3")
+    parser.addoption("--device", default="cpu", help="for the models: cpu, cuda or simulated")
+
+
+def pytest_configure(config):
+    if (name := config.getoption("--device")) == "simulated":
+        simulated.install()
+    elif name == "cuda" and not torch.cuda.is_available():
+        raise pytest.UsageError("torch finds no GPU. Without one, run: make test-simulated")
+    torch.backends.cudnn.allow_tf32 = False  # the CPU is the oracle
+
+
+@pytest.fixture
+def device(request):
+    return torch.empty(0, device=request.config.getoption("--device")).device
 
 
 def pytest_collection_modifyitems(config, items):
@@ -30,9 +46,9 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture(params=params(CASES))
-def case(request):
+def case(request, device):
     """Each host in turn."""
-    return CASES[request.param]
+    return CASES[request.param].on(device)
 
 
 @pytest.fixture(params=params(LANGUAGE))

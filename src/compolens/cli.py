@@ -2,8 +2,11 @@
 
 import argparse
 import importlib
+import os
 import sys
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, redirect_stderr, redirect_stdout
 from pathlib import Path
 
 import matplotlib
@@ -46,13 +49,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     matplotlib.use("agg")  # figures go to the report, never to a window
     try:
         study = importlib.import_module(f"compolens.studies.{STUDIES[options.name]}")
-        study.run(
-            options.out,
-            study.PRESETS[options.preset],
-            seed=options.seed,
-            device=options.device,
-            **given,
-        )
+        preset = study.PRESETS[options.preset]
+        with _quiet() if int(os.environ.get("RANK", 0)) else nullcontext():
+            study.run(options.out, preset, seed=options.seed, device=options.device, **given)
     except (OSError, ValueError, FloatingPointError, ModuleNotFoundError) as error:
         print(f"compolens: {error}", file=sys.stderr)
         return 1
@@ -60,6 +59,20 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("compolens: interrupted", file=sys.stderr)
         return 130
     return 0
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """For all processes but the main one: no text and no bars, and the warnings at the end."""
+    with (
+        open(os.devnull, "w", encoding="utf-8") as nowhere,
+        redirect_stdout(nowhere),
+        redirect_stderr(nowhere),
+        warnings.catch_warnings(record=True) as caught,
+    ):
+        yield
+    for warning in caught:
+        warnings.showwarning(warning.message, warning.category, warning.filename, warning.lineno)
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -1,6 +1,4 @@
-"""The rerouted linear layers against torch's own, with either backend."""
-
-import weakref
+"""The rerouted linear layers against torch's own."""
 
 import pytest
 import torch
@@ -23,10 +21,10 @@ LAYERS = {
 }
 
 
-@pytest.fixture(autouse=True, params=[False, torch.backends.mkldnn.is_available()])
-def _each_backend(request, monkeypatch):
+@pytest.fixture(autouse=True)
+def _on_any_processor(monkeypatch):
     monkeypatch.setattr(linear, "MIN_PRODUCTS", 0)
-    monkeypatch.setattr(linear, "onednn_is_faster", lambda: request.param)
+    monkeypatch.setattr(linear, "onednn_is_faster", torch.backends.mkldnn.is_available)
 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
@@ -45,21 +43,6 @@ def test_values_and_two_orders_of_gradients_equal_torchs(layer, sizes):
     torch.testing.assert_close(
         derivatives(ours), derivatives(LAYERS[layer](*inputs)), rtol=1e-3, atol=1e-3
     )
-
-
-def test_a_recomputable_weight_is_let_go_unless_it_was_changed():
-    x, leaf = torch.ones(2, 3, requires_grad=True), torch.ones(4, 3, requires_grad=True)
-    for factor in (1, 5):
-        weight = leaf * 2
-        linear.recomputable(weight, lambda: leaf * 2)
-        if factor != 1:
-            weight.mul_(factor)
-        with linear.fast_linear(CPU):
-            output = F.linear(x, weight)
-        memory = weakref.ref(weight.untyped_storage())
-        del weight
-        assert (memory() is None) == (factor == 1)
-        assert_same(torch.autograd.grad(output.sum(), x)[0], torch.full((2, 3), 8.0 * factor))
 
 
 def test_autocast_and_function_transforms_are_left_to_torch():

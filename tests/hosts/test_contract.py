@@ -51,7 +51,7 @@ def test_gradients_inside_a_block_are_those_of_the_zeroed_model(case):
         loss(model, batch).backward()
     ours, theirs = stored(model), stored(oracle)
     for name, mask in subnet.masks.items():
-        assert_same(ours[name].grad, theirs[name].grad * mask)
+        assert_same(ours[name].grad, theirs[name].grad * mask.to(batch.device))
 
 
 def test_blocks_nest_and_unmasked_pauses_them(case):
@@ -198,7 +198,7 @@ def test_a_fit_inside_a_block_searches_the_masked_model(case):
     with outer.only(model):
         inner = find(model, data, loss=loss, density=0.3)
     assert inner == find(case.zeroed(outer.masks), data, loss=loss, density=0.3)
-    assert all(not (mask & ~outer.masks[name]).any() for name, mask in inner.masks.items())
+    assert all(not (mask.cpu() & ~outer.masks[name]).any() for name, mask in inner.masks.items())
 
 
 def test_the_loss_gets_the_very_object_that_was_passed(case):

@@ -122,7 +122,7 @@ def test_a_buffer_that_changes_in_evaluation_mode_is_restored():
         (lambda model: model.to("meta"), ValueError, "meta device"),
         (torch.ao.quantization.quantize_dynamic, ValueError, "quantized"),
         (lambda model: model.to(torch.float8_e4m3fn), ValueError, "quantized"),
-        (torch.compile, TypeError, "compiled"),
+        (torch.jit.script, TypeError, "scripted"),
         (lambda model: model.state_dict(), TypeError, "must be a torch.nn.Module"),
     ],
 )

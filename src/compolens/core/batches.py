@@ -75,14 +75,27 @@ class Batches:
 
     def forever(self, seed: int) -> Iterator[Any]:
         """Pass after pass. A loader keeps its own order; other batches are shuffled each pass."""
-        if not self._indexed:
-            while True:
-                yield from self._checked(self._data)
+        return (batch for (batch,) in self.steps(seed, 1, 0))
+
+    def steps(self, seed: int, size: int, at_least: int) -> Iterator[list[Any]]:
+        """`forever`, with `size` neighbours to a step. Empty steps fill a pass to `at_least`."""
+        while not self._indexed:
+            batches, done = self._checked(self._data), 0
+            while (step := list(itertools.islice(batches, size))) or done < at_least:
+                done += 1
+                yield step
         # Examples are mixed once, the same for all seeds: a batch that recurs can be cached.
-        groups = self._groups(_shuffled(len(self._data), seeds.generator(0, "examples")))
+        indices = range(len(self._data))
+        mixed = _shuffled(len(indices), seeds.generator(0, "examples"))
+        groups = self._groups(mixed if self._size else indices)
+        self._require_some(bool(groups))
+        count = max(-(-len(groups) // size), at_least)
+        # Whole batches are mixed once too, as steps, so that halves of a batch stay together.
+        places = range(count) if self._size else _shuffled(count, seeds.generator(0, "examples"))
         for epoch in itertools.count():
-            order = _shuffled(len(groups), seeds.generator(seed, "epoch", epoch))
-            yield from self._checked(self._take(groups[i]) for i in order)
+            for index in _shuffled(count, seeds.generator(seed, "epoch", epoch)):
+                chosen = groups[places[index] * size : (places[index] + 1) * size]
+                yield list(self._checked(map(self._take, chosen))) if chosen else []
 
     def recur_within(self, steps: int) -> bool:
         """Whether `steps` batches of `forever` may hold the same batch twice."""
@@ -133,7 +146,10 @@ class Batches:
                 raise ValueError(f"{self._name} has a batch with no examples. Leave it out.")
             empty = False
             yield batch
-        if empty:
+        self._require_some(not empty)
+
+    def _require_some(self, any_batch: bool) -> None:
+        if not any_batch:
             raise ValueError(
                 f"{self._name} is empty, or was spent by an earlier pass. It must give at least "
                 "one batch every time it is iterated (a DataLoader with drop_last=True gives "
@@ -176,6 +192,11 @@ def leaves(batch: Any) -> list[Any]:
 def to_device(batch: Any, device: torch.device) -> Any:
     """The batch with its tensors on `device`."""
     return map_leaves(lambda leaf: leaf.to(device) if isinstance(leaf, Tensor) else leaf, batch)
+
+
+def as_tensor(values: Any) -> Tensor:
+    """A tensor stays where it is. All else comes to the CPU, whatever torch's default device."""
+    return values if isinstance(values, Tensor) else torch.as_tensor(values, device="cpu")
 
 
 def count_examples(batch: Any) -> int | None:

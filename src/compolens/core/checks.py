@@ -1,6 +1,6 @@
 """Checks on arguments that every instrument takes."""
 
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any
 
 
@@ -10,3 +10,9 @@ def require_integer(name: str, value: Any, *, minimum: int, maximum: int | None 
         raise ValueError(f"{name} must be an integer of at least {minimum}, not {value!r}.")
     if maximum is not None and int(value) > maximum:
         raise ValueError(f"{name} can be at most {maximum}, not {value!r}.")
+
+
+def require_bytes(name: str, value: Any) -> None:
+    """Refuse anything but a size."""
+    if not isinstance(value, Real) or not float(value) >= 0:
+        raise ValueError(f"{name} is a number of bytes, such as 2e9, not {value!r}.")

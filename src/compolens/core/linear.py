@@ -1,8 +1,7 @@
-"""Float32 linear layers on the CPU, in less time and memory than torch's own.
+"""Float32 linear layers on the CPU, in less time than torch's own.
 
 Torch multiplies float32 matrices with MKL, which runs at half speed on AMD processors with
-AVX-512; there we use its other backend, oneDNN, at the same precision. And a weight that can be
-worked out again is not held for the backward pass.
+AVX-512; there we use its other backend, oneDNN, at the same precision.
 """
 
 import functools
@@ -17,28 +16,23 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
 
+from compolens.core.recompute import in_checkpoint
+
 MIN_PRODUCTS = 2**22  # below this many multiplications, the detour costs more than it saves
 _MIN_ENTRIES = 2**16
-_RECIPE = "_compolens_recipe"
 
 Matrix = Float[Tensor, "row column"]
-Recipe = Callable[[], Tensor]
 
 
 def fast_linear(device: torch.device) -> AbstractContextManager[Any]:
     """A block in which `linear` and `addmm`, and their gradients, take the shorter way."""
-    return _Rerouting() if device.type == "cpu" else nullcontext()
+    return _Rerouting() if device.type == "cpu" and onednn_is_faster() else nullcontext()
 
 
 def faster_products(model: nn.Module) -> AbstractContextManager[Any]:
     """`fast_linear` for a run that trains no mask, if its toll on every operation is repaid."""
     large = any(p.is_cpu and p.numel() >= _MIN_ENTRIES for p in model.parameters())
     return _Rerouting() if large and onednn_is_faster() else nullcontext()
-
-
-def recomputable(weight: Float[Tensor, "*shape"], recipe: Recipe) -> None:
-    """Promise that `recipe()` gives this weight again, until its gradient is complete."""
-    setattr(weight, _RECIPE, (recipe, weight._version))
 
 
 @functools.cache
@@ -58,60 +52,48 @@ class _Rerouting(TorchFunctionMode):
         if func is F.linear and _plain(args):
             x, weight, bias = args[0], args[1], args[2] if len(args) > 2 else None
             if x.ndim > 1 and weight.ndim == 2 and _fits(x, weight.T, bias):
-                recipe = _recipe(weight)
-                product = _Product.apply(
-                    x.flatten(0, -2), weight.T, bias, recipe and (lambda: recipe().T)
-                )
+                product = _Product.apply(x.flatten(0, -2), weight.T, bias)
                 return product.unflatten(0, x.shape[:-1])
         if func is torch.addmm and len(args) == 3 and _plain(args):
             bias, x, weight = args
             if x.ndim == weight.ndim == 2 and _fits(x, weight, bias):
-                return _Product.apply(x, weight, bias, _recipe(weight))
+                return _Product.apply(x, weight, bias)
         return func(*args)
 
 
 class _Product(torch.autograd.Function):
-    """`left @ right + bias`, where `recipe`, if there is one, gives `right` again."""
+    """`left @ right + bias`."""
 
     @staticmethod
-    def forward(
-        ctx: Any, left: Matrix, right: Matrix, bias: Tensor | None, recipe: Recipe | None
-    ) -> Matrix:
-        for_left, for_right, *_ = ctx.needs_input_grad
-        ctx.save_for_backward(
-            left if for_right else None, right if for_left and not recipe else None
-        )
-        ctx.recipe, ctx.by_rows = recipe, right.is_contiguous()
-        if not (torch.backends.mkldnn.enabled and onednn_is_faster()):
-            return left @ right if bias is None else torch.addmm(bias, left, right)
+    def forward(ctx: Any, left: Matrix, right: Matrix, bias: Tensor | None) -> Matrix:
+        for_left, for_right, _ = ctx.needs_input_grad
+        ctx.save_for_backward(left if for_right else None, right if for_left else None)
+        ctx.by_rows = right.is_contiguous()
         right = right if right.T.is_contiguous() else right.contiguous()
         return torch.ops.mkldnn._linear_pointwise(left, right.T, bias, "none", [], "")
 
     @staticmethod
     def backward(ctx: Any, gradient: Matrix) -> Any:
         left, right = ctx.saved_tensors
-        for_left, for_right, for_bias, _ = ctx.needs_input_grad
+        for_left, for_right, for_bias = ctx.needs_input_grad
         by_left = by_right = None
         if for_left:
-            by_left = _product(gradient, (ctx.recipe() if ctx.recipe else right).T)
+            by_left = _product(gradient, right.T)
         if for_right:  # in the weight's own layout, or autograd would copy it
             by_right = _product(left.T, gradient) if ctx.by_rows else _product(gradient.T, left).T
-        return by_left, by_right, gradient.sum(0) if for_bias else None, None
+        return by_left, by_right, gradient.sum(0) if for_bias else None
 
 
 def _product(left: Matrix, right: Matrix) -> Matrix:
-    return _Product.apply(left, right, None, None)
-
-
-def _recipe(weight: Matrix) -> Recipe | None:
-    recipe, version = getattr(weight, _RECIPE, (None, None))
-    return recipe if weight.requires_grad and version == weight._version else None
+    return _Product.apply(left, right, None)
 
 
 def _plain(arguments: tuple[Any, ...]) -> bool:
     """Whether these are ordinary float32 tensors, outside autocast and torch's other transforms."""
     transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
     if transformed or torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling():
+        return False
+    if in_checkpoint() or not torch.backends.mkldnn.enabled:
         return False
     return all(
         type(t) in (Tensor, nn.Parameter)

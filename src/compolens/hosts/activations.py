@@ -231,7 +231,7 @@ def select_sites(host: Host, patterns: names.Patterns) -> dict[str, nn.Module]:
 
 @contextmanager
 def _hooked(host: Host, hooks: list[_SiteHook]) -> Iterator[None]:
-    with host.local_only(), undoing() as undo:
+    with host.changeable(), undoing() as undo:
         with uninterrupted():
             for hook in hooks:
                 undo.enter_context(hook.module.register_forward_hook(hook))

@@ -3,7 +3,7 @@
 import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from compolens.core.batches import map_leaves, to_device
 from compolens.core.names import brief
 from compolens.core.padding import padded_tokens
+from compolens.hosts.compiled import eagerly
 
 _READS_ENCODER = re.compile(r"(encoder_attn|EncDecAttention|cross_attn)\.(hook_)?[kv](_proj)?\b")
 
@@ -59,6 +60,13 @@ class Host:
     def local_only(self) -> AbstractContextManager[None]:
         """A block in which the host refuses to run the model anywhere our changes are not."""
         return nullcontext()
+
+    @contextmanager
+    def changeable(self) -> Iterator[None]:
+        """A block in which every run of the model sees our masks and hooks."""
+        wrapper = [self.model] if isinstance(self.model, nn.Module) else []
+        with self.local_only(), eagerly([*wrapper, *self.modules()]):
+            yield
 
     def processing(self) -> str:
         """How the host has rewritten the weights, if it has."""

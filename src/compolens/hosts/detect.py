@@ -15,7 +15,8 @@ def host_of(model: Any) -> Host:
     """The host that knows this model."""
     if is_a(model, "nnsight", "Envoy"):
         return host_for_envoy(model, _host_class(model._module))
-    return _host_class(model)(model, model)
+    module = model._orig_mod if is_a(model, "torch", "OptimizedModule") else model
+    return _host_class(module)(model, module)
 
 
 def is_a(value: Any, package: str, name: str) -> bool:
@@ -39,7 +40,7 @@ def _host_class(module: Any) -> type[Host]:
         )
     if isinstance(module, torch.jit.ScriptModule) or is_a(module, "torch", "OptimizedModule"):
         raise TypeError(
-            "A compiled or scripted model may not see masks and hooks. "
+            "A scripted model, or a compiled one inside nnsight, does not see masks and hooks. "
             "Pass the module that it was made from."
         )
     if is_a(module, "transformer_lens", "TransformerBridge"):

@@ -8,6 +8,7 @@ import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
+from compolens.core.batches import as_tensor
 from compolens.hosts.base import Host, first_real, last_real
 
 Position = int | Callable[[Any], Any]
@@ -41,7 +42,7 @@ def token_places(
     real = torch.ones(shape, dtype=torch.bool, device="cpu") if real is None else real
     first, last = first_real(real), last_real(real)
     if callable(position):
-        places = torch.as_tensor(position(batch)).cpu()
+        places = as_tensor(position(batch)).cpu()
     elif isinstance(position, Integral):
         places = position + (first if position >= 0 else last + 1)
     else:

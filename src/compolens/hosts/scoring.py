@@ -11,6 +11,7 @@ from torch import Tensor
 
 from compolens.core.batches import count_examples, to_device
 from compolens.core.linear import faster_products
+from compolens.core.team import ALONE, Team
 from compolens.hosts.base import Host
 
 Score = Callable[[Any, Any], Tensor | float]
@@ -26,24 +27,32 @@ class Scorer:
         score: Score,
         data: Mapping[str, Iterable[Any]],
         reseed: Callable[..., None],
+        team: Team = ALONE,
     ) -> None:
-        self._host, self._score, self._reseed = host, score, reseed
+        self._host, self._score, self._reseed, self._team = host, score, reseed, team
         self._rng = np.random.default_rng(0)
         reseed("scored data")
-        self._batches = {name: list(batches) for name, batches in data.items()}
+        with team.together():
+            self._batches = {name: list(batches) for name, batches in data.items()}
 
     def __call__(self, block: AbstractContextManager[None] | None = None) -> Scores:
         """Each split's scores while the block is open."""
         self._reseed("scores")
-        with torch.no_grad(), block or nullcontext(), faster_products(self._host.module):
-            return {name: self._on(name, batches) for name, batches in self._batches.items()}
+        with (
+            self._team.together(),
+            torch.no_grad(),
+            block or nullcontext(),
+            faster_products(self._host.module),
+        ):
+            own = {name: self._on(name, batches) for name, batches in self._batches.items()}
+        return {name: np.concatenate(self._team.interleave(parts)) for name, parts in own.items()}
 
-    def _on(self, name: str, batches: list[Any]) -> Float[np.ndarray, " example"]:
+    def _on(self, name: str, batches: list[Any]) -> list[Float[np.ndarray, " example"]]:
         model, device = self._host.model, self._host.device
-        results = [torch.as_tensor(self._score(model, to_device(b, device))) for b in batches]
+        results = [self._score(model, to_device(batch, device)) for batch in batches]
         parts = []
         for batch, result in zip(batches, results, strict=True):
-            values = result.detach().cpu().double().numpy()
+            values = torch.as_tensor(result, device="cpu").detach().double().numpy()
             if not ((values >= 0) & (values <= 1 + 1e-6)).all() or not values.size:
                 raise ValueError(
                     "score(model, batch) must return accuracies from 0 to 1, one per example or "
@@ -51,7 +60,7 @@ class Scorer:
                     "For a logit difference, return (difference > 0)."
                 )
             parts.append(_per_example(values, count_examples(batch) or 1, self._rng))
-        return np.concatenate(parts)
+        return parts
 
 
 def _per_example(

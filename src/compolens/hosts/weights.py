@@ -99,8 +99,9 @@ def require_loaded(host: Host) -> None:
     """Refuse a model whose weights have no values here."""
     if any(parameter.is_meta for parameter in host.module.parameters()):
         raise ValueError(
-            "The model's weights are on the meta device: not loaded, offloaded or remote. "
-            "Load them into memory first (in nnsight: dispatch=True, or model.dispatch())."
+            "The model's weights are on the meta device: not loaded, offloaded or remote. Load "
+            "them into memory first: in nnsight, with dispatch=True or model.dispatch(); with "
+            "device_map, on devices that hold all layers, with none offloaded to 'cpu' or 'disk'."
         )
 
 
@@ -135,7 +136,7 @@ def reading_as(
         for weight, transform in transforms.items()
         for module, attribute in weight.owners
     ]
-    with host.local_only(), overrides.overriding(changes):
+    with host.changeable(), overrides.overriding(changes):
         yield
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from compolens.core import seeds
+from compolens.core.batches import as_tensor
 from compolens.core.checks import require_integer
 from compolens.core.codes import as_codes, combinations
 from compolens.core.results import Result
@@ -148,6 +149,4 @@ def _adapted(learner: Any, support: Examples) -> Any:
         codes = learner.infer(support.x, support.y)
         return torch.no_grad()(lambda x: learner(x, codes))
     each = list(map(getattr(learner, "adapt", learner), support.x, support.y))
-    return lambda x: torch.stack(
-        [torch.as_tensor(f(part)) for f, part in zip(each, x, strict=True)]
-    )
+    return lambda x: torch.stack([as_tensor(f(part)) for f, part in zip(each, x, strict=True)])

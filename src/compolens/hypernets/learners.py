@@ -19,6 +19,7 @@ from torch.func import functional_call, vmap
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from compolens.core import names
+from compolens.core.batches import as_tensor
 from compolens.core.checks import require_integer
 from compolens.core.cleanup import undoing
 from compolens.core.seeds import borrowed_randomness
@@ -63,7 +64,7 @@ class Learner(HookedRootModule):
         if not chosen:
             raise ValueError(f"generate={generate!r} matches none of {names.brief(own, 10)}.")
         self._shapes = {name: value.shape for name, value in own.items() if name in chosen}
-        self.target = copy.deepcopy(target).eval().requires_grad_()
+        self.target = _trainable(target)
         self.loss, self.inner_steps, self.inner_rate = losses.resolve(loss), inner_steps, inner_rate
         self.hook_code, self.hook_weights, self.hook_out = HookPoint(), HookPoint(), HookPoint()
         device = next(iter(own.values())).device
@@ -116,7 +117,7 @@ class Learner(HookedRootModule):
             every = torch.arange(len(tasks), device=tasks.x.device)
             support = tasks.take(every, int(tasks.counts.max()))
             if real is not None:
-                real = torch.as_tensor(real).bool().clone()
+                real = as_tensor(real).to(tasks.x.device, torch.bool, copy=True)
                 support, tasks = support._replace(real=real), replace(tasks, counts=real.sum(1))
             self._require_enough(tasks)
             joint = bool(self.fitted_jointly)
@@ -129,7 +130,7 @@ class Learner(HookedRootModule):
     ) -> Callable[[Any], Tensor]:
         """Infer the code of one new task from `[example, ...]`, and return `predict(x)`."""
         code = self.infer([x], [y], steps=steps, rate=rate)
-        return torch.no_grad()(lambda inputs: self(torch.as_tensor(inputs)[None], code)[0])
+        return torch.no_grad()(lambda inputs: self(as_tensor(inputs)[None], code)[0])
 
     def train(self, mode: bool = True) -> Self:
         """The target stays in evaluation mode: tasks cannot share dropout or batch statistics."""
@@ -242,7 +243,7 @@ class ANIL(Learner):
             )
         last = max((i for i, part in enumerate(target) if list(part.parameters())), default=0)
         super().__init__(target[last:], "*", loss, inner_steps, inner_rate)
-        self.body = copy.deepcopy(target[:last]).eval().requires_grad_()
+        self.body = _trainable(target[:last])
         self.setup()
 
     def _features(self, x: Tensor) -> Tensor:
@@ -325,6 +326,13 @@ class Hypernetwork(Learner):
 
     def _require_enough(self, tasks: TaskSet) -> None:
         tasks.require_examples(self.n_modules, "to fix a code of n_modules dimensions. Add some.")
+
+
+def _trainable(module: nn.Module) -> nn.Module:
+    """A copy in float32 or better: in half precision, Adam's small steps would be lost."""
+    half = any(p.is_floating_point() and p.element_size() < 4 for p in module.parameters())
+    own = copy.deepcopy(module).eval().requires_grad_()
+    return own.float() if half else own
 
 
 def _generator(group: list[nn.Parameter], modules: int, nonlinear: bool, gain: float) -> nn.Module:

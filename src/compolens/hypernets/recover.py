@@ -13,6 +13,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from compolens.core import seeds
+from compolens.core.batches import as_tensor
 from compolens.core.checks import require_integer
 from compolens.core.names import brief
 from compolens.core.precision import full_precision
@@ -160,7 +161,7 @@ class RecoveredModules(Result):
     def infer(self, x: Any, y: Any) -> Float[Tensor, "*task module"]:
         """The code of a new task, from its examples. A leading axis of tasks is fine too."""
         x = self._inputs(x)
-        y = torch.as_tensor(y).detach().to(x)
+        y = as_tensor(y).detach().to(x)
         y = y[..., None] if y.ndim < x.ndim else y
         if x.ndim not in (2, 3) or y.shape != (*x.shape[:-1], self.readout.shape[1]):
             raise ValueError(
@@ -175,7 +176,7 @@ class RecoveredModules(Result):
 
     def adapt(self, x: Any, y: Any) -> Callable[[Any], Tensor]:
         """Infer a new task's code with the modules frozen, and return `predict(x)`."""
-        code, flat = self.infer(x, y), torch.as_tensor(y).ndim < torch.as_tensor(x).ndim
+        code, flat = self.infer(x, y), as_tensor(y).ndim < as_tensor(x).ndim
 
         def predict(inputs: Any) -> Tensor:
             inputs = self._inputs(inputs)
@@ -201,7 +202,7 @@ class RecoveredModules(Result):
         return [str(row["task"]) for row in self._record["rows"] if row["error"] > bound]
 
     def _inputs(self, x: Any) -> Tensor:
-        x, width = torch.as_tensor(x).detach(), self.modules.shape[1]
+        x, width = as_tensor(x).detach(), self.modules.shape[1]
         if x.shape[-1:] != (width,):
             raise ValueError(f"x has shape {list(x.shape)}, but the input width is {width}.")
         return x.to(torch.promote_types(x.dtype, torch.float32))

@@ -8,6 +8,8 @@ import torch
 from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 
+from compolens.core.batches import as_tensor
+
 
 class Examples(NamedTuple):
     """As many examples from each of several tasks. `real` is False for padding."""
@@ -115,7 +117,7 @@ def as_tasks(x: Any, y: Any, *, batched: bool) -> list[tuple[Any, Any]]:
 
 def _pair(task: Any, index: int) -> tuple[Tensor, Tensor]:
     try:
-        x, y = (torch.as_tensor(part).detach() for part in task)
+        x, y = (as_tensor(part).detach() for part in task)
     except (TypeError, ValueError, RuntimeError) as error:
         raise TypeError(
             f"Task {index} is not a pair (x, y) of arrays. From stacked tensors, make the tasks "

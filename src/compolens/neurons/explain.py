@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 
 from compolens.core import names
-from compolens.core.batches import Batches
+from compolens.core.batches import Batches, digest
+from compolens.core.team import Team
 from compolens.hosts.activations import stream
 from compolens.hosts.base import Host, first_real, last_real
 from compolens.hosts.detect import host_of
+from compolens.hosts.fingerprint import sampled_fingerprint
 from compolens.neurons.arrays import as_numpy
 from compolens.neurons.concepts import Concepts
 from compolens.neurons.exact import require_feasible
@@ -124,6 +126,7 @@ def explain_neurons(
     forward: Callable[[Any, Any], Any] | None = None,
     batch_size: int | None = None,
     seed: int = 0,
+    accelerator: Any = None,
     progress: bool = True,
 ) -> Explanations:
     """Run the model over the data once, and explain the units of one site.
@@ -143,7 +146,11 @@ def explain_neurons(
             that comes in another order.
         forward: `forward(model, batch)` runs the model, where the default would not.
         batch_size: Cuts a dataset, a tensor or a list of strings into batches.
+        accelerator: An `accelerate.Accelerator`. Each process passes its own share of the batches,
+            with `index`, and the concepts of all samples.
     """
+    team = Team(accelerator, model)
+    progress = progress and team.main
     options = Options(
         length=length,
         beam=beam,
@@ -159,6 +166,11 @@ def explain_neurons(
     host, batches = host_of(model), Batches(data, batch_size)
     if len(chosen := names.select(list(host.sites()), site, kind="site")) > 1:
         raise ValueError(f"site must name one site, but matches {names.brief(chosen)}.")
+    if index is None and team.size > 1:
+        raise ValueError(
+            "Each process has only some of the samples. Have each batch carry their places among "
+            "the concepts' samples, and pass index=lambda batch: ..."
+        )
     if index is None and not batches.in_order:
         raise ValueError(
             "This loader shuffles, so its samples would meet the wrong concepts. Use "
@@ -185,12 +197,22 @@ def explain_neurons(
         done += len(values)
         _add(probe, values, samples, real, ids)
 
-    with tempfile.TemporaryFile() as file:
+    with tempfile.TemporaryFile() as file, tempfile.TemporaryFile() as pooled:
         probe = Probe(concepts, options, file)
         how: dict[str, Any] = {"forward": forward, "seed": seed, "progress": progress}
-        stream(host, batches, chosen, visit, stop_early=True, **how)
+        with team.together():
+            stream(host, batches, chosen, visit, stop_early=True, **how)
+        if team.size > 1:
+            team.require_same(
+                weights=sampled_fingerprint(host),
+                concepts=(concepts.names, concepts.shape),
+                arguments=(chosen, pool, length, beam, top_fraction, threshold, min_active, seed),
+                splits=digest([probe.groups, probe.held, probe.units]),
+            )
+            probe.pool(team, pooled)
         probe.close()
-        return search(probe, {"model": type(host.module).__name__, "site": chosen[0], "pool": pool})
+        settings = {"model": type(host.module).__name__, "site": chosen[0], "pool": pool}
+        return search(probe, settings, team)
 
 
 def _add(probe: Probe, values: Values, samples: Any, real: Real | None, ids: Tensor | None) -> None:

@@ -51,7 +51,7 @@ class Explanations:
     @property
     def held_out(self) -> Bool[Tensor, " sample"]:
         """Which samples the thresholds and formulas never saw."""
-        return torch.tensor(self._numbers["held_out"])
+        return torch.tensor(self._numbers["held_out"], device="cpu")
 
     @property
     def summary(self) -> str:
@@ -208,7 +208,9 @@ class Explanations:
 
     def save(self, path: saved.PathLike) -> None:
         """Write it to a folder."""
-        tensors = {name: torch.tensor(values) for name, values in self._numbers.items()}
+        tensors = {
+            name: torch.tensor(values, device="cpu") for name, values in self._numbers.items()
+        }
         content = {"settings": self._settings, "formulas": self._formulas}
         saved.save(path, "Explanations", content, tensors)
 

@@ -9,6 +9,7 @@ from jaxtyping import Bool, Int, Shaped
 from torch import Tensor
 
 from compolens.core.names import brief
+from compolens.core.team import Team
 from compolens.neurons import firing, splits
 from compolens.neurons.atoms import Atoms
 from compolens.neurons.concepts import Concepts
@@ -86,6 +87,20 @@ class Probe:
             values = values.masked_fill(~real[:, None], 0 if self._boolean else -math.inf)
         self._widths[samples] = values.shape[2]
         self._sieve.add(values, samples, self.fit[samples])
+
+    def pool(self, team: Team, file: IO[bytes]) -> None:
+        """Take in the other processes' samples, for this one's share of the units."""
+        team.require_same(units=(self.site_units, self._boolean, self._axes and self.grid))
+        seen, widths, real = zip(*team.gather([self._seen, self._widths, self._real]), strict=True)
+        if len(twice := np.flatnonzero(np.sum(seen, 0) > 1)):
+            raise ValueError(
+                f"Sample {brief(twice.tolist())} came to more than one process. Each needs its own "
+                "share; a loader that accelerate prepared needs even_batches=False."
+            )
+        self._seen, self._widths = np.any(seen, 0), np.max(widths, 0)
+        self._real = [part for parts in real for part in parts]
+        self._sieve.close()
+        self._sieve = self._sieve.pooled(team, file)
 
     def close(self) -> None:
         """End the stream, which must have held every sample."""
@@ -180,11 +195,11 @@ class Probe:
     ) -> tuple[Tensor, Tensor]:
         """Move each sentence's tokens to the left, and check that they are the parsed ones."""
         expected = [(self.concepts._source.tokens or [])[sample] for sample in samples]
-        lengths, width = torch.tensor([len(row) for row in expected]), values.shape[2]
+        lengths, width = torch.tensor([len(row) for row in expected], device="cpu"), values.shape[2]
         if real is None:
             if width != self._position[0]:
                 raise self._mismatch((width,))
-            real = torch.arange(width) < lengths[:, None]
+            real = torch.arange(width, device="cpu") < lengths[:, None]
         rows = None if ids is None else ids.cpu()
         for row, tokens in enumerate(expected):
             found = tokens if rows is None or None in tokens else rows[row, real[row]].tolist()

@@ -11,6 +11,7 @@ import torch
 from tqdm.auto import tqdm
 
 from compolens.core.seeds import derive
+from compolens.core.team import ALONE, Team
 from compolens.neurons import firing, formula, significance, splits, tables
 from compolens.neurons.beam import beam_search
 from compolens.neurons.exact import exact_search
@@ -23,16 +24,21 @@ from compolens.neurons.tables import Index
 _OPERATORS = {tables.OR: formula.OR, tables.AND: formula.AND, tables.AND_NOT: formula.NOT}
 
 
-def search(probe: Probe, settings: dict[str, Any]) -> Explanations:
-    """Explain all the units of a closed probe."""
+def search(probe: Probe, settings: dict[str, Any], team: Team = ALONE) -> Explanations:
+    """Explain all the units of a closed probe. Each process takes its share of them."""
     job, options, count = _Job(probe), probe.options, len(probe.units)
     limit = significance.first_limit(count)
-    _each(partial(job.explain, limit=limit), range(count), job.stop, options.progress)
+    own = team.share(range(count))
+    with team.together():
+        _each(partial(job.explain, limit=limit), own, job.stop, options.progress)
+    job.pool(team, list(job.numbers))
+    job.formulas = team.interleave(team.share(job.formulas))
     p_values = job.numbers["p_value"]
     while (finer := significance.finer_limit(p_values[~np.isnan(p_values)], limit)) > limit:
-        undecided = np.flatnonzero(p_values <= significance.ENOUGH / (limit + 1)).tolist()
+        undecided = [unit for unit in own if p_values[unit] <= significance.ENOUGH / (limit + 1)]
         limit = max(finer, 2 * limit)
         _each(partial(job.retest, limit=limit), undecided, job.stop, options.progress)
+        job.pool(team, ["p_value"])
     numbers = job.numbers | {"q_value": significance.q_values(p_values), "unit": probe.units}
     numbers |= {"held_out": probe.held, "upper_threshold": probe.bounds[1]}
     settings = settings | {
@@ -137,6 +143,12 @@ class _Job:
         """Work out one unit's p-value again, with more permutations."""
         runs, bits = self._probe.unit(unit)[1], self._trimmed(self._chains[unit])[1]
         self.numbers["p_value"][unit] = self._test(unit, runs, bits, limit).p_value
+
+    def pool(self, team: Team, names: list[str]) -> None:
+        """Fill in these columns for the units of the other processes."""
+        for rank, theirs in enumerate(team.gather({n: team.share(self.numbers[n]) for n in names})):
+            for name in names:
+                self.numbers[name][rank :: team.size] = theirs[name]
 
     def _status(self, active: int, threshold: float) -> str:
         if active == 0:

@@ -12,6 +12,7 @@ import torch
 from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 
+from compolens.core.team import Team
 from compolens.neurons.jit import kernel
 
 PAGE_BYTES = 2**26
@@ -63,7 +64,10 @@ class Sieve:
         if self.rank:
             state = (self.floors, self._bins, self._levels, self._above)
             _raise_floors(*arrays, fit, self.rank, _EDGES, *state)
-        self._pending.append(_sift(*arrays, samples, self.floors, self._width))
+        self._keep(_sift(*arrays, samples, self.floors, self._width))
+
+    def _keep(self, sifted: Any) -> None:
+        self._pending.append(sifted)
         if sum(part.nbytes for parts in self._pending for part in parts) > PAGE_BYTES:
             starts, cells, kept = self._page()
             self._written.append((self._file.tell(), starts))
@@ -80,6 +84,21 @@ class Sieve:
         """End the stream."""
         self._last = self._page()
         del self._bins
+
+    def pooled(self, team: Team, file: IO[bytes]) -> "Sieve":
+        """What all processes have kept, of this one's share of the units. Call it once closed."""
+        # A floor under one process's values is one under all.
+        floors, ranks = zip(*team.gather([self.floors, self.rank]), strict=True)
+        pooled, units = Sieve(np.max(floors, 0), min(ranks), self._width, file), len(self.floors)
+        rows = np.diff(sum((starts for _, starts in self._written), self._last[0]))
+        pages = np.cumsum(sum(team.gather(rows))) * (8 + 4 * self._width) // PAGE_BYTES
+        for chunk in np.split(np.arange(units), np.flatnonzero(np.diff(pages)) + 1):
+            cells, values = map(np.concatenate, zip(*map(self.read, chunk), strict=True))
+            for counts, *parts in team.gather([rows[chunk], cells, values]):
+                own, sizes = chunk % team.size == team.rank, np.zeros(units + 1, np.int64)
+                sizes[chunk + 1] = counts * own
+                pooled._keep((sizes.cumsum(), *(part[own.repeat(counts)] for part in parts)))
+        return pooled
 
     def read(self, unit: int) -> tuple[Int[np.ndarray, " row"], Float[np.ndarray, "row width"]]:
         """One unit's cells and their values. Those of one sample are together, and in order."""

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
+from itertools import chain, product
 from typing import Any
 
 from compolens.studies.contest import LEARNERS, Budget, Contest, Split, World
@@ -26,20 +27,25 @@ def hold(
     output: Output, settings: Sequence[Setting], budget: Budget, seeds: range
 ) -> list[dict[str, Any]]:
     """A row for each split, seed, learner and test. Rates are tuned on the first of them."""
-    rows, tuned = [], {}
-    for setting in settings:
-        for seed in seeds:
-            world, split = setting(seed)
-            contest, support = Contest(world, split, budget, seed, output.device), split.support
-            checker = "not compositional" if not support.compositional else "disconnected"
-            known = {"split": split.name, "seed": seed, **split.facts}
-            known["checker"] = "connected" if support.connected else checker
-            for name in LEARNERS:
-                if name not in tuned:
-                    tuned[name] = output.remembered(name, partial(contest.tuned, name))
-                key = split.name, seed, name
-                found = output.remembered(key, partial(contest.run, name, tuned[name]))
-                rows += [known | row for row in found]
-                scores = ", ".join(f"{r['tested_on']} {r[world.score]:.3f}" for r in found)
-                print(f"{split.name}, seed {seed}, {name}: {world.score} {scores}", flush=True)
-    return rows
+
+    @lru_cache(1)
+    def prepared(setting: Setting, seed: int) -> tuple[World, Split, Contest]:
+        world, split = setting(seed)
+        return world, split, Contest(world, split, budget, seed, output.device)
+
+    def tune(name: str) -> Any:
+        return output.remembered(name, partial(prepared(settings[0], seeds[0])[2].tuned, name))
+
+    def rows(part: tuple[Setting, int, str]) -> list[dict[str, Any]]:
+        setting, seed, name = part
+        world, split, contest = prepared(setting, seed)
+        checker = "not compositional" if not split.support.compositional else "disconnected"
+        known = {"split": split.name, "seed": seed, **split.facts}
+        known["checker"] = "connected" if split.support.connected else checker
+        found = output.remembered((split.name, seed, name), partial(contest.run, name, tuned[name]))
+        scores = ", ".join(f"{row['tested_on']} {row[world.score]:.3f}" for row in found)
+        print(f"{split.name}, seed {seed}, {name}: {world.score} {scores}", flush=True)
+        return [known | row for row in found]
+
+    tuned = dict(zip(LEARNERS, output.spread(tune, LEARNERS), strict=True))
+    return list(chain(*output.spread(rows, product(settings, seeds, LEARNERS))))

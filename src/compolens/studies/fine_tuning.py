@@ -15,7 +15,7 @@ from compolens.core.linear import faster_products
 from compolens.core.seeds import borrowed_randomness, derive
 from compolens.hosts.detect import host_of
 from compolens.hosts.weights import find_weights
-from compolens.subnetworks.training import Loss, mean_loss
+from compolens.subnetworks.job import Loss, mean_loss
 
 _KIND = "FineTuning"
 

@@ -13,9 +13,9 @@ from torch import Tensor
 from compolens.core import seeds
 from compolens.core.tables import frame
 from compolens.hosts.pretrained import bridged, load_decoder
-from compolens.hypernets.attention import probe_attention
+from compolens.hypernets.attention import AttentionProbe, probe_attention
 from compolens.hypernets.task_vectors import fit_task_vectors
-from compolens.hypernets.vector_test import task_vector_test
+from compolens.hypernets.vector_test import TaskVectorTest, task_vector_test
 from compolens.report.page import Figure, Section, Table, render
 from compolens.studies.fine_tuning import Plan, fine_tune
 from compolens.studies.output import Output
@@ -52,17 +52,23 @@ def run(
     pretrained = load_decoder(model, device=output.device)
     tokenizer = pretrained.tokenizer
     verbs = VerbForms(partial(tokenizer.encode, add_special_tokens=False), tokenizer.bos_token_id)
-    subjects = []
     kinds = {"own-outputs": preset.steps // 4, "shared-outputs": preset.steps, "untrained": 0}
-    for (kind, steps), own in itertools.product(kinds.items(), range(seed, seed + preset.seeds)):
-        name, tasks = f"{kind}-{own}", SymbolMaps(own, shared=kind == "shared-outputs")
-        checkpoint = output.folder / name / "checkpoint" if preset.resumes else None
-        small = _small_transformer(tasks, steps, own, output.device, checkpoint)
-        subjects.append(_Subject(name, small, tasks, preset.small_prompts, own))
-    subjects.append(_Subject("pretrained", pretrained, verbs, preset.prompts, seed))
-    records, sections = zip(
-        *(subject.probed(preset.layers, output.folder) for subject in subjects), strict=True
-    )
+
+    def probed(part: tuple[str, int]) -> dict[str, Any]:
+        kind, own = part
+        subject = _Subject(kind, pretrained, verbs, preset.prompts, own)
+        if kind in kinds:
+            name, tasks = f"{kind}-{own}", SymbolMaps(own, shared=kind == "shared-outputs")
+            checkpoint = output.folder / name / "checkpoint" if preset.resumes else None
+            small = _small_transformer(tasks, kinds[kind], own, output.device, checkpoint)
+            subject = _Subject(name, small, tasks, preset.small_prompts, own)
+        return subject.probed(preset.layers, output.folder)
+
+    small_ones = itertools.product(kinds, range(seed, seed + preset.seeds))
+    records = output.spread(probed, [*small_ones, ("pretrained", seed)])
+    if not output.main:
+        return
+    sections = [_section(record, output.folder / record["name"]) for record in records]
     output.write_results({"model": model, "subjects": records})
     lead = (
         "The small transformers learn in context which two of six symbol maps a prompt uses. The "
@@ -82,7 +88,7 @@ class _Subject:
     each: int
     seed: int
 
-    def probed(self, layers: int, folder: Path) -> tuple[dict[str, Any], Section]:
+    def probed(self, layers: int, folder: Path) -> dict[str, Any]:
         generator = seeds.generator(self.seed, "prompts")
         seen, unseen = (
             masks.repeat(self.each, 1) for masks in (self.tasks.seen, self.tasks.unseen)
@@ -125,16 +131,21 @@ class _Subject:
             tests[site].save(folder / self.name / f"test-{site}")
         rows = [{"site": site, **t.scores, "verdict": t.verdict} for site, t in tests.items()]
         print(f"\n{self.name}\n{attention.explanation}\n{frame(rows).round(2).to_string()}")
-        best = max(tests, key=lambda site: tests[site].scores["composed"])
-        parts = [
-            attention.explanation,
-            Figure.of(attention.plot(), "Modules, decoded from the last token's own attention."),
-            Table.of(frame(rows).round(2), "Accuracy on unseen combinations, by patched site."),
-            Figure.of(tests[best].plot(), f"The site where composed vectors do best, {best}."),
-        ]
         record = {"name": self.name, "attention": attention.to_frame().to_dict("records")}
-        record |= {"tokens_r2": attention.tokens_r2, "task_vectors": rows}
-        return record, Section(self.name, parts)
+        return record | {"tokens_r2": attention.tokens_r2, "task_vectors": rows}
+
+
+def _section(record: dict[str, Any], folder: Path) -> Section:
+    rows, attention = record["task_vectors"], AttentionProbe.load(folder / "attention")
+    best = max(rows, key=lambda row: row["composed"])["site"]
+    test = TaskVectorTest.load(folder / f"test-{best}")
+    parts = [
+        attention.explanation,
+        Figure.of(attention.plot(), "Modules, decoded from the last token's own attention."),
+        Table.of(frame(rows).round(2), "Accuracy on unseen combinations, by patched site."),
+        Figure.of(test.plot(), f"The site where composed vectors do best, {best}."),
+    ]
+    return Section(record["name"], parts)
 
 
 def _answers_first(model: Any, batch: tuple[Tensor, Tensor]) -> Tensor:

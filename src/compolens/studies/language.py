@@ -38,20 +38,24 @@ def run(
     """Train a base model for each condition, test it, and write the results and the report."""
     output = Output("subroutines-language", out, preset, seed, device)
     out, on = output.folder, output.device
-    tests: list[tuple[Condition, int, StructuralTest]] = []
-    count = len(preset.conditions) * preset.base_seeds
-    for base_seed, (whole, variants) in itertools.product(
-        range(seed, seed + preset.base_seeds), _by_base_model(preset.conditions).items()
-    ):
-        folder = out / "checkpoints" if preset.checkpoints else None
-        trial = None
-        for condition in variants:
-            print(f"\n[{len(tests) + 1}/{count}] {condition.title(base_seed)}", flush=True)
-            trial = trial or _Trial(model, on, preset, whole, base_seed, folder)
+    own_seeds, groups = range(seed, seed + preset.base_seeds), _by_base_model(preset.conditions)
+    order = [(c, own) for own in own_seeds for variants in groups.values() for c in variants]
+
+    def test_variants(part: tuple[int, Condition]) -> None:
+        own, whole = part
+        folder, trial = out / "checkpoints" if preset.resumes else None, None
+        for condition in groups[whole]:
+            place = order.index((condition, own)) + 1
+            print(f"\n[{place}/{len(order)}] {condition.title(own)}", flush=True)
+            trial = trial or _Trial(model, on, preset, whole, own, folder)
             result = trial.test(condition)
             print(result, flush=True)
-            result.save(out / "tests" / condition.folder(base_seed))
-            tests.append((condition, base_seed, result))
+            result.save(out / "tests" / condition.folder(own))
+
+    output.spread(test_variants, itertools.product(own_seeds, groups))
+    if not output.main:
+        return
+    tests = [(c, own, StructuralTest.load(out / "tests" / c.folder(own))) for c, own in order]
     records = [asdict(c) | {"seed": s} | structural.record(result) for c, s, result in tests]
     results = {"model": model, "tests": records}
     output.write_results(results | {"pretraining": language_report.pretraining(tests)})

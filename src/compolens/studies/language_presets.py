@@ -78,7 +78,7 @@ class Preset:
     masked_shares: tuple[float, ...]
     search: dict[str, list[float]]
     pruned_density: float = 0.5
-    checkpoints: bool = False
+    resumes: bool = False
 
 
 # The settings of the short presets were chosen on validation data, with seed 0.
@@ -129,6 +129,6 @@ _PAPER = Preset(
     mask_epochs=90,
     masked_shares=(1.0, 0.5, 0.25),
     search={"learning_rate": [0.01, 0.0001], "initial_score": [0.1, 0.05, 0.0, -0.05]},
-    checkpoints=True,
+    resumes=True,
 )
 PRESETS = {preset.name: preset for preset in (_DEMO, _QUICK, _PAPER)}

@@ -84,6 +84,8 @@ def run(
 ) -> None:
     """Train both classifiers, explain their last hidden layers, and write results and report."""
     output = Output("neurons-nli", out, preset, seed, device)
+    if not output.main:  # there is one seed, so nothing to share out
+        return
     out, on = output.folder, output.device
     train, validation, probe = _pairs(data, preset, seed)
     encoder = load_encoder(model, device=on, pretrained=True, seed=seed)

@@ -58,6 +58,8 @@ def run(
 ) -> None:
     """Explain the last block's channels, analyse them, and write the results and the report."""
     output = Output("neurons-vision", out, preset, seed, device)
+    if not output.main:  # there is one seed, so nothing to share out
+        return
     out, on = output.folder, output.device
     resnet = HookedResNet.from_pretrained(model, device=on)
     if data is None:

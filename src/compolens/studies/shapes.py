@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -45,21 +45,36 @@ def run(
     output, outcomes = Output("subroutines-vision", out, preset, seed, device), []
     if model:
         shape_models.build(model, 32)  # a wrong name should not cost the other runs
-    for name, own in itertools.product(preset.rules, range(seed, seed + preset.base_seeds)):
-        trial, base = _Trial(ShapeTask(name, preset.images[name], own), preset, own, output), None
+    own_seeds = range(seed, seed + preset.base_seeds)
+    trial_of = lru_cache(1)(lambda task, own: _Trial(task, preset, own, output))
+    groups: dict[tuple[ShapeTask, int, Condition], list[Condition]] = {}
+    for name, own in itertools.product(preset.rules, own_seeds):
+        task = ShapeTask(name, preset.images[name], own)
         for condition in preset.conditions:
-            title = f"{name.title()}, {condition.kind} (seed {own})"
-            print(f"\n{title}", flush=True)
-            if not condition.pruned:
-                base = trial.trained(condition, model if condition.pretrained else None)
+            groups.setdefault((task, own, replace(condition, pruned=False)), []).append(condition)
+
+    def test_variants(key: tuple[ShapeTask, int, Condition]) -> list[Any]:
+        task, own, whole = key
+        trial, base, channels = trial_of(task, own), None, []
+        for condition in groups[key]:
+            print(f"\n{_title(task, condition, own)}", flush=True)
+            if base is None:
+                base = trial.trained(whole, model if whole.pretrained else None)
             tested = trial.pruned(base, condition) if condition.pruned else base
             result = trial.test(tested, condition)
             print(result, flush=True)
-            result.save(output.folder / "tests" / trial.name(condition))
-            channels = shape_channels.follow(tested, result, trial.task, preset, own)
-            outcomes.append(
-                shape_report.Outcome(title, trial.task, condition, own, result, channels)
-            )
+            result.save(output.folder / "tests" / _name(task, condition, own))
+            channels.append(shape_channels.follow(tested, result, task, preset, own))
+        return channels
+
+    found = output.spread(test_variants, groups)
+    if not output.main:
+        return
+    for ((task, own, _), conditions), channels in zip(groups.items(), found, strict=True):
+        for condition, rows in zip(conditions, channels, strict=True):
+            result = StructuralTest.load(output.folder / "tests" / _name(task, condition, own))
+            title = _title(task, condition, own)
+            outcomes.append(shape_report.Outcome(title, task, condition, own, result, rows))
     records = [
         {"rule": o.task.rule, "seed": o.seed, **asdict(o.condition), "channels": o.channels}
         | structural.record(o.result)
@@ -87,9 +102,6 @@ class _Trial:
             )
             for name in task.subroutines
         }
-
-    def name(self, condition: Condition) -> str:
-        return "-".join([self.task.rule, *condition.kind.replace(",", "").split(), str(self._seed)])
 
     def trained(self, condition: Condition, weights: str | None) -> Any:
         preset = self._preset
@@ -159,10 +171,20 @@ class _Trial:
         model.eval()
 
     def _folder(self, condition: Condition, part: str) -> Path | None:
-        folder = self._output.folder / "checkpoints" / self.name(condition) / part
+        folder = (
+            self._output.folder / "checkpoints" / _name(self.task, condition, self._seed) / part
+        )
         return folder if self._preset.resumes else None
 
 
 def _weights(model: Any, share: float) -> list[str]:
     head = "fc.*" if hasattr(model, "fc") else "head.*"
     return [*(f"{block}.*" for block in shape_models.late_blocks(model, share)), head]
+
+
+def _title(task: ShapeTask, condition: Condition, seed: int) -> str:
+    return f"{task.rule.title()}, {condition.kind} (seed {seed})"
+
+
+def _name(task: ShapeTask, condition: Condition, seed: int) -> str:
+    return "-".join([task.rule, *condition.kind.replace(",", "").split(), str(seed)])

@@ -87,15 +87,19 @@ PRESETS = {
 
 def run(out: Path, preset: Preset, *, seed: int = 0, device: str | None = None) -> None:
     """Check each support, train on it, and set the prediction beside the result."""
-    output, rows = Output("sprites", out, preset, seed, device), []
-    for own in range(seed, seed + preset.seeds):
-        experiment = _Experiment(preset, own, output.device)
-        for one in preset.runs:
-            rows.append(output.remembered((one, own), partial(experiment.outcome, one)))
-            print(f"{report.title(rows[-1])}: R² {rows[-1]['r2_all']:.3f}", flush=True)
+    output = Output("sprites", out, preset, seed, device)
+    experiment = cache(lambda own: _Experiment(preset, own, output.device))
+
+    def outcome(key: tuple[Run, int]) -> dict[str, Any]:
+        row = output.remembered(key, partial(experiment(key[1]).outcome, key[0]))
+        print(f"{report.title(row)}: R² {row['r2_all']:.3f}", flush=True)
+        return row
+
+    own_seeds = range(seed, seed + preset.seeds)
+    rows = output.spread(outcome, [(one, own) for own in own_seeds for one in preset.runs])
     print(report.summary(rows).to_string(index=False))
     output.write_results({"runs": [{k: v for k, v in r.items() if k != "pictures"} for r in rows]})
-    output.write_report(report.page(rows, experiment.coverage("gap")))
+    output.write_report(report.page(rows, experiment(own_seeds[-1]).coverage("gap")))
 
 
 class _Experiment:

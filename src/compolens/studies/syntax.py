@@ -11,6 +11,7 @@ from compolens.studies import syntax_corpus, syntax_findings, syntax_pretrained
 from compolens.studies.output import Output
 from compolens.studies.syntax_corpus import Sizes
 from compolens.studies.syntax_trial import Outcome, Preset, Trial
+from compolens.syntax.causal_result import CausalTest
 from compolens.tasks.parallel import files_in
 
 MODEL = "openai-community/gpt2"
@@ -80,6 +81,8 @@ def run(
     out, on = output.folder, output.device
     results: dict[str, Any] = {}
     if treebank and pairs:
+        if not output.main:  # there is one seed, so nothing to share out
+            return
         results |= {"model": model, "seed": seed}
         files = {"treebank": treebank, "pairs": pairs}
         page = syntax_pretrained.run(out, results, **files, limit=preset.pairs, device=on)
@@ -92,7 +95,9 @@ def run(
         source = f"the files in {data.resolve().name}" if data else "our own grammar"
         experiments = [_Experiment(*names, preset) for names in chosen]
         for experiment in experiments:
-            experiment.run(out, seed, on, data)
+            experiment.run(output, seed, data)
+        if not output.main:
+            return
         results |= {"data": source, "experiments": [e.record() for e in experiments]}
         lead = (
             f"We trained small encoder-decoders on {source}, where a prepositional phrase never "
@@ -114,19 +119,27 @@ class _Experiment:
         self._title = f"{task.capitalize()}, with a PP on {_ROLES[pattern]} held out"
         self._outcomes: list[Outcome] = []
 
-    def run(self, out: Path, first_seed: int, device: Any, data: Path | None) -> None:
+    def run(self, output: Output, first_seed: int, data: Path | None) -> None:
         task, pattern, preset = self._task, self._pattern, self._preset
         if data:
             corpus = syntax_corpus.from_folder(data, task, pattern, preset.sizes, first_seed)
         else:
             corpus = syntax_corpus.generated(task, pattern, preset.sizes, first_seed)
         self._sizes = {name: len(pairs) for name, pairs in corpus.splits.items()}
-        for seed in range(first_seed, first_seed + preset.seeds):
+        seeds = range(first_seed, first_seed + preset.seeds)
+        folders = {seed: output.folder / f"{task}-{pattern}-{seed}" for seed in seeds}
+
+        def controls(seed: int) -> Any:
             print(f"\n{self._title} (seed {seed})", flush=True)
-            trial = Trial(corpus, preset, seed, device, out / f"{task}-{pattern}-{seed}")
-            self._outcomes.append(
-                trial.run(preset.steps[task] * (preset.file_factor if data else 1))
-            )
+            trial = Trial(corpus, preset, seed, output.device, folders[seed])
+            outcome = trial.run(preset.steps[task] * (preset.file_factor if data else 1))
+            return outcome.masks, outcome.words
+
+        found = output.spread(controls, seeds)
+        if not output.main:
+            return
+        for seed, parts in zip(seeds, found, strict=True):
+            self._outcomes.append(Outcome(seed, CausalTest.load(folders[seed] / "sweep"), *parts))
         print(f"\n{self._scores().to_string(index=False, float_format='{:.2f}'.format)}\n")
         for row in syntax_findings.judge(self._outcomes):
             print(f"{row['finding']}: {row['verdict']}", flush=True)

@@ -161,10 +161,14 @@ def run(out: Path, preset: Preset, *, seed: int = 0, device: str | None = None) 
         for student in itertools.product(preset.factors, ["penalty", "no penalty"])
         for index in range(preset.sweep_seeds)
     ]
-    found = {
-        trial: output.remembered(trial, partial(trial.run, preset, output.device))
-        for trial in tqdm(dict.fromkeys(main + sweep), "Students", leave=False)
-    }
+    distinct = list(dict.fromkeys(main + sweep))
+    with tqdm(desc="Students", total=len(distinct), leave=False) as bar:
+
+        def row(trial: Trial) -> Any:
+            bar.update(distinct.index(trial) - bar.n)
+            return output.remembered(trial, partial(trial.run, preset, output.device))
+
+        found = dict(zip(distinct, output.spread(row, distinct), strict=True))
     rows, swept = ([found[trial] for trial in trials] for trials in (main, sweep))
     print(recovery.summary(rows).to_string(index=False, float_format="{:.3g}".format))
     output.write_results({"runs": rows, "sweep": swept})

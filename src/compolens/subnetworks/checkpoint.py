@@ -7,6 +7,7 @@ from typing import Any
 
 from compolens.core import names, saved
 from compolens.subnetworks.gates import Learned
+from compolens.subnetworks.gradients import FIRST_SCALE
 from compolens.subnetworks.ranking import Kept
 
 _KIND = "Checkpoint"
@@ -18,9 +19,10 @@ class State:
 
     Attributes:
         history: A row per finished step.
-        data: A hash of the batches so far.
+        data: A hash of the batches so far, for each process, joined by spaces.
         reached: The weights that have had a gradient.
         initial_gate: The mean gate at the start of the open round.
+        scale: What the loss is multiplied by, in float16.
         finished: The units kept by each finished round.
         learned: The open round's scores; empty between rounds.
     """
@@ -29,6 +31,7 @@ class State:
     data: str = ""
     reached: set[str] = field(default_factory=set)
     initial_gate: float = 0.0
+    scale: float = FIRST_SCALE
     finished: list[Kept] = field(default_factory=list)
     learned: dict[str, Learned] = field(default_factory=dict)
 
@@ -80,6 +83,7 @@ class Checkpoint:
             record["data"],
             set(record["reached"]),
             record["initial_gate"],
+            record.get("scale", FIRST_SCALE),
             [
                 {g: saved.unpack(tensors[f"kept/{index}/{g}"], shape) for g, shape in kept.items()}
                 for index, kept in enumerate(record["finished"])

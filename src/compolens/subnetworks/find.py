@@ -11,12 +11,14 @@ import torch
 from compolens.core import names, saved
 from compolens.core.batches import Batches
 from compolens.core.checks import require_integer
+from compolens.core.team import Team
 from compolens.hosts.detect import host_of
 from compolens.hosts.frozen import frozen
 from compolens.hosts.prefix import PrefixCache
+from compolens.subnetworks.job import Job, Loss
 from compolens.subnetworks.settings import TUNABLE, Method, Search, grid, resolve
 from compolens.subnetworks.subnetwork import Subnetwork
-from compolens.subnetworks.training import Job, Loss, Training, mean_loss
+from compolens.subnetworks.training import Training
 from compolens.subnetworks.units import Granularity
 
 
@@ -42,6 +44,9 @@ def find_subnetwork(
     checkpoint: saved.PathLike | None = None,
     checkpoint_every: int | None = None,
     cache_gb: float = 1.0,
+    accumulate: int = 1,
+    memory_budget: float | None = None,
+    accelerator: Any = None,
     progress: bool = True,
 ) -> Any:
     """Learn a binary mask over frozen weights that keeps a loss low. The model is not changed.
@@ -52,7 +57,7 @@ def find_subnetwork(
         loss: `loss(model, batch)` returns a scalar. Only magnitude pruning does without one.
         weights: Names or globs over `compolens.weights(model)`; a leading `!` leaves matches out.
             By default, all but the embeddings, or for heads all attention weights.
-        steps: The number of batches to train on.
+        steps: The number of updates.
         seed: Fixes the result.
         density: The share of the selected entries to keep. A list gives nested subnetworks from
             one run, which shares its steps among them. With `None`, the penalty decides.
@@ -70,12 +75,16 @@ def find_subnetwork(
         checkpoint: A folder. The same call resumes from it, to the same mask.
         checkpoint_every: Steps between checkpoints; by default a tenth of the run.
         cache_gb: Memory for the activations before the first masked weight, on the CPU.
+        accumulate: The batches in one step. Their losses are weighted by their sizes.
+        memory_budget: The bytes that the search may take on each device, beside the model and its
+            activations. By default, what is free. A search that needs more is refused.
+        accelerator: An `accelerate.Accelerator`. Each process passes its own share of the batches.
         progress: Whether to show a bar.
 
     Returns:
         A `Subnetwork`, or a list of them if `density` is a list.
     """
-    host = host_of(model)
+    host, team = host_of(model), Team(accelerator, model)
     arguments: dict[str, Any] = {
         **{"method": method, "granularity": granularity, "weights": weights, "steps": steps},
         **{"seed": seed, "density": density, "penalty": penalty, "learning_rate": learning_rate},
@@ -86,6 +95,7 @@ def find_subnetwork(
     candidates = [resolve(**arguments | change) for change in changes]
     if search is not None and validation is None:
         raise ValueError("A search is decided on held-out data. Add validation=.")
+    require_integer("accumulate", accumulate, minimum=1)
     if checkpoint_every is not None:
         require_integer("checkpoint_every", checkpoint_every, minimum=1)
     if not callable(loss) and (method != "magnitude" or search is not None):
@@ -97,31 +107,27 @@ def find_subnetwork(
         host,
         loss,  # type: ignore[arg-type]
         batches,
-        PrefixCache(host, cache_gb if batches.recur_within(steps * len(candidates)) else 0),
+        PrefixCache(
+            host, cache_gb if batches.recur_within(steps * accumulate * len(candidates)) else 0
+        ),
         None if validation is None else Batches(validation, batch_size, name="validation"),
         callback,
         None if checkpoint is None else Path(checkpoint).expanduser(),
         checkpoint_every,
-        "Finding a subnetwork" if progress else None,
+        "Finding a subnetwork" if progress and team.main else None,
+        team=team,
+        accumulate=accumulate,
+        memory_budget=memory_budget,
     )
     if search is None:
         found = Training(job, given).run()
     else:
         trials = (
-            Training(variant(job, f"setting-{index + 1}"), candidate).run()
+            Training(job.variant(f"setting-{index + 1}"), candidate).run()
             for index, candidate in enumerate(candidates)
         )
         found = _best(job, changes, trials, 0 if given.densities else given.penalty, seed)
     return found if isinstance(density, Iterable) else found[0]
-
-
-def variant(job: Job, name: str) -> Job:
-    """The job for one of several runs, with a checkpoint folder and a label of its own."""
-    return dataclasses.replace(
-        job,
-        checkpoint=job.checkpoint and job.checkpoint / name,
-        label=job.label and f"{job.label}, {name.replace('-', ' ')}",
-    )
 
 
 def _best(
@@ -150,6 +156,5 @@ def _validation_loss(job: Job, subnetwork: Subnetwork, seed: int) -> float:
     history = subnetwork._origin.history
     if history and history[-1]["validation_loss"] is not None:
         return history[-1]["validation_loss"]
-    assert job.validation is not None
     with frozen(job.host, seed), torch.no_grad(), subnetwork.only(job.host.model):
-        return mean_loss(job.host, job.loss, job.validation)
+        return job.validation_loss()

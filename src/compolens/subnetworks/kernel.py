@@ -32,11 +32,20 @@ _OPTIONS: dict[str, Any] = {
 }
 
 
-def update(gradient: Entries, weight: Entries, learned: Learned, step: Step) -> None:
-    """Update the scores and their bfloat16 moments from the gated weight's gradient."""
+def update(
+    gradient: Entries, weight: Entries, learned: Learned, step: Step, out: Entries | None
+) -> None:
+    """Update the scores and moments, and write the next gated weight. `out` may be `gradient`."""
     moments = (learned.mean.view(torch.uint16), learned.square.view(torch.uint16))
     numbers = (step.gate.sharpness, step.corrected_rate, step.penalty, float(step.shift))
-    _launch(_update, (gradient, weight, learned.scores, *moments), numbers)
+    tensors = (
+        gradient,
+        weight,
+        learned.scores,
+        *moments,
+        weight.new_empty(0) if out is None else out,
+    )
+    _launch(_update, tensors, (*numbers, step.next_gate.sharpness))
 
 
 def gated(weight: Entries, scores: Entries, sharpness: float) -> Entries:
@@ -103,12 +112,18 @@ def _write_block(weight: Any, scores: Any, out: Any, sharpness: Any) -> None:
 
 
 @numba.njit(parallel=True, **_OPTIONS)
-def _update(gradient: Any, weight: Any, scores: Any, mean: Any, square: Any, *numbers: Any) -> None:
-    sharpness, rate, penalty, shift = numbers  # a parallel loop cannot take in a tuple
+def _update(
+    gradient: Any, weight: Any, scores: Any, mean: Any, square: Any, out: Any, *numbers: Any
+) -> None:
+    sharpness, rate, penalty, shift, next_sharpness = (
+        numbers  # a parallel loop cannot take in a tuple
+    )
     for block in numba.prange((len(scores) + _BLOCK - 1) // _BLOCK):
         a, b = block * _BLOCK, (block + 1) * _BLOCK
         parts = (gradient[a:b], weight[a:b], scores[a:b], mean[a:b], square[a:b])
         _update_block(*parts, (sharpness, rate, penalty, shift))
+        if len(out):  # the block is still in the cache
+            _write_block(weight[a:b], scores[a:b], out[a:b], next_sharpness)
 
 
 @numba.njit(parallel=True, **_OPTIONS)

@@ -1,11 +1,11 @@
 """The masks while they train: scores, the gated weights that the model reads, and their update.
 
-A gated weight is worked out when it is read. Its gradient is turned into an update of the scores
-as soon as it is complete, and freed, so autograd never holds a gate or a second gradient.
+A weight's gradient is turned into an update of the scores as soon as it is complete, and then
+overwritten with the next gated weight. So autograd never holds a gate or a second gradient.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -13,10 +13,13 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from compolens.core.linear import recomputable
+from compolens.core.recompute import recomputable, recomputing
+from compolens.core.team import ALONE, Team
 from compolens.hosts.base import Host
 from compolens.hosts.weights import reading_as
+from compolens.subnetworks import fused
 from compolens.subnetworks.gates import ContinuousSparsification, Gate, Learned, Step
+from compolens.subnetworks.gradients import Gradients
 from compolens.subnetworks.ranking import Kept
 from compolens.subnetworks.units import Selection
 
@@ -26,27 +29,30 @@ Entries = Float[Tensor, "*shape"]
 class SoftMasks:
     """Gates on the selected weights.
 
+    Without `holding`, a gated weight is worked out for each use, and again for the backward pass.
+
     Attributes:
         learned: The scores and optimizer state of each group of units.
-        reached: The weights that have had a gradient so far.
     """
 
     def __init__(
-        self, selection: Selection, learned: dict[str, Learned], reached: set[str], gate: Gate
+        self,
+        selection: Selection,
+        learned: dict[str, Learned],
+        reached: set[str],
+        gate: Gate,
+        *,
+        team: Team = ALONE,
+        holding: bool = True,
+        scale: float | None = None,
     ) -> None:
         self.learned = learned
-        self.reached = reached
-        self._selection = selection
+        self._selection, self._holding = selection, holding
         self._sizes = selection.unit_sizes()
         self._base = {n: w.read().detach().contiguous() for n, w in selection.weights.items()}
-        # A leaf per weight, with its shape but no memory, on which the gradient collects.
-        self._leaves = {
-            name: base.new_zeros(()).expand_as(base).requires_grad_()
-            for name, base in self._base.items()
-        }
+        self.gradients = Gradients(self._base, selection.units, reached, team, scale)
         self._gate: Gate | Kept = gate
-        self._held: dict[tuple[str, bool], Entries] = {}
-        self._latest: dict[tuple[str, bool], Entries] = {}
+        self._values: dict[str, Entries] = {}
 
     @contextmanager
     def applied(self, host: Host) -> Iterator[None]:
@@ -55,74 +61,59 @@ class SoftMasks:
         with reading_as(host, {weights[name]: partial(self._read, name) for name in weights}):
             yield
 
+    def recording(self) -> AbstractContextManager[Any]:
+        """A block for the forward pass of a step."""
+        return nullcontext() if self._holding else recomputing()
+
     def use(self, gate: Gate | Kept) -> None:
         """From now on, read the weights through this gate, or with exactly these units."""
         self._gate = gate
-        self._held.clear()
-        self._latest.clear()
+        self._values.clear()
 
-    def update(self, loss: Float[Tensor, ""], step: Step) -> None:
-        """Backpropagate the loss, update the scores, and move on to the next gate."""
-        waiting = set(self._leaves)
+    def update(self, loss: Float[Tensor, ""] | None, step: Step) -> None:
+        """Backpropagate the step's last loss, update the scores, and move on to the next gate."""
         pooled: dict[str, Tensor] = {}
 
-        @torch.no_grad()
-        def consume(name: str, leaf: Tensor) -> None:
-            gradient, leaf.grad = leaf.grad, None
-            if gradient is None:
-                gradient = torch.zeros_like(self._base[name])
-            else:
-                self.reached.add(name)
-            waiting.remove(name)
-            gradient = gradient.to_dense() if gradient.is_sparse else gradient.contiguous()
+        def take(name: str, gradient: Tensor) -> None:
+            self._values.pop(name, None)
             if unit := self._selection.units.get(name):
-                total = unit.total(gradient.float().mul_(self._base[name]))
-                total = total.to(self.learned[unit.group].scores.device)
+                total = gradient.to(self.learned[unit.group].scores.device)
                 pooled[unit.group] = total + pooled.get(unit.group, 0)
             else:
                 self._update_entries(name, gradient, step)
 
-        self.use(step.gate)  # lets each gated weight go as soon as autograd is done with it
-        handles = [
-            leaf.register_post_accumulate_grad_hook(partial(consume, name))
-            for name, leaf in self._leaves.items()
-        ]
-        try:
-            # Not loss.backward(), which nnsight replaces. `inputs` spares the user's gradients.
-            torch.autograd.backward(loss, inputs=list(self._leaves.values()))
-        finally:
-            for handle in handles:
-                handle.remove()
-        for name in sorted(waiting):  # this batch did not reach them; the penalty still does
-            consume(name, self._leaves[name])
+        self.gradients.finish(loss, take)
         for group, by_gate in pooled.items():
             self.learned[group].update(by_gate, step, group, self._sizes[group])
-        self.use(step.next_gate)
+        self._gate = step.next_gate
 
     def _update_entries(self, name: str, gradient: Entries, step: Step) -> None:
-        base, learned = self._base[name], self.learned[name]
-        if self._compiled(name):
-            from compolens.subnetworks import kernel
-
-            kernel.update(gradient, base, learned, step)
-        else:
+        base, learned, out = self._base[name], self.learned[name], None
+        if not (kernel := self._kernel(name)):
             learned.update(gradient.float().mul_(base), step, name, 1)
+            return
+        if self._holding:
+            out = gradient if gradient.dtype == base.dtype else torch.empty_like(base)
+            self._values[name] = out
+        kernel.update(gradient, base, learned, step, out)
 
     def _read(self, name: str, _: Any = None) -> Entries:
-        key, cheap = (name, torch.is_grad_enabled()), self._compiled(name)
-        store = self._latest if cheap else self._held
-        if key not in store:
-            self._latest.clear()
-            store[key] = _Gated.apply(self._leaves[name], partial(self._gated, name))
-            if cheap and torch.is_grad_enabled():
-                recomputable(store[key], partial(self._read, name))
-        return store[key]
+        weight = _Gated.apply(self.gradients.leaves[name], partial(self._value, name))
+        if not self._holding:
+            recomputable(weight, partial(self._value, name))
+        return weight
+
+    def _value(self, name: str) -> Entries:
+        if (value := self._values.get(name)) is None:
+            if not self._holding:
+                self._values.clear()
+            with torch.inference_mode(False), torch.no_grad():
+                value = self._values[name] = self._gated(name)
+        return value
 
     def _gated(self, name: str) -> Entries:
         base, unit, gate = self._base[name], self._selection.units.get(name), self._gate
-        if isinstance(gate, ContinuousSparsification) and self._compiled(name):
-            from compolens.subnetworks import kernel
-
+        if isinstance(gate, ContinuousSparsification) and (kernel := self._kernel(name)):
             return kernel.gated(base, self.learned[name].scores, gate.sharpness)
         group = unit.group if unit else name
         gates = (
@@ -133,11 +124,11 @@ class SoftMasks:
         gates = gates.to(base.device)
         return torch.mul(base, unit.spread(gates) if unit else gates, out=torch.empty_like(base))
 
-    def _compiled(self, name: str) -> bool:
+    def _kernel(self, name: str) -> Any:
         if self._selection.units or not isinstance(self._gate, ContinuousSparsification):
-            return False
+            return None
         base = self._base[name]
-        return base.is_cpu and base.dtype == torch.float32 and self.learned[name].large
+        return fused.kernel_for(base.device, base.dtype) if self.learned[name].large else None
 
 
 class _Gated(torch.autograd.Function):
@@ -145,7 +136,7 @@ class _Gated(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, leaf: Entries, compute: Callable[[], Entries]) -> Entries:
-        return compute()
+        return compute().detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: Entries) -> Any:

@@ -15,15 +15,16 @@ from compolens.core import names, saved
 from compolens.core.batches import Batches
 from compolens.core.checks import require_integer
 from compolens.core.seeds import derive
+from compolens.core.team import Team
 from compolens.hosts.detect import host_of
 from compolens.hosts.frozen import frozen
 from compolens.hosts.prefix import PrefixCache
 from compolens.hosts.scoring import Score, Scorer, Scores
-from compolens.subnetworks.find import variant
+from compolens.subnetworks.job import Job, Loss
 from compolens.subnetworks.settings import TUNABLE, Search, Settings, grid, resolve
 from compolens.subnetworks.structural_result import StructuralTest
 from compolens.subnetworks.subnetwork import Subnetwork, overlap
-from compolens.subnetworks.training import Job, Loss, Training, require_reached
+from compolens.subnetworks.training import Training, require_reached
 from compolens.subnetworks.units import select
 from compolens.subnetworks.verdict import MASKED, Criteria, Evidence, Run
 
@@ -63,6 +64,9 @@ def structural_test(
     batch_size: int | None = None,
     checkpoint: saved.PathLike | None = None,
     cache_gb: float = 1.0,
+    accumulate: int = 1,
+    memory_budget: float | None = None,
+    accelerator: Any = None,
     progress: bool = True,
     **settings: Any,
 ) -> StructuralTest:
@@ -85,12 +89,16 @@ def structural_test(
         batch_size: Cuts datasets, tensors or lists of strings into batches.
         checkpoint: A folder. The same call resumes from it.
         cache_gb: Memory for the activations before the first masked weight, on the CPU.
+        accumulate: The batches in one step.
+        memory_budget: The bytes that a search may take on each device, as in `find_subnetwork`.
+        accelerator: An `accelerate.Accelerator`. Each process passes its own share of every set.
         progress: Whether to show bars.
         **settings: `steps`, `density`, `granularity`, `method`, `penalty`, `learning_rate`,
             `initial_score` or `magnitude_prior`, as in `find_subnetwork`. Without a density,
             the penalty is 0.01 by default.
     """
-    host = host_of(model)
+    host, team = host_of(model), Team(accelerator, model)
+    progress = progress and team.main
     _require_subroutines(subroutines)
     require_integer("seeds", seeds, minimum=1)
     criteria = Criteria(chance, competence, margin)
@@ -121,8 +129,8 @@ def structural_test(
         alive = Subnetwork({name: weight.read() != 0 for name, weight in searched.items()})
         experiment = _Experiment(
             model,
-            Scorer(host, score, validation, reseed),
-            Scorer(host, score, test, reseed),
+            Scorer(host, score, validation, reseed, team),
+            Scorer(host, score, test, reseed, team),
             criteria,
             alive,
             lambda: cache.around(searched.values()),
@@ -130,8 +138,18 @@ def structural_test(
         )
         for index, name in enumerate(subroutines):
             label = f"Mask for {name}" if progress else None
-            job = Job(host, loss, train[name], cache, label=label, require_reach=False)
-            job = dataclasses.replace(job, checkpoint=folder and folder / f"subroutine-{index + 1}")
+            job = Job(
+                host,
+                loss,
+                train[name],
+                cache,
+                checkpoint=folder and folder / f"subroutine-{index + 1}",
+                label=label,
+                require_reach=False,
+                team=team,
+                accumulate=accumulate,
+                memory_budget=memory_budget,
+            )
             experiment.add(name, job, list(zip(changes, candidates, strict=True)), seeds)
         require_reached([name for name in searched if name not in experiment.reached])
     evidence = Evidence(experiment.scores, criteria, seed)
@@ -184,7 +202,7 @@ class _Experiment:
         """Choose a setting for one subroutine on validation data, then test a mask per seed."""
         rows, best_rank = [], None
         for index, (change, settings) in enumerate(candidates):
-            subnetwork = self._train(name, variant(job, f"setting-{index + 1}"), settings, 0)
+            subnetwork = self._train(name, job.variant(f"setting-{index + 1}"), settings, 0)
             rank, figures = self._validate(name, subnetwork)
             if best_rank is None or rank > best_rank:
                 best_rank, winner, first = rank, index, subnetwork
@@ -192,16 +210,14 @@ class _Experiment:
         self.search += [row | {"chosen": index == winner} for index, row in enumerate(rows)]
         settings = candidates[winner][1]
         found = [first]
-        found += [
-            self._train(name, variant(job, f"seed-{s}"), settings, s) for s in range(1, seeds)
-        ]
+        found += [self._train(name, job.variant(f"seed-{s}"), settings, s) for s in range(1, seeds)]
         failed = [
             s for s in range(seeds) if self._alone(name, found[s]) < self._criteria.competence
         ]
         # A fit can collapse as its gates harden. If other seeds work, the model is not why.
         for seed in failed if 2 * len(failed) <= seeds else ():
             self._bar.total += 1
-            found[seed] = self._train(name, variant(job, f"again-{seed}"), settings, seeds + seed)
+            found[seed] = self._train(name, job.variant(f"again-{seed}"), settings, seeds + seed)
             self.retrained.setdefault(name, []).append(seed)
         self.found[name] = []
         for seed, subnetwork in enumerate(found):

@@ -3,9 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -14,15 +12,14 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from compolens.core import names
-from compolens.core.batches import Batches, count_examples, digest, to_device
-from compolens.core.linear import fast_linear
-from compolens.hosts.base import Host
+from compolens.core.batches import digest
+from compolens.hosts.checkpointing import checkpointing
 from compolens.hosts.fingerprint import fingerprint
 from compolens.hosts.frozen import frozen
-from compolens.hosts.prefix import PrefixCache
-from compolens.subnetworks import schedule
+from compolens.subnetworks import memory, schedule
 from compolens.subnetworks.checkpoint import Checkpoint, State
 from compolens.subnetworks.gates import DEAD, Learned, Step
+from compolens.subnetworks.job import Job, mean_loss, scalar_loss
 from compolens.subnetworks.ranking import Kept, keep_best, keep_largest
 from compolens.subnetworks.schedule import DensityGauge, Round
 from compolens.subnetworks.settings import Settings
@@ -30,26 +27,8 @@ from compolens.subnetworks.soft_masks import SoftMasks
 from compolens.subnetworks.subnetwork import Origin, Subnetwork
 from compolens.subnetworks.units import select
 
-Loss = Callable[[Any, Any], Float[Tensor, ""]]
-
 _REPORT_EVERY = 10  # steps between two waits for the device
 _PATIENCE = 50  # steps after which a weight with no gradient counts as out of the loss's reach
-
-
-@dataclass(frozen=True)
-class Job:
-    """What to train on, and how to report. None but the first three change the mask."""
-
-    host: Host
-    loss: Loss
-    batches: Batches
-    cache: PrefixCache
-    validation: Batches | None = None
-    callback: Callable[[dict[str, Any]], Any] | None = None
-    checkpoint: Path | None = None
-    checkpoint_every: int | None = None
-    label: str | None = None  # of the progress bar; None shows no bar
-    require_reach: bool = True
 
 
 class Training:
@@ -61,11 +40,22 @@ class Training:
     """
 
     def __init__(self, job: Job, settings: Settings) -> None:
-        self.selection = select(job.host, settings.weights, settings.granularity)
+        with job.team.together():
+            self.selection = select(job.host, settings.weights, settings.granularity)
+            self._holding = memory.can_hold(
+                self.selection,
+                settings,
+                job.memory_budget,
+                accumulate=job.accumulate,
+                validates=job.validation is not None,
+            )
         self.state = State()
         self._job, self._settings = job, settings
         self._fingerprint = fingerprint(job.host, self.selection.weights)
+        job.team.require_same(settings=(settings, job.accumulate), weights=self._fingerprint)
+        self._pass = job.steps_in_a_pass()
         self._checkpoint: Checkpoint | None = None
+        self._seen = ""  # a hash of this process's batches
         self._pending: list[tuple[Tensor, Any]] = []
 
     def run(self) -> list[Subnetwork]:
@@ -93,8 +83,12 @@ class Training:
         }
         return [found[density] for density in settings.densities] or [found[None]]
 
-    def _batches(self) -> Iterator[Any]:
-        batches = self._job.batches.forever(self._settings.seed)
+    def _batches(self) -> Iterator[list[Any]]:
+        """This process's batches for each step. At the end of a pass it may have none."""
+        job = self._job
+        batches = job.batches.steps(
+            self._settings.seed, job.accumulate, self._pass * (job.team.size > 1)
+        )
         for step in itertools.count():
             self._reseed("batch", step)
             yield next(batches)
@@ -103,17 +97,18 @@ class Training:
         """Take up a checkpoint's state, and return the batches from where it stopped."""
         if self._job.checkpoint is None:
             return batches
-        first = next(batches)
-        with torch.no_grad():
-            first_loss = float(self._loss(first))
+        team, first = self._job.team, next(batches)
         run = dataclasses.asdict(self._settings) | {"model": self._fingerprint}
+        first_loss = mean_loss(self._job.host, self._job.loss, first, team, checked=False)
         self._checkpoint = Checkpoint(self._job.checkpoint, run, first_loss)
-        self.state = self._checkpoint.load()
-        batches, seen = itertools.chain([first], batches), ""
+        with team.together():
+            self.state = self._checkpoint.load()
+        team.require_same(checkpoints=len(self.state.history))
+        batches = itertools.chain([first], batches)
         for batch in itertools.islice(batches, len(self.state.history)):
-            seen = digest(batch, seen)
-        if seen != self.state.data:
-            raise self._checkpoint.mismatch("the data or its order")
+            self._seen = digest(batch, self._seen)
+        if team.gather(self._seen) != self.state.data.split(" ") and self.state.history:
+            raise self._checkpoint.mismatch("the data, its order or the number of processes")
         devices = self.selection.devices()
         self.state.learned = {
             group: Learned(*(part.to(devices[group], copy=True) for part in learned))
@@ -132,24 +127,38 @@ class Training:
         gate = round_.gate(len(state.history), settings)
         if fresh:
             state.initial_gate = float(gauge.soft(gate.sharpness))
-        soft = SoftMasks(self.selection, state.learned, state.reached, gate)
-        with soft.applied(self._job.host):
+        job, scale = self._job, state.scale if _uses_float16(self._job) else None
+        options: dict[str, Any] = {"team": job.team, "holding": self._holding, "scale": scale}
+        soft = SoftMasks(self.selection, state.learned, state.reached, gate, **options)
+        with soft.applied(job.host), checkpointing(job.host):
             for step in range(len(state.history), round_.stop):
                 batch = next(batches)
                 self._reseed("loss", step)
-                loss = self._loss(batch)
-                _require_attached(loss)
+                last, loss = self._losses(batch, soft)
                 next_gate = round_.gate(step + 1, settings)
                 number, penalty = step + 1 - round_.start, settings.penalty / self.selection.size
                 update = Step(number, gate, next_gate, settings.learning_rate, penalty)
                 if round_.density:
                     goal = round_.goal(step + 1, state.initial_gate)
                     update = update._replace(shift=gauge.shift(goal, update))
-                soft.update(loss, update)
+                soft.update(last, update)
                 gate, density = next_gate, gauge.hard()
-                figures = torch.stack([loss.detach().to(density), density])
+                figures = torch.stack([loss.to(density), density])
                 self._pending.append((figures, batch if self._checkpoint else None))
                 self._after(step + 1, round_, soft)
+
+    def _losses(self, batches: list[Any], soft: SoftMasks) -> tuple[Tensor | None, Tensor]:
+        """The last batch's part of the loss, once the others' are backpropagated, and their sum."""
+        job, last = self._job, None
+        total = torch.zeros((), device=job.host.device)
+        for batch, share in zip(batches, job.shares(batches), strict=True):
+            if last is not None:
+                soft.gradients.add(last)
+            with soft.recording():
+                last = scalar_loss(job.host, job.loss, batch).float() * share
+            _require_attached(last)
+            total += last.detach()
+        return last, total
 
     def _after(self, done: int, round_: Round, soft: SoftMasks) -> None:
         """Whatever is due once `done` steps are done: checks, validation, reports, a checkpoint."""
@@ -158,7 +167,8 @@ class Training:
         validating = job.validation is not None and (last or done % max(steps // 5, 1) == 0)
         saving = last or done % (job.checkpoint_every or max(steps // 10, 1)) == 0
         saving = saving and self._checkpoint is not None
-        if job.require_reach and done == min(steps, _PATIENCE, job.batches.count or _PATIENCE):
+        if job.require_reach and done == min(steps, _PATIENCE, self._pass or _PATIENCE):
+            self._pool_reached()
             require_reached([name for name in self.selection.weights if name not in state.reached])
         self._bar.update()
         if not (last or validating or saving or job.callback or done % _REPORT_EVERY == 0):
@@ -167,7 +177,11 @@ class Training:
         row = state.history[-1]
         if last or validating or saving:
             self._require_finite_scores()
+            self._pool_reached()
+            if soft.gradients.scale is not None:
+                state.scale = float(soft.gradients.scale)
         if last:
+            soft.use({})
             scores = {group: learned.scores for group, learned in state.learned.items()}
             state.learned.clear()  # frees Adam's moments before the mask needs room
             state.finished.append(self._harden(scores, round_.density))
@@ -176,18 +190,22 @@ class Training:
             scores = {group: learned.scores for group, learned in state.learned.items()}
             soft.use(state.finished[-1] if last else self._harden(scores, None))
             self._reseed("validation")
-            row["validation_loss"] = mean_loss(job.host, job.loss, job.validation)
+            row["validation_loss"] = job.validation_loss()
             if not last:
                 soft.use(round_.gate(done, self._settings))
         if self._checkpoint and saving:
-            self._checkpoint.save(state)
+            state.data = " ".join(job.team.gather(self._seen))
+            with job.team.together():
+                if job.team.main:
+                    self._checkpoint.save(state)
         self._bar.set_postfix(loss=row["loss"], density=row["density"], refresh=False)
         if job.callback:
             job.callback(dict(row))
 
     def _record(self) -> None:
-        figures = torch.stack([figure for figure, _ in self._pending]).tolist()
-        for (loss, density), (_, batch) in zip(figures, self._pending, strict=True):
+        figures = torch.stack([figure for figure, _ in self._pending])
+        figures[:, 0] = self._job.team.sum(figures[:, 0])
+        for (loss, density), (_, batch) in zip(figures.tolist(), self._pending, strict=True):
             step = len(self.state.history) + 1
             if not math.isfinite(loss):
                 raise FloatingPointError(
@@ -197,11 +215,11 @@ class Training:
             row = {"step": step, "loss": loss, "density": density, "validation_loss": None}
             self.state.history.append(row)
             if self._checkpoint:
-                self.state.data = digest(batch, self.state.data)
+                self._seen = digest(batch, self._seen)
         self._pending.clear()
 
-    def _loss(self, batch: Any) -> Float[Tensor, ""]:
-        return _scalar_loss(self._job.host, self._job.loss, batch)
+    def _pool_reached(self) -> None:
+        self.state.reached.update(*self._job.team.gather(sorted(self.state.reached)))
 
     def _harden(self, scores: dict[str, Tensor], density: float | None) -> Kept:
         if density is None:
@@ -212,9 +230,9 @@ class Training:
         return kept
 
     def _result(self, kept: Kept, density: float | None, steps: int) -> Subnetwork:
-        origin = Origin(
-            self._fingerprint, self._settings.record(density), self.state.history[:steps]
-        )
+        record, accumulate = self._settings.record(density), self._job.accumulate
+        record |= {"accumulate": accumulate} if accumulate > 1 else {}
+        origin = Origin(self._fingerprint, record, self.state.history[:steps])
         selection = self.selection
         return Subnetwork._build(
             selection.masks(kept), selection.granularity, selection.units, origin
@@ -237,21 +255,6 @@ class Training:
             )
 
 
-@torch.no_grad()
-def mean_loss(host: Host, loss: Loss, batches: Batches) -> float:
-    """The loss over a whole data set, each batch weighted by its size."""
-    sizes, totals = [], []
-    for batch in batches:
-        sizes.append(count_examples(batch) or 1)
-        totals.append(_scalar_loss(host, loss, batch).float() * sizes[-1])
-    if math.isnan(mean := float(torch.stack(totals).sum()) / sum(sizes)):
-        raise FloatingPointError(
-            "The loss on the validation data is NaN. Look for NaN in that data, or for a "
-            "division by zero once weights are masked."
-        )
-    return mean
-
-
 def require_reached(unreached: list[str]) -> None:
     """Refuse weights that no gradient came to: the penalty alone would decide their masks."""
     if unreached:
@@ -262,20 +265,10 @@ def require_reached(unreached: list[str]) -> None:
         )
 
 
-def _scalar_loss(host: Host, loss: Loss, batch: Any) -> Float[Tensor, ""]:
-    with fast_linear(host.device):
-        value = loss(host.model, to_device(batch, host.device))
-    if not isinstance(value, Tensor):
-        raise TypeError(
-            f"loss(model, batch) must return a scalar tensor, not a {type(value).__name__}. "
-            "Return the tensor itself, without .item() or float()."
-        )
-    if value.numel() != 1:
-        raise ValueError(
-            f"loss(model, batch) must return a scalar, not a tensor of shape "
-            f"{tuple(value.shape)}. Reduce it, as with .mean()."
-        )
-    return value.reshape(())
+def _uses_float16(job: Job) -> bool:
+    kind = job.host.device.type
+    autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) == torch.float16
+    return autocast or any(p.dtype == torch.float16 for p in job.host.module.parameters())
 
 
 def _require_attached(loss: Float[Tensor, ""]) -> None:

@@ -38,7 +38,7 @@ def singular_values(
             f"{inputs:,} inputs by {change.numel():,} outputs, over all contexts. The limits are "
             f"{_MOST_INPUTS:,} inputs and {_MOST_ENTRIES:,} entries. Use smaller parts."
         )
-    basis = torch.eye(inputs).to(part).view(inputs, 1, *part.shape[1:]).expand(-1, *part.shape)
+    basis = part.new_ones(inputs).diag().view(inputs, 1, *part.shape[1:]).expand(-1, *part.shape)
     columns = [_derivative(function, part, d).reshape(len(part), 1, -1) for d in basis]
     return _stacked(torch.stack(columns, -1))
 
@@ -58,7 +58,7 @@ def _layouts(part: Tensor, output: Tensor) -> Iterator[tuple[Function, list[Tens
             def arrange(x: Tensor, axis: int = axis) -> Tensor:
                 return x.movedim(axis, -1).reshape(len(x), -1, x.shape[axis])
 
-            rows = torch.eye(ours[-1]).to(part)
+            rows = part.new_ones(ours[-1]).diag()
             yield arrange, [row.expand(ours).movedim(-1, axis) for row in rows]
 
 

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from compolens.core import seeds
+from compolens.core.batches import as_tensor
 from compolens.core.checks import require_integer
 from compolens.core.precision import full_precision
 from compolens.core.results import Result
@@ -68,7 +69,7 @@ def check_sufficient_support(
         raise ValueError(f"compose and parts must be functions: one part, or {count} of them.")
     given = given[rng.permutation(len(given))[:_POOL]]
     like = (
-        latents if isinstance(latents, Tensor) and latents.is_floating_point() else torch.ones(())
+        latents if isinstance(latents, Tensor) and latents.is_floating_point() else as_tensor(1.0)
     )
     like = like.new_ones((), dtype=torch.promote_types(like.dtype, torch.float32))
     rows, tensors, generator = [], {}, seeds.generator(seed, "directions")
@@ -178,7 +179,7 @@ def _trend(offsets: np.ndarray, values: np.ndarray) -> np.ndarray:
 
 def _output(part: Part, latents: Tensor) -> Tensor:
     weight = next(part.parameters(), latents) if isinstance(part, nn.Module) else latents
-    output = torch.as_tensor(part(latents.to(weight)))
+    output = as_tensor(part(latents.to(weight)))
     if output.shape[:1] != latents.shape[:1] or not output.isfinite().all():
         raise ValueError(
             f"A part must give finite numbers for each sample, but for {len(latents)} samples one "

@@ -13,6 +13,7 @@ from compolens.core.batches import Batches
 from compolens.core.checks import require_integer
 from compolens.core.seeds import borrowed_randomness, derive, numpy_generator
 from compolens.core.stats import estimate, resampled_means, resampled_weights
+from compolens.core.team import Team
 from compolens.hosts.base import Host
 from compolens.hosts.detect import host_of
 from compolens.hosts.fingerprint import open_masks
@@ -38,6 +39,7 @@ def causal_test(
     controls: int = 3,
     batch_size: int | None = None,
     seed: int = 0,
+    accelerator: Any = None,
     progress: bool = True,
 ) -> CausalTest:
     """Score a model, and its subnetwork, with each feature erased and with random erasures.
@@ -56,9 +58,12 @@ def causal_test(
         controls: The number of random erasures for each feature.
         batch_size: Cuts a dataset, a tensor or a list of strings into batches.
         seed: Fixes the controls and the intervals.
+        accelerator: An `accelerate.Accelerator`. Each process passes its own share of every split.
         progress: Whether to show a bar.
     """
-    test = _Test(data, scrubbers, score, chance, margin, controls, batch_size, seed, progress)
+    test = _Test(
+        data, scrubbers, score, chance, margin, controls, batch_size, seed, accelerator, progress
+    )
     test.run(model, subnetwork, {})
     return test.result(None)
 
@@ -75,13 +80,16 @@ def layer_sweep(
     controls: int = 3,
     batch_size: int | None = None,
     seed: int = 0,
+    accelerator: Any = None,
     progress: bool = True,
 ) -> CausalTest:
     """`causal_test` at each of a scrubber's sites alone, with an eraser fitted for that site.
 
     The tables gain the column `site`.
     """
-    test = _Test(data, scrubbers, score, chance, margin, controls, batch_size, seed, progress)
+    test = _Test(
+        data, scrubbers, score, chance, margin, controls, batch_size, seed, accelerator, progress
+    )
     test.require_recipes("layer_sweep")
     test.run(model, subnetwork, {}, by_site=True)
     return test.result("site")
@@ -100,6 +108,7 @@ def checkpoint_sweep(
     controls: int = 3,
     batch_size: int | None = None,
     seed: int = 0,
+    accelerator: Any = None,
     progress: bool = True,
 ) -> CausalTest:
     """`causal_test` on each checkpoint of a training run, with its erasers fitted again.
@@ -115,7 +124,9 @@ def checkpoint_sweep(
     steps = [step.item() if hasattr(step, "item") else step for step in checkpoints]
     if not all(isinstance(step, int | float | str) for step in steps):
         raise TypeError("The keys of checkpoints must be numbers or strings, such as the steps.")
-    test = _Test(data, scrubbers, score, chance, margin, controls, batch_size, seed, progress)
+    test = _Test(
+        data, scrubbers, score, chance, margin, controls, batch_size, seed, accelerator, progress
+    )
     test.require_recipes("checkpoint_sweep")
     for step, checkpoint in zip(steps, checkpoints.values(), strict=True):
         with borrowed_randomness(seed):
@@ -139,6 +150,7 @@ class _Test:
         controls: int,
         batch_size: int | None,
         seed: int,
+        accelerator: Any,
         progress: bool,
     ) -> None:
         named = {"feature": scrubbers} if isinstance(scrubbers, Scrubber) else scrubbers
@@ -152,13 +164,14 @@ class _Test:
             raise ValueError(f"margin and chance lie between 0 and 1, not {margin} and {chance}.")
         require_integer("controls", controls, minimum=1)
         require_integer("seed", seed, minimum=0)
-        with borrowed_randomness(seed):
+        self._team = Team(accelerator)
+        with borrowed_randomness(seed), self._team.together():
             self._data = {
                 k: list(Batches(v, batch_size, name=f"data[{k!r}]")) for k, v in data.items()
             }
         ready = getattr(score, "func", score)
         known = next((value for function, value in CHANCE.items() if function is ready), None)
-        self._scrubbers, self._score, self._progress = named, score, progress
+        self._scrubbers, self._score, self._progress = named, score, progress and self._team.main
         self._chance = known if chance is None else chance
         self._margin, self._controls, self._seed = margin, controls, seed
         self._tables: dict[str, list[dict[str, Any]]] = {"scores": [], "findings": [], "checks": []}
@@ -178,7 +191,7 @@ class _Test:
             {"subnetwork": subnetwork.only(model)} if subnetwork else {}
         )
         with frozen(host, self._seed) as reseed:
-            scorer = Scorer(host, self._score, self._data, reseed)
+            scorer = Scorer(host, self._score, self._data, reseed, self._team)
             for state, block in blocks.items():
                 with block:
                     intact, listed = scorer(), []
@@ -208,6 +221,11 @@ class _Test:
             own = given._require_fitting(host, warn=False)
             own = own and given._record["fingerprint"]["masks"] == masks
             recipe = given._recipe and replace(given._recipe, progress=self._progress)
+            if recipe and (by_site or not own) and recipe.team.size > self._team.size:
+                raise ValueError(
+                    f"The scrubber for {feature!r} must be fitted again, and its data is spread "
+                    "over processes. Make this call in all of them, with accelerator=."
+                )
             if by_site:
                 found = recipe.apart(host.model)
             else:

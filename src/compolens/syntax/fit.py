@@ -3,17 +3,19 @@
 import math
 import warnings
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from numbers import Real
 from typing import Any
 
 import torch
+from torch import Tensor
 from tqdm.auto import tqdm
 
 from compolens.core import names
 from compolens.core.batches import Batches, to_device
-from compolens.core.checks import require_integer
+from compolens.core.checks import require_bytes, require_integer
 from compolens.core.seeds import borrowed_randomness
+from compolens.core.team import Team
 from compolens.hosts.activations import Activation
 from compolens.hosts.base import Host
 from compolens.hosts.detect import host_of
@@ -41,6 +43,7 @@ def fit_scrubber(
     batch_size: int | None = None,
     memory_budget: float = 2**31,
     seed: int = 0,
+    accelerator: Any = None,
     progress: bool = True,
 ) -> Scrubber:
     """Fit LEACE at each site in the order of the forward pass, with the earlier erasers applied.
@@ -60,19 +63,20 @@ def fit_scrubber(
         memory_budget: Bytes in which to keep one layer's activations on the model's device, so
             that no block runs again for a later site. Less is slower, with the same result.
         seed: Fixes which examples the probe holds out.
+        accelerator: An `accelerate.Accelerator`. Each process passes its own share of the batches.
         progress: Whether to show a bar.
     """
     require_integer("seed", seed, minimum=0)
-    if not isinstance(memory_budget, Real) or not memory_budget >= 0:
-        raise ValueError(f"memory_budget is a number of bytes, such as 2e9, not {memory_budget!r}.")
+    require_bytes("memory_budget", memory_budget)
     if labels is not None and not callable(labels):
         raise TypeError("labels must be a function, such as lambda batch: batch['tags'].")
-    with borrowed_randomness(seed):
+    team = Team(accelerator, model)
+    with borrowed_randomness(seed), team.together():
         batches = list(Batches(data, batch_size))
         held = (
             [] if validation is None else list(Batches(validation, batch_size, name="validation"))
         )
-    options = (forward, spare_outliers, memory_budget, seed, progress)
+    options = (forward, spare_outliers, memory_budget, seed, progress and team.main, team)
     return Recipe(batches, held, labels or default_labels, sites, *options).together(model)
 
 
@@ -89,6 +93,7 @@ class Recipe:
     memory_budget: float
     seed: int
     progress: bool
+    team: Team
 
     def together(self, model: Any) -> Scrubber:
         """One scrubber for all the sites."""
@@ -102,6 +107,10 @@ class Recipe:
         return {site: self._scrubber(host, {site: fits[site]}, recipe=None) for site in fits}
 
     def _fits(self, host: Host, *, stacked: bool) -> dict[str, "_Site"]:
+        self.team.require_same(
+            weights=sampled_fingerprint(host) if self.team.size > 1 else None,
+            arguments=(self.sites, self.spare_outliers, self.seed, bool(self.validation)),
+        )
         try:
             return self._attempt(host, stacked, self.memory_budget)
         except NotAChain:
@@ -111,13 +120,16 @@ class Recipe:
     def _attempt(self, host: Host, stacked: bool, budget: float) -> dict[str, "_Site"]:
         passes = Passes(host, [*self.batches, *self.validation], self.sites, self.forward, budget)
         fits: dict[str, _Site] = {}
-        with passes.open(self.seed):
+        with ExitStack() as stack:
+            with self.team.together():
+                stack.enter_context(passes.open(self.seed))
             targets = self._targets(host, passes.shapes)
             for site in tqdm(passes.shapes, "Fitting", leave=False, disable=not self.progress):
                 fits[site] = _fit_site(site, passes.read(site), targets[site], self)
                 if stacked:
                     passes.edit(site, fits[site].erase)
-            passes.confirm()
+            with self.team.together(NotAChain):
+                passes.confirm()
         return fits
 
     def _targets(self, host: Host, shapes: dict[str, torch.Size]) -> dict[str, Targets]:
@@ -135,10 +147,12 @@ class Recipe:
                         "cannot share labels. Fit one scrubber inside the other's block."
                     )
                 options: dict[str, Any] = {"site": site, "axes": axes, "seed": self.seed}
+                options["team"] = self.team
                 built[key] = Targets(host, self.batches, self.validation, self.labels, **options)
             found[site] = targets = built[key]
-            if shape[:axes] != targets.layouts[0]:
-                raise mismatch(site, targets.layouts[0], list(shape[:axes]))
+            with self.team.together():
+                if shape[:axes] != targets.layouts[0]:
+                    raise mismatch(site, targets.layouts[0], list(shape[:axes]))
             if 2 * targets.count < (width := math.prod(shape[axes:])):
                 raise ValueError(
                     f"{site!r} has {width:,} dimensions, but there are only {targets.count:,} "
@@ -192,10 +206,10 @@ class _Site:
         return self.fit.subspace.like(activation).set(activation)
 
 
-def _fit_site(
+def _read_site(
     site: str, activations: Iterator[Activation], targets: Targets, recipe: Recipe
-) -> _Site:
-    """The probe meets an eraser that has not seen its tokens. Then they may join the fit."""
+) -> tuple[Fitter, list[Tensor], Tensor]:
+    """The statistics, the probe's tokens, and the largest norms with a label and without."""
     fitter, held, labelled, others = None, [], [], []
     for x, layout, fitted, probed, left_out in zip(
         activations, targets.layouts, targets.fitted, targets.probed, targets.left_out, strict=True
@@ -211,15 +225,28 @@ def _fit_site(
         held.append((x[probed.places], targets.columns(probed.values), probed.halves))
         norms = torch.linalg.vector_norm(x, dim=1, dtype=fitter.mean_x.dtype)
         labelled += [norms[fitted.places], norms[probed.places[: 0 if recipe.validation else None]]]
-        others += [norms[left_out.to(x.device)], norms.new_zeros(1)]
+        others += [norms[left_out.to(x.device)]]
     assert fitter is not None
-    x, labels, halves = (torch.cat(parts) for parts in zip(*held, strict=True))
+    largest = torch.stack([torch.cat([*n, norms.new_zeros(1)]).max() for n in (labelled, others)])
+    return fitter, [torch.cat(parts) for parts in zip(*held, strict=True)], largest
+
+
+def _fit_site(
+    site: str, activations: Iterator[Activation], targets: Targets, recipe: Recipe
+) -> _Site:
+    """The probe meets an eraser that has not seen its tokens. Then they may join the fit."""
+    with (team := recipe.team).together(NotAChain):
+        fitter, held, norms = _read_site(site, activations, targets, recipe)
+    if team.size > 1:
+        fitter.pool(team)
+        held = [torch.cat(parts).to(norms.device) for parts in zip(*team.gather(held), strict=True)]
+    x, labels, halves = held
     if not (fitter.mean_x.isfinite().all() and x.isfinite().all()):
         raise ValueError(f"The activations at {site!r} are NaN or infinite at labelled tokens.")
-    largest = float(torch.cat(labelled).max())
-    reach = _REACH * largest if recipe.spare_outliers else None
+    largest, largest_other = torch.stack(team.gather(norms)).amax(0)
+    reach = _REACH * float(largest) if recipe.spare_outliers else None
     trial = replace(fitter.subspace(), reach=reach).like(x)
-    after = trial.set(x.view(-1, *shape)).flatten(1).to(trial.mean)
+    after = trial.set(x.view(-1, *trial.shape)).flatten(1).to(trial.mean)
     truth = labels > targets.mean.where(~targets.binary, 0.5).to(labels)
     checks = probe.compare(x.to(after), after, truth, halves, classes=targets.classes)
     if not recipe.validation:
@@ -227,4 +254,4 @@ def _fit_site(
     fit, left = fitter.finish()
     row = {"site": site, "rank": fit.subspace.rank, "tokens": fit.tokens, "covariance_left": left}
     fit = replace(fit, subspace=replace(fit.subspace, reach=reach))
-    return _Site(fit, row | checks, targets, float(torch.cat(others).max() / largest))
+    return _Site(fit, row | checks, targets, float(largest_other / largest))

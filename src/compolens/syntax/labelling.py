@@ -8,6 +8,7 @@ import torch
 from jaxtyping import Shaped
 from torch import Tensor
 
+from compolens.core.batches import as_tensor
 from compolens.core.checks import require_integer
 from compolens.core.names import brief
 from compolens.core.padding import padded, padded_tokens
@@ -126,7 +127,7 @@ def _encoded(
     if odd := [repr(value) for value in values if not isinstance(value, kind)]:
         raise TypeError(f"A feature gives classes, sets or floats, not a mix: {brief(odd)}.")
     if numeric:
-        return torch.tensor([torch.nan, *values]).float()[:, None], ("value",), rows
+        return as_tensor([torch.nan, *values]).float()[:, None], ("value",), rows
     seen = {str(name) for value in values for name in (value if marks else [value])}
     found = tuple(sorted(seen) if names is None else map(str, names))
     if unknown := sorted(seen - set(found)):
@@ -135,8 +136,8 @@ def _encoded(
         raise ValueError("The feature marks no word. Check the relation or phrase that narrows it.")
     column = {name: index for index, name in enumerate(found)}
     if not marks:
-        return torch.tensor([LEFT_OUT, *(column[str(value)] for value in values)]), found, rows
-    table = torch.zeros(len(distinct), len(found))
+        return as_tensor([LEFT_OUT, *(column[str(value)] for value in values)]), found, rows
+    table = torch.zeros(len(distinct), len(found), device="cpu")
     table[0] = torch.nan
     for index, value in enumerate(values, 1):
         table[index, [column[str(name)] for name in value]] = 1

@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from jaxtyping import Bool
 from torch import Tensor
 
+from compolens.core.batches import as_tensor
+
 Positions = int | slice | list[int] | tuple[int, ...] | range | Tensor
 
 
@@ -16,11 +18,9 @@ def checked(positions: Any) -> list[int] | slice | Bool[Tensor, "batch position"
     if isinstance(positions, slice) and (positions.step or 1) > 0:
         return positions
     try:
-        values = torch.as_tensor(
-            [positions] if isinstance(positions, Integral) else positions
-        ).cpu()
+        values = as_tensor([positions] if isinstance(positions, Integral) else positions).cpu()
     except (TypeError, ValueError, RuntimeError):
-        values = torch.zeros(0)
+        values = as_tensor([])
     if values.dtype == torch.bool and values.ndim in (1, 2):
         return torch.atleast_2d(values)
     if values.ndim > 1 or values.is_floating_point() or not values.numel():

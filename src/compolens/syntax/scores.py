@@ -186,7 +186,7 @@ def _masked_in_turn(host: Host, sentences: Any, tokenizer: Any) -> Float[Tensor,
         rows, places = part.T
         masked = ids[rows].scatter(1, places[:, None], tokenizer.mask_token_id)
         logits = _logits(host.run({"input_ids": masked, "attention_mask": real[rows]}))
-        at_masks = logits[torch.arange(len(rows)), places][:, None]
+        at_masks = logits[range(len(rows)), places][:, None]
         total[rows, places] = _log_probability(at_masks, ids[rows, places][:, None])
     return total.sum(1)
 

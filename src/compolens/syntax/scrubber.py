@@ -9,7 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from compolens.core import seeds
-from compolens.core.batches import Batches
+from compolens.core.batches import Batches, as_tensor
 from compolens.core.names import brief
 from compolens.core.tables import frame
 from compolens.hosts.activations import stream
@@ -165,7 +165,7 @@ class Scrubber(Intervention):
         named = name in names and (len(names) > 1 or isinstance(value, str))
         if named and binary[index := names.index(name)]:
             return torch.eye(len(names), dtype=mean.dtype, device="cpu")[index] / mean[index]
-        label = None if isinstance(value, str) else torch.as_tensor(value).cpu().double().flatten()
+        label = None if isinstance(value, str) else as_tensor(value).cpu().double().flatten()
         if label is None or label.shape != mean.shape:
             raise ValueError(
                 f"{value!r} is not a value of this feature. Give one of {brief(names, 20)}, or a "

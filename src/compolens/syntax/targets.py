@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +13,7 @@ from torch import Tensor
 from compolens.core.batches import to_device
 from compolens.core.names import brief
 from compolens.core.seeds import numpy_generator
+from compolens.core.team import Team
 from compolens.hosts.base import Host
 from compolens.hosts.places import real_tokens
 from compolens.syntax.labelling import LEFT_OUT
@@ -32,6 +33,13 @@ class Rows:
     places: Int[Tensor, " token"]
     values: Shaped[Tensor, "token ..."]
     halves: Bool[Tensor, " token"]
+
+
+class _Note(NamedTuple):
+    rank: int
+    values: Shaped[Tensor, "token ..."]
+    counts: Int[Tensor, " example"]
+    names: list[str] | None
 
 
 class Targets:
@@ -55,24 +63,38 @@ class Targets:
         site: str,
         axes: int,
         seed: int,
+        team: Team,
     ) -> None:
         every = [*batches, *validation]
-        masked = [_read(host, labels, batch, site, axes) for batch in every]
+        with team.together():
+            masked = [_read(host, labels, batch, site, axes) for batch in every]
         read = [(values, kept) for values, kept, _ in masked]
         self.left_out = [
             (real & ~kept).flatten().nonzero()[:, 0].to(host.device) for _, kept, real in masked
         ]
         self.layouts = [kept.shape for _, kept in read]
-        if len({(values.shape[1:], values.is_floating_point()) for values, _ in read}) > 1:
+        # Labels are small, so every process sees them all, in the order of the global batches.
+        notes = [
+            _Note(team.rank, values, kept.reshape(len(kept), -1).sum(1), _names(batch))
+            for (values, kept), batch in zip(read, every, strict=True)
+        ]
+        of_fit, of_validation = (
+            [_Note(*note) for note in team.interleave(part)]
+            for part in (notes[: len(batches)], notes[len(batches) :])
+        )
+        notes = of_fit + of_validation
+        if len({(note.values.shape[1:], note.values.is_floating_point()) for note in notes}) > 1:
             raise ValueError("The labels differ in type or in width between batches.")
-        self._describe(torch.cat([values for values, _ in read[: len(batches)]]), _names(every))
+        self._describe(torch.cat([note.values for note in of_fit]), _common_names(notes))
 
-        counts = torch.cat([kept.reshape(len(kept), -1).sum(1) for _, kept in read])
-        first = sum(len(kept) for _, kept in read[: len(batches)]) if validation else 0
+        first = sum(len(note.counts) for note in of_fit) if validation else 0
+        counts = torch.cat([note.counts for note in notes])
         halves = _probe_halves(counts, first, 1.0 if validation else PROBE_SHARE, seed)
+        parts = halves.split([len(note.counts) for note in notes])
+        own = [part for part, note in zip(parts, notes, strict=True) if note.rank == team.rank]
         self.fitted: list[Rows] = []
         self.probed: list[Rows] = []
-        for index, half in enumerate(halves.split([len(kept) for _, kept in read])):
+        for index, half in enumerate(own):
             values, kept = read[index]
             places = kept.flatten().nonzero()[:, 0]
             half = half[places // kept[0].numel()]
@@ -100,7 +122,7 @@ class Targets:
         if counts is not None:
             self.mean = counts.double() / self.count
             self.covariance = self.mean.diag() - self.mean.outer(self.mean)
-            self.binary = torch.ones(width, dtype=torch.bool)
+            self.binary = torch.ones_like(counts, dtype=torch.bool)
         else:
             self._present = (values.amax(0) > values.amin(0)).nonzero()[:, 0]
             varying = values[:, self._present].double()
@@ -144,7 +166,7 @@ def _read(
     host: Host, labels: Labels, batch: Any, site: str, axes: int
 ) -> tuple[Shaped[Tensor, "token ..."], Marks, Marks]:
     """The labels of a batch's tokens that count, which those are, and which are not padding."""
-    values = torch.as_tensor(labels(to_device(batch, host.device))).detach().cpu()
+    values = torch.as_tensor(labels(to_device(batch, host.device)), device="cpu").detach()
     if values.ndim == axes and not values.is_floating_point():
         values = values.long()
         kept = values != LEFT_OUT
@@ -173,8 +195,12 @@ def mismatch(site: str, labels: Sequence[int], needed: object) -> ValueError:
     )
 
 
-def _names(batches: Sequence[Any]) -> Sequence[str] | None:
-    named = {tuple(b["tag_names"]) for b in batches if isinstance(b, Mapping) and "tag_names" in b}
+def _names(batch: Any) -> list[str] | None:
+    return list(batch["tag_names"]) if isinstance(batch, Mapping) and "tag_names" in batch else None
+
+
+def _common_names(notes: Sequence[_Note]) -> Sequence[str] | None:
+    named = {tuple(note.names) for note in notes if note.names is not None}
     if len(named) > 1:
         raise ValueError(
             "The batches number their labels differently. Label all sentences in one call, or "
@@ -193,5 +219,5 @@ def _probe_halves(
     order = order[counts[order] > 0]
     order = order[counts[order].cumsum(0) <= min(PROBE_TOKENS, share * int(counts[first:].sum()))]
     halves = torch.full_like(counts, -1)
-    halves[order] = torch.arange(len(order)) % 2
+    halves[order] = torch.arange(len(order), device="cpu") % 2
     return halves

@@ -108,7 +108,7 @@ class HookedResNet(HookedRootModule):
         """Catch a subclass or variant whose forward pass is not the one that we rebuilt."""
         kernel = next(self.parameters())
         with frozen(host_of(self), 0), frozen(host_of(original), 0), torch.no_grad():
-            images = torch.randn(1, kernel.shape[1], 64, 64).to(kernel)
+            images = torch.randn(1, kernel.shape[1], 64, 64, device="cpu").to(kernel)
             ours, theirs = self(images), original(images)
         headless = getattr(theirs, "pooler_output", None)
         theirs = main_output(theirs) if headless is None else headless.flatten(1)

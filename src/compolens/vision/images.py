@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from jaxtyping import Float, Int
 from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from compolens.core.batches import as_tensor
 from compolens.core.seeds import borrowed_randomness
 
 Size = tuple[int, int]  # height, width
@@ -42,7 +42,7 @@ class Preprocess:
             result = result["pixel_values"][0]
         if isinstance(result, Image.Image):
             raise TypeError("preprocess must end in a tensor. Add ToTensor() to it.")
-        return torch.as_tensor(result)
+        return as_tensor(result)
 
     def __repr__(self) -> str:
         return f"Preprocess({self._transform!r})"

@@ -1,0 +1,129 @@
+"""Two devices that compute on the CPU, and object to whatever a GPU would object to.
+
+They refuse an operation on tensors of different devices, NumPy, and a generator of another device.
+They also count each operation that would make the host wait. torch cannot unregister a backend, so
+the tests that use them run in a process of their own.
+"""
+
+from collections import Counter
+from functools import partial
+from types import SimpleNamespace
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+
+aten = torch.ops.aten
+NAME = "simulated"
+waits = Counter()
+
+_COPIES = (aten.copy_, aten._to_copy)
+_INDEXING = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
+_WAITING = (aten._local_scalar_dense, aten.nonzero, aten.equal, aten.masked_select, aten._unique2)
+_FACTORIES = "empty empty_strided arange eye linspace randperm scalar_tensor full zeros ones"
+_libraries, _generators = [], {}
+
+
+class OnDevice(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def __new__(cls, values, device):
+        layout = {"strides": values.stride(), "storage_offset": values.storage_offset()}
+        device = torch.device(NAME, device.index or 0)
+        tensor = cls._make_wrapper_subclass(
+            cls, values.shape, dtype=values.dtype, device=device, **layout
+        )
+        tensor.held = values
+        return tensor
+
+    def __repr__(self):
+        return f"{self.held} on {self.device}"
+
+    def __format__(self, spec):
+        return format(self.cpu(), spec)
+
+    def tolist(self):
+        return self.cpu().tolist()
+
+    def __deepcopy__(self, memo):
+        copy = self.detach().clone().requires_grad_(self.requires_grad)
+        copy.__dict__.update({k: v for k, v in vars(self).items() if k != "held"})
+        return memo.setdefault(id(self), copy)
+
+    @classmethod
+    def __torch_dispatch__(cls, operation, types, args=(), kwargs=None):
+        return _run(operation, *args, **kwargs or {})
+
+
+def _run(operation, *args, **kwargs):
+    kind, given = operation.overloadpacket, tree_leaves((args, kwargs))
+    tensors = [x for x in given if isinstance(x, torch.Tensor)]
+    devices = [x.device for x in tensors if isinstance(x, OnDevice)]
+    target = torch.device(
+        kwargs.get("device") or (args[0].device if kind in _COPIES else devices[0])
+    )
+    checked = [args[0], *args[2:3]] if kind in _INDEXING else tensors
+    checked = [x for x in checked if isinstance(x, torch.Tensor)]
+    written = checked[0] if operation._schema.is_mutable or kind in _INDEXING else None
+    strays = (
+        [x for x in checked if x.device != devices[0] and (x.ndim or x is written)]
+        if devices
+        else []
+    )
+    if kind not in _COPIES and (strays or len(set(devices)) > 1):
+        raise RuntimeError(f"{operation} got tensors on {[str(x.device) for x in tensors]}")
+    if (generator := kwargs.get("generator")) is not None and generator._cdata not in _generators:
+        raise RuntimeError(f"{operation} on {target} got a generator of the CPU")
+    by_mask = kind in _INDEXING and any(i is not None and i.dtype == torch.bool for i in args[1])
+    from_host = kind in _COPIES and any(x.is_cpu for x in tensors)
+    if kind in _WAITING or by_mask or from_host or target.type == "cpu":
+        waits[str(kind)] += 1
+    wrappers = {id(x.held): x for x in tensors if isinstance(x, OnDevice)}
+    args, kwargs = tree_map(lambda x: x.held if isinstance(x, OnDevice) else x, (args, kwargs))
+    result = operation(*args, **kwargs | ({"device": "cpu"} if "device" in kwargs else {}))
+
+    def wrap(values):
+        if not isinstance(values, torch.Tensor) or target.type != NAME:
+            return values
+        if (same := wrappers.get(id(values))) is None:
+            return OnDevice(values, target)
+        if (same.shape, same.stride()) != (values.shape, values.stride()):
+            same.data = OnDevice(values, target)
+        return same
+
+    return tree_map(wrap, result)
+
+
+class _Generator(torch.Generator):
+    def __new__(cls, device="cpu"):
+        generator = cls.__base__("cpu")
+        if torch.device(device).type == NAME:
+            _generators[generator._cdata] = generator
+        return generator
+
+
+def install():
+    state = torch.Generator().get_state()
+    backend = SimpleNamespace(
+        is_available=lambda: True,
+        is_initialized=lambda: True,
+        current_device=lambda: 0,
+        device_count=lambda: 2,
+        _is_in_bad_fork=lambda: False,
+        manual_seed_all=lambda seed: None,
+        get_rng_state=lambda device=None: state,
+        set_rng_state=lambda state, device=None: None,
+        get_amp_supported_dtype=lambda: [torch.float16, torch.bfloat16],
+    )
+    _setup_privateuseone_for_python_backend(NAME, backend)
+    _libraries.append(library := torch.library.Library("aten", "IMPL"))
+    for name in _FACTORIES.split():
+        for overload in getattr(aten, name).overloads():
+            operation = getattr(getattr(aten, name), overload)
+            if any(argument.name == "device" for argument in operation._schema.arguments):
+                library.impl(operation, partial(_run, operation), "PrivateUse1")
+    library.impl(
+        "_copy_from", lambda source, to, *_: _run(aten.copy_.default, to, source), "PrivateUse1"
+    )
+    torch.autograd.set_multithreading_enabled(False)  # it has a queue for only one such device
+    torch.Generator = _Generator
