@@ -36,6 +36,15 @@ class OnDevice(torch.Tensor):
         tensor.held = values
         return tensor
 
+    @property
+    def data(self):
+        return torch.Tensor.data.__get__(self)
+
+    @data.setter
+    def data(self, other):
+        torch.Tensor.data.__set__(self, other)
+        self.held = other.held
+
     def __repr__(self):
         return f"{self.held} on {self.device}"
 
@@ -125,5 +134,9 @@ def install():
     library.impl(
         "_copy_from", lambda source, to, *_: _run(aten.copy_.default, to, source), "PrivateUse1"
     )
-    torch.autograd.set_multithreading_enabled(False)  # it has a queue for only one such device
+    # Autograd has a thread for only one such device.
+    torch.autograd.backward = torch.autograd.set_multithreading_enabled(False)(
+        torch.autograd.backward
+    )
+    torch.accelerator.empty_cache = lambda: None
     torch.Generator = _Generator

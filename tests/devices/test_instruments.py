@@ -228,3 +228,14 @@ def test_the_figures_are_those_of_the_cpu(instrument, precision, device, tmp_pat
     with default, torch.autocast(device.type, autocast) if autocast else nullcontext():
         figures = call(tmp_path / "device")
     np.testing.assert_allclose(figures, _expected[instrument], atol=tolerance, rtol=tolerance)
+
+
+def test_counts_stay_exact_past_the_integers_of_float32(device):
+    region = torch.ones(17, 1000, 1001, dtype=torch.bool)
+    count, unit = region.numel(), region.clone()
+    region[0, 0, 0], unit[0, 0, 1:3] = False, False
+    assert count > 2**24
+    concepts, unit = cl.Concepts.from_masks({"all": region}), unit.to(device)
+    found = cl.explain(unit[:, None].bfloat16(), concepts, threshold=0.5, held_out=0, **QUIET)
+    a, b = (cl.Subnetwork({"w": mask.flatten(1).to(device)}) for mask in (region, unit))
+    assert found.to_frame()["iou"][0] == cl.overlap(a, b)["iou"][0] == (count - 3) / count

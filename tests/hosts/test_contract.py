@@ -153,7 +153,9 @@ def test_a_fit_runs_in_evaluation_mode(case):
 
 @pytest.mark.parametrize("moment", ["forward", "backward"])
 @pytest.mark.parametrize("stop", [ZeroDivisionError, KeyboardInterrupt])
-def test_an_exception_or_ctrl_c_leaves_the_model_as_it_was(case, stop, moment):
+def test_an_exception_or_ctrl_c_leaves_the_model_as_it_was(case, device, stop, moment):
+    if (device.type, moment) == ("simulated", "backward"):
+        pytest.skip("torch aborts on an exception in the backward pass of a Python backend")
     model, calls = in_use(case), []
 
     def fail(*_):

@@ -93,10 +93,12 @@ def test_no_real_sentence_is_both_trained_on_and_scored(shared_data, folder, cou
 @pytest.mark.pretrained
 def test_number_is_erased_from_a_pretrained_model(tmp_path, monkeypatch, shared_data):
     text = (shared_data / "ud_ewt" / "en_ewt-ud-dev.conllu").read_text()
-    (tmp_path / "a.conllu").write_text("\n\n".join(text.split("\n\n")[:80]))
+    short = [sentence for sentence in text.split("\n\n") if 7 <= sentence.count("\n") <= 11]
+    (tmp_path / "a.conllu").write_text("\n\n".join(short[:260]))
     pairs = shared_data / "blimp" / "determiner_noun_agreement_1.jsonl.gz"
     files = ("--treebank", tmp_path / "a.conllu", "--pairs", pairs)
-    record = study(monkeypatch, tmp_path / "out", *files, "--model", "distilbert/distilgpt2")
+    files += ("--model", "distilbert/distilgpt2")
+    record = study(monkeypatch, tmp_path / "out", *files, preset=replace(SMALL, pairs=64))
     scores = {row["condition"]: row["score"] for row in record["scores"]}
     assert scores["erased"] + 0.1 < scores["random"]
     assert record["checks"][0]["probe_before"] > record["checks"][0]["majority"]

@@ -1,4 +1,3 @@
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -13,18 +12,31 @@ from toys import cross_entropy, quadrants, trained_mlp
 
 DATA = [quadrants(32, seed) for seed in range(3)]
 OPTIONS = {"loss": cross_entropy, "steps": 30, "checkpoint_every": 4}
+# A child for each moment: before and after each operation on the checkpoint's files.
 KILLED = """
-import os, signal, sys
+import itertools, os, signal, sys
 from checks import find
 from toys import *
 
-def kill(row):
-    if row["step"] == 18:
-        os.kill(os.getpid(), signal.SIGKILL)
+def kill_at(moment):
+    moments = itertools.count()
 
-data = [quadrants(32, seed) for seed in range(3)]
+    def maybe(*_):
+        if next(moments) == moment:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    for name in ("fsync", "replace", "unlink"):
+        setattr(os, name, lambda *a, run=getattr(os, name): (maybe(), run(*a), maybe())[1])
+    return maybe
+
+torch.set_num_threads(1)
+model, data = trained_mlp(), [quadrants(32, seed) for seed in range(3)]
 options = {"loss": cross_entropy, "steps": 30, "checkpoint_every": 4}
-find(trained_mlp(), data, **options, checkpoint=sys.argv[1], callback=kill)
+for moment in range(int(sys.argv[2])):
+    if not (child := os.fork()):
+        find(model, data, **options, checkpoint=f"{sys.argv[1]}/{moment}", callback=kill_at(moment))
+        os._exit(0)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
 """
 
 
@@ -33,15 +45,17 @@ def interrupt(row):
         raise KeyboardInterrupt
 
 
-def test_a_killed_process_resumes_to_the_same_mask(tmp_path):
-    command = [sys.executable, "-c", KILLED, str(tmp_path)]
-    assert subprocess.run(command, cwd=Path(__file__).parents[1]).returncode == -signal.SIGKILL
-    rows = []
-    resumed = find(trained_mlp(), DATA, **OPTIONS, checkpoint=tmp_path, callback=rows.append)
-    whole = find(trained_mlp(), DATA, **OPTIONS)
-    assert rows[0]["step"] == 17
-    assert resumed == whole
-    assert resumed.history.equals(whole.history)
+def test_a_process_killed_at_any_moment_resumes_to_the_same_mask(tmp_path):
+    moments, whole, first_steps = 36, find(trained_mlp(), DATA, **OPTIONS), set()
+    command = [sys.executable, "-c", KILLED, str(tmp_path), str(moments)]
+    subprocess.run(command, cwd=Path(__file__).parents[1], check=True)
+    for moment in range(moments):
+        rows, folder = [], tmp_path / str(moment)
+        resumed = find(trained_mlp(), DATA, **OPTIONS, checkpoint=folder, callback=rows.append)
+        assert (resumed == whole, resumed.history.equals(whole.history)) == (True, True)
+        assert len(list(folder.iterdir())) == 2
+        first_steps.add(rows[0]["step"])
+    assert first_steps == {1, 5, 9}
 
 
 @pytest.mark.parametrize("compiled", [False, True])

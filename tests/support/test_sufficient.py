@@ -101,7 +101,7 @@ def test_the_other_instruments_work_on_a_compositional_model():
     output, cache = model.eval().run_with_cache(z)
     assert output.equal(parts[0](z[:, 0]) * parts[1](z[:, 1]))
     assert cache["hook_parts.1"].equal(parts[1](z[:, 1]))
-    with cl.edited(model, "hook_parts.0", lambda x, _: torch.ones_like(x)):
+    with cl.edited(model, sites="hook_parts.0", edit=lambda x, _: torch.ones_like(x)):
         assert model(list(z.unbind(1))).equal(cache["hook_parts.1"])
     options = {"weights": "parts.0.*", "density": 0.5, "steps": 5, "progress": False}
     subnet = cl.find_subnetwork(model, [z], loss=lambda m, b: m(b).square().mean(), **options)

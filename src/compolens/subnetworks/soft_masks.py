@@ -73,29 +73,31 @@ class SoftMasks:
     def update(self, loss: Float[Tensor, ""] | None, step: Step) -> None:
         """Backpropagate the step's last loss, update the scores, and move on to the next gate."""
         pooled: dict[str, Tensor] = {}
+        # Kept apart: checkpointing may still read a weight, under the old gate, after its update.
+        next_values: dict[str, Entries] = {}
 
         def take(name: str, gradient: Tensor) -> None:
             self._values.pop(name, None)
             if unit := self._selection.units.get(name):
                 total = gradient.to(self.learned[unit.group].scores.device)
                 pooled[unit.group] = total + pooled.get(unit.group, 0)
-            else:
-                self._update_entries(name, gradient, step)
+            elif (gated := self._update_entries(name, gradient, step)) is not None:
+                next_values[name] = gated
 
         self.gradients.finish(loss, take)
         for group, by_gate in pooled.items():
             self.learned[group].update(by_gate, step, group, self._sizes[group])
-        self._gate = step.next_gate
+        self._gate, self._values = step.next_gate, next_values
 
-    def _update_entries(self, name: str, gradient: Entries, step: Step) -> None:
+    def _update_entries(self, name: str, gradient: Entries, step: Step) -> Entries | None:
         base, learned, out = self._base[name], self.learned[name], None
         if not (kernel := self._kernel(name)):
             learned.update(gradient.float().mul_(base), step, name, 1)
-            return
+            return None
         if self._holding:
             out = gradient if gradient.dtype == base.dtype else torch.empty_like(base)
-            self._values[name] = out
         kernel.update(gradient, base, learned, step, out)
+        return out
 
     def _read(self, name: str, _: Any = None) -> Entries:
         weight = _Gated.apply(self.gradients.leaves[name], partial(self._value, name))

@@ -1,0 +1,201 @@
+"""Run by test_processes.py under torchrun. Each check sets two processes beside one."""
+
+import contextlib
+import dataclasses
+import io
+import json
+import sys
+from pathlib import Path
+
+import pandas
+import pytest
+import torch
+from accelerate import Accelerator, DataLoaderConfiguration
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import compolens as cl
+from compolens import cli
+from compolens.core import saved
+from compolens.neurons import sieve
+from compolens.studies import teacher_student
+from compolens.studies.output import Output
+from compolens.subnetworks import gates
+
+from cases import mlp, output, tokens, transformer
+from checks import assert_same, find, untouched
+from dense import assert_same_results, blobs, randn
+from scrubbing import fit, tagged
+from toys import TwoQuestions, correct, cross_entropy, quadrants, questions, trained_mlp
+
+UNEVEN = DataLoaderConfiguration(even_batches=False)
+ACCELERATOR = Accelerator(cpu=True, dataloader_config=UNEVEN)
+RANK, TEAM, FOLDER = ACCELERATOR.process_index, {"accelerator": ACCELERATOR}, Path(sys.argv[1])
+gates.LARGE = 500
+
+
+def assert_alike(ours, theirs):
+    pandas.testing.assert_frame_equal(ours.history, theirs.history, rtol=1e-3, atol=3e-3)
+    assert ((ours - theirs) | (theirs - ours)).density < 0.003
+    bits = torch.cat([mask.flatten() for mask in ours.masks.values()]).float()
+    assert torch.equal(*ACCELERATOR.gather(bits[None]))
+
+
+def masks():
+    for count, options in (
+        (75, {"density": 0.3}),  # the last global batch has 11 examples, all in process 0
+        (90, {"granularity": "neuron", "search": {"penalty": [0.1, 3]}}),  # 16 and 10
+        (75, {"method": "hard_concrete", "accumulate": 2}),
+    ):
+        dataset = TensorDataset(*quadrants(count, 0))
+        small, large = DataLoader(dataset, 16), DataLoader(dataset, 32)
+        options |= {"loss": cross_entropy, "steps": 12}
+        for own, whole in (
+            (list(small)[RANK::2], list(large)),
+            (ACCELERATOR.prepare(small), large),
+        ):
+            with untouched(model := trained_mlp()):
+                ours = find(model, own, validation=own, **options, **TEAM)
+            assert_alike(ours, find(model, whole, validation=whole, **options))
+
+
+def masks_where_the_processes_reach_other_weights():
+    def routed(model, batch):
+        x, experts = batch
+        return sum(model[e](x[experts == e]).square().sum() for e in experts.unique()) / len(x)
+
+    torch.manual_seed(0)
+    model, x = nn.ModuleList(nn.Linear(30, 30) for _ in range(2)), randn(8, 30)
+    experts = torch.arange(8) // 4
+    own = [(x[experts == RANK], experts[experts == RANK])]
+    assert_alike(find(model, own, loss=routed, **TEAM), find(model, [(x, experts)], loss=routed))
+
+
+def checkpoints_and_bars():
+    def stop(row):
+        if row["step"] == 7:
+            raise KeyboardInterrupt
+
+    own, save, writes = [quadrants(16, seed) for seed in range(5)][RANK::2], saved.save, []
+    options = {"loss": cross_entropy, "steps": 10, "density": 0.3} | TEAM
+    resumable = options | {"checkpoint": FOLDER / "checkpoint"}
+    with pytest.MonkeyPatch.context() as patch, contextlib.redirect_stderr(io.StringIO()) as bars:
+        patch.setattr(saved, "save", lambda *given: writes.append(save(*given)))
+        with pytest.raises(KeyboardInterrupt):
+            find(trained_mlp(), own, **resumable, callback=stop, progress=True)
+    assert bool(writes) == bool(bars.getvalue()) == (RANK == 0)
+    assert find(trained_mlp(), own, **resumable) == find(trained_mlp(), own, **options)
+    with pytest.raises(ValueError, match="another run"):
+        find(trained_mlp(), [*own[:1], quadrants(16, 9)] if RANK else own, **resumable)
+
+
+def the_structural_test():
+    def halves(take):
+        def cut(batches):
+            return take(list(zip(*(part.split(40) for part in batches[0]), strict=True)))
+
+        return {n: cl.Subroutine(*map(cut, vars(s).values())) for n, s in questions(120).items()}
+
+    model = TwoQuestions("separate")
+    options = {"loss": cross_entropy, "score": correct, "seeds": 1, "steps": 30, "progress": False}
+    ours = cl.structural_test(model, halves(lambda parts: parts[RANK::2]), **options, **TEAM)
+    theirs = cl.structural_test(model, halves(list), **options, accumulate=2)
+    pandas.testing.assert_frame_equal(ours.to_frame(), theirs.to_frame())
+
+
+def scrubbers():
+    model, data = transformer(), [*tagged(8), *tagged(1, (3, 5))]
+    data[1]["tags"][0] = 3  # a class that only one process meets
+    for held in (None, tagged(3)):
+        options = {"sites": "*.h.?", "spare_outliers": True}
+        own = held and held[RANK::2]
+        ours = fit(
+            model, data[RANK::2], validation=own, memory_budget=1e9 * RANK, **options, **TEAM
+        )
+        theirs = fit(model, data, validation=held, **options)
+        pandas.testing.assert_frame_equal(ours.to_frame(), theirs.to_frame(), atol=1e-5)
+        with ours.applied(model):
+            erased = output(model, tokens())
+        with theirs.applied(model):
+            assert_same(erased, output(model, tokens()))
+    pairs = [(tokens(seed), tokens(seed + 9)) for seed in range(5)]
+    options = {"score": cl.accuracy.minimal_pairs, "controls": 1, "progress": False}
+    one = cl.layer_sweep(model, {"test": pairs}, scrubbers=theirs, **options)
+    two = cl.layer_sweep(model, {"test": pairs[RANK::2]}, scrubbers=ours, **options, **TEAM)
+    pandas.testing.assert_frame_equal(one.to_frame(), two.to_frame())
+    with pytest.raises(ValueError, match="spread over processes"):
+        cl.layer_sweep(model, {"test": pairs}, scrubbers=ours, **options)
+
+
+def neurons():
+    regions = blobs(5, 70, 8)
+    maps = torch.stack(list(regions.values()), 1) + 0.3 * randn(70, 5, 8, 8)
+    tags = {name: mask[:, 3] for name, mask in regions.items()}
+    real = torch.arange(8) < 3 + torch.arange(70)[:, None] % 6
+    for values, concepts, options, sieve.PAGE_BYTES in (
+        (maps, regions, {"top_fraction": 0.1}, 2**26),
+        (maps[..., ::2, ::2], regions, {"top_fraction": 0.1, "units": [4, 0, 1]}, 999),
+        (maps[:, :, 3].mT, tags, {"threshold": 0.5, "mask": lambda batch: real[batch[1]]}, 999),
+    ):
+        data = list(zip(values.split(16), torch.arange(70).split(16), strict=True))
+        options |= {"site": "0", "index": lambda batch: batch[1], "progress": False}
+        model, concepts = nn.Sequential(nn.Identity()), cl.Concepts.from_masks(concepts)
+        ours = cl.explain_neurons(model, data[RANK::2], concepts, **options, **TEAM)
+        assert_same_results(ours, cl.explain_neurons(model, data, concepts, **options))
+        assert ours.to_frame()["held_out_iou"].min() > 0.2
+    with pytest.raises(ValueError, match="more than one process"):
+        cl.explain_neurons(model, data, concepts, **options, **TEAM)
+    with pytest.raises(ValueError, match="pass index="):
+        cl.explain_neurons(model, data, concepts, site="0", **TEAM)
+
+
+def a_mistake_in_one_process_stops_both():
+    with pytest.raises(ValueError, match="differ in their settings"):
+        find(trained_mlp(), [quadrants(8, 0)], loss=cross_entropy, seed=RANK, **TEAM)
+    with pytest.raises(ValueError, match="differ in their weights"):
+        fit(transformer(initializer_range=0.3 + RANK), tagged(), sites="*.h.0", **TEAM)
+    with pytest.raises(ValueError, match="cannot be negative"):
+        fit(transformer(), tagged(), labels=lambda b: b["tags"] - RANK, sites="*.h.0", **TEAM)
+    with pytest.raises(TypeError, match="unwrap_model"):
+        find(ACCELERATOR.prepare(mlp()), [quadrants(8, 0)], loss=cross_entropy, **TEAM)
+    if RANK:  # without an accelerator, a call waits for no one
+        assert len(find(trained_mlp(), [quadrants(8, 0)], loss=cross_entropy).history) == 6
+
+
+def studies():
+    def part(seed):
+        cl.check_support([[seed + 1]]).save(output.folder / str(seed))
+        return [seed, RANK]
+
+    tiny = {"seeds": 1, "sweep_seeds": 1, "factors": (2,), "steps": 10, "test": (2, 64)}
+    tiny = dataclasses.replace(teacher_student.PRESETS["quick"], **tiny)
+    output = Output("", FOLDER / f"parts-{RANK}", tiny, 0, "cpu")
+    assert output.spread(part, range(3)) == [[0, 0], [1, 1], [2, 0]]
+    ACCELERATOR.wait_for_everyone()
+    assert cl.SupportReport.load(FOLDER / "parts-0" / "1").connected
+    assert not (FOLDER / "parts-1").exists()
+
+    teacher_student.PRESETS["quick"] = tiny
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        assert (
+            cli.main(["study", "teacher-student", "--out", f"{FOLDER}/two", "--device", "cpu"]) == 0
+        )
+    assert bool(printed.getvalue()) == (RANK == 0)
+    if RANK == 0:
+        row = json.loads((FOLDER / "two" / "results.json").read_text())["runs"][1]  # process 1's
+        trial = teacher_student.Trial(row["codes"], row["support"], row["masks"], row["seed"])
+        assert trial.run(tiny, torch.device("cpu"))["ood_loss"] == row["ood_loss"]
+
+
+for check in (
+    masks,
+    masks_where_the_processes_reach_other_weights,
+    checkpoints_and_bars,
+    the_structural_test,
+    scrubbers,
+    neurons,
+    a_mistake_in_one_process_stops_both,
+    studies,
+):
+    check()
+print(f"process {RANK} of {ACCELERATOR.num_processes} passed")
