@@ -42,7 +42,7 @@ def nearest(names: Sequence[str], pattern: str) -> str:
     return brief(difflib.get_close_matches(pattern.replace("*", ""), names, n=5, cutoff=0))
 
 
-def brief(names: Iterable[str], limit: int = 5) -> str:
+def brief(names: Iterable[object], limit: int = 5) -> str:
     """The first few names, and how many more there are."""
     listed = list(names)
     more = f" and {len(listed) - limit} more" if len(listed) > limit else ""

@@ -35,7 +35,7 @@ def checkpointing(host: Host) -> Iterator[None]:
     with overrides.overriding(changes), undoing() as undo:
         if "apply" not in vars(CheckpointFunction):
             undo.callback(delattr, CheckpointFunction, "apply")
-            CheckpointFunction.apply = _not_reentrant  # type: ignore[method-assign,assignment]
+            CheckpointFunction.apply = _not_reentrant
         yield
 
 

@@ -34,6 +34,7 @@ class Probe:
 
     atoms: Atoms
     grid: tuple[int, ...]
+    _sieve: Sieve
 
     def __init__(self, concepts: Concepts, options: Options, file: IO[bytes]) -> None:
         if not isinstance(concepts, Concepts):

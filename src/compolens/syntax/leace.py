@@ -53,6 +53,12 @@ class Fit:
 class Fitter(LeaceFitter):
     """Streams the statistics of one site, on its device."""
 
+    n: Float[Tensor, ""]
+    mean_x: Float[Tensor, " width"]
+    mean_z: Float[Tensor, " label"]
+    sigma_xx_: Float[Tensor, "width width"]
+    sigma_xz_: Float[Tensor, "width label"]
+
     def __init__(self, shape: tuple[int, ...], spread: Float[Tensor, " label"], like: Tensor):
         dtype = torch.float32 if like.is_mps else torch.float64
         options = {"constrain_cov_trace": False, "svd_tol": _WEAKEST}
