@@ -9,7 +9,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --d
 LEGACY := .venv/legacy
 PEERS := .venv/peers
 
-.PHONY: demo test test-legacy lint docs bench
+.PHONY: demo test test-legacy test-simulated test-gpu lint docs bench
 
 demo: .venv/.runtime
 	$(BIN)/compolens demo
@@ -19,6 +19,13 @@ test: .venv/.dev
 
 test-legacy: .venv/.dev $(LEGACY)/.installed
 	PYTHONPATH=$(LEGACY) $(PYTEST) tests --legacy
+
+test-simulated: .venv/.dev
+	$(PYTEST) tests/devices/test_instruments.py tests/devices/test_placement.py --device simulated
+
+# Without a GPU, DEVICE=simulated runs the same tests on a stand-in.
+test-gpu: .venv/.dev
+	HF_HUB_OFFLINE=1 $(PYTEST) tests/devices tests/hosts/test_contract.py --device $(or $(DEVICE),cuda)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -1,8 +1,8 @@
 """Two devices that compute on the CPU, and object to whatever a GPU would object to.
 
-They refuse an operation on tensors of different devices, NumPy, and a generator of another device.
-They also count each operation that would make the host wait. torch cannot unregister a backend, so
-the tests that use them run in a process of their own.
+They refuse an operation on tensors of different devices, NumPy, a product of integer matrices, and
+a generator of another device. They also count each operation that would make the host wait. torch
+cannot unregister a backend, so the tests that use them run in a process of their own.
 """
 
 from collections import Counter
@@ -20,6 +20,7 @@ waits = Counter()
 _COPIES = (aten.copy_, aten._to_copy)
 _INDEXING = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
 _WAITING = (aten._local_scalar_dense, aten.nonzero, aten.equal, aten.masked_select, aten._unique2)
+_PRODUCTS = (aten.mm, aten.bmm, aten.addmm, aten.mv, aten.dot)
 _FACTORIES = "empty empty_strided arange eye linspace randperm scalar_tensor full zeros ones"
 _libraries, _generators = [], {}
 
@@ -50,6 +51,9 @@ class OnDevice(torch.Tensor):
 
     def __format__(self, spec):
         return format(self.cpu(), spec)
+
+    def numpy(self, *, force=False):
+        return self.detach().cpu().numpy() if force else super().numpy()
 
     def tolist(self):
         return self.cpu().tolist()
@@ -83,6 +87,8 @@ def _run(operation, *args, **kwargs):
         raise RuntimeError(f"{operation} got tensors on {[str(x.device) for x in tensors]}")
     if (generator := kwargs.get("generator")) is not None and generator._cdata not in _generators:
         raise RuntimeError(f"{operation} on {target} got a generator of the CPU")
+    if kind in _PRODUCTS and not args[0].is_floating_point():
+        raise RuntimeError(f"{operation} on {target} takes no {args[0].dtype}")
     by_mask = kind in _INDEXING and any(i is not None and i.dtype == torch.bool for i in args[1])
     from_host = kind in _COPIES and any(x.is_cpu for x in tensors)
     if kind in _WAITING or by_mask or from_host or target.type == "cpu":
@@ -111,6 +117,13 @@ class _Generator(torch.Generator):
         return generator
 
 
+def _lstm_cell(by_input, by_state, cell, input_bias=None, state_bias=None):
+    gates = by_input + by_state + (0 if input_bias is None else input_bias + state_bias)
+    admit, keep, new, show = gates.chunk(4, 1)
+    cell = keep.sigmoid() * cell + admit.sigmoid() * new.tanh()
+    return show.sigmoid() * cell.tanh(), cell, gates
+
+
 def install():
     state = torch.Generator().get_state()
     backend = SimpleNamespace(
@@ -134,6 +147,7 @@ def install():
     library.impl(
         "_copy_from", lambda source, to, *_: _run(aten.copy_.default, to, source), "PrivateUse1"
     )
+    library.impl("_thnn_fused_lstm_cell", _lstm_cell, "AutogradPrivateUse1")  # the CPU has none
     # Autograd has a thread for only one such device.
     torch.autograd.backward = torch.autograd.set_multithreading_enabled(False)(
         torch.autograd.backward

@@ -239,3 +239,18 @@ def test_counts_stay_exact_past_the_integers_of_float32(device):
     found = cl.explain(unit[:, None].bfloat16(), concepts, threshold=0.5, held_out=0, **QUIET)
     a, b = (cl.Subnetwork({"w": mask.flatten(1).to(device)}) for mask in (region, unit))
     assert found.to_frame()["iou"][0] == cl.overlap(a, b)["iou"][0] == (count - 3) / count
+
+
+def test_a_recurrent_layer_trains_its_mask_without_cudnn(device, monkeypatch):
+    def loss(model, batch):
+        assert not torch.backends.cudnn.enabled
+        return model(batch)[0].square().mean()
+
+    monkeypatch.setattr(schedule, "_JITTER", 0)
+    torch.manual_seed(0)
+    model, options = nn.LSTM(4, 6), {"loss": loss, "steps": 5, "density": 0.5} | QUIET
+    expected = cl.find_subnetwork(model, [randn(5, 2, 4)], **options)
+    found = cl.find_subnetwork(model.to(device), [randn(5, 2, 4)], **options)
+    np.testing.assert_allclose(found.history["loss"], expected.history["loss"], rtol=1e-3)
+    assert found.history["loss"][4] < found.history["loss"][0]
+    assert torch.backends.cudnn.enabled

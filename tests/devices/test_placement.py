@@ -25,6 +25,7 @@ def test_the_device_objects_to_a_stray_tensor(device):
         lambda: x + torch.ones(2),
         lambda: torch.ones(2)[x.long()],
         lambda: x.normal_(generator=torch.Generator()),
+        lambda: x.long() @ x.long(),
         x.numpy,
     ):
         with pytest.raises((RuntimeError, TypeError)):

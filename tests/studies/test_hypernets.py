@@ -1,7 +1,6 @@
 """The studies of hypernetworks from their command line, with small sizes."""
 
 import json
-from dataclasses import replace
 
 import pytest
 import torch
@@ -14,21 +13,14 @@ from compolens.studies import teacher_student as students
 from compolens.studies.contest import LEARNERS, Contest
 from compolens.tasks.prompts import SymbolMaps
 
+from small_studies import STUDENTS, small_contest
+
 
 def study(monkeypatch, out, module, preset, *more):
     monkeypatch.setitem(module.PRESETS, "quick", preset)
     name = module.__name__.rpartition(".")[2].replace("_", "-")
     assert cli.main(["study", name, "--out", str(out), "--device", "cpu", *more]) == 0
     return json.loads((out / "results.json").read_text())
-
-
-def shrunk(preset):
-    small = {"steps": 2, "width": 8, "batch_size": 2, "inner_steps": 2}
-    recipes = {name: replace(recipe, **small) for name, recipe in preset.budget.recipes.items()}
-    budget = replace(preset.budget, recipes=recipes, test_tasks=8, n_modules=4)
-    if budget.pool:
-        budget = replace(budget, pool=(0, 8), shots=2, test_steps=2, trials=(1, 3))
-    return replace(preset, budget=budget, splits=preset.splits[:2], seeds=min(preset.seeds, 2))
 
 
 def test_the_teacher_student_study_meets_its_targets():
@@ -45,9 +37,7 @@ def _supports(codes):
 
 def test_the_teacher_student_study_reports(tmp_path, monkeypatch, browse):
     monkeypatch.setattr(students, "_EXAMPLES", 48 * 24)
-    sizes = {"seeds": 1, "sets": 1, "factors": (1, 2), "sweep_seeds": 1, "test": (2, 32)}
-    preset = replace(students.PRESETS["paper"], **sizes, steps=10, bilevel=(2, 2))
-    results = study(monkeypatch, tmp_path, students, preset)
+    results = study(monkeypatch, tmp_path, students, STUDENTS)
     assert [run["checker"] for run in results["runs"]] == [True, False] * 4
     assert [run["method"] for run in results["runs"]] == ["penalty"] * 4 + ["bilevel"] * 4
     assert [run["modules"] for run in results["sweep"] if run["method"] == "no penalty"] == [
@@ -59,7 +49,7 @@ def test_the_teacher_student_study_reports(tmp_path, monkeypatch, browse):
 
 @pytest.mark.parametrize("module", [hyperteacher, grid_preferences, grid_goals])
 def test_a_contest_tests_every_learner_on_every_split(module, tmp_path, monkeypatch):
-    runs = study(monkeypatch, tmp_path, module, shrunk(module.PRESETS["quick"]))["runs"]
+    runs = study(monkeypatch, tmp_path, module, small_contest(module.PRESETS["quick"]))["runs"]
     unseen = [run for run in runs if run["tested_on"] == "unseen"]
     assert [run["learner"] for run in unseen] == [*LEARNERS] * 2
     assert ["r2" in run for run in unseen[:4]] == [False, False, True, True]
@@ -67,7 +57,7 @@ def test_a_contest_tests_every_learner_on_every_split(module, tmp_path, monkeypa
 
 
 def test_the_published_form_runs_and_resumes(tmp_path, monkeypatch, browse):
-    preset = shrunk(grid_goals.PRESETS["paper"])
+    preset = small_contest(grid_goals.PRESETS["paper"])
     first = study(monkeypatch, tmp_path, grid_goals, preset)["runs"]
     monkeypatch.delattr(Contest, "_trained")
     assert study(monkeypatch, tmp_path, grid_goals, preset)["runs"] == first

@@ -1,7 +1,6 @@
 """The study from its command line, on the real model with every size cut down."""
 
 import json
-from dataclasses import replace
 
 import pytest
 import torch
@@ -9,15 +8,11 @@ import torch
 import compolens as cl
 from compolens import cli
 from compolens.studies import language
-from compolens.studies.language_presets import PRESETS, Sizes
+from compolens.studies.language_presets import PRESETS
+
+from small_studies import small_language
 
 pytestmark = pytest.mark.pretrained
-
-
-def small(name, **changes):
-    sizes = dict.fromkeys(PRESETS[name].sizes, Sizes(8, 4, 4, 4, 6))
-    options = {"blocks": 1, "batch_size": 4, "base_epochs": 2, "mask_epochs": 2, "mask_seeds": 2}
-    return replace(PRESETS[name], sizes=sizes, train_embeddings=False, **options | changes)
 
 
 def study(preset, out, *more):
@@ -35,7 +30,7 @@ def results(out):
 @pytest.fixture(scope="module")
 def quick(tmp_path_factory):
     out = tmp_path_factory.mktemp("quick")
-    assert study(small("quick"), out) == 0
+    assert study(small_language("quick"), out) == 0
     return out
 
 
@@ -77,7 +72,7 @@ def test_the_report_shows_the_numbers_of_the_results(quick, browse):
 
 def test_the_demo_prints_its_table_and_its_seed_fixes_it(tmp_path, capsys):
     def runs(seed):
-        assert study(small("demo"), tmp_path, "--seed", seed) == 0
+        assert study(small_language("demo"), tmp_path, "--seed", seed) == 0
         return results(tmp_path)["tests"][0]["runs"]
 
     assert runs("1") == runs("1") != runs("2")
@@ -89,7 +84,7 @@ def test_the_demo_prints_its_table_and_its_seed_fixes_it(tmp_path, capsys):
 def test_the_paper_preset_resumes_after_ctrl_c(tmp_path, monkeypatch):
     search = {"learning_rate": [0.01], "initial_score": [0.05, -0.05]}
     conditions = PRESETS["paper"].conditions[4:5]
-    preset = small(
+    preset = small_language(
         "paper", conditions=conditions, base_seeds=1, masked_shares=(1.0,), search=search
     )
     steps, loss = [], language.tempered_odd_one_out
@@ -120,7 +115,7 @@ def test_the_paper_preset_resumes_after_ctrl_c(tmp_path, monkeypatch):
 )
 def test_bad_arguments(tmp_path, capsys, words, message):
     words = [word.format(empty=tmp_path) for word in words]
-    assert study(small("demo"), tmp_path / "out", *words) == 1
+    assert study(small_language("demo"), tmp_path / "out", *words) == 1
     assert message in capsys.readouterr().err
 
 

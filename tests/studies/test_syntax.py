@@ -8,28 +8,13 @@ import pytest
 import compolens as cl
 from compolens import cli
 from compolens.studies import syntax, syntax_corpus, syntax_findings
-from compolens.studies.syntax_corpus import Sizes
 from compolens.studies.syntax_trial import Outcome
 from compolens.tasks import grammar
 
-SIZES = Sizes(train=600, validation=20, test=30, mask=64, labelled=100)
-SMALL = replace(
-    syntax.PRESETS["quick"],
-    sizes=SIZES,
-    width=16,
-    hidden=16,
-    layers=1,
-    steps={"translation": 6, "parsing": 6},
-    kept=(0.5, 1.0),
-    mask={"method": "hard_concrete", "steps": 3},
-    seeds=1,
-    file_factor=1,
-    controls=1,
-    pairs=24,
-)
+from small_studies import SYNTAX
 
 
-def study(monkeypatch, out, *more, preset=SMALL):
+def study(monkeypatch, out, *more, preset=SYNTAX):
     monkeypatch.setitem(syntax.PRESETS, "quick", preset)
     assert cli.main(["study", "syntax", "--out", str(out), "--device", "cpu", *map(str, more)]) == 0
     return json.loads((out / "results.json").read_text())
@@ -37,7 +22,7 @@ def study(monkeypatch, out, *more, preset=SMALL):
 
 def test_the_study_on_our_grammar_reports_and_resumes(tmp_path, monkeypatch, browse):
     arguments = (monkeypatch, tmp_path, "--task", "parsing", "--pattern", "subj")
-    (record,) = study(*arguments, preset=replace(SMALL, resumes=True))["experiments"]
+    (record,) = study(*arguments, preset=replace(SYNTAX, resumes=True))["experiments"]
     sweep = cl.CausalTest.load(tmp_path / "parsing-subj-0" / "sweep")
     assert sweep.to_frame().groupby(["step", "model", "split"]).size().tolist() == [9] * 8
     assert list(sweep.checks.query("feature == 'narrow dependency'")["rank"].unique()) == [2]
@@ -45,7 +30,7 @@ def test_the_study_on_our_grammar_reports_and_resumes(tmp_path, monkeypatch, bro
     assert words["narrow dependency"] > 2 * words["commonest word"]
     assert {row["verdict"] for row in record["findings"]} == {"inconclusive"}
     assert "untrained, masked" in browse(tmp_path / "report.html").inner_text("body")
-    assert study(*arguments, preset=replace(SMALL, resumes=True))["experiments"] == [record]
+    assert study(*arguments, preset=replace(SYNTAX, resumes=True))["experiments"] == [record]
 
 
 def test_the_study_on_parallel_text_with_parses(tmp_path, monkeypatch):
@@ -61,7 +46,7 @@ def test_the_study_on_parallel_text_with_parses(tmp_path, monkeypatch):
         for e in usual + novel
     ]
     (tmp_path / "parses.conllu").write_text("\n".join(rows))
-    preset = replace(SMALL, kept=(1.0,), beams=2)
+    preset = replace(SYNTAX, kept=(1.0,), beams=2)
     (record,) = study(monkeypatch, tmp_path / "out", "--data", tmp_path, preset=preset)[
         "experiments"
     ]
@@ -80,12 +65,12 @@ def assert_scored_apart(corpus):
 
 
 def test_no_generated_sentence_is_both_trained_on_and_scored():
-    assert_scored_apart(syntax_corpus.generated("translation", "iobj", SIZES, 0))
+    assert_scored_apart(syntax_corpus.generated("translation", "iobj", SYNTAX.sizes, 0))
 
 
 @pytest.mark.parametrize(("folder", "count"), [("cogs", 1), ("cg_interp/objpp2subjpp", 4)])
 def test_no_real_sentence_is_both_trained_on_and_scored(shared_data, folder, count):
-    corpus = syntax_corpus.from_folder(shared_data / folder, "parsing", "subj", SIZES, 0)
+    corpus = syntax_corpus.from_folder(shared_data / folder, "parsing", "subj", SYNTAX.sizes, 0)
     assert_scored_apart(corpus)
     assert len(corpus.features) == count
 
@@ -98,7 +83,7 @@ def test_number_is_erased_from_a_pretrained_model(tmp_path, monkeypatch, shared_
     pairs = shared_data / "blimp" / "determiner_noun_agreement_1.jsonl.gz"
     files = ("--treebank", tmp_path / "a.conllu", "--pairs", pairs)
     files += ("--model", "distilbert/distilgpt2")
-    record = study(monkeypatch, tmp_path / "out", *files, preset=replace(SMALL, pairs=64))
+    record = study(monkeypatch, tmp_path / "out", *files, preset=replace(SYNTAX, pairs=64))
     scores = {row["condition"]: row["score"] for row in record["scores"]}
     assert scores["erased"] + 0.1 < scores["random"]
     assert record["checks"][0]["probe_before"] > record["checks"][0]["majority"]

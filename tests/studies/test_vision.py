@@ -12,8 +12,9 @@ import compolens as cl
 from compolens import cli
 from compolens.report import sprites as sprite_report
 from compolens.studies import shape_channels, shape_models, shapes, sprite_models, sprites
-from compolens.studies.language_presets import Sizes
 from compolens.tasks.shapes import ShapeTask
+
+from small_studies import SPRITES, small_shapes
 
 
 def study(monkeypatch, out, module, name, preset, *more):
@@ -23,9 +24,7 @@ def study(monkeypatch, out, module, name, preset, *more):
 
 
 def test_the_sprites_study_sets_the_checker_beside_the_result(tmp_path, monkeypatch, browse):
-    quick = sprites.PRESETS["quick"]
-    runs = tuple(quick.runs[index] for index in (1, 4, 8, 13))
-    preset = replace(quick, runs=runs, samples=2000, test_samples=500, steps=3, resumes=True)
+    preset = replace(SPRITES, resumes=True)
     rows = study(monkeypatch, tmp_path, sprites, "sprites", preset)["runs"]
     checks = [(row["covered"], row["sufficient"]) for row in rows]
     assert checks == [(True, True), (False, True), (True, False), (True, True)]
@@ -62,17 +61,9 @@ def test_a_model_that_generalizes_with_no_guarantee_is_named():
     assert line.startswith("Generalized with no guarantee")
 
 
-def shrunk(**changes):
-    sizes = {"sizes": Sizes(8, 4, 4, 4, 8), "batch_size": 4, "explained": 40, "mask_seeds": 2}
-    steps = {"pretraining_steps": 2, "base_steps": 2, "mask_steps": 2}
-    return replace(
-        shapes.PRESETS["quick"], **sizes | steps | {"search": {"density": [0.2]}} | changes
-    )
-
-
 def test_the_subroutines_study_tests_each_kind_of_model(tmp_path, monkeypatch, browse):
     name, rule = "subroutines-vision", ("--rule", "number-contact")
-    tests = study(monkeypatch, tmp_path, shapes, name, shrunk(), *rule)["tests"]
+    tests = study(monkeypatch, tmp_path, shapes, name, small_shapes(), *rule)["tests"]
     kinds = [(test["pretrained"], test["pruned"], test["verdict"]) for test in tests]
     assert kinds == [(*k, "inconclusive") for k in ((False, False), (False, True), (True, False))]
     saved = cl.StructuralTest.load(tmp_path / "tests" / "number-contact-from-scratch-pruned-0")
@@ -82,7 +73,7 @@ def test_the_subroutines_study_tests_each_kind_of_model(tmp_path, monkeypatch, b
 
 @pytest.mark.pretrained
 def test_the_subroutines_study_takes_a_pretrained_resnet(tmp_path, monkeypatch):
-    preset = shrunk(conditions=shapes.PRESETS["quick"].conditions[2:], masked_shares=(0.1,))
+    preset = small_shapes(conditions=shapes.PRESETS["quick"].conditions[2:], masked_shares=(0.1,))
     model = ("--model", "timm/resnet18.a1_in1k")
     (test,) = study(monkeypatch, tmp_path, shapes, "subroutines-vision", preset, *model)["tests"]
     assert {row["site"] for row in test["channels"]["formulas"]} == {"blocks.7.hook_resid_post"}
@@ -102,7 +93,7 @@ def test_the_published_models_embed_and_can_be_masked(architecture, blocks):
 
 def test_an_ablation_removes_the_channels_that_it_feeds(monkeypatch):
     """Channels 0 and 1 are built to be `inside` and `contact`, and each mask feeds one."""
-    task, preset = ShapeTask("inside-contact", 32, 0), shrunk(explained=100, batch_size=100)
+    task, preset = ShapeTask("inside-contact", 32, 0), small_shapes(explained=100, batch_size=100)
     truth = task.mixed(100, "channels").has.flatten(0, 1).float()
     truth += 0.1 * torch.randn(truth.shape, generator=torch.Generator().manual_seed(0))
     model = nn.ModuleDict({"blocks": nn.Sequential(nn.Linear(2, 2, bias=False))})

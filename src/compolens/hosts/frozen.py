@@ -31,6 +31,10 @@ def frozen(host: Host, seed: int) -> Iterator[Callable[..., None]]:
         # Not model.eval(): some layers, such as LoRA's, rewrite their weights in train().
         for module in modules:
             object.__setattr__(module, "training", False)
+        # cuDNN has no backward pass for a recurrent layer in evaluation mode.
+        if any(isinstance(module, nn.RNNBase) for module in modules):
+            undo.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
+            torch.backends.cudnn.enabled = False
         with borrowed_randomness(seed, {p.device for p in parameters}) as reseed:
             yield reseed
 
