@@ -1,4 +1,6 @@
+SHELL := bash
 PYTHON ?= python3
+BENCHMARKS ?= mask_step explain_neurons scrubbing recovery support growth
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --no-compile
 # Only what is imported gets compiled, and it must be kept: torch takes half a minute.
@@ -37,11 +39,9 @@ docs: .venv/.dev
 	$(BIN)/mkdocs build --strict
 
 bench: .venv/.dev $(PEERS)/.installed
-	PYTHONPATH=$(PEERS) $(BIN)/python benchmarks/mask_step.py
-	PYTHONPATH=$(PEERS) $(BIN)/python benchmarks/explain_neurons.py
-	$(BIN)/python benchmarks/scrubbing.py
-	$(BIN)/python benchmarks/recovery.py
-	$(BIN)/python benchmarks/support.py
+	set -eo pipefail; for name in measure $(BENCHMARKS); do \
+		HF_HUB_OFFLINE=1 PYTHONPATH=$(PEERS) $(BIN)/python benchmarks/$$name.py; \
+	done | tee performance-here.md
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit("compolens needs Python 3.11 or newer: make PYTHON=python3.11" if sys.version_info < (3, 11) else 0)'

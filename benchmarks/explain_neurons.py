@@ -5,30 +5,18 @@ upsampling, but not compiling the loops, which happens once for each installatio
 """
 
 import argparse
-import multiprocessing
-import resource
 import statistics
 import sys
 import tempfile
-import time
-from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 
 import numpy as np
 import probe_sets
 import torch
 import torch.nn.functional as F
+from measure import DEVICE, in_own_process, peak_bytes, table, timed
 
 import compolens as cl
-
-
-def timed(function, repeats=1):
-    """The median seconds, and the last result."""
-    times = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        result = function()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times), result
 
 
 def explain(activations, concepts, **options):
@@ -47,17 +35,12 @@ def warm_up():
     explain(activations[..., 0, 0], cl.Concepts.from_sets([{"a"}] * 40), threshold=0, held_out=0.2)
 
 
-def peak_gigabytes():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
-        1e9 if sys.platform == "darwin" else 1e9 / 1024
-    )
-
-
 def beside_the_peer(peer_units):
     from compositional_explanations import beam, metrics
 
     layers, names, activations = probe_sets.pictures(2000, 56, 320, 512)
     masks = {name: torch.from_numpy((layers == i).any(0)) for i, name in enumerate(names)}
+    activations = activations.to(DEVICE)
     options, units = {"length": 3, "beam": 5}, activations.shape[1]
     ours = {
         "from label maps": lambda: explain(activations, from_layers(layers, names), **options),
@@ -70,9 +53,9 @@ def beside_the_peer(peer_units):
     found = results["from label maps"][1].to_frame()
 
     # The peer is handed thresholded bitmaps and its table of disjoint concepts, and a warm cache.
-    flat = [mask.flatten(1) for mask in masks.values()]
+    flat = [mask.flatten(1).to(DEVICE) for mask in masks.values()]
     members = from_layers(layers, names)._atoms.members.astype(np.int64)
-    disjoint = torch.from_numpy((members.T @ members).toarray() == 0)
+    disjoint = torch.from_numpy((members.T @ members).toarray() == 0).to(DEVICE)
     times, gaps = [], []
     with tempfile.TemporaryDirectory() as cache:
         for unit in [0, *range(0, units, units // peer_units)]:
@@ -80,24 +63,24 @@ def beside_the_peer(peer_units):
             large = F.interpolate(raw, (56, 56), mode="bilinear", align_corners=False)
             bitmaps = (large > torch.quantile(raw, 0.995)).flatten(1)
             arguments = {"bitmaps": bitmaps, "masks": flat, "disjoint_info": disjoint}
-            arguments |= {"length": 3, "beam_size": 5, "device": "cpu", "cache_dir": cache}
+            arguments |= {"length": 3, "beam_size": 5, "device": DEVICE, "cache_dir": cache}
             seconds, formula = timed(lambda a=arguments: beam.compute_beam_explanations(**a))
             theirs = metrics.compute_iou_from_masks(formula=formula, masks=flat, bitmaps=bitmaps)
             ours_text = cl.Formula.parse(found["formula"][unit])
-            mine = ours_text.evaluate(from_layers(layers, names)).flatten(1)
+            mine = ours_text.evaluate(from_layers(layers, names)).flatten(1).to(DEVICE)
             times.append(seconds)
             gaps.append(float((mine & bitmaps).sum() / (mine | bitmaps).sum()) - float(theirs))
     peer, gaps = statistics.median(times[1:]), np.array(gaps[1:])
-    print(f"\n2,000 images of 56 x 56, 320 concepts ({members.shape[0]} atoms), length 3, beam 5")
-    print(f"  peer: {peer:.2f} s a unit ({min(times[1:]):.2f}-{max(times[1:]):.2f})")
+    results["exact"] = timed(lambda: explain(activations, from_layers(layers, names), beam=None))
+    rows = [("compositional-explanations", f"{1000 * peer:,.0f}", "1x")]
     for name, (seconds, _) in results.items():
-        rate = f"{1000 * seconds / units:.2f} ms a unit, {peer * units / seconds:.0f}x"
-        print(f"  compolens, {name}: {seconds:.2f} s for {units} units, {rate}")
+        rows.append((name, 1000 * seconds / units, f"{peer * units / seconds:,.0f}x"))
+    title = "Explaining a unit: 2,000 images of 56 x 56, 320 concepts, length 3, beam 5"
+    table(title, ("Search", "ms a unit", "Against the peer"), rows)
     higher, lower = (gaps > 1e-6).sum(), (gaps < -1e-6).sum()
-    print(f"  of {len(gaps)} units, our IoU is higher on {higher} and lower on {lower}")
-    seconds, exact = timed(lambda: explain(activations, from_layers(layers, names), beam=None))
-    better = (exact.to_frame()["iou"] > found["iou"]).mean()
-    print(f"  exact search: {1000 * seconds / units:.1f} ms a unit; beats the beam on {better:.0%}")
+    better = (results["exact"][1].to_frame()["iou"] > found["iou"]).mean()
+    print(f"\nOf {len(gaps)} units, our IoU is higher on {higher} and lower on {lower}.")
+    print(f"The exact search beats the beam on {better:.0%} of all units.")
 
 
 def write_broden_size(folder):
@@ -124,28 +107,23 @@ def search_broden_size(folder):
     names = [f"c{index}" for index in range(1100)]
     layers = [OnDisk(f"{folder}/layers.npy", layer) for layer in range(4)]
     activations, options = OnDisk(f"{folder}/activations.npy"), {"length": 10, "beam": 10}
-    building, concepts = timed(lambda: from_layers(layers, names))
-    atoms = concepts._atoms.members.shape[0]
-    print(f"\n22,000 images of 112 x 112, 1,100 concepts ({atoms} atoms), length 10, beam 10")
-    print(f"  building the concepts: {building:.1f} s")
-    with_and_without_controls(activations, concepts, **options)
+    title = "512 units, 22,000 images of 112 x 112, 1,100 concepts, length 10"
+    with_and_without_controls(title, activations, lambda: from_layers(layers, names), **options)
 
 
 def sentence_pairs():
     texts, activations = probe_sets.sentence_pairs(10_000, 2000, 1024)
-    building, concepts = timed(lambda: cl.Concepts.from_pairs(texts))
-    sizes = f"{len(concepts.names)} concepts ({concepts._atoms.members.shape[0]} atoms)"
-    print(f"\n10,000 sentence pairs, {sizes}, length 5, beam 10")
-    print(f"  building the concepts: {building:.1f} s")
-    with_and_without_controls(activations, concepts, length=5, threshold=0)
+    title = "1,024 units, 10,000 sentence pairs, 4,000 concepts, length 5"
+    build = partial(cl.Concepts.from_pairs, texts)
+    with_and_without_controls(title, activations, build, length=5, threshold=0)
 
 
-def with_and_without_controls(activations, concepts, **options):
-    for label, share in (("search", 0), ("with controls", 0.2)):
-        seconds, found = timed(
-            lambda s=share: explain(activations, concepts, **options, held_out=s)
-        )
-        print(f"  {label}: {seconds:.1f} s, peak {peak_gigabytes():.2f} GB in all; {found!r}")
+def with_and_without_controls(title, activations, build, **options):
+    building, concepts = timed(build)
+    search = partial(explain, activations, concepts, **options)
+    seconds = [timed(partial(search, held_out=share))[0] for share in (0, 0.2)]
+    columns = ("Concepts, s", "Search, s", "With controls, s", "Peak GB of the host")
+    table(title, columns, [(building, *seconds, peak_bytes(on_gpu=False) / 1e9)])
 
 
 def warmed(case, *arguments):
@@ -154,29 +132,23 @@ def warmed(case, *arguments):
     sys.stdout.flush()
 
 
-def in_own_process(*arguments):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        pool.submit(warmed, *arguments).result()
-
-
 CASES = ("peer", "broden", "pairs")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
-    parser.add_argument("--peer-units", type=int, default=16, help="units that the peer explains")
+    parser.add_argument("--peer-units", type=int, default=4, help="units that the peer explains")
     options = parser.parse_args()
-    print(f"{torch.get_num_threads()} threads, {torch.__version__=}", flush=True)
     if "peer" in options.cases:
-        in_own_process(beside_the_peer, options.peer_units)
+        in_own_process(warmed, beside_the_peer, options.peer_units)
     if "broden" in options.cases:
         # The 4.4 GB of input waits on disk, as it would in use, so that the peak is our own.
         with tempfile.TemporaryDirectory() as folder:
-            in_own_process(write_broden_size, folder)
-            in_own_process(search_broden_size, folder)
+            in_own_process(warmed, write_broden_size, folder)
+            in_own_process(warmed, search_broden_size, folder)
     if "pairs" in options.cases:
-        in_own_process(sentence_pairs)
+        in_own_process(warmed, sentence_pairs)
 
 
 if __name__ == "__main__":

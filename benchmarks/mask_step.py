@@ -5,24 +5,32 @@ turns, so that a busy spell on the machine falls on all of them.
 """
 
 import argparse
+import collections
 import itertools
-import multiprocessing
-import resource
+import math
 import statistics
-import sys
-import time
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
-import psutil
 import torch
-import transformers
+from measure import (
+    DEVICE,
+    GPT2_SHAPES,
+    ON_GPU,
+    bytes_in_use,
+    gpt2,
+    in_own_process,
+    now,
+    peak_bytes,
+    table,
+    timed,
+)
 
 import compolens as cl
 from compolens.core.linear import fast_linear
+from compolens.subnetworks import fused
+from compolens.subnetworks.gates import ContinuousSparsification, Learned, Step
 
-MODEL = "distilbert/distilgpt2"
-BATCHES, SHAPE = 4, (8, 16)
+BATCHES, SHAPE = 4, (8, 128) if ON_GPU else (8, 16)
 WARM_UP = BATCHES + 1  # a first pass over the data, in which nothing can be reused
 LAYERS = ("attn.c_attn", "attn.c_proj", "mlp.c_fc", "mlp.c_proj")
 
@@ -42,7 +50,7 @@ def neurosurgeon(model, layers, data, steps, tick, fused=False):
 
     settings = {"ablation": "none", "mask_unit": "weight", "mask_bias": False}
     config = CircuitConfig("continuous_sparsification", settings | {"mask_init_value": 0.5}, layers)
-    circuit = CircuitModel(config, model)
+    circuit = CircuitModel(config, model).to(DEVICE)
 
     def annealed(step):
         circuit.temperature = 200 ** (step / steps)
@@ -57,6 +65,11 @@ def fine_tuning(model, layers, data, steps, tick):
     train(lambda _: model, weights, data, steps, tick, lr=1e-5, fused=True)
 
 
+def short_of_memory(model, layers, *arguments):
+    entries = sum(model.get_submodule(layer).weight.numel() for layer in layers)
+    compolens(model, layers, *arguments, memory_budget=10 * entries)
+
+
 def without_onednn(*arguments):
     # The products then go through MKL, as the peer's do, and as ours do on most processors.
     torch.backends.mkldnn.enabled = False
@@ -64,7 +77,7 @@ def without_onednn(*arguments):
 
 
 def fine_tuning_with_our_products(*arguments):
-    with fast_linear(torch.device("cpu")):
+    with fast_linear(DEVICE):
         fine_tuning(*arguments)
 
 
@@ -78,67 +91,106 @@ def train(model_at, parameters, data, steps, tick, **options):
 
 
 PEER = "NeuroSurgeon"
-COMMON = {
-    PEER: neurosurgeon,
+COMMON = {PEER: neurosurgeon, "fine-tuning, fused Adam": fine_tuning, "compolens": compolens}
+if not ON_GPU:
+    COMMON["fine-tuning, our products"] = fine_tuning_with_our_products
+    COMMON["compolens, oneDNN off"] = without_onednn
+ALL_BLOCKS = COMMON | {
     "NeuroSurgeon, fused Adam": partial(neurosurgeon, fused=True),
-    "fine-tuning, fused Adam": fine_tuning,
-    "fine-tuning, our products": fine_tuning_with_our_products,
-    "compolens": compolens,
-    "compolens, oneDNN off": without_onednn,
+    "compolens, density=0.1": partial(compolens, density=0.1),
+    "compolens, 10 bytes a weight": short_of_memory,
 }
-SETTINGS = {
-    "all blocks": (range(6), COMMON | {"compolens, density=0.1": partial(compolens, density=0.1)}),
-    "last two blocks": (
-        range(4, 6),
-        COMMON | {"compolens, cache_gb=0": partial(compolens, cache_gb=0)},
-    ),
-}
+LAST_TWO = COMMON | {"compolens, cache_gb=0": partial(compolens, cache_gb=0)}
+SETTINGS = [("distilgpt2", 6, ALL_BLOCKS), ("distilgpt2", 2, LAST_TWO)]
+if ON_GPU:
+    SETTINGS = [("GPT-2 small", 12, ALL_BLOCKS), ("GPT-2 XL", 48, ALL_BLOCKS)]
 
 
-def measure(variant, blocks, steps):
-    """The median seconds of a step, and the peak bytes beyond those of the loaded model."""
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, use_safetensors=True).eval()
-    torch.manual_seed(0)
-    data = list(torch.randint(model.config.vocab_size, (BATCHES, *SHAPE)))
+def prepared(shape, count):
+    """The model, the layers of its last blocks, and the batches."""
+    model, depth = gpt2(shape), GPT2_SHAPES[shape][0]
+    data = list(torch.randint(model.config.vocab_size, (BATCHES, *SHAPE), device=DEVICE))
     with torch.no_grad():
-        loss(model, data[0])  # brings the memory-mapped weights in
-    before, times = psutil.Process().memory_info().rss, []
-    layers = [f"transformer.h.{block}.{layer}" for block in blocks for layer in LAYERS]
-    variant(model, layers, data, WARM_UP + steps, lambda: times.append(time.perf_counter()))
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    peak *= 1 if sys.platform == "darwin" else 1024
+        loss(model, data[0])
+    blocks = range(depth - count, depth)
+    return model, [f"transformer.h.{block}.{layer}" for block in blocks for layer in LAYERS], data
+
+
+def measure(variant, shape, count, steps):
+    """The median seconds of a step, and the peak bytes beyond those of the loaded model."""
+    arguments = prepared(shape, count)
+    before, times = bytes_in_use(), []
+    try:
+        variant(*arguments, WARM_UP + steps, lambda: times.append(now()))
+    except torch.OutOfMemoryError:
+        return math.nan, math.nan
     gaps = [later - earlier for earlier, later in itertools.pairwise(times[WARM_UP - 1 :])]
-    return statistics.median(gaps), peak - before
+    return statistics.median(gaps), peak_bytes() - before
 
 
-def in_own_process(*arguments):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(measure, *arguments).result()
+def compared(shape, count, variants, options):
+    runs = {name: [] for name in variants}
+    for _, (name, variant) in itertools.product(range(options.rounds), variants.items()):
+        runs[name].append(in_own_process(measure, variant, shape, count, options.steps))
+    peer = statistics.median(seconds for seconds, _ in runs[PEER])
+    for name, figures in runs.items():
+        times, sizes = zip(*figures, strict=True)
+        seconds, size = statistics.median(times), statistics.median(sizes)
+        spread = f"{1000 * seconds:.0f} ({1000 * min(times):.0f}-{1000 * max(times):.0f})"
+        yield name, spread, 1 / seconds, f"{peer / seconds:.2f}x", f"{size / 1e6:,.0f}"
+
+
+def where_the_time_goes(shape, count, steps):
+    """Each part's milliseconds in a step, by torch's profiler."""
+    kernel = fused.kernel_for(DEVICE, torch.float32)
+    kernel.update = torch.profiler.record_function("_update")(kernel.update)
+    parts = {
+        "matrix products": ("mm", "linear_pointwise"),
+        "the fused update": ("_update",),
+        "softmax and loss": ("softmax", "nll_loss"),
+        "attention": ("attention",),
+        "copies": ("copy_",),
+    }
+    schedule = torch.profiler.schedule(wait=WARM_UP - 1, warmup=1, active=steps, repeat=1)
+    with torch.profiler.profile(schedule=schedule) as profile:
+        compolens(*prepared(shape, count), WARM_UP + steps + 1, profile.step)
+    totals = collections.Counter()
+    for event in profile.key_averages():
+        if event.device_type == torch.autograd.DeviceType.CPU:
+            found = (part for part, keys in parts.items() if any(k in event.key for k in keys))
+            own = event.self_device_time_total if ON_GPU else event.self_cpu_time_total
+            totals[next(found, "all else")] += own / steps / 1000
+    return [(part, ms, f"{ms / totals.total():.0%}") for part, ms in totals.most_common()]
+
+
+def bandwidth(dtype):
+    """The update's gigabytes a second on one large weight, against an addition in place."""
+    count, gate = 2**28 if ON_GPU else 2**26, ContinuousSparsification(2.0)
+    gradient, weight, scores = (torch.randn(count, device=DEVICE) for _ in range(3))
+    seconds, _ = timed(partial(gradient.add_, weight), 9)
+    limit = 12 * count / seconds
+    gradient, weight, learned = gradient.to(dtype), weight.to(dtype), Learned.start(scores)
+    arguments = (gradient, weight, learned, Step(1, gate, gate, 0.05, 1e-6), gradient)
+    seconds, _ = timed(partial(fused.kernel_for(DEVICE, dtype).update, *arguments), 9)
+    reached = (16 + 3 * dtype.itemsize) * count / seconds
+    return dtype, f"{reached / 1e9:,.0f}", f"{limit / 1e9:,.0f}", f"{reached / limit:.0%}"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3, help="processes per variant")
+    parser.add_argument("--rounds", type=int, default=1 if ON_GPU else 3, help="runs of a variant")
     parser.add_argument("--steps", type=int, default=15, help="timed steps per process")
     options = parser.parse_args()
-    print(f"{MODEL}, batches of {SHAPE}, {torch.get_num_threads()} threads, {torch.__version__=}")
-    for setting, (blocks, variants) in SETTINGS.items():
-        runs = {name: [] for name in variants}
-        for _, (name, variant) in itertools.product(range(options.rounds), variants.items()):
-            runs[name].append(in_own_process(variant, blocks, options.steps))
-        print(f"\n{setting:26} {'ms':>5} {'(range)':12} step rate  extra MB  share")
-        peer_seconds, peer_bytes = map(statistics.median, zip(*runs[PEER], strict=True))
-        for name, figures in runs.items():
-            times, sizes = zip(*figures, strict=True)
-            seconds, size = statistics.median(times), statistics.median(sizes)
-            spread = f"({1000 * min(times):.0f}-{1000 * max(times):.0f})"
-            print(
-                f"{name:26} {1000 * seconds:5.0f} {spread:12} {peer_seconds / seconds:8.2f}x "
-                f"{size / 1e6:9.0f} {size / peer_bytes:6.2f}",
-                flush=True,
-            )
+    columns = ("Training", "ms (range)", "Steps a second", "Against the peer", "Extra MB")
+    for shape, count, variants in SETTINGS:
+        title = f"A mask step on {count} blocks of {shape}, float32, batches of {SHAPE}"
+        table(title, columns, compared(shape, count, variants, options))
+    shape, count, _ = SETTINGS[0]
+    parts = in_own_process(where_the_time_goes, shape, count, options.steps)
+    table(f"Where a step's time goes, on {shape}", ("Part", "ms", "Share"), parts)
+    dtypes = (torch.float32, torch.bfloat16) if ON_GPU else (torch.float32,)
+    columns = ("Weights", "Update, GB/s", "Addition, GB/s", "Share")
+    table("Memory bandwidth", columns, (in_own_process(bandwidth, dtype) for dtype in dtypes))
 
 
 if __name__ == "__main__":

@@ -1,19 +1,13 @@
 """The support checks on a million samples, and the generator of the vision study."""
 
-import time
 from functools import partial
 
 import torch
+from measure import DEVICE, table, timed
 
 import compolens as cl
 from compolens.tasks import sprites
 from compolens.tasks.shapes import SMALLEST_IMAGE, ShapeTask
-
-
-def seconds(function, *arguments, **options):
-    started = time.perf_counter()
-    function(*arguments, **options)
-    return time.perf_counter() - started
 
 
 def best_shortcut(task, name):
@@ -24,25 +18,29 @@ def best_shortcut(task, name):
     centre = torch.stack([ink.sum(axis) @ places / area for axis in (2, 3)], -1)
     measures = {"ink": area.log()[..., None], "size": problems.sides.log()[..., None]}
     measures |= {"position": centre, "off centre": (centre - task.size / 2).norm(dim=-1)[..., None]}
-    for measure, x in measures.items():
+    for x in measures.values():
         guesses = torch.cdist(x, x).sum(2).argmax(1), x[..., 0].argmax(1), x[..., 0].argmin(1)
-        yield f"{measure} {max((guess == problems.odd).float().mean() for guess in guesses):.2f}"
+        yield max(float((guess == problems.odd).float().mean()) for guess in guesses)
 
 
-def main():
-    for count in (100_000, 1_000_000):
-        latents = sprites.sample("gap", count, torch.Generator().manual_seed(0))
-        covered = seconds(cl.check_latent_support, latents)
-        options = {"parts": partial(sprites.render, size=64), "progress": False}
-        compose = sprites.COMPOSITIONS["sigmoid"]
-        rank = seconds(cl.check_sufficient_support, latents, compose=compose, **options)
-        print(f"{count:,} samples: coverage {covered:.1f} s, rank {rank:.1f} s")
-    for rule, size in SMALLEST_IMAGE.items():
-        task = ShapeTask(rule, size, 0)
-        print(f"{rule}: {8000 / seconds(task.base, 2000):,.0f} images a second")
-        for name in task.subroutines:
-            print(f"  odd in {name}:", ", ".join(best_shortcut(task, name)))
+def checks(count):
+    latents = sprites.sample("gap", count, torch.Generator().manual_seed(0)).to(DEVICE)
+    options = {"parts": partial(sprites.render, size=64), "progress": False}
+    options["compose"] = sprites.COMPOSITIONS["sigmoid"]
+    covered, _ = timed(lambda: cl.check_latent_support(latents))
+    return f"{count:,}", covered, timed(lambda: cl.check_sufficient_support(latents, **options))[0]
+
+
+def generator(rule, size):
+    task = ShapeTask(rule, size, 0)
+    rate = 8000 / timed(lambda: task.base(2000))[0]
+    shortcuts = [best_shortcut(task, name) for name in task.subroutines]
+    return rule, f"{rate:,.0f}", *map(max, zip(*shortcuts, strict=True))
 
 
 if __name__ == "__main__":
-    main()
+    columns = ("Samples", "check_latent_support, s", "check_sufficient_support, s")
+    table("The support checks", columns, map(checks, (100_000, 1_000_000)))
+    columns = ("Rule", "Images a second", "Ink", "Size", "Position", "Off centre")
+    rows = (generator(*item) for item in SMALLEST_IMAGE.items())
+    table("The shape generator, and the accuracy of shortcuts", columns, rows)

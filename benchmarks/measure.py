@@ -1,0 +1,74 @@
+"""What the benchmarks share: the device, clocks, peak memory, models and Markdown tables."""
+
+import multiprocessing
+import os
+import resource
+import statistics
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+
+import psutil
+import torch
+import transformers
+
+DEVICE = torch.device(os.environ.get("DEVICE") or ("cuda" if torch.cuda.is_available() else "cpu"))
+ON_GPU = DEVICE.type == "cuda"
+GPT2_SHAPES = {"distilgpt2": (6, 768, 12), "GPT-2 small": (12, 768, 12), "GPT-2 XL": (48, 1600, 25)}
+
+
+def now():
+    """Seconds, once the device has caught up."""
+    if ON_GPU:
+        torch.cuda.synchronize(DEVICE)
+    return time.perf_counter()
+
+
+def timed(function, repeats=1):
+    """The median seconds, and the last result."""
+    times = []
+    for _ in range(repeats):
+        start = now()
+        result = function()
+        times.append(now() - start)
+    return statistics.median(times), result
+
+
+def bytes_in_use():
+    return torch.cuda.memory_allocated(DEVICE) if ON_GPU else psutil.Process().memory_info().rss
+
+
+def peak_bytes(on_gpu=ON_GPU):
+    """Since the process began, so that each case needs its own."""
+    if on_gpu:
+        return torch.cuda.max_memory_allocated(DEVICE)
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+def in_own_process(function, *arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def gpt2(shape, **options):
+    """With random weights, which take as long as trained ones and need no download."""
+    transformers.logging.set_verbosity_error()
+    torch.manual_seed(0)
+    layers, width, heads = GPT2_SHAPES.get(shape, shape)
+    config = transformers.GPT2Config(n_layer=layers, n_embd=width, n_head=heads, **options)
+    with DEVICE:
+        return transformers.GPT2LMHeadModel(config).eval()
+
+
+def table(title, columns, rows):
+    print(f"\n## {title}\n\n| {' | '.join(columns)} |\n{'|---' * len(columns)}|", flush=True)
+    for row in rows:
+        cells = (f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in row)
+        print(f"| {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    hardware = [torch.cuda.get_device_name(DEVICE)] if ON_GPU else []
+    hardware += [torch.cpu.get_capabilities()["cpu_name"], f"{torch.get_num_threads()} threads"]
+    print(f"# Performance on {', '.join(hardware)}, with torch {torch.__version__}")
