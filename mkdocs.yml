@@ -24,6 +24,7 @@ nav:
   - hypernetwork-studies.md
   - latent-support.md
   - sprites-study.md
+  - scale.md
   - saved-format.md
   - performance.md
   - api.md

@@ -11,7 +11,7 @@ from functools import partial
 import probe_sets
 import torch
 import torch.nn.functional as F
-from measure import DEVICE, bytes_in_use, gpt2, in_own_process, peak_bytes, table, timed
+from measure import DEVICE, gpt2, in_own_process, peak_bytes, reset_peak, table, timed
 from torch import nn
 
 import compolens as cl
@@ -158,7 +158,7 @@ CASES = {
     ("fit_scrubber", "blocks"): (by(scrubber, "blocks"), 4),
     ("causal_test", "pairs"): (causal, 200),
     ("explain", "images"): (formulas, 2000),
-    ("explain", "concepts"): (by(formulas, "concepts"), 200),
+    ("explain", "concepts"): (by(formulas, "concepts"), 400),
     ("explain", "units"): (by(formulas, "units"), 200),
     ("explain_neurons", "images"): (neurons, 2000),
     ("recover_modules", "tasks"): (recovery, 60),
@@ -179,7 +179,7 @@ def measure(key, factor):
     torch.manual_seed(0)
     case(max(size // 10, 2))()  # loads the compiled loops
     call = case(size * factor)
-    before = bytes_in_use()
+    before = reset_peak()
     return timed(call)[0], (peak_bytes() - before) / 1e6
 
 

@@ -16,11 +16,11 @@ from measure import (
     DEVICE,
     GPT2_SHAPES,
     ON_GPU,
-    bytes_in_use,
     gpt2,
     in_own_process,
     now,
     peak_bytes,
+    reset_peak,
     table,
     timed,
 )
@@ -119,7 +119,7 @@ def prepared(shape, count):
 def measure(variant, shape, count, steps):
     """The median seconds of a step, and the peak bytes beyond those of the loaded model."""
     arguments = prepared(shape, count)
-    before, times = bytes_in_use(), []
+    before, times = reset_peak(), []
     try:
         variant(*arguments, WARM_UP + steps, lambda: times.append(now()))
     except torch.OutOfMemoryError:

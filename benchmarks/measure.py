@@ -7,6 +7,7 @@ import statistics
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 import psutil
 import torch
@@ -34,12 +35,17 @@ def timed(function, repeats=1):
     return statistics.median(times), result
 
 
-def bytes_in_use():
-    return torch.cuda.memory_allocated(DEVICE) if ON_GPU else psutil.Process().memory_info().rss
+def reset_peak():
+    """The bytes in use. The peak starts from there, except on a CPU outside Linux."""
+    if ON_GPU:
+        torch.cuda.reset_peak_memory_stats(DEVICE)
+        return torch.cuda.memory_allocated(DEVICE)
+    if sys.platform == "linux":
+        Path("/proc/self/clear_refs").write_text("5")
+    return psutil.Process().memory_info().rss
 
 
 def peak_bytes(on_gpu=ON_GPU):
-    """Since the process began, so that each case needs its own."""
     if on_gpu:
         return torch.cuda.max_memory_allocated(DEVICE)
     unit = 1 if sys.platform == "darwin" else 1024
