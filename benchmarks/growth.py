@@ -119,8 +119,9 @@ def attention(count):
 
 def task_vectors(count):
     model, data = transformer(), tokens(count)
-    seen = F.one_hot(torch.arange(count) % 6).float()
-    unseen = seen + seen.roll(1, 1)
+    single = F.one_hot(torch.arange(count) % 6).float()
+    unseen = single + single.roll(1, 1)
+    seen = single + single.roll(2, 1) * (torch.arange(count)[:, None] % 12 < 6)
 
     def score(model, batch):
         return model(batch).logits[:, -1, 0].sigmoid()
