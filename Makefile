@@ -6,7 +6,8 @@ PIP := $(BIN)/python -m pip install --quiet --no-compile
 # Only what is imported gets compiled, and it must be kept: torch takes half a minute.
 unexport PYTHONDONTWRITEBYTECODE
 # Most tests are too small for threads to help, so each core gets a process.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
+WORKERS ?= auto
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n $(WORKERS) --maxprocesses 4 --dist worksteal
 # Folders of single packages that go first on PYTHONPATH, to share one copy of torch.
 LEGACY := .venv/legacy
 PEERS := .venv/peers

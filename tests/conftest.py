@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from importlib.metadata import version
@@ -43,6 +44,10 @@ def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if bool(item.get_closest_marker("legacy")) == legacy]
     # The slow ones first, so that no core waits for another at the end.
     items.sort(key=lambda item: not item.get_closest_marker("pretrained"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection walks all of torch and transformers
 
 
 @pytest.fixture(params=params(CASES))

@@ -32,7 +32,13 @@ def beam(unit, masks, length, width):
 
 def exhaustive(unit, masks, length):
     """The best IoU at each length, over every chain."""
-    return beam(unit, masks, length, None)
+    unit, masks = np.ravel(unit), np.stack([np.ravel(mask) for mask in masks])
+    chains = [masks]
+    while len(chains) < length:
+        longer = [op(chains[-1][:, None], masks) for op in OPERATORS]
+        chains.append(np.concatenate(longer).reshape(-1, len(unit)))
+    best = [((c & unit).sum(1) / (c | unit).sum(1).clip(1)).max() for c in chains]
+    return list(itertools.accumulate(best, max))
 
 
 def active(values, *, fit=slice(None), top=0.005, size=None):

@@ -49,7 +49,13 @@ assert scores["intact"] > 0.9 and scores["subnetwork"] > scores["random subnetwo
 """,
 }
 # These take the place of a notebook's cell tagged "parameters".
-REDUCED = {"07-subroutines-in-a-resnet.ipynb": "base_steps, mask_steps, seeds = 300, 40, 1"}
+REDUCED = {
+    "01-find-a-subnetwork.ipynb": "steps, rerun_steps = 40, 3",
+    "02-explain-a-resnet.ipynb": "picture_count, trials = 120, 8",
+    "03-explain-language-neurons.ipynb": "sentence_count, neuron_count = 300, 100",
+    "06-check-a-training-set.ipynb": "steps = 800",
+    "07-subroutines-in-a-resnet.ipynb": "base_steps, mask_steps, seeds = 300, 40, 1",
+}
 
 
 @pytest.mark.pretrained

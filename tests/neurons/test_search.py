@@ -54,12 +54,10 @@ def test_the_exact_search_equals_trying_every_chain(seed, boxes):
 def test_the_exact_search_finds_what_its_own_first_beam_misses(density):
     masks = random_masks(22, (150,), density=density)
     units = torch.stack(list(random_masks(30, (150,), 1, 0.15).values()), 1)
-    exact, beam, all_chains = (
-        explain(units, masks, length=3, beam=width, held_out=0).by_length()["iou"]
-        for width in (None, 10, 10_000)
-    )
-    assert list(exact) == list(all_chains)
-    assert (exact > beam).any()
+    exact, beam = (explain(units, masks, length=3, beam=width, held_out=0) for width in (None, 10))
+    for unit in range(30):
+        assert scores(exact, unit) == dense.exhaustive(units[:, unit], masks.values(), 3)
+    assert (exact.by_length()["iou"] > beam.by_length()["iou"]).any()
 
 
 @pytest.mark.parametrize(

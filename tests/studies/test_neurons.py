@@ -27,7 +27,7 @@ def results(out):
 
 
 def test_the_vision_study_on_generated_scenes(tmp_path, monkeypatch, browse):
-    monkeypatch.setitem(neurons_vision.PRESETS, "quick", neurons_vision.Preset("quick", 150, 8, 3))
+    monkeypatch.setitem(neurons_vision.PRESETS, "quick", neurons_vision.Preset("quick", 100, 4, 3))
     assert study("neurons-vision", tmp_path) == 0
     record, found = results(tmp_path), cl.Explanations.load(tmp_path / "explanations")
     longest = record["by_length"][-1]

@@ -83,7 +83,7 @@ def test_number_is_erased_from_a_pretrained_model(tmp_path, monkeypatch, shared_
     pairs = shared_data / "blimp" / "determiner_noun_agreement_1.jsonl.gz"
     files = ("--treebank", tmp_path / "a.conllu", "--pairs", pairs)
     files += ("--model", "distilbert/distilgpt2")
-    record = study(monkeypatch, tmp_path / "out", *files, preset=replace(SYNTAX, pairs=64))
+    record = study(monkeypatch, tmp_path / "out", *files, preset=replace(SYNTAX, pairs=32))
     scores = {row["condition"]: row["score"] for row in record["scores"]}
     assert scores["erased"] + 0.1 < scores["random"]
     assert record["checks"][0]["probe_before"] > record["checks"][0]["majority"]

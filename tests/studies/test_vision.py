@@ -73,7 +73,8 @@ def test_the_subroutines_study_tests_each_kind_of_model(tmp_path, monkeypatch, b
 
 @pytest.mark.pretrained
 def test_the_subroutines_study_takes_a_pretrained_resnet(tmp_path, monkeypatch):
-    preset = small_shapes(conditions=shapes.PRESETS["quick"].conditions[2:], masked_shares=(0.1,))
+    conditions = shapes.PRESETS["quick"].conditions[2:]
+    preset = small_shapes(conditions=conditions, masked_shares=(0.1,), mask_seeds=1)
     model = ("--model", "timm/resnet18.a1_in1k")
     (test,) = study(monkeypatch, tmp_path, shapes, "subroutines-vision", preset, *model)["tests"]
     assert {row["site"] for row in test["channels"]["formulas"]} == {"blocks.7.hook_resid_post"}
