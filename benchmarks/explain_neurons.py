@@ -12,11 +12,14 @@ from functools import partial
 
 import numpy as np
 import probe_sets
+import psutil
 import torch
 import torch.nn.functional as F
-from measure import DEVICE, in_own_process, peak_bytes, table, timed
+from measure import DEVICE, ON_GPU, in_own_process, peak_bytes, table, timed
 
 import compolens as cl
+
+PEER_GB = 22  # on a CPU, the peer's temporaries fragment the heap up to about this size
 
 
 def explain(activations, concepts, **options):
@@ -141,7 +144,10 @@ def main():
     parser.add_argument("--peer-units", type=int, default=4, help="units that the peer explains")
     options = parser.parse_args()
     if "peer" in options.cases:
-        in_own_process(warmed, beside_the_peer, options.peer_units)
+        if ON_GPU or psutil.virtual_memory().available > PEER_GB * 1e9:
+            in_own_process(warmed, beside_the_peer, options.peer_units)
+        else:
+            print(f"\nLeft out: the peer's search, which needs {PEER_GB} GB of memory.", flush=True)
     if "broden" in options.cases:
         # The 4.4 GB of input waits on disk, as it would in use, so that the peak is our own.
         with tempfile.TemporaryDirectory() as folder:
