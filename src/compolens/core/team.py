@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -12,6 +13,11 @@ import torch
 from torch import Tensor, distributed, nn
 
 _ERRORS = (ValueError, TypeError, FloatingPointError, OSError, RuntimeError)
+
+
+def launched_processes() -> int:
+    """How many `torchrun` or `accelerate launch` has started."""
+    return int(os.environ.get("WORLD_SIZE", 1))
 
 
 class Team:
@@ -27,6 +33,11 @@ class Team:
             raise TypeError(f"accelerator must be an accelerate.Accelerator, not {accelerator!r}.")
         self.size: int = 1 if accelerator is None else accelerator.num_processes
         self.rank: int = 0 if accelerator is None else accelerator.process_index
+        if accelerator is not None and self.size < (started := launched_processes()):
+            raise ValueError(
+                f"{started} processes were started, but the accelerator has joined {self.size}, so "
+                "each would see only its own batches. Without GPUs, use Accelerator(cpu=True)."
+            )
         if self.size == 1:
             return
         if not accelerator.distributed_type.startswith("MULTI_"):

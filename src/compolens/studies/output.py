@@ -1,6 +1,5 @@
 """What all studies do alike: choose a device, share out the work, and write the results."""
 
-import os
 import tempfile
 import time
 from collections.abc import Callable, Iterable
@@ -15,7 +14,7 @@ import torch
 from compolens.core import saved
 from compolens.core.batches import digest
 from compolens.core.checks import require_integer
-from compolens.core.team import Team
+from compolens.core.team import Team, launched_processes
 
 
 class Output:
@@ -85,7 +84,7 @@ class Output:
 
 def _accelerator(device: torch.device) -> Any:
     """Under `torchrun` or `accelerate launch`. One process may wait long for another's seed."""
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+    if launched_processes() == 1:
         return None
     from accelerate import Accelerator, InitProcessGroupKwargs
 
