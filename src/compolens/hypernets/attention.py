@@ -123,9 +123,13 @@ class AttentionProbe(Result):
         best = max(self._record["rows"], key=lambda row: row["r2"])
         start = "The modules can be decoded" if self.decodable else "No site beats its controls"
         tokens = "" if self.tokens_r2 is None else f", and {self.tokens_r2:.2f} from tokens alone"
+        matched = (
+            bool(self.decodable) and self.tokens_r2 is not None and self.tokens_r2 >= best["r2"]
+        )
         return (
             f"{start}: at best, R² is {best['r2']:.2f} from {best['site']}, beside "
             f"{best['shuffled_r2']:.2f} for shuffled codes (p = {best['p_value']:.2f}){tokens}."
+            + " The tokens alone do at least as well, so attention may only reflect them." * matched
             + " The model need not use a code that can be decoded." * bool(self.decodable)
             + caveats(self._record)
         )

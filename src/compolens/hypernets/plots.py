@@ -48,7 +48,10 @@ def decodability(table: "DataFrame", by: str, tokens: float | None, ax: "Axes | 
     }
     if tokens is not None:
         entries["tokens alone"] = ax.axvline(max(tokens, -1), color=plots.color(1), linestyle="--")
-    ax.set(xlabel="R² on held-out tasks", xlim=(min(ax.get_xlim()[0], 0) - 0.02, 1.02))
+    clipped = " (drawn at -1 where lower)" * bool(
+        (table[["r2", "shuffled_high"]] < -1).any(axis=None)
+    )
+    ax.set(xlabel=f"R² on held-out tasks{clipped}", xlim=(min(ax.get_xlim()[0], 0) - 0.02, 1.02))
     plots.legend(ax, entries)
     return ax
 

@@ -129,7 +129,7 @@ class _Subject:
             )
             vectors.save(folder / self.name / f"vectors-{site}")
             tests[site].save(folder / self.name / f"test-{site}")
-        rows = [{"site": site, **t.scores, "verdict": t.verdict} for site, t in tests.items()]
+        rows = [{"site": site, "verdict": t.verdict, **t.scores} for site, t in tests.items()]
         print(f"\n{self.name}\n{attention.explanation}\n{frame(rows).round(2).to_string()}")
         record = {"name": self.name, "attention": attention.to_frame().to_dict("records")}
         return record | {"tokens_r2": attention.tokens_r2, "task_vectors": rows}
