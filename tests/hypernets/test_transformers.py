@@ -53,14 +53,14 @@ def test_the_attention_code_is_the_hosts_own_pattern(name):
     assert probe.tokens_r2 < 0.1
 
 
-@pytest.mark.parametrize(("tokens_r2", "lowest"), [(0.8, -3.0), (0.1, -0.5)])
+@pytest.mark.parametrize(("tokens_r2", "lowest"), [(0.8, -3.0), (0.1, -0.5), (-2.0, -0.5)])
 def test_a_probe_says_when_tokens_do_as_well_and_when_a_bar_is_cut(tokens_r2, lowest):
     controls = {"shuffled_r2": -0.4, "shuffled_high": -0.2, "p_value": 0.01}
     rows = [{"site": site, "r2": r2} | controls for site, r2 in [("a", 0.3), ("b", lowest)]]
     record = {"rows": rows, "tokens_r2": tokens_r2, "constant": [], "seen": 0}
     probe = cl.AttentionProbe._build(record)
     assert ("tokens alone do at least as well" in probe.explanation) == (tokens_r2 == 0.8)
-    assert ("drawn at -1" in probe.plot().get_xlabel()) == (lowest == -3)
+    assert ("drawn at -1" in probe.plot().get_xlabel()) == (lowest == -3 or tokens_r2 == -2)
 
 
 def test_a_patch_changes_one_token_on_any_host(language):

@@ -48,9 +48,8 @@ def decodability(table: "DataFrame", by: str, tokens: float | None, ax: "Axes | 
     }
     if tokens is not None:
         entries["tokens alone"] = ax.axvline(max(tokens, -1), color=plots.color(1), linestyle="--")
-    clipped = " (drawn at -1 where lower)" * bool(
-        (table[["r2", "shuffled_high"]] < -1).any(axis=None)
-    )
+    lowest = min(table["r2"].min(), table["shuffled_high"].min(), tokens or 0)
+    clipped = " (drawn at -1 where lower)" if lowest < -1 else ""
     ax.set(xlabel=f"R² on held-out tasks{clipped}", xlim=(min(ax.get_xlim()[0], 0) - 0.02, 1.02))
     plots.legend(ax, entries)
     return ax
