@@ -99,6 +99,18 @@ def scrubber():
     return f"{fitting:.3g} s to fit every block, {controls:.3g} s for three controls"
 
 
+def control():
+    import torch
+    from measure import DEVICE, timed
+
+    import compolens as cl
+
+    blocks, width, hidden = (2, 64, 172) if REHEARSAL else (32, 4096, 11008)
+    masks = [torch.rand(rows, width, device=DEVICE) < 0.1 for rows in [width] * 4 + [hidden] * 3]
+    subnet = cl.Subnetwork({f"{n}.{i}": m for n in range(blocks) for i, m in enumerate(masks)})
+    return f"{timed(subnet.control)[0]:.3g} s for a tenth of all weights"
+
+
 FIGURES = {
     "Mask, GPT-2 small": partial(mask_steps, "GPT-2 small"),
     "Mask, GPT-2 XL": partial(mask_steps, "GPT-2 XL"),
@@ -106,6 +118,7 @@ FIGURES = {
     "Ranking, 1B shape": ranking,
     "Formula search": formulas,
     "Scrubber, GPT-2 small": scrubber,
+    "Random mask, 7B shape": control,
 }
 
 

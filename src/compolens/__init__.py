@@ -1,13 +1,12 @@
 """Does a neural network solve its task by composing parts?"""
 
-from importlib.metadata import version
-
 import lazy_loader
+
+from compolens.core.version import __version__  # noqa: F401
 
 # lazy_loader cannot import a module that lies inside a subpackage, so these load at once.
 from compolens.subnetworks.scoring import losses, metrics  # noqa: F401
 from compolens.syntax import features  # noqa: F401
 
-__version__ = version("compolens")
 # The public names are listed in __init__.pyi.
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -5,6 +5,7 @@ import torch
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 
 import compolens as cl
+from compolens.subnetworks import controls
 from compolens.subnetworks.training import gates, schedule
 from compolens.subnetworks.training import loop as training
 
@@ -101,3 +102,16 @@ def test_each_mask_and_eraser_lives_with_its_layer(device, monkeypatch):
         with theirs.only(model), scrubber.applied(model):
             results.append(output(model, tokens().to(model.device)).cpu())
     assert_same(*results)
+
+
+@pytest.mark.parametrize("large", [0, controls.LARGE])
+def test_a_seed_gives_the_control_that_it_gives_on_the_cpu(device, large, monkeypatch):
+    monkeypatch.setattr(controls, "LARGE", large)
+    found = []
+    for model in (transformer().to(device), transformer()):
+        options = {"method": "magnitude", "weights": "*.h.1.mlp.*"}
+        small, pool = (find(model, [tokens()], density=d, **options) for d in (0.2, 0.6))
+        ways = ({}, {"within": pool}, {"within": pool, "magnitudes_from": model})
+        found.append([mask for way in ways for mask in small.control(**way).masks.values()])
+    assert {mask.device for mask in found[0]} == {device}
+    assert all(torch.equal(ours.cpu(), theirs) for ours, theirs in zip(*found, strict=True))

@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import compolens as cl
+from compolens.subnetworks import controls
 
 from cases import loss, tokens, transformer
 from checks import find
@@ -62,10 +63,34 @@ def test_a_control_has_the_same_count_in_each_weight(a, pool, seed):
     assert entries((a & pool).control(seed=seed, within=pool)) <= entries(pool)
 
 
-def test_a_control_is_uniform():
+@pytest.mark.parametrize("large", [0, controls.LARGE])
+def test_a_control_is_uniform(large, monkeypatch):
+    monkeypatch.setattr(controls, "LARGE", large)
     subnet = drawn(0, 0.3)
     frequency = torch.stack([subnet.control(seed=s).masks["b"] for s in range(600)]).float().mean(0)
     assert (frequency - subnet.masks["b"].float().mean()).abs().max() < 0.08
+
+
+@pytest.mark.parametrize("density", [0, 0.01, 0.3, 0.9, 1])
+def test_the_control_of_a_large_weight_keeps_its_count_and_its_pool(density, monkeypatch):
+    monkeypatch.setattr(controls, "LARGE", 0)
+    shapes = {"a": (512, 256), "b": (301, 499), "c": (1,)}
+    subnet, pool = drawn(0, density, shapes), drawn(1, 0.5, shapes)
+    inside = subnet.control(within=pool)
+    assert subnet.control().to_frame().equals(subnet.to_frame())
+    assert inside.to_frame().equals(subnet.to_frame())
+    for name in shapes:
+        small, big = sorted((inside.masks[name], pool.masks[name]), key=torch.count_nonzero)
+        assert not (small & ~big).any()
+
+
+def test_the_control_of_a_large_weight_has_no_pattern():
+    subnet = drawn(0, 0.1, {"w": (2048, 4096)})
+    mask, other = (subnet.control(seed=seed).masks["w"] for seed in range(2))
+    for axis in (0, 1):  # the counts of rows and of columns are binomial
+        assert mask.sum(axis).float().var() / mask.shape[axis] == pytest.approx(0.09, rel=0.1)
+    for partner in (other, mask.roll(1, 0), mask.roll(1, 1), mask.roll(1024, 0)):
+        assert (mask & partner).float().mean() == pytest.approx(0.01, rel=0.02)
 
 
 def test_subnetworks_over_other_weights_do_not_combine():

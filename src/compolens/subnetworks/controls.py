@@ -1,39 +1,90 @@
-"""Drawing the units of a random control, on the CPU: a seed gives one control on all devices."""
+"""Drawing the units of a random control. A seed gives one control on all devices."""
+
+from collections.abc import Callable
 
 import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from compolens.subnetworks.masking import Mask
 
+# NumPy draws up to this many units, so that published seeds keep their controls.
+LARGE = 2**22
 _MOST_BINS, _UNITS_IN_A_BIN = 32, 4
+_ROUNDS = 4
+_IN_THE_CACHE = 2**16
+
+Choose = Callable[[int, int, np.random.Generator, torch.device], Int[Tensor, " count"]]
 
 
-def draw(kept: Mask, pool: Mask, rng: np.random.Generator) -> Mask:
-    """As many units as are kept, uniformly from the pool. What it lacks comes from outside it."""
-    drawn = torch.zeros(pool.numel(), dtype=torch.bool, device="cpu")
-    count = int(kept.count_nonzero())
+def draw(
+    kept: Mask,
+    pool: Mask | None,
+    magnitudes: Float[Tensor, "*units"] | None,
+    rng: np.random.Generator,
+) -> Mask:
+    """As many units as are kept, uniformly from the pool, or from all if there is none.
+
+    What the pool lacks comes from outside it. With `magnitudes`, each bin of units of similar
+    magnitude keeps its count.
+    """
+    large = kept.numel() > LARGE
+    choose, device = (_shuffled, kept.device) if large else (_by_numpy, torch.device("cpu"))
+    flat = kept.flatten().to(device)
+    pool = torch.ones_like(flat) if pool is None else pool.flatten().to(device)
+    if magnitudes is None:
+        return _uniformly(flat, pool, choose, rng).view(kept.shape)
+    candidates = (pool | flat).nonzero()[:, 0]
+    ordered = candidates[magnitudes.flatten().to(device)[candidates].argsort(stable=True)]
+    drawn = torch.zeros_like(flat)
+    for units in ordered.tensor_split(min(max(len(ordered) // _UNITS_IN_A_BIN, 1), _MOST_BINS)):
+        drawn[units] = _uniformly(flat[units], pool[units], choose, rng)
+    return drawn.view(kept.shape)
+
+
+def _uniformly(kept: Mask, pool: Mask, choose: Choose, rng: np.random.Generator) -> Mask:
+    drawn, count = torch.zeros_like(pool), int(kept.count_nonzero())
     if pool.all():  # the same draw as below, without a list of all entries
-        drawn.numpy()[rng.choice(len(drawn), count, replace=False, shuffle=False)] = True
-        return drawn.view(pool.shape)
+        return drawn.index_fill_(0, choose(len(pool), count, rng, pool.device), True)
     for candidates in (pool, ~pool):
         if count:
-            indices = candidates.numpy().ravel().nonzero()[0]
-            chosen = rng.choice(indices, min(count, len(indices)), replace=False, shuffle=False)
-            drawn.numpy()[chosen] = True
+            indices = candidates.nonzero()[:, 0]
+            chosen = choose(len(indices), min(count, len(indices)), rng, pool.device)
+            drawn.index_fill_(0, indices[chosen], True)
             count -= len(chosen)
-    return drawn.view(pool.shape)
+    return drawn
 
 
-def draw_by_magnitude(
-    kept: Mask, pool: Mask, magnitudes: Float[Tensor, "*units"], rng: np.random.Generator
-) -> Mask:
-    """`draw` within bins of units of similar magnitude, so that each bin keeps its count."""
-    flat_kept, flat_pool = kept.flatten(), pool.flatten()
-    candidates = (flat_pool | flat_kept).nonzero()[:, 0]
-    ordered = candidates[magnitudes.flatten()[candidates].argsort(stable=True)]
-    drawn = torch.zeros_like(flat_kept)
-    for units in ordered.tensor_split(min(max(len(ordered) // _UNITS_IN_A_BIN, 1), _MOST_BINS)):
-        drawn[units] = draw(flat_kept[units], flat_pool[units], rng)
-    return drawn.view(kept.shape)
+def _by_numpy(
+    total: int, count: int, rng: np.random.Generator, device: torch.device
+) -> Int[Tensor, " count"]:
+    return torch.from_numpy(rng.choice(total, count, replace=False, shuffle=False)).to(device)
+
+
+def _shuffled(
+    total: int, count: int, rng: np.random.Generator, device: torch.device
+) -> Int[Tensor, " count"]:
+    """The first `count` numbers of a random order of `range(total)`, in integer arithmetic alone.
+
+    The order is a Feistel network's: each half of a number's bits is in turn flipped by a random
+    function of the other half. Numbers past the range are skipped (Black and Rogaway, 2002).
+    """
+    bits = total.bit_length()
+    low_bits, high_bits = bits // 2, bits - bits // 2
+    flips = [
+        torch.from_numpy(rng.integers(2**of, size=(_ROUNDS, 2**by), dtype=np.int32)).to(device)
+        for of, by in ((high_bits, low_bits), (low_bits, high_bits))
+    ]
+    parts, start = [torch.arange(0, device=device)], 0
+    while count:
+        size = _IN_THE_CACHE if device.type == "cpu" else 2 * count
+        numbers = torch.arange(start, start := min(start + size, 2**bits), device=device)
+        high, low = (numbers >> low_bits).int(), (numbers & 2**low_bits - 1).int()
+        for of_high, of_low in zip(*flips, strict=True):
+            high ^= of_high.index_select(0, low)
+            low ^= of_low.index_select(0, high)
+        numbers = high.long() << low_bits | low
+        parts.append(numbers[numbers < total][:count])
+        count -= len(parts[-1])
+    return torch.cat(parts)

@@ -250,18 +250,15 @@ class Subnetwork(Result):
                 that this subnetwork has there, so it is no weaker for being made of small ones.
         """
         kept = self._kept_units()
-        pools = kept if within is None else self._kept_units(within._covering(self._masks))
+        pools = {} if within is None else self._kept_units(within._covering(self._masks))
         magnitudes = {}
         if magnitudes_from is not None:
             weights = self._weights_in(host_of(magnitudes_from))
             magnitudes = Selection(weights, self.granularity, self._units).magnitudes()
 
         def draw(group: str) -> Mask:
-            units, rng = kept[group], seeds.numpy_generator(seed, "control", group)
-            pool = torch.ones_like(units, device="cpu") if within is None else pools[group].cpu()
-            if not magnitudes:
-                return controls.draw(units, pool, rng)
-            return controls.draw_by_magnitude(units.cpu(), pool, magnitudes[group].cpu(), rng)
+            rng = seeds.numpy_generator(seed, "control", group)
+            return controls.draw(kept[group], pools.get(group), magnitudes.get(group), rng)
 
         with ThreadPoolExecutor(torch.get_num_threads()) as threads:
             drawn = dict(zip(kept, threads.map(draw, kept), strict=True))

@@ -22,6 +22,7 @@ from jaxtyping import Bool, UInt8
 from torch import Tensor
 
 from compolens.core.runtime.cleanup import uninterrupted
+from compolens.core.version import __version__
 
 FORMAT_VERSION = 1
 MANIFEST = "compolens.json"
@@ -138,7 +139,7 @@ def to_json(value: Any) -> str:
 def library_versions() -> dict[str, str]:
     """The versions of compolens and of the hosts in use."""
     in_use = [name for name in _LIBRARIES if name in sys.modules]
-    return {name: version(name) for name in ("compolens", *in_use)}
+    return {"compolens": __version__} | {name: version(name) for name in in_use}
 
 
 def pack(mask: Bool[Tensor, "*shape"]) -> UInt8[Tensor, " bytes"]:
