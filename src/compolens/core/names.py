@@ -16,24 +16,28 @@ def as_list(patterns: Patterns | None) -> list[str]:
 
 
 def select(
-    names: Sequence[str], patterns: Patterns | None, *, kind: str, default: Sequence[str] = ()
+    names: Sequence[str],
+    patterns: Patterns | None,
+    *,
+    kind: str,
+    default: Sequence[str] = (),
+    listing: str | None = None,
 ) -> list[str]:
     """The names that match, in their own order. A pattern that starts with `!` excludes names.
 
     `default` is the starting point when there are no patterns, or only excluding ones.
+    `listing` is the call that errors point to for all the names.
     """
-    listed = as_list(patterns)
+    listed, listing = as_list(patterns), listing or f"compolens.{kind}s(model)"
     wanted = [p for p in listed if not p.startswith("!")]
     chosen = set(default if patterns is None or (listed and not wanted) else ())
     for pattern in wanted:
-        chosen |= _required(names, pattern, kind)
+        chosen |= _required(names, pattern, kind, listing)
     for pattern in listed:
         if pattern.startswith("!"):
-            chosen -= _required(names, pattern[1:], kind)
+            chosen -= _required(names, pattern[1:], kind, listing)
     if not chosen:
-        raise ValueError(
-            f"{kind}s={patterns!r} selects no {kind}. Choose from compolens.{kind}s(model)."
-        )
+        raise ValueError(f"{kind}s={patterns!r} selects no {kind}. Choose from {listing}.")
     return [name for name in names if name in chosen]
 
 
@@ -59,11 +63,11 @@ def matching(names: Sequence[str], pattern: str) -> list[str]:
     return [name for name in names if name == pattern or fnmatchcase(name, pattern)]
 
 
-def _required(names: Sequence[str], pattern: str, kind: str) -> set[str]:
+def _required(names: Sequence[str], pattern: str, kind: str, listing: str) -> set[str]:
     found = set(matching(names, pattern))
     if not found:
         raise ValueError(
             f"No {kind} matches {pattern!r}. Nearest names: {nearest(names, pattern)}. "
-            f"compolens.{kind}s(model) lists them all."
+            f"{listing} lists them all."
         )
     return found

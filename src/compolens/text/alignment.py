@@ -12,10 +12,16 @@ SPECIAL, NO_WORD = -2, -1
 
 @dataclass(frozen=True)
 class Aligned:
-    """A sentence's token ids, and for each the index of its word, `NO_WORD` or `SPECIAL`."""
+    """A sentence's tokens.
+
+    Attributes:
+        words: The index of each one's word, or `NO_WORD` or `SPECIAL`.
+        spans: Where each starts and ends in the text. That of a special token is empty.
+    """
 
     ids: list[int]
     words: list[int]
+    spans: list[tuple[int, int]]
 
 
 def align(sentences: Sequence[Sentence], model_or_tokenizer: Any) -> Iterator[Aligned]:
@@ -40,7 +46,15 @@ def align(sentences: Sequence[Sentence], model_or_tokenizer: Any) -> Iterator[Al
             owner[word.start : word.end] = [index] * (word.end - word.start)
         covered = [[w for w in owner[a:b] if w != NO_WORD] for a, b in bare["offset_mapping"]]
         words = [max(candidates, key=candidates.count, default=NO_WORD) for candidates in covered]
-        yield Aligned(ids, [SPECIAL] * offset + words + [SPECIAL] * (len(ids) - offset - count))
+        after = len(ids) - offset - count
+        spans = [(0, 0)] * offset + list(bare["offset_mapping"]) + [(0, 0)] * after
+        yield Aligned(ids, [SPECIAL] * offset + words + [SPECIAL] * after, spans)
+
+
+def by_word(sentence: Sentence) -> Aligned:
+    """With each word as one token, whose id is unknown."""
+    unknown: Any = [None] * len(sentence.words)
+    return Aligned(unknown, [*range(len(unknown))], [(w.start, w.end) for w in sentence.words])
 
 
 def _require_covered(sentence: Sentence, offsets: Sequence[tuple[int, int]]) -> None:

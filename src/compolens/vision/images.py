@@ -1,11 +1,13 @@
 """Preprocessing images, and giving their masks the same resize and crop."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from PIL import Image, ImageOps
 from torch import Tensor
 from torch.utils.data import Dataset
@@ -57,14 +59,27 @@ class Preprocess:
         return f"Preprocess({self._transform!r})"
 
 
-class ImageFiles(Dataset[Tensor]):
-    """Preprocessed images, read when they are asked for.
+@contextmanager
+def opened(item: Any, *, turned: bool = False) -> Iterator[Image.Image]:
+    """A PIL image as it is, or the one in a file. If `turned`, it gets its EXIF orientation."""
+    if isinstance(item, Image.Image):
+        yield ImageOps.exif_transpose(item) if turned else item
+        return
+    with Image.open(Path(item).expanduser()) as image:
+        try:
+            yield ImageOps.exif_transpose(image) if turned else image
+        except OSError as error:
+            raise OSError(f"Cannot read {item}: {error}. Copy it again.") from error
 
-    Those in `turned` get their EXIF orientation first. The others are taken as they are stored.
+
+class ImageFiles(Dataset[Tensor]):
+    """Preprocessed images, from files or PIL images, read when they are asked for.
+
+    Those whose index is in `turned` get their EXIF orientation first.
     """
 
     def __init__(
-        self, files: Sequence[Path], preprocess: Preprocess, turned: Collection[Path] = ()
+        self, files: Sequence[Any], preprocess: Preprocess, turned: Collection[int] = ()
     ) -> None:
         self.files, self._preprocess, self._turned = list(files), preprocess, set(turned)
 
@@ -72,10 +87,26 @@ class ImageFiles(Dataset[Tensor]):
         return len(self.files)
 
     def __getitem__(self, index: int) -> Float[Tensor, "channel height width"]:
-        with Image.open(file := self.files[index]) as image:
-            return self._preprocess(
-                ImageOps.exif_transpose(image) if file in self._turned else image
-            )
+        with opened(self.files[index], turned=int(index) % len(self) in self._turned) as image:
+            return self._preprocess(image)
+
+
+@dataclass(frozen=True, eq=False)
+class Frames:
+    """The part of each image that a preprocessing keeps.
+
+    Attributes:
+        boxes: Left, top, right and bottom, as shares of the image.
+        turned: Whether it gets its EXIF orientation first.
+    """
+
+    preprocess: Preprocess
+    boxes: Float[np.ndarray, "sample 4"]
+    turned: Bool[np.ndarray, " sample"]
+
+    def images(self, files: Sequence[Any]) -> ImageFiles:
+        """The model's inputs for these files or PIL images."""
+        return ImageFiles(files, self.preprocess, np.flatnonzero(self.turned).tolist())
 
 
 class Framing:
@@ -109,14 +140,22 @@ class Framing:
         self, labels: Int[np.ndarray, "row column"], image: Size | None = None
     ) -> Int[np.ndarray, "height width"]:
         """The label under each output pixel's centre. `labels` covers a whole `image`."""
-        image = image or labels.shape
-        if image not in self._edges:
-            self._edges[image] = (self._measure(image, 0), self._measure(image, 1))
-        picks, edges = [], self._edges[image]
+        picks, edges = [], self._edges_of(image or labels.shape)
         for (start, end), count, stored in zip(edges, self.size, labels.shape, strict=True):
             centres = start + (end - start) * (np.arange(count) + 0.5) / count
             picks.append(np.clip((centres * stored + 1e-6).astype(np.intp), 0, stored - 1))
         return labels[np.ix_(*picks)]
+
+    def frames(self, images: Sequence[Size], turned: Sequence[bool] | None = None) -> Frames:
+        """The crop of images of these sizes."""
+        edges = np.array([self._edges_of(image) for image in images], np.float32)
+        boxes = edges[:, ::-1].transpose(0, 2, 1).reshape(-1, 4).clip(0, 1)
+        return Frames(self._preprocess, boxes, np.array(turned or [False] * len(images)))
+
+    def _edges_of(self, image: Size) -> tuple[Edges, Edges]:
+        if image not in self._edges:
+            self._edges[image] = (self._measure(image, 0), self._measure(image, 1))
+        return self._edges[image]
 
     def _apply(self, grey: Float[np.ndarray, "row column"]) -> Float[np.ndarray, "height width"]:
         image = Image.fromarray(np.ascontiguousarray(np.rint(grey), np.uint8))

@@ -12,8 +12,8 @@ from compolens.vision.images import Size
 _WAYS = ("displayed", "stored")
 
 
-def turned_files(files: Sequence[Path], annotated: Sequence[Size], way: str | None) -> list[Path]:
-    """The files that must get their EXIF orientation to fit masks of the annotated sizes.
+def turned_files(files: Sequence[Path], annotated: Sequence[Size], way: str | None) -> list[bool]:
+    """Which files must get their EXIF orientation to fit masks of the annotated sizes.
 
     A quarter turn shows in the size. A half turn or a mirror image does not, so those follow
     `way`, or else the files that do show it.
@@ -35,18 +35,25 @@ def turned_files(files: Sequence[Path], annotated: Sequence[Size], way: str | No
             "tool ignored EXIF.",
             stacklevel=4,
         )
-    return [
-        file for file, ways in fitting.items() if (usual if usual in ways else ways[0]) == _WAYS[0]
-    ]
+    chosen = {file: usual if usual in ways else ways[0] for file, ways in fitting.items()}
+    return [chosen.get(file) == _WAYS[0] for file in files]
+
+
+def is_sideways(image: Image.Image) -> bool:
+    """Whether its EXIF orientation swaps its height and width."""
+    return _code(image) in (5, 6, 7, 8)
+
+
+def _code(image: Image.Image) -> int | None:
+    # Through the base class, since a PNG's own method decodes all its pixels.
+    return Image.Image.getexif(image).get(ExifTags.Base.Orientation)
 
 
 def _fitting_ways(file: Path, annotated: Size, only: str | None) -> list[str]:
     """The ways that give the annotated size; none for an image that is stored as displayed."""
     with Image.open(file) as image:
-        stored = (image.height, image.width)
-        # Through the base class, since a PNG's own method decodes all its pixels.
-        code = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
-    sizes = {"displayed": stored[::-1] if code in (5, 6, 7, 8) else stored, "stored": stored}
+        stored, code = (image.height, image.width), _code(image)
+        sizes = {"displayed": stored[::-1] if is_sideways(image) else stored, "stored": stored}
     ways = [way for way in _WAYS if sizes[way] == annotated and only in (None, way)]
     if not ways:
         raise ValueError(

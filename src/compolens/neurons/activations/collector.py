@@ -85,7 +85,7 @@ class Collector:
         values = values.detach().to(self.device or "cpu").reshape(*values.shape[:2], -1)
         values = values.view(torch.uint8) if self._boolean else values.float()
         real = None if real is None else real.cpu().reshape(len(real), -1).bool()
-        if self.concepts._source.tokens is not None:
+        if self.concepts._source.parses is not None:
             values, real = self._aligned_to_parses(values, samples, real, ids)
         elif real is not None:
             self._require_padded_alike(real)
@@ -189,7 +189,7 @@ class Collector:
                 f"{self.grid}, then {values.shape[1]} at {grid}. Give all inputs one size, and "
                 "check unit_dim=."
             )
-        parsed = self.concepts._source.tokens is not None
+        parsed = self.concepts._source.parses is not None
         if len(self._position) == 1 and not parsed and grid[0] > self._position[0]:
             raise self._mismatch(grid)
 
@@ -204,7 +204,7 @@ class Collector:
         self, values: Tensor, samples: Samples, real: Tensor | None, ids: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         """Move each sentence's tokens to the left, and check that they are the parsed ones."""
-        expected = [(self.concepts._source.tokens or [])[sample] for sample in samples]
+        expected = [(self.concepts._source.parses or [])[sample][1].ids for sample in samples]
         lengths, width = torch.tensor([len(row) for row in expected], device="cpu"), values.shape[2]
         if real is None:
             if width != self._position[0]:

@@ -1,6 +1,7 @@
 """Concepts from masks, label maps and sets that are already in memory."""
 
-from collections.abc import Iterable, Mapping, Sequence, Set
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,9 @@ from compolens.core.names import brief
 from compolens.neurons.concepts import atoms
 from compolens.neurons.concepts.atoms import NO_CONCEPT, Builder, Layer
 from compolens.neurons.concepts.source import Source
+from compolens.vision.images import Framing, Preprocess, Size
+
+_USUAL_LAYERS = 4  # a longer list of matrices more likely has one for each image
 
 
 def from_masks(masks: Mapping[str, Any]) -> Source:
@@ -26,11 +30,22 @@ def from_masks(masks: Mapping[str, Any]) -> Source:
 
 
 def from_label_maps(
-    maps: Any, names: Sequence[str] | Mapping[int, str], ignore: int | Iterable[int]
+    maps: Any,
+    names: Sequence[str] | Mapping[int, str],
+    ignore: int | Iterable[int],
+    layered: bool | None,
+    preprocess: Callable[[Any], Any] | None,
+    size: int | Size | None,
 ) -> Source:
     """See `Concepts.from_label_maps`."""
-    layered = isinstance(maps, list | tuple) and all(hasattr(m, "shape") for m in maps)
-    layers = [_sliceable(layer) for layer in (maps if layered else [maps])]
+    layers, frames = maps if _is_layered(maps, layered, preprocess) else [maps], None
+    if preprocess is not None:
+        framing = Framing(Preprocess(preprocess), size)
+        frames = framing.frames([_matrix(labels).shape for labels in layers[0]])
+        layers = [np.stack([framing(_matrix(labels)) for labels in layer]) for layer in layers]
+    elif size is not None:
+        raise ValueError("size= needs preprocess=. Without it, the maps keep their own size.")
+    layers = [_sliceable(layer) for layer in layers]
     shape = _common_shape({f"layer {index}": layer for index, layer in enumerate(layers)})
     blank = set(ignore) if isinstance(ignore, Iterable) else {ignore}
     labelled = names.items() if isinstance(names, Mapping) else enumerate(names)
@@ -52,7 +67,37 @@ def from_label_maps(
                 "neighbor, never by interpolation."
             )
         builder.add([Layer.of_table(_rows(part, shape), table, error) for part in parts])
-    return Source(list(kept.values()), shape[1:], builder.finish())
+    return Source(list(kept.values()), shape[1:], builder.finish(), frames=frames)
+
+
+def _is_layered(maps: Any, layered: bool | None, preprocess: Any) -> bool:
+    """Whether a list holds layers, and not a map for each sample."""
+    if layered is not None:
+        return layered
+    if not (isinstance(maps, list | tuple) and all(hasattr(m, "shape") for m in maps)):
+        return False
+    if not maps or any(len(m.shape) != 2 for m in maps):
+        return True
+    if preprocess is not None or len({tuple(m.shape) for m in maps}) > 1:
+        return False
+    if len(maps) > _USUAL_LAYERS:
+        rows, columns = maps[0].shape
+        warnings.warn(
+            f"These {len(maps)} arrays are read as layers over {rows} samples of {columns} "
+            "positions. If each is the map of one image, pass layered=False. If they are layers, "
+            "layered=True silences this.",
+            stacklevel=4,
+        )
+    return True
+
+
+def _matrix(labels: Any) -> np.ndarray:
+    if (matrix := as_numpy(labels)).ndim != 2:
+        raise ValueError(
+            f"With preprocess=, each image needs a map [height, width], not {matrix.shape}. For "
+            "files of colours, use Concepts.from_folders."
+        )
+    return matrix
 
 
 def from_sets(sets: Iterable[Iterable[str]]) -> Source:
@@ -89,7 +134,17 @@ def as_numpy(values: Any) -> np.ndarray:
 
 
 def _sliceable(values: Any) -> Any:
-    return values if hasattr(values, "shape") else np.asarray(values)
+    if hasattr(values, "shape"):
+        return values
+    if not isinstance(values, list | tuple) or not np.ndim(as_numpy(values[0]) if values else 0):
+        return np.asarray(values)
+    each = [as_numpy(sample) for sample in values]
+    if len(shapes := dict.fromkeys(sample.shape for sample in each)) > 1:
+        raise ValueError(
+            f"The samples' masks differ in shape: {brief(shapes, 3)}. For images, pass "
+            "preprocess= to Concepts.from_label_maps, which resizes and crops them."
+        )
+    return np.stack(each)
 
 
 def _common_shape(named: Mapping[str, Any]) -> tuple[int, ...]:

@@ -108,6 +108,17 @@ class Atoms:
         segments = np.repeat(self.segments, positions, axis=1)
         return replace(self, segments=segments, sizes=self.sizes * positions)
 
+    def only(self, concepts: Sequence[int]) -> "Atoms":
+        """Without the other concepts. Atoms that only those told apart become one."""
+        members = self.members[:, concepts]
+        merged, first = _distinct(members, [0])
+        return replace(self, atom=merged[self.atom], members=members[first])
+
+    def positions(self) -> sparse.csr_array:
+        """How many positions have each concept, as `[sample, concept]`."""
+        shape = (len(self.segments), self.members.shape[0])
+        return sparse.csr_array((self.sizes, self.atom, self.starts), shape) @ self.members
+
     def within(self, real: Bool[np.ndarray, "sample position"]) -> "Atoms":
         """The same concepts, with padding wherever `real` is false."""
         segments = self.segments * real
@@ -162,13 +173,18 @@ class Builder:
         segments = np.concatenate(self._segments)
         starts = np.concatenate([[0], np.cumsum(np.concatenate(self._counts))])
         members = true_at(np.concatenate(self._pairs), (self._total, self._concepts))
-        keys = members.astype(np.uint64) @ _hash_factors(self._concepts) + np.uint64(1)
-        keys[starts[:-1]] = 0
-        _, first, rank = np.unique(keys, return_index=True, return_inverse=True)
-        # In order of appearance, so that the atoms of one sample lie close in memory.
-        order = np.argsort(first)
-        atom = np.argsort(order).astype(np.int32)[rank]
-        return Atoms(segments, starts, atom, _count(segments, starts), members[first[order]])
+        atom, first = _distinct(members, starts[:-1])
+        return Atoms(segments, starts, atom, _count(segments, starts), members[first])
+
+
+def _distinct(members: sparse.csr_array, padding: Any) -> tuple[Indices, Indices]:
+    """A number for each row, the same for equal rows, and the first row with each number."""
+    keys = members.astype(np.uint64) @ _hash_factors(members.shape[1]) + np.uint64(1)
+    keys[padding] = 0
+    _, first, rank = np.unique(keys, return_index=True, return_inverse=True)
+    # In order of appearance, so that the atoms of one sample lie close in memory.
+    order = np.argsort(first)
+    return np.argsort(order).astype(np.int32)[rank], first[order]
 
 
 def joined(first: Atoms, second: Atoms) -> Atoms:

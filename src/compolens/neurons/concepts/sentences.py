@@ -10,7 +10,7 @@ import numpy as np
 from compolens.core.checks import require_integer
 from compolens.neurons.concepts import arrays
 from compolens.neurons.concepts.source import Source
-from compolens.text.alignment import NO_WORD, SPECIAL, Aligned, align
+from compolens.text.alignment import NO_WORD, SPECIAL, align, by_word
 from compolens.text.parses import Sentence, Word, as_sentence, sentence_list
 
 _TOO_COMMON = frozenset(("a", "an", "the", "of", ".", ","))
@@ -21,10 +21,7 @@ def from_parses(parses: Iterable[Any], tokenizer: Any, words: int) -> Source:
     """See `Concepts.from_parses`."""
     sentences = [as_sentence(item) for item in sentence_list(parses, "parses")]
     vocabulary = _commonest(sentences, words)
-    if tokenizer is None:
-        rows = [Aligned([None] * len(s.words), [*range(len(s.words))]) for s in sentences]  # type: ignore[list-item]
-    else:
-        rows = list(align(sentences, tokenizer))
+    rows = list(map(by_word, sentences) if tokenizer is None else align(sentences, tokenizer))
     kinds: dict[frozenset[str], int] = {frozenset(): 0}  # each distinct set of concepts
     labels = np.zeros((len(rows), max(1, *(len(row.ids) for row in rows))), np.int32)
     real = np.zeros(labels.shape, bool)
@@ -35,8 +32,8 @@ def from_parses(parses: Iterable[Any], tokenizer: Any, words: int) -> Source:
         }
         labels[index, : len(row.words)] = [of_word[word] for word in row.words]
         real[index, : len(row.words)] = [word != SPECIAL for word in row.words]
-    tokens: Any = [row.ids for row in rows]
-    return replace(arrays.from_numbered_sets(labels, list(kinds), real), tokens=tokens)
+    parses = list(zip(sentences, rows, strict=True))
+    return replace(arrays.from_numbered_sets(labels, list(kinds), real), parses=parses)
 
 
 def from_pairs(pairs: Iterable[tuple[Any, Any]], words: int) -> Source:

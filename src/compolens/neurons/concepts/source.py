@@ -1,9 +1,11 @@
 """What each reader of concepts returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from compolens.neurons.concepts.atoms import Atoms
-from compolens.vision.images import ImageFiles
+from compolens.text.alignment import Aligned
+from compolens.text.parses import Sentence
+from compolens.vision.images import Frames, ImageFiles
 
 
 @dataclass(frozen=True, eq=False)
@@ -12,12 +14,21 @@ class Source:
 
     Attributes:
         position: The shape of one sample; `()` for concepts of whole samples.
-        tokens: For text, each sample's token ids, without padding. If there was no tokenizer,
-            a `None` for each word.
+        frames: For images, the part of each that its masks cover, if we have cropped them.
+        parses: For text, each sentence and its tokens, which are the positions.
+        kinds: The kind of each concept whose name does not start with it.
     """
 
     names: list[str]
     position: tuple[int, ...]
     atoms: Atoms
     images: ImageFiles | None = None
-    tokens: list[list[int | None]] | None = None
+    frames: Frames | None = None
+    parses: list[tuple[Sentence, Aligned]] | None = None
+    kinds: dict[str, str] = field(default_factory=dict)
+
+    def kind(self, name: str) -> str:
+        """`pos` for `pos:NOUN`, `hyp:tok` for `hyp:tok:dog`, and `label` for a bare name."""
+        parts = name.split(":")
+        prefix = ":".join(parts[: 2 if parts[0] in ("pre", "hyp") and len(parts) > 2 else 1])
+        return self.kinds.get(name) or (prefix if prefix and len(parts) > 1 else "label")

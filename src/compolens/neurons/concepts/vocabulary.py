@@ -3,6 +3,7 @@
 import copy
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, Literal, Self
 
@@ -14,11 +15,13 @@ from torch import Tensor
 
 from compolens.core.data.tables import frame
 from compolens.core.lazy_types import DataFrame
-from compolens.core.names import brief, nearest
+from compolens.core.names import as_list, brief, nearest, select
 from compolens.core.results.result import displayed
 from compolens.core.results.saved import PathLike
-from compolens.neurons.concepts import arrays, atoms, broden, coco, neighbors, sentences
+from compolens.core.results.verdicts import require_shares
+from compolens.neurons.concepts import arrays, atoms, colors, neighbors, sentences
 from compolens.neurons.concepts.atoms import Atoms
+from compolens.neurons.concepts.files import broden, coco, folders, label_images
 from compolens.neurons.concepts.source import Source
 from compolens.neurons.formula import CONCEPT, NEIGHBORS, Formula, node
 from compolens.vision.images import ImageFiles, Size
@@ -50,6 +53,9 @@ class Concepts:
         names: Sequence[str] | Mapping[int, str],
         *,
         ignore: int | Iterable[int] = (),
+        layered: bool | None = None,
+        preprocess: Callable[[Any], Any] | None = None,
+        size: int | Size | None = None,
     ) -> Self:
         """From integer labels.
 
@@ -60,8 +66,51 @@ class Concepts:
                 several `Concepts`.
             ignore: Labels that stand for no concept. Their positions still count, and
                 `NOT c` is true there.
+            layered: Whether a list holds layers, or a map for each sample. By default PIL images
+                are samples. So are matrices of several sizes, or with `preprocess`. Other arrays
+                are layers.
+            preprocess: For maps of whole images, as in `from_folders`. Without it, the maps must
+                already have the resize and crop of the model's input.
+            size: The size of the masks after `preprocess`.
         """
-        return cls._of(arrays.from_label_maps(maps, names, ignore))
+        return cls._of(arrays.from_label_maps(maps, names, ignore, layered, preprocess, size))
+
+    @classmethod
+    def from_folders(
+        cls,
+        images: PathLike,
+        labels: PathLike,
+        *,
+        names: Sequence[str | None] | Mapping[Any, str] | None = None,
+        preprocess: Callable[[Any], Any],
+        size: int | Size | None = None,
+        color_table: Any = None,
+        ignore: Any = (),
+        label_suffix: str = "",
+        orientation: Literal["displayed", "stored"] | None = None,
+        progress: bool = True,
+    ) -> Self:
+        """From a folder of images and a folder of label PNGs, which are paired by file stem.
+
+        The samples are the images, sorted by path. Pass `concepts.images` as the data.
+
+        Args:
+            images: The folder of images, with its subfolders.
+            labels: The folder of label maps: grey, palette or RGB.
+            names: `names[i]` is the class with the grey value or palette index `i`.
+            preprocess: What turns a PIL image into the model's input, such as
+                `model.preprocess`. The masks get its resize and crop.
+            size: The size of the masks. By default half that of the model's input.
+            color_table: For RGB labels: `{name: (r, g, b)}`, a colour for each of `names`, or a
+                file with a name and three numbers on each line.
+            ignore: Values, colours or names that stand for no concept.
+            label_suffix: What a label's stem has after its image's, such as `"_L"`.
+            orientation: As in `from_coco`.
+            progress: Whether to show a bar.
+        """
+        classes = label_images.Classes(names, color_table, ignore)
+        options = (preprocess, size, label_suffix, orientation, progress)
+        return cls._of(folders.read(images, labels, classes, *options))
 
     @classmethod
     def from_sets(cls, sets: Iterable[Iterable[str]]) -> Self:
@@ -169,6 +218,44 @@ class Concepts:
         found = neighbors.nearest_words(self.names, embeddings, vocabulary, tokenizer, count)
         return self._of(self._source, found)
 
+    def with_colors(self, *, images: Any = None, progress: bool = True) -> Self:
+        """The same concepts, with each pixel's colour: `color:red` and ten others.
+
+        Args:
+            images: Paths, PIL images, or pixels that are not normalized, for concepts that have
+                no `images` of their own.
+            progress: Whether to show a bar.
+        """
+        return self + self._of(colors.read(self._source, images, progress))
+
+    def select(self, *patterns: str) -> Self:
+        """Only the concepts whose names match, as in `select("pos:*", "feat:*", "!pos:X")`.
+
+        `NEIGHBORS(word)` then covers only words that are kept.
+        """
+        wanted = [pattern for given in patterns for pattern in as_list(given)]
+        listing = {"kind": "concept", "listing": "concepts.names"}
+        kept = select(self.names, wanted, default=self.names, **listing)
+        columns = [self._column_of[CONCEPT, name] for name in kept]
+        source, left = replace(self._source, names=kept, atoms=self._atoms.only(columns)), set(kept)
+        near = {n: [w for w in words if w in left] for n, words in self._neighbors.items()}
+        return self._of(source, {name: words for name, words in near.items() if name in left})
+
+    def pooled(self, *, min_share: float = 0.0) -> Self:
+        """As concepts of whole samples, for a class token or for units with `pool=`.
+
+        Args:
+            min_share: A sample has a concept that is true at more than this share of it.
+        """
+        require_shares(min_share=min_share)
+        counts = self._atoms.positions().tocoo()
+        enough = counts.data > min_share * self._atoms.per_sample()[counts.row]
+        members = atoms.true_at(np.column_stack([counts.row, counts.col])[enough], counts.shape)
+        builder = atoms.Builder(len(self.names))
+        builder.add([atoms.Layer.of_sets(np.arange(self.shape[0])[:, None], members)])
+        whole = replace(self._source, position=(), atoms=builder.finish(), parses=None)
+        return self._of(whole, self._neighbors)
+
     @property
     def names(self) -> list[str]:
         """The names, in the order that breaks ties in a search."""
@@ -188,13 +275,14 @@ class Concepts:
     def images(self) -> ImageFiles:
         """A dataset of the preprocessed images, in the concepts' order. `.files` has the paths."""
         if self._source.images is None:
-            raise AttributeError("Only from_coco and from_broden, with preprocess=, give images.")
+            raise AttributeError(
+                "Only from_folders, from_coco and from_broden, with preprocess=, give images."
+            )
         return self._source.images
 
     def to_frame(self) -> DataFrame:
         """A row for each `concept`, with how many `samples` and `positions` have it."""
-        held, shape = self._atoms, (self.shape[0], self._atoms.members.shape[0])
-        occurs = sparse.csr_array((held.sizes, held.atom, held.starts), shape) @ held.members
+        occurs = self._atoms.positions()
         counts = {"samples": (occurs > 0).sum(0), "positions": occurs.sum(0)}
         return frame({"concept": self.names} | counts)
 
@@ -212,7 +300,9 @@ class Concepts:
             ours.position or theirs.position,
             atoms.joined(ours.atoms, theirs.atoms),
             ours.images or theirs.images,
-            ours.tokens or theirs.tokens,
+            ours.frames or theirs.frames,
+            ours.parses or theirs.parses,
+            ours.kinds | theirs.kinds,
         )
         return self._of(both, self._neighbors | other._neighbors)
 

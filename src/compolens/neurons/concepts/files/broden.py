@@ -1,5 +1,6 @@
 """Concepts from a folder in Broden's format (Bau et al., 2017)."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -16,7 +17,7 @@ from compolens.core.names import as_list, brief
 from compolens.core.results.saved import PathLike
 from compolens.neurons.concepts.atoms import NO_CONCEPT, Builder, Layer
 from compolens.neurons.concepts.source import Source
-from compolens.vision.images import Framing, ImageFiles, Preprocess, Size, read_label_image
+from compolens.vision.images import Framing, Preprocess, Size, read_label_image
 
 _SIZES = ("ih", "iw", "sh", "sw")
 
@@ -44,7 +45,7 @@ def read(
         raise FileNotFoundError(f"{index} lists images that are missing: {brief(missing, 3)}.")
     names, table = _labels(root / "label.csv")
     framing = preprocess and Framing(Preprocess(preprocess), size)
-    builder, shapes = Builder(len(names)), set()
+    builder, shapes, sizes = Builder(len(names)), set(), []
     for line, row in tqdm(rows, "Reading masks", disable=not progress, leave=False):
         where = f"{index}, line {line}"
         height, width, *stored = (_integer(row[column], where) for column in _SIZES)
@@ -53,6 +54,7 @@ def read(
         maps = maps or [np.zeros(stored, np.int32)]
         if framing:
             maps = [framing(labels, (height, width)) for labels in maps]
+        sizes.append((height, width))
         shapes.add(maps[0].shape)
         if len(shapes) > 1:
             raise ValueError(f"{where}: the masks differ in size. Pass preprocess= to resize them.")
@@ -60,9 +62,10 @@ def read(
         builder.add([Layer.of_table(labels.reshape(1, -1), table, error) for labels in maps])
     found = builder.finish()
     used = np.unique(found.members.indices)
-    images = preprocess and ImageFiles(files, Preprocess(preprocess))
+    frames = framing.frames(sizes) if framing else None
     found = replace(found, members=found.members[:, used])
-    return Source([names[concept] for concept in used], shapes.pop(), found, images)
+    images, kinds = frames.images(files) if frames else None, _kinds(root / "label.csv")
+    return Source([names[c] for c in used], shapes.pop(), found, images, frames, kinds=kinds)
 
 
 def _categories(root: Path, row: dict[str, str], chosen: Sequence[str] | None) -> list[str]:
@@ -88,6 +91,12 @@ def _labels(file: Path) -> tuple[list[str], dict[int, int]]:
         raise ValueError(f"{file} has duplicate concept names: {brief(twice)}. Rename them.")
     table = {0: NO_CONCEPT} | {number: index for index, number in enumerate(sorted(named))}
     return [named[number] for number in sorted(named)], table
+
+
+def _kinds(file: Path) -> dict[str, str]:
+    """Each name's commonest category, which comes first in `material(36);object(3)`."""
+    rows = (row for _, row in read_rows(file, ("number", "name")))
+    return {row["name"]: re.split("[(;]", row.get("category", ""))[0] for row in rows}
 
 
 def _label_map(root: Path, item: str, size: Any, where: str) -> Int[np.ndarray, "row column"]:

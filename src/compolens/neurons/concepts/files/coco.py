@@ -16,7 +16,7 @@ from compolens.core.optional import vision_library
 from compolens.core.results.saved import PathLike
 from compolens.neurons.concepts.atoms import Builder, Layer
 from compolens.neurons.concepts.source import Source
-from compolens.vision.images import Framing, ImageFiles, Preprocess, Size, read_label_image
+from compolens.vision.images import Framing, Preprocess, Size, read_label_image
 from compolens.vision.orientation import turned_files
 
 Record = dict[str, Any]
@@ -63,7 +63,8 @@ def read(
             builder.add(layers)
     except KeyError as error:
         raise ValueError(f"{file} is not in COCO's format: a record has no {error}.") from error
-    return Source(names, framing.size, builder.finish(), ImageFiles(files, transform, turned))
+    frames, kinds = framing.frames(shapes, turned), {n: "object" for n in names if ":" not in n}
+    return Source(names, framing.size, builder.finish(), frames.images(files), frames, kinds=kinds)
 
 
 def _distinct(file: Path, content: Record) -> list[Record]:
