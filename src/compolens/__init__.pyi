@@ -36,11 +36,14 @@ from .hypernets.recovery.recover import (
     recover_modules as recover_modules,
 )
 from .interventions.head_means import heads_at_mean as heads_at_mean
-from .neurons.adversarial import PasteTest as PasteTest, paste_test as paste_test
+from .neurons.causal.adversarial import PasteTest as PasteTest, paste_test as paste_test
+from .neurons.causal.ablation import concept_test as concept_test
+from .neurons.causal.result import ConceptTest as ConceptTest
 from .neurons.concepts.vocabulary import Concepts as Concepts
 from .neurons.explain import explain as explain, explain_neurons as explain_neurons
 from .neurons.explanations import Explanations as Explanations
 from .neurons.formula import Formula as Formula
+from .neurons.sites import SiteExplanations as SiteExplanations
 from .report.neurons import neuron_report as neuron_report
 from .report.results import write_report as write_report
 from .subnetworks.scoring import losses as losses, metrics as metrics

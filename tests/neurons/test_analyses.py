@@ -65,7 +65,8 @@ def test_top_samples_and_firing_are_those_of_the_raw_maps():
 
 def test_the_plot_shows_the_mean_of_each_score(found):
     means = found.by_length().groupby("length").mean(numeric_only=True)
-    lines = [list(line.get_ydata()) for line in found.plot().lines]
+    *lines, chance = [list(line.get_ydata()) for line in found.plot().lines]
+    assert chance[0] == found.to_frame()["chance_iou"].mean()
     assert lines == [list(means[name]) for name in ("iou", "shuffled_iou", "held_out_iou")]
 
 
@@ -109,18 +110,39 @@ def test_the_report_sorts_searches_and_keeps_names_as_text(found, tmp_path, brow
     assert texts[UNITS[:, 4].argmax()] in row
 
 
-def test_the_report_shows_images_and_tokens_at_their_peak(tmp_path, browse):
-    values = randn(30, 2, 4, 4)
-    found = explain(values, blobs(3, 30, 8), top_fraction=0.05)
-    cl.neuron_report(found, tmp_path / "images.html", samples=randn(30, 1, 8, 8))
-    assert browse(tmp_path / "images.html").locator(".picture b").count() == 8
-    found = explain(values[:, :1, 0], random_masks(3, (30, 4)), top_fraction=0.05)
-    tokens = [[f"{sample}.{place}" for place in range(4)] for sample in range(30)]
-    cl.neuron_report(found, tmp_path / "text.html", samples=tokens)
-    marked = browse(tmp_path / "text.html").locator("mark").first.inner_text()
-    assert marked == "{}.{}".format(*divmod(int(values[:, 0, 0].argmax()), 4))
-    with pytest.raises(ValueError, match="same samples"):
-        cl.neuron_report(found, tmp_path / "text.html", samples=tokens[1:])
+def test_a_correlation_that_comes_from_the_firing_rate_is_shown_to():
+    """Units are noise, and those that fire often do so on samples that the model gets wrong."""
+    correct, rates = randn(1500) > 0, torch.linspace(0, 1, 60)
+    units = randn(1500, 60, seed=1) + 2 * rates * (1 - 0.5 * correct[:, None]) > 1.2
+    found = explain(units, random_masks(12, (1500,), seed=2, density=0.5))
+    table, each = found.accuracy_correlation(correct), found.accuracy_when_firing(correct)
+    table = table.set_index("score")
+    assert list(each["firing_rate"]) == pytest.approx(units.double().mean(0).tolist())
+    assert table.loc["iou", "correlation"] == pytest.approx(each["iou"].corr(each["accuracy"]))
+    assert max(table.loc[["iou", "shuffled_iou"], "correlation"]) < -0.6
+    assert abs(table.loc["held_out_iou", "firing_rate_fixed"]) < 0.3
+    legend = [text.get_text() for text in found.plot_accuracy(correct).get_legend().texts]
+    assert ("firing rate held fixed" in legend[0], "shuffled" in legend[1]) == (True, True)
+
+
+def test_units_are_counted_by_concept_and_by_kind():
+    names = ["pos:A", "dep:nmod:poss", "hyp:tok:10:30", "sky"]
+    a, b, c, d = (masks := dict(zip(names, random_masks(4, (600,)).values(), strict=True))).values()
+    units = torch.stack([a, a & ~b, b, c, d, randn(600, seed=5) > 0], 1)
+    found = explain(units, masks)
+    assert (found.units("pos:*"), found.units(["dep:*", "sky"])) == ([0, 1], [2, 4])
+    assert found.by_concept().iloc[0].tolist() == ["pos:A", "pos", 2]
+    assert dict(found.by_kind().to_numpy()) == {"pos": 2, "dep": 1, "hyp:tok": 1, "label": 1}
+    assert [bar.get_width() for bar in found.plot_concepts().patches] == [2, 1, 1, 1]
+
+
+def test_a_printout_starts_with_the_evidence_and_not_the_fit():
+    masks = random_masks(200, (300,), density=0.02) | {"real": randn(300) > 0}
+    noisy = masks["real"] ^ (randn(300, seed=1) > 0.9)
+    held = explain(noisy[:, None], masks).held_out
+    found = explain(torch.stack([masks["c0"] & ~held, noisy], 1), masks)
+    assert list(found.to_frame()["iou"] == 1) == [True, False]
+    assert str(found).splitlines()[1].split()[:2] == ["1", "real"]
 
 
 class RedOnBlue(nn.Module):

@@ -1,34 +1,38 @@
 """Explaining units, from their activations or from a model."""
 
-import math
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import IO, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from compolens.core.data.batches import Batches, digest
+from compolens.core.names import Patterns, brief
 from compolens.core.runtime.processes import ProcessGroup
-from compolens.hosts.adapters.base import Forward, Host, first_real, last_real
+from compolens.hosts.adapters.base import Forward, Host
 from compolens.hosts.adapters.detect import host_of
 from compolens.hosts.open_blocks import interventions
-from compolens.hosts.running.activations import one_site, stream
+from compolens.hosts.running.activations import select_sites, stream
 from compolens.hosts.running.axes import UnitAxis, leading_tokens
 from compolens.hosts.weights.fingerprint import fingerprint
 from compolens.interventions.padding import by_example, real_tokens
 from compolens.neurons.activations.collector import Collector, Real, Values
+from compolens.neurons.activations.pooling import Pool, require_pool
 from compolens.neurons.concepts.arrays import as_numpy
 from compolens.neurons.concepts.atoms import chunks
 from compolens.neurons.concepts.vocabulary import Concepts
 from compolens.neurons.explanations import Explanations
+from compolens.neurons.inputs import IMAGE_BATCH, with_images
 from compolens.neurons.options import Options, Threshold, require_same_samples
 from compolens.neurons.search.exact import require_feasible
 from compolens.neurons.search.run import search
 from compolens.neurons.search.tables import Index
+from compolens.neurons.sites import SiteExplanations
+from compolens.vision.images import ImageFiles
 
-Pool = Literal["max", "mean", "first", "last"]
 _VALUES_AT_ONCE = 2**24
 
 
@@ -46,6 +50,7 @@ def explain(
     units: Sequence[int] | None = None,
     unit_dim: int = 1,
     mask: Any = None,
+    pool: Pool | None = None,
     seed: int = 0,
     progress: bool = True,
 ) -> Explanations:
@@ -69,10 +74,13 @@ def explain(
         units: The units to explain. By default all.
         unit_dim: The axis of the units: -1 for a TransformerLens cache.
         mask: `[sample, *position]`, false on padding, which is then left out of every count.
+        pool: Reduces each sample's positions to one value, for concepts of whole samples. Pool
+            here and not beforehand, so that the controls know each sample's length.
         seed: Decides the split and the permutations.
         progress: Whether to show a bar.
     """
     options = Options.of(locals())
+    require_pool(pool)
     if not hasattr(activations, "shape") or len(activations.shape) < 2:
         raise TypeError(
             "activations must be a tensor or array [sample, unit, *position]. From a cache, "
@@ -85,9 +93,9 @@ def explain(
         for part in chunks(activations.shape, _VALUES_AT_ONCE):
             values = _units_second(_tensor(activations[part]), unit_dim)
             real = None if mask is None else _tensor(mask[part])
-            _add(collector, values, np.arange(part.start, part.stop), real, None)
+            _add(collector, values, np.arange(part.start, part.stop), real, None, pool)
         collector.close()
-        return search(collector, {"unit_dim": unit_dim, "mask": mask is not None})
+        return search(collector, {"unit_dim": unit_dim, "mask": mask is not None, "pool": pool})
 
 
 def explain_neurons(
@@ -95,7 +103,8 @@ def explain_neurons(
     data: Any,
     concepts: Concepts,
     *,
-    site: str,
+    site: str | None = None,
+    sites: Patterns | None = None,
     length: int = 3,
     beam: int | None = 10,
     held_out: float = 0.2,
@@ -109,27 +118,31 @@ def explain_neurons(
     pool: Pool | None = None,
     mask: Callable[[Any], Tensor] | None = None,
     index: Callable[[Any], Any] | None = None,
+    preprocess: Callable[[Any], Any] | None = None,
     forward: Forward | None = None,
     batch_size: int | None = None,
     seed: int = 0,
     accelerator: Any = None,
     progress: bool = True,
-) -> Explanations:
-    """Run the model over the data once, and explain the units of one site.
+) -> Any:
+    """Run the model over the data once, and explain the units of one site, or of several.
 
     The arguments that are not listed here are those of `explain`.
 
     Args:
         model: A model of any host. It runs in evaluation mode.
-        data: Batches, or examples with `batch_size`, in the concepts' order.
+        data: Batches, or examples with `batch_size`, in the concepts' order. Images may be
+            paths or PIL images.
         concepts: The concepts of the same samples.
-        site: One of `compolens.sites(model)`.
+        site: One of `compolens.sites(model)`. The result is an `Explanations`.
+        sites: Instead, names or globs of several. The result is a `SiteExplanations`.
         unit_dim: The axis of the units. By default the model shows where its channels are.
         encode: Turns the site's activation into the units to explain, such as `sae.encode`.
-        pool: Reduces each sample's positions to one value, for concepts of whole samples.
         mask: `mask(batch)` is false on padding. By default the batch's attention mask.
         index: `index(batch)` gives each example's index among the concepts' samples, for data
             that comes in another order.
+        preprocess: Turns a PIL image into the model's input. By default that of the concepts, or
+            `model.preprocess`.
         forward: `forward(model, batch)` runs the model, where the default would not.
         batch_size: Cuts a dataset, a tensor or a list of strings into batches.
         accelerator: An `accelerate.Accelerator`. Each process passes its own share of the batches,
@@ -138,8 +151,10 @@ def explain_neurons(
     processes = ProcessGroup(accelerator, model)
     progress = progress and processes.is_main
     options = Options.of(locals())
+    data, concepts = with_images(model, data, concepts, preprocess)
+    batch_size = batch_size or (IMAGE_BATCH if isinstance(data, ImageFiles) else None)
     host, batches = host_of(model), Batches(data, batch_size)
-    site = one_site(host, site)
+    names = _site_names(host, site, sites)
     if index is None and processes.size > 1:
         raise ValueError(
             "Each process has only some of the samples. Have each batch carry their indices among "
@@ -150,56 +165,110 @@ def explain_neurons(
             "This loader shuffles, so its samples would get the wrong concepts. Use "
             "shuffle=False, or have each batch carry its indices and pass index=lambda batch: ..."
         )
-    if pool not in (None, "max", "mean", "first", "last"):
-        raise ValueError(f"pool must be 'max', 'mean', 'first' or 'last', not {pool!r}.")
-    done, axes, leading = 0, UnitAxis(), leading_tokens(host)
+    require_pool(pool)
+    done, leading = 0, leading_tokens(host)
 
     def visit(batch: Any, activations: dict[str, Tensor]) -> None:
         nonlocal done
-        raw = activations[site]
-        values = by_example(host, batch, site, raw if encode is None else encode(raw))
-        ids, real = None, None
-        if values.ndim > 2:
-            own = forward is not None
-            ids, real = (None, mask(batch)) if mask else _tokens(host, batch, site, own)
-        if unit_dim is None and real is not None and real.ndim == 2 and values.ndim > 3:
-            values = _heads_side_by_side(values, real, site)
-        values = _units_second(
-            values, _axis(axes, raw, values, site) if unit_dim is None else unit_dim
-        )
-        if pool:
-            values, real, ids = _pooled(values, real, pool), None, None
-        samples = as_numpy(index(batch)) if index else np.arange(done, done + len(values))
+        for name, own in each.items():
+            raw = activations.pop(name)
+            values = by_example(host, batch, name, raw if encode is None else encode(raw))
+            ids, real = None, None
+            if values.ndim > 2:
+                custom = forward is not None
+                ids, real = (None, mask(batch)) if mask else _tokens(host, batch, name, custom)
+            values = own.units_second(raw, values, real, unit_dim)
+            samples = as_numpy(index(batch)) if index else np.arange(done, done + len(values))
+            # A site with as many tokens as a convolution has pixels comes before the leading ones.
+            own.collector.leading = 0 if values.shape[2:].numel() in own.axes.map_sizes else leading
+            _add(own.collector, values, samples, real, ids, pool)
         done += len(values)
-        # A site with as many tokens as a convolution has pixels comes before the leading ones.
-        collector.leading = 0 if values.shape[2:].numel() in axes.map_sizes else leading
-        _add(collector, values, samples, real, ids)
 
-    with tempfile.TemporaryFile() as file, tempfile.TemporaryFile() as gathered:
-        collector = Collector(concepts, options, file)
+    @contextmanager
+    def first_pass() -> Iterator[None]:
+        with ExitStack() as watching:
+            for name, own in each.items():
+                watching.enter_context(own.axes.watching(host.sites()[name]))
+            yield
+
+    settings: dict[str, Any] = {"model": type(host.module).__name__, "sites": sites and names}
+    settings |= {"pool": pool, "unit_dim": unit_dim, "batch_size": batch_size}
+    functions = {"encode": encode, "mask": mask, "index": index, "preprocess": preprocess}
+    settings |= {name: f is not None for name, f in (functions | {"forward": forward}).items()}
+    with ExitStack() as files:
+
+        def file() -> IO[bytes]:
+            return files.enter_context(tempfile.TemporaryFile())
+
+        each = {name: _Site(name, Collector(concepts, options, file())) for name in names}
         how: dict[str, Any] = {"forward": forward, "seed": seed, "progress": progress}
         with processes.fail_together():
-            first = axes.watching(host.sites()[site])
-            stream(host, batches, site, visit, stop_early=True, first_pass=first, **how)
-        if processes.size > 1:
-            processes.require_same(
-                weights=fingerprint(host),
-                concepts=(concepts.names, concepts.shape),
-                arguments=(site, pool, length, beam, top_fraction, threshold, min_active, seed),
-                splits=digest([collector.groups, collector.held, collector.units]),
-            )
-            collector.gather(processes, gathered)
-        collector.close()
-        settings: dict[str, Any] = {"model": type(host.module).__name__, "site": site}
-        settings |= {"pool": pool, "unit_dim": unit_dim, "batch_size": batch_size}
-        functions = {"encode": encode, "mask": mask, "index": index, "forward": forward}
-        settings |= {name: function is not None for name, function in functions.items()}
-        return search(collector, settings | interventions(host), processes)
+            stream(host, batches, names, visit, stop_early=True, first_pass=first_pass(), **how)
+        source, found = concepts._source, {}
+        settings["masks_as_given"] = (
+            len(source.position) == 2 and not source.frames and hasattr(model, "preprocess")
+        )
+        for name, own in each.items():
+            if processes.size > 1:
+                collector = own.collector
+                processes.require_same(
+                    weights=fingerprint(host),
+                    concepts=(concepts.names, concepts.shape),
+                    arguments=(
+                        names,
+                        pool,
+                        length,
+                        beam,
+                        top_fraction,
+                        threshold,
+                        min_active,
+                        seed,
+                    ),
+                    splits=digest([collector.groups, collector.held, collector.units]),
+                )
+                collector.gather(processes, file())
+            own.collector.close()
+            described = {"site": name, "unit_shape": own.unit_shape} | interventions(host)
+            tokenizer = getattr(model, "tokenizer", None)
+            found[name] = search(own.collector, settings | described, processes, tokenizer)
+    return found[names[0]] if sites is None else SiteExplanations._of(found)
 
 
-def _add(collector: Collector, values: Values, samples: Any, real: Real | None, ids: Any) -> None:
+class _Site:
+    """One site's activations, and where its units lie in them.
+
+    Attributes:
+        unit_shape: The shape in which a value for each unit broadcasts to the site.
+    """
+
+    unit_shape: list[int]
+
+    def __init__(self, name: str, collector: Collector) -> None:
+        self.name, self.collector, self.axes = name, collector, UnitAxis()
+
+    def units_second(self, raw: Tensor, values: Tensor, real: Any, axis: int | None) -> Values:
+        """The values, of which `raw` is the form before any `encode`."""
+        if axis is None and real is not None and real.ndim == 2 and values.ndim > 3:
+            self.unit_shape = list(values.shape[2:])
+            return _units_second(_heads_side_by_side(values, real, self.name), -1)
+        axis = _axis(self.axes, raw, values, self.name) if axis is None else axis
+        moved = _units_second(values, axis)
+        self.unit_shape = [moved.shape[1]] + [1] * (values.ndim - 1 - axis % values.ndim)
+        return moved
+
+
+def _site_names(host: Host, site: str | None, sites: Patterns | None) -> list[str]:
+    if (site is None) == (sites is None):
+        raise TypeError("Pass either site=, with one of compolens.sites(model), or sites=.")
+    found = list(select_sites(host, sites if site is None else site))  # type: ignore[arg-type]
+    if sites is None and len(found) > 1:
+        raise ValueError(f"site={site!r} matches {brief(found)}. Choose one site, or pass sites=.")
+    return found
+
+
+def _add(collector: Collector, values: Values, *rest: Any) -> None:
     first, options, concepts = not collector.started, collector.options, collector.concepts
-    collector.add(values, samples, real, ids)
+    collector.add(values, *rest)
     if first and options.beam is None:  # refuse a hopeless search before reading more data
         index = Index.of(concepts._columns, concepts._atoms.weights(collector.fit))
         require_feasible(index, len(collector.units), options.length)
@@ -255,17 +324,3 @@ def _heads_side_by_side(values: Tensor, real: Real, site: str) -> Tensor:
     if values.shape[:2] != real.shape or site.endswith(("hook_pattern", "hook_attn_scores")):
         raise ValueError(f"{site!r} has no vector for each token. Choose another site.")
     return values.flatten(2)
-
-
-def _pooled(values: Values, real: Real | None, pool: Pool) -> Values:
-    values = values.reshape(*values.shape[:2], -1).float()
-    real = torch.ones_like(values[:, 0]) if real is None else real.flatten(1).to(values.device)
-    if real.shape != values[:, 0].shape or not real.any(1).all():
-        raise ValueError("pool= needs a mask of the positions' shape, and no sample all padding.")
-    if pool in ("first", "last"):
-        place = (first_real if pool == "first" else last_real)(real)
-        return values[torch.arange(len(values), device=values.device), :, place]
-    padding = (real == 0)[:, None]
-    if pool == "max":
-        return values.masked_fill(padding, -math.inf).amax(2)
-    return values.masked_fill(padding, 0).sum(2) / (~padding).sum(2)

@@ -6,22 +6,26 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
+from compolens.core import names
 from compolens.core.checks import require_integer
 from compolens.core.data.tables import frame
 from compolens.core.lazy_types import Axes, DataFrame
 from compolens.core.results import saved
 from compolens.core.results.result import Result
-from compolens.neurons import plots
+from compolens.neurons import firing, plots, power, summary
 from compolens.neurons.concepts.arrays import as_numpy
+from compolens.neurons.concepts.source import kind_of
 from compolens.neurons.formula import Formula
+from compolens.neurons.power import FALSE_DISCOVERY_RATE
+from compolens.neurons.views.plot import unit_figure
+from compolens.neurons.views.viewer import Viewer
 
 # Saved as their index: add new ones at the end.
-STATUSES = ("explained", "dead", "saturated", "always on", "rare", "no concept")
-TOP_SAMPLES = 8
-FALSE_DISCOVERY_RATE = 0.05
+STATUSES = ("explained", "dead", "saturated", "always on", "rare", "no concept", "inhibited")
 SCORES = ("iou", "held_out_iou", "shuffled_iou")
 
 
@@ -43,26 +47,10 @@ class Explanations(Result):
     @property
     def explanation(self) -> str:
         """How many units beat chance, and the mean scores."""
-        table = self.to_frame()
-        found = table[table["status"] == "explained"]
-        others = Counter(table["status"]) - Counter(found["status"])
-        left = ", ".join(f"{count} {status}" for status, count in others.items())
-        left = f" Not explained: {left}." if left else ""
-        if found.empty:
-            return f"No unit has a formula.{left}"
-        means = found.mean(numeric_only=True)
-        if not self._record["settings"]["held_out"]:
-            return (
-                f"{len(found)} of {len(table)} units have a formula, with a mean IoU of "
-                f"{means['iou']:.3f}. No control was run, so any of them may be chance.{left}"
-            )
-        return (
-            f"{(found['q_value'] <= FALSE_DISCOVERY_RATE).sum()} of {len(table)} units beat "
-            f"chance on held-out samples, at a false discovery rate of {FALSE_DISCOVERY_RATE}. "
-            f"Mean IoU: {means['iou']:.3f} fitted ({means['shuffled_iou']:.3f} with shuffled "
-            f"concepts), {means['held_out_iou']:.3f} held out ({means['chance_iou']:.3f} by "
-            f"chance).{left}"
-        )
+        words = summary.scores(self.to_frame(), self._evidence() if self._tested else None)
+        if self._record["settings"].get("masks_as_given"):
+            words += " The masks were taken as given, so they must have the crop of the images."
+        return words
 
     def formula(self, unit: int, *, length: int | None = None) -> Formula | None:
         """A unit's best formula of at most this length; `None` if it is not explained."""
@@ -70,6 +58,22 @@ class Explanations(Result):
         require_integer("length", length, minimum=1, maximum=self._record["settings"]["length"])
         texts = self._record["formulas"][self._row(unit)]
         return None if texts is None else Formula.parse(texts[length - 1])
+
+    def short_formula(self, unit: int) -> Formula | None:
+        """A unit's shortest formula that no longer one beats clearly on the fit samples."""
+        text = self._short_formulas[self._row(unit)]
+        return None if text is None else Formula.parse(text)
+
+    def units(self, concept: names.Patterns) -> list[int]:
+        """The units that beat chance and whose short formula names a concept, other than negated.
+
+        Args:
+            concept: A name, a glob or a list of them.
+        """
+        named, wanted = self._named, names.as_list(concept)
+        known = named["concept"].unique().tolist()
+        chosen = {name for pattern in wanted for name in names.matching(known, pattern)}
+        return sorted(set(named["unit"][named["concept"].isin(chosen)].tolist()))
 
     def fires(self, unit: int) -> Bool[Tensor, " sample"]:
         """The samples in which a unit is active anywhere, before any upsampling."""
@@ -88,8 +92,14 @@ class Explanations(Result):
         | `p_value`, `q_value` | of the permutation test; `q_value` is corrected for many units |
         | `status` | `explained`, or why the unit has no formula and NaN scores |
         | `threshold`, `active` | the value above which it is active, and how often that is |
+        | `short_formula`, `short_held_out_iou` | the shortest that is not clearly worse |
+        | `testable` | false if not even a perfect formula could have beaten chance |
         """
-        numbers = self._numbers
+        numbers, newer = self._numbers, {}
+        if "short_length" in numbers:
+            scores = numbers["held_out_iou"][np.arange(len(self)), numbers["short_length"] - 1]
+            newer = {"short_formula": self._short_formulas, "short_held_out_iou": scores}
+            newer["testable"] = ~np.isnan(numbers["q_value"]) & ~self._untestable
         return frame(
             {
                 "unit": numbers["unit"],
@@ -99,6 +109,7 @@ class Explanations(Result):
             | {name: numbers[name] for name in ("p_value", "q_value", "chance_iou")}
             | {"status": np.array(STATUSES)[numbers["status"]]}
             | {name: numbers[name] for name in ("threshold", "active")}
+            | newer
         )
 
     def by_length(self) -> DataFrame:
@@ -111,17 +122,39 @@ class Explanations(Result):
         ]
         return frame(rows, ["unit", "length", "formula", *SCORES])
 
-    def top_samples(self) -> DataFrame:
+    def by_concept(self) -> DataFrame:
+        """Each `concept`, its `kind`, and how many `units` it has: `len(found.units(concept))`."""
+        counts = self._named.groupby(["concept", "kind"]).size().rename("units").reset_index()
+        return counts.sort_values("units", ascending=False, kind="stable", ignore_index=True)
+
+    def by_kind(self) -> DataFrame:
+        """For each `kind` of concept, how many `units` beat chance with such a best concept."""
+        counts = Counter(self._named.drop_duplicates("unit")["kind"])
+        return frame(counts.most_common(), ["kind", "units"])
+
+    def top_samples(self, *, samples: Any = None) -> DataFrame:
         """For each `unit`, up to 8 samples in which it is most active, and where.
 
         `position` counts along a sentence's tokens, or row by row through `settings["grid"]`.
+
+        Args:
+            samples: Text as in `plot_unit`, to add each sample's `text` and the `token` there.
         """
         numbers = self._numbers
         rows, ranks = np.nonzero(numbers["top_samples"] >= 0)
         found = {
             name: numbers[f"top_{name}s"][rows, ranks] for name in ("sample", "position", "value")
         }
-        return frame({"unit": numbers["unit"][rows]} | found)
+        table = frame({"unit": numbers["unit"][rows]} | found)
+        if samples is None:
+            return table
+        if not (viewer := self._viewer(samples)).shows_text:
+            raise TypeError("samples must be text here. To see images, use plot_unit.")
+        places = table["sample"].tolist(), table["position"].tolist()
+        texts = {sample: viewer.text(sample) for sample in set(places[0])}
+        return table.assign(
+            token=list(map(viewer.token_at, *places)), text=table["sample"].map(texts)
+        )
 
     def uniqueness(self) -> DataFrame:
         """At each `length`, each `formula` and how many `units` have it or a logical equivalent."""
@@ -136,6 +169,8 @@ class Explanations(Result):
     def accuracy_when_firing(self, correct: Any) -> DataFrame:
         """The model's `accuracy` on the `samples` where each explained unit fires, beside its IoU.
 
+        IoU tends to follow the `firing_rate`, so see `accuracy_correlation` before relating them.
+
         Args:
             correct: For each sample, whether the model is right; NaN if it has no label.
         """
@@ -149,7 +184,17 @@ class Explanations(Result):
         table = self._explained()
         seen = [scores[self.fires(unit).numpy() & labelled] for unit in table["unit"]]
         accuracy = [part.mean() if len(part) else np.nan for part in seen]
-        return table.assign(samples=list(map(len, seen)), accuracy=accuracy)
+        counts = np.array(list(map(len, seen)), np.int64)
+        rates = counts / max(labelled.sum(), 1)
+        return table.assign(samples=counts, accuracy=accuracy, firing_rate=rates)
+
+    def accuracy_correlation(self, correct: Any) -> DataFrame:
+        """Over units, Pearson's `correlation` of each `score` with `accuracy_when_firing`.
+
+        The rows `shuffled_iou` and `firing_rate` are controls. `firing_rate_fixed` is the partial
+        correlation, once a smooth curve in the firing rate is taken out of both sides.
+        """
+        return firing.correlations(self.accuracy_when_firing(correct))
 
     def class_drivers(self, weights: Float[Tensor, " unit"], *, top: int = 10) -> DataFrame:
         """The units with the largest `weight` toward a class, then those most against it.
@@ -174,18 +219,40 @@ class Explanations(Result):
         return table[chosen].reset_index(drop=True)
 
     def plot(self, *, ax: Axes | None = None) -> Axes:
-        """Plot IoU against length: fitted, with shuffled concepts, and held out."""
-        return plots.iou_by_length(self.by_length(), ax)
+        """Plot IoU against length: fitted, with shuffled concepts, held out, and by chance."""
+        return plots.iou_by_length(self.by_length(), self.to_frame()["chance_iou"].mean(), ax)
+
+    def plot_unit(self, unit: int, *, samples: Any = None, ax: Axes | None = None) -> Axes:
+        """Plot a unit and its short formula on samples, its histogram, and what each term adds.
+
+        The samples are its top ones, and those where the two disagree most.
+
+        Args:
+            unit: The unit's number at its site.
+            samples: In the concepts' order. Images: `concepts.images`, paths, PIL images or
+                preprocessed tensors. Text: strings, parses, lists of words or of tokens, or pairs.
+            ax: The axes to draw all the panels in.
+        """
+        row, viewer = self._row(unit), None if samples is None else self._viewer(samples)
+        heading = summary.one_unit(self._ranked().loc[row])
+        terms = frame(self._terms(row), ["term", "iou", "held_out_iou"])
+        return unit_figure(heading, self._numbers, row, terms, viewer, ax)
+
+    def plot_concepts(self, *, top: int = 20, ax: Axes | None = None) -> Axes:
+        """Plot the `top` rows of `by_concept`, with `by_kind` as the legend."""
+        require_integer("top", top, minimum=1)
+        return plots.concepts(self.by_concept()[:top], self.by_kind(), self._tested, ax)
 
     def plot_uniqueness(self, *, ax: Axes | None = None) -> Axes:
         """Plot how many units share their formula, at each length."""
         return plots.uniqueness(self.uniqueness(), ax)
 
     def plot_accuracy(self, correct: Any, *, ax: Axes | None = None) -> Axes:
-        """Plot `accuracy_when_firing` against IoU (held out, if any), with their correlation."""
+        """Plot `accuracy_when_firing` against IoU (held out, if any), with its correlations."""
         table = self.accuracy_when_firing(correct)
-        score = "held_out_iou" if self._record["settings"]["held_out"] else "iou"
-        return plots.accuracy(table, score, float(np.nanmean(as_numpy(correct))), ax)
+        score = "held_out_iou" if self._tested else "iou"
+        overall = float(np.nanmean(as_numpy(correct)))
+        return plots.accuracy(table, score, firing.correlations(table), overall, ax)
 
     def plot_class_drivers(
         self, weights: Float[Tensor, " unit"], *, top: int = 10, ax: Axes | None = None
@@ -199,7 +266,8 @@ class Explanations(Result):
 
     def __repr__(self) -> str:
         beating = (self._numbers["q_value"] <= FALSE_DISCOVERY_RATE).sum()
-        tested = f"{beating} beat chance" if self._record["settings"]["held_out"] else "no controls"
+        tested = f"{beating} beat chance" if self._tested else "no controls"
+        tested = "too little power to test" if self._has_no_power else tested
         return f"Explanations({len(self)} units, length={self.settings['length']}, {tested})"
 
     @cached_property
@@ -210,14 +278,114 @@ class Explanations(Result):
         table = self.to_frame().query("status == 'explained'").reset_index(drop=True)
         return table[["unit", "formula", *SCORES, "q_value"]]
 
+    @property
+    def _tested(self) -> bool:
+        return bool(self._record["settings"]["held_out"])
+
+    @cached_property
+    def _untestable(self) -> Bool[np.ndarray, " unit"]:
+        if (least := self._numbers.get("least_p")) is None:  # saved by 0.1.0
+            return np.zeros(len(self), bool)
+        return power.untestable(
+            least, self._numbers["q_value"], self._record["settings"]["permutations"]
+        )
+
+    @property
+    def _has_no_power(self) -> bool:
+        q_values = self._numbers["q_value"]
+        passing, tested = (q_values <= FALSE_DISCOVERY_RATE).any(), (~np.isnan(q_values)).sum()
+        return bool(not passing and 2 * self._untestable.sum() > tested)
+
+    def _evidence(self) -> str:
+        settings, q_values, remedy = self._record["settings"], self._numbers["q_value"], ""
+        if self._untestable.any():
+            remedy = power.remedy(
+                power.needed_p(q_values, settings["permutations"]),
+                self._record["held_out_groups"],
+                int(np.median(self._numbers["active_groups"][self._untestable])),
+                settings["held_out"],
+                "samples" if settings["groups"] == len(self._numbers["held_out"]) else "groups",
+                flat=not settings["grid"],
+            )
+        passing, tested = (q_values <= FALSE_DISCOVERY_RATE).sum(), (~np.isnan(q_values)).sum()
+        return summary.evidence(passing, len(self), tested, self._untestable.sum(), remedy)
+
+    @cached_property
+    def _short_formulas(self) -> list[str | None]:
+        lengths = self._numbers.get("short_length", np.zeros(len(self), int))  # else the longest
+        pairs = zip(self._record["formulas"], lengths, strict=True)
+        return [texts and texts[length - 1] for texts, length in pairs]
+
+    @cached_property
+    def _named(self) -> DataFrame:
+        """The concepts in the short formulas that beat chance, each unit's best one first."""
+        rows, kinds = [], self._record.get("kinds", {})
+        for row, text in enumerate(self._short_formulas):
+            if text and not self._numbers["q_value"][row] > FALSE_DISCOVERY_RATE:
+                best = Formula.parse(self._record["formulas"][row][0]).concepts
+                own = [leaf._name for leaf, plain in Formula.parse(text)._literals() if plain]
+                for name in sorted(dict.fromkeys(own), key=lambda name: name not in best):
+                    rows.append((self._numbers["unit"][row], name, kinds.get(name, kind_of(name))))
+        return frame(rows, ["unit", "concept", "kind"])
+
+    def _ranked(self) -> DataFrame:
+        """The table, with the strongest evidence first. Its index is the row."""
+        table = self.to_frame().assign(short_formula=self._short_formulas)
+        order = {"q_value": True, "p_value": True, "held_out_iou": False, "iou": False}
+        table = table.assign(testable=~self._untestable)
+        return table.sort_values(list(order), ascending=list(order.values()))
+
+    def _terms(self, row: int) -> list[tuple[str, float, float]]:
+        """What each longer formula adds to the one before, with its fitted and held-out IoU."""
+        texts, found = self._record["formulas"][row] or [], []
+        for level, text in enumerate(texts):
+            if level == 0 or text != texts[level - 1]:
+                added = Formula.parse(text)._added_to(Formula.parse(texts[level - 1]))
+                scores = (float(self._numbers[name][row, level]) for name in SCORES[:2])
+                found.append((f"… {added}" if added and level else text, *scores))
+        return found  # type: ignore[return-value]
+
+    def _viewer(self, samples: Any) -> Viewer:
+        return Viewer(self._numbers, self._record["settings"]["grid"], samples)
+
+    def _silencing(self, concept: Any) -> tuple[str, Bool[Tensor, " unit"], list[int]]:
+        """The site, a mark on each of a concept's units, and the shape in which they fit there."""
+        settings = self._record["settings"]
+        if "unit_shape" not in settings or settings["encode"]:
+            raise ValueError(
+                "To silence these units, their place in the model must be known. Explain them "
+                "with this version's explain_neurons, and without encode=."
+            )
+        if not (units := self.units(concept)):
+            raise ValueError(
+                f"No unit that beats chance has {concept!r} in its short formula. The commonest "
+                f"concepts are: {names.brief(self.by_concept()['concept'])}."
+            )
+        marks = torch.from_numpy(np.isin(np.arange(settings["site_units"]), units))
+        return settings["site"], marks, settings["unit_shape"]
+
     def _summary(self) -> DataFrame:
-        """The ten best units by fitted IoU, as choosing by held-out IoU would bias that."""
-        return self._explained().nlargest(10, "iou").dropna(axis="columns", how="all")
+        """The ten units with most evidence. A shorter formula has a row before the tested one."""
+        rows, numbers = [], self._numbers
+        for row, unit in self._ranked().query("status == 'explained'")[:10].iterrows():
+            if unit["short_formula"] != unit["formula"]:
+                scores = (numbers[name][row, numbers["short_length"][row] - 1] for name in SCORES)
+                rows.append((unit["unit"], unit["short_formula"], *scores, np.nan))
+            rows.append(tuple(unit[["unit", "formula", *SCORES, "q_value"]]))
+        table = frame(rows, ["unit", "formula", *SCORES, "q_value"])
+        return table.dropna(axis="columns", how="all")
+
+    def _words(self) -> str:
+        twice = len(table := self._summary()) and table["unit"].duplicated().any()
+        note = "Of a unit's two formulas, the second is not clearly better than the first.\n"
+        return note * bool(twice) + super()._words()
 
     def _plots(self) -> Iterator[Axes]:
         if any(self._record["formulas"]):
             yield self.plot()
             yield self.plot_uniqueness()
+        if len(self._named):
+            yield self.plot_concepts()
 
     def _row(self, unit: int) -> int:
         if not len(rows := np.flatnonzero(self._numbers["unit"] == unit)):

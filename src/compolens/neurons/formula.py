@@ -82,6 +82,14 @@ class Formula:
     def _key(self) -> tuple[Any, ...]:
         return (self._kind, self._name, *sorted(part._key() for part in self._parts))
 
+    def _added_to(self, shorter: "Formula") -> str | None:
+        """The one term that makes this of `shorter`, such as `AND NOT blue`, if there is one."""
+        for index, term in enumerate(self._parts if self._kind != NOT else ()):
+            rest = node(self._kind, self._parts[:index] + self._parts[index + 1 :])
+            if term.length == 1 and rest == shorter:
+                return f"{self._kind} {term}"
+        return None
+
     def _literals(self, positive: bool = True) -> Iterator[tuple["Formula", bool]]:
         """Each concept, and whether it is positive: under an even number of `NOT`s."""
         if not self._parts:

@@ -91,5 +91,6 @@ def require_same_samples(name: str, samples: Any, expected: int) -> None:
     if samples is not None and len(samples) != expected:
         raise ValueError(
             f"{name} has {len(samples)} samples, but the concepts have {expected}. "
-            "Pass the same samples, in the same order."
+            "Pass the same samples, in the same order. If the concepts came from a list with a "
+            "label map for each image, build them with layered=False."
         )

@@ -2,12 +2,13 @@
 
 import textwrap
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
 from compolens.core.lazy_types import Axes, DataFrame
 from compolens.core.results import plots
-from compolens.core.results.plots import COLORS, NEUTRAL
+from compolens.core.results.plots import COLORS, NEUTRAL, PALE
 
 _SERIES = {
     "iou": ("fitted", COLORS[0]),
@@ -17,8 +18,8 @@ _SERIES = {
 _SHARING = {"no other unit": (1, 1), "1 or 2 others": (2, 3), "3 or more": (4, np.inf)}
 
 
-def iou_by_length(table: DataFrame, ax: Axes | None) -> Axes:
-    """The mean over units, and the middle half of them."""
+def iou_by_length(table: DataFrame, chance: float, ax: Axes | None) -> Axes:
+    """The mean over units, and the middle half of them. `chance` is for the held-out line."""
     ax, entries = _by_length(table, ax), {}
     for column, (label, color) in _SERIES.items():
         if table[column].notna().any():
@@ -26,7 +27,10 @@ def iou_by_length(table: DataFrame, ax: Axes | None) -> Axes:
             (entries[label],) = ax.plot(scores.mean(), color=color, marker="o", markersize=4)
             band = scores.quantile(0.25), scores.quantile(0.75)
             ax.fill_between(band[0].index, *band, color=color, alpha=0.15, linewidth=0)
-    ax.set_ylabel("IoU (mean, and middle half of units)")
+    if not np.isnan(chance):
+        line = ax.axhline(chance, color=COLORS[1], linestyle="--", linewidth=1)
+        entries["held out, by chance (full formula)"] = line
+    ax.set_ylabel("IoU: mean and middle half")
     ax.set_ylim(bottom=0)
     plots.legend(ax, entries)
     return ax
@@ -46,17 +50,65 @@ def uniqueness(table: DataFrame, ax: Axes | None) -> Axes:
     return ax
 
 
-def accuracy(table: DataFrame, score: str, overall: float, ax: Axes | None) -> Axes:
-    """A point for each unit."""
-    ax, table = plots.axes(ax), table.dropna(subset="accuracy")
-    points = ax.scatter(table[score], table["accuracy"], s=10, color=COLORS[0], alpha=0.6, lw=0)
+def accuracy(
+    table: DataFrame, score: str, correlations: DataFrame, overall: float, ax: Axes | None
+) -> Axes:
+    """A point for each unit, and a grey one for its control."""
+    ax, table, entries = plots.axes(ax), table.dropna(subset="accuracy"), {}
+    names = {score: f"{len(table)} units", "shuffled_iou": "with shuffled concepts"}
+    for (column, name), color, level in zip(names.items(), (COLORS[0], PALE), (3, 2), strict=True):
+        if table[column].notna().any():
+            plain, fixed = correlations.set_index("score").loc[column]
+            name += f": r = {plain:.2f}" * (not np.isnan(plain))
+            name += f"; {fixed:.2f} with the firing rate held fixed" * (not np.isnan(fixed))
+            style: dict[str, Any] = {
+                "s": 10,
+                "color": color,
+                "alpha": 0.7,
+                "lw": 0,
+                "zorder": level,
+            }
+            entries[name] = ax.scatter(table[column], table["accuracy"], **style)
     line = ax.axhline(overall, color=NEUTRAL, linestyle="--", linewidth=1)
-    varies = min(table[score].nunique(), table["accuracy"].nunique()) > 1
-    correlation = f", Pearson r = {table[score].corr(table['accuracy']):.2f}" if varies else ""
     ax.set_xlabel(f"{_SERIES[score][0].capitalize()} IoU")
     ax.set_ylabel("Accuracy when the unit fires")
-    plots.legend(ax, {f"{len(table)} units{correlation}": points, "accuracy on all samples": line})
+    plots.legend(ax, entries | {"accuracy on all samples": line})
     return ax
+
+
+def concepts(table: DataFrame, kinds: DataFrame, tested: bool, ax: Axes | None) -> Axes:
+    """A bar for each concept, in the colour of its kind."""
+    from matplotlib.patches import Patch
+
+    labels = [textwrap.shorten(name, 40, placeholder="…") for name in table["concept"]]
+    ax, colors = plots.row_axes(ax, labels), _colors(kinds["kind"])
+    ax.barh(range(len(table)), table["units"], color=[colors[kind] for kind in table["kind"]])
+    _count_units(ax, tested, "and name the concept")
+    totals = zip(kinds["kind"][: len(COLORS)], kinds["units"], strict=False)
+    plots.legend(ax, {f"{kind}: {n} units": Patch(color=colors[kind]) for kind, n in totals})
+    return ax
+
+
+def kinds_by_site(table: DataFrame, sites: list[str], tested: bool, ax: Axes | None) -> Axes:
+    """Stacked bars: each site's units, by their kind of concept."""
+    ax, entries = plots.row_axes(ax, sites, row_height=0.3), {}
+    counts = table.pivot(index="site", columns="kind", values="units").reindex(sites).fillna(0)
+    colors, left = _colors(counts.sum().sort_values(ascending=False).index), np.zeros(len(sites))
+    for kind, color in colors.items():
+        bars = ax.barh(range(len(sites)), counts[kind], left=left, color=color)
+        entries["others" if color == PALE else kind], left = bars, left + counts[kind].to_numpy()
+    _count_units(ax, tested, "by the kind of their best concept")
+    plots.legend(ax, entries)
+    return ax
+
+
+def _colors(kinds: Iterable[str]) -> dict[str, str]:
+    return {kind: COLORS[i] if i < len(COLORS) else PALE for i, kind in enumerate(kinds)}
+
+
+def _count_units(ax: Axes, tested: bool, how: str) -> None:
+    ax.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
+    ax.set_xlabel(f"Units that {'beat chance' if tested else 'have a formula'}, {how}")
 
 
 def class_drivers(table: DataFrame, beats_chance: Iterable[bool], ax: Axes | None) -> Axes:
@@ -82,7 +134,7 @@ def paste_rates(table: DataFrame, ax: Axes | None) -> Axes:
     """The success rate of each kind of paste, with its interval."""
     ax = plots.row_axes(ax, list(table["paste"]), row_height=0.3)
     errors = [table["success"] - table["low"], table["high"] - table["success"]]
-    ax.barh(range(len(table)), table["success"], 0.6, xerr=errors, color=[COLORS[0], plots.PALE])
+    ax.barh(range(len(table)), table["success"], 0.6, xerr=errors, color=[COLORS[0], PALE])
     ax.set_xlim(left=0, right=min(1, max(0.1, 1.2 * table["high"].max())))
     ax.set_xlabel("Share of predictions turned to the target, with 95% interval")
     return ax

@@ -1,23 +1,24 @@
 """Explanations on a page: a table of units that can be sorted and searched."""
 
-import base64
-import io
 import math
-from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
-
-import torch
-from PIL import Image
-from torch import Tensor
 
 from compolens.core.results import saved
 from compolens.neurons.explanations import Explanations
-from compolens.neurons.options import require_same_samples
-from compolens.neurons.pastes import image_at
+from compolens.neurons.sites import SiteExplanations
+from compolens.neurons.views.viewer import REGIONS
 from compolens.report.page import Figure, Section, Table, cell, render, write
+from compolens.report.unit_views import BUDGET, unit_views
 
-MAX_ILLUSTRATED = 2000
-_IMAGES, _SENTENCES, _THUMBNAIL = 4, 3, 64
+_SENTENCES, _BEFORE, _AFTER = 3, 12, 6
+_CAPTIONS = (
+    "IoU against the length of the formula. Compare the fitted line with that of shuffled "
+    "concepts, and the held-out line with its dashed chance level.",
+    "How many units share their formula with others, at each length.",
+    "The concepts that most short formulas name. The legend counts each unit once, under the kind "
+    "of its best single concept.",
+)
 _COLUMNS = {
     "iou": "IoU",
     "shuffled_iou": "shuffled",
@@ -38,18 +39,30 @@ GUIDE = Section(
         "0.05; about one in twenty of those may be a false discovery. Beating chance shows that "
         "the formula is related to the unit. The held-out IoU shows how well it describes it. "
         "The method is that of Mu and Andreas (2020).",
+        "A unit's first formula is the shortest that no longer one beats clearly on the fitted "
+        "samples, and its view draws that one. The full formula stands under it in small print; "
+        "the table's scores are those of the full one. A q-value in brackets would not have "
+        "reached 0.05 with any formula, as the unit is active in too few held-out samples.",
     ],
 )
 
 
+@dataclass(frozen=True)
 class UnitTable(Table):
-    """Rows of a unit, its formula or status, its numbers, and its top samples."""
+    """Rows of a unit, its formula or status, its numbers, and its top samples.
 
+    Attributes:
+        data: What the page's script draws each unit's view from.
+    """
+
+    data: dict[str, Any]
+    illustrated: bool
     kind = "units"
+    colors = REGIONS
 
 
 def neuron_report(
-    found: Explanations,
+    found: Explanations | SiteExplanations,
     path: saved.PathLike,
     *,
     samples: Any = None,
@@ -57,98 +70,81 @@ def neuron_report(
 ) -> None:
     """Write one self-contained HTML page, with a sortable, searchable table of the units.
 
+    A click on a unit opens the view of `Explanations.plot_unit`.
+
     Args:
         found: The result of `explain` or `explain_neurons`.
         path: The file to write.
-        samples: To show where each unit is most active. In the concepts' order: preprocessed
-            images, sentences, `(premise, hypothesis)` tuples, or lists of tokens as text.
+        samples: The images or texts to show the units on, as in `Explanations.plot_unit`.
         title: The page's heading.
     """
-    sections = [
-        Section("Scores", overview(found)),
-        GUIDE,
-        Section("Units", [table(found, samples)]),
-    ]
-    write(path, render(title, found.explanation, sections))
+    if isinstance(found, SiteExplanations):
+        lead = f"The units of {len(found)} sites, explained in one pass of the model."
+        sections = [Section("Across sites", across(found)), GUIDE, *by_site(found, samples)]
+    else:
+        lead = found.explanation
+        sections = [Section("Scores", overview(found)), GUIDE]
+        sections.append(Section("Units", [table(found, samples)]))
+    write(path, render(title, lead, sections))
 
 
 def overview(found: Explanations) -> list[Figure]:
     """The plots that need nothing but the result."""
-    captions = ("IoU against the length of the formula.", "How many units share a formula.")
-    return list(map(Figure.of, found._plots(), captions))
+    return list(map(Figure.of, found._plots(), _CAPTIONS))
 
 
-def table(found: Explanations, samples: Any) -> UnitTable:
-    """All units, best first."""
-    require_same_samples("samples", samples, len(found.held_out))
-    units = found.to_frame().sort_values("iou", ascending=False, kind="stable")
+def across(found: SiteExplanations) -> list[object]:
+    """The sites side by side."""
+    caption = "Each site's units, under the kind of their best single concept."
+    return [Figure.of(found.plot(), caption), Table.of(found._summary(), "Mean scores.")]
+
+
+def by_site(found: SiteExplanations, samples: Any) -> list[Section]:
+    """A section for each site. They share the room for samples."""
+    return [
+        Section(site, [own.explanation, *overview(own), table(own, samples, BUDGET / len(found))])
+        for site, own in found.items()
+    ]
+
+
+def table(found: Explanations, samples: Any, budget: float = BUDGET) -> UnitTable:
+    """All units, those with the strongest evidence first."""
+    units, viewer = found._ranked(), None if samples is None else found._viewer(samples)
     columns = list(_COLUMNS) if found.settings["held_out"] else ["iou"]
-    top = found.top_samples()
-    top = top[top["unit"].isin(units["unit"][: 0 if samples is None else MAX_ILLUSTRATED])]
-    gallery = _Gallery(samples, found.settings["grid"])
-    shown = {
-        unit: gallery.of(rows["sample"], rows["position"]) for unit, rows in top.groupby("unit")
-    }
+    views, pictures, cut = unit_views(found, units.index.tolist(), viewer, budget)
     rows = [
         {
+            "row": row,
             "unit": unit["unit"],
+            "short": unit["short_formula"],
             "formula": unit["formula"] if unit["status"] == "explained" else None,
             "status": unit["status"],
-            "numbers": [("" if math.isnan(unit[c]) else unit[c], cell(unit[c])) for c in columns],
-            "examples": shown.get(unit["unit"], []),
+            "numbers": [_number(unit, column) for column in columns],
+            "sentences": [
+                _around_the_peak(shown["tokens"])
+                for shown in views[row]["examples"][:_SENTENCES]
+                if "tokens" in shown and not shown["caption"].endswith("alone")
+            ],
         }
-        for unit in units.to_dict("records")
+        for row, unit in units.to_dict("index").items()
     ]
-    caption = "Click a heading to sort."
-    if samples is not None:
-        some = f" (for the best {MAX_ILLUSTRATED} units)" if len(units) > MAX_ILLUSTRATED else ""
-        caption += f" The samples{some} are those where the unit is most active."
-    return UnitTable(caption, ["unit", "formula", *(_COLUMNS[c] for c in columns)], rows)
+    caption = "Click a unit to see it, or a heading to sort."
+    caption += " To keep the page small, units with less evidence have fewer samples." * cut
+    header = ["unit", "formula", *(_COLUMNS[column] for column in columns)]
+    return UnitTable(caption, header, rows, {"views": views, "pictures": pictures}, bool(viewer))
 
 
-class _Gallery:
-    """Samples as the page shows them, with the unit's peak marked."""
-
-    def __init__(self, samples: Any, grid: list[int]) -> None:
-        self._samples, self._grid = samples, grid
-        self._thumbnails: dict[int, str] = {}
-
-    def of(self, samples: Sequence[int], positions: Sequence[int]) -> list[dict[str, Any]]:
-        shown: list[dict[str, Any]] = []
-        for sample, position in zip(samples, positions, strict=True):
-            if shown and len(shown) == (_SENTENCES if "text" in shown[0] else _IMAGES):
-                break
-            shown.append({"sample": sample} | self._one(sample, position))
-        return shown
-
-    def _one(self, sample: int, position: int) -> dict[str, Any]:
-        if sample not in self._thumbnails:
-            item = self._samples[sample]
-            if isinstance(item := getattr(item, "text", item), str):
-                return {"text": (item, "", "")}
-            if isinstance(item, tuple | list) and all(isinstance(part, str) for part in item):
-                return {"text": self._marked(item, position)}
-            self._thumbnails[sample] = _thumbnail(image_at([item], 0))
-        if len(self._grid) != 2:
-            return {"jpeg": self._thumbnails[sample]}
-        row, column = divmod(position, self._grid[1])
-        peak = (100 * (column + 0.5) / self._grid[1], 100 * (row + 0.5) / self._grid[0])
-        return {"jpeg": self._thumbnails[sample], "peak": peak}
-
-    def _marked(self, parts: Sequence[str], position: int) -> tuple[str, str, str]:
-        if len(self._grid) != 1 or position >= len(parts):
-            return (" → " if len(parts) == 2 else " ").join(parts), "", ""
-        gap = "" if any(part.startswith(" ") for part in parts) else " "
-        before, after = parts[max(position - 12, 0) : position], parts[position + 1 : position + 7]
-        return gap.join([*before, ""]), parts[position], gap.join(["", *after])
+def _number(unit: dict[str, Any], column: str) -> tuple[Any, str]:
+    """What it is sorted by, and what is shown."""
+    shown = f"({cell(unit[column])})" if column == "q_value" and not unit["testable"] else None
+    return "" if math.isnan(unit[column]) else unit[column], shown or cell(unit[column])
 
 
-def _thumbnail(image: Tensor) -> str:
-    pixels = image.detach().float().cpu()[:3]
-    pixels = (pixels - pixels.min()) / (pixels.max() - pixels.min()).clamp(min=1e-9)
-    pixels = pixels if len(pixels) == 3 else pixels[:1].expand(3, -1, -1)
-    picture = Image.fromarray((255 * pixels).to(torch.uint8).permute(1, 2, 0).numpy())
-    picture.thumbnail((_THUMBNAIL, _THUMBNAIL))
-    buffer = io.BytesIO()
-    picture.save(buffer, "JPEG", quality=80)
-    return base64.b64encode(buffer.getvalue()).decode()
+def _around_the_peak(tokens: list[list[Any]]) -> tuple[str, str, str]:
+    texts = [token[0] for token in tokens]
+    peak = next((i for i, token in enumerate(tokens) if sum(token[2:]) & 4), None)
+    if peak is None:
+        return "".join(texts), "", ""
+    word = texts[peak].lstrip()
+    before = "".join(texts[max(peak - _BEFORE, 0) : peak]) + texts[peak].removesuffix(word)
+    return before, word, "".join(texts[peak + 1 : peak + 1 + _AFTER])

@@ -76,7 +76,11 @@ def render(title: str, lead: str, sections: Sequence[Section]) -> str:
     """The page. All text is escaped."""
     loader = jinja2.PackageLoader("compolens.report", ".")
     environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True)
-    return environment.get_template("page.html").render(title=title, lead=lead, sections=sections)
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    parts = (part for section in sections for part in section.parts)
+    colors = next((part.colors for part in parts if hasattr(part, "colors")), None)
+    template = environment.get_template("page.html")
+    return template.render(title=title, lead=lead, sections=sections, colors=colors)
 
 
 def write(path: saved.PathLike, page: str) -> None:

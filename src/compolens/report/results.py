@@ -9,6 +9,7 @@ from compolens.core.results import saved
 from compolens.core.results.result import Result
 from compolens.neurons.concepts.vocabulary import Concepts
 from compolens.neurons.explanations import Explanations
+from compolens.neurons.sites import SiteExplanations
 from compolens.report import causal, neurons, structural
 from compolens.report.page import Figure, Section, Table, render, write
 from compolens.report.settings import settings_note
@@ -16,7 +17,12 @@ from compolens.subnetworks.structural.result import StructuralTest
 from compolens.subnetworks.subnetwork import Subnetwork
 from compolens.syntax.causal.result import CausalTest
 
-_GUIDES = {StructuralTest: structural.GUIDE, CausalTest: causal.GUIDE, Explanations: neurons.GUIDE}
+_EXPLAINED = (Explanations, SiteExplanations)
+_GUIDES: dict[Any, Section] = {
+    StructuralTest: structural.GUIDE,
+    CausalTest: causal.GUIDE,
+    _EXPLAINED: neurons.GUIDE,
+}
 
 
 def write_report(
@@ -39,18 +45,21 @@ def write_report(
             For several, a mapping from their headings to their samples.
     """
     named = _named(results)
-    explained = [name for name, result in named if isinstance(result, Explanations)]
+    explained = [name for name, result in named if isinstance(result, _EXPLAINED)]
     given = samples if isinstance(samples, Mapping) else dict.fromkeys(explained, samples)
     if set(given) - set(explained) or (samples is not None and not explained):
         raise ValueError(f"samples is for the Explanations among the results, here {explained}.")
     sections = [_section(name, result, given.get(name)) for name, result in named]
+    for name, result in named:
+        if isinstance(result, SiteExplanations):
+            sections += neurons.by_site(result, given.get(name))
     sections += [g for kind, g in _GUIDES.items() if any(isinstance(r, kind) for _, r in named)]
     versions = f"Written by compolens {saved.library_versions()['compolens']}."
     write(path, render(title, versions, sections))
 
 
 def _named(results: Any) -> list[tuple[str, Any]]:
-    if isinstance(results, Mapping):
+    if isinstance(results, Mapping) and not isinstance(results, Result):
         named = [(str(name), result) for name, result in results.items()]
     else:
         listed = results if isinstance(results, list | tuple) else [results]
@@ -73,11 +82,13 @@ def _section(name: str, result: Any, samples: Any) -> Section:
         numbered = result.index.names == [None] and result.index.dtype.kind == "i"
         return Section(name, [Table.of(result.reset_index(drop=numbered), "")])
     parts: list[object] = [*result._words().splitlines()]
-    parts += [Figure.of(ax, "") for ax in result._plots()]
     if isinstance(result, Explanations):
-        parts.append(neurons.table(result, samples))
-    elif not (summary := result._summary()).empty:
-        parts.append(Table.of(summary, ""))
+        parts += [*neurons.overview(result), neurons.table(result, samples)]
+    elif isinstance(result, SiteExplanations):
+        parts += neurons.across(result)
+    else:
+        parts += [Figure.of(ax, "") for ax in result._plots()]
+        parts += [] if (summary := result._summary()).empty else [Table.of(summary, "")]
     if isinstance(result, Subnetwork) and result.granularity == "neuron":
         parts.append(Table.of(result.units(), "The neurons that it keeps."))
     parts += settings_note(result)

@@ -57,6 +57,12 @@ def taps_of(host: Host, units: Units) -> dict[str, Tap]:
             "'neuron', or ablate to zero."
         )
     weights, groups = maskable_weights(host), groups_of(units)
+    shared = (n for n, u in units.items() if u.kind == "neuron" and u.group != n)
+    if other := next((name for name in shared if weights[name].adapts is None), None):
+        raise ValueError(
+            f"These units are read by both {units[other].group!r} and {other!r}, so they have no "
+            "one place to patch. Ablate to zero, or edit their site with compolens.edited."
+        )
     parts = (
         attention_weights(host, weights) if any(u.kind == "head" for u in units.values()) else {}
     )

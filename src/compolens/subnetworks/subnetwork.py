@@ -25,6 +25,7 @@ from compolens.subnetworks.comparison import overlap_table, require_same_weights
 from compolens.subnetworks.heads import Layer, kept_units, numbered
 from compolens.subnetworks.masking import OTHER_MODEL, Mask, masked, weights_for
 from compolens.subnetworks.patching import patched_units
+from compolens.subnetworks.readers import ExplanationsLike, readers_of
 from compolens.subnetworks.unit_labels import kept_table
 from compolens.subnetworks.units import (
     Granularity,
@@ -106,6 +107,31 @@ class Subnetwork(Result):
         A removed expert gives only its bias, if it has one. The router still sends tokens to it.
         """
         return cls._of_listed(host_of(model), experts, None, "expert")
+
+    @classmethod
+    def from_explanations(
+        cls,
+        model: Any,
+        explanations: ExplanationsLike,
+        *,
+        concept: names.Patterns,
+        example: Any,
+        forward: Forward | None = None,
+    ) -> Self:
+        """The subnetwork of the units whose formula names a concept: the weights that read them.
+
+        Args:
+            model: The model that was explained.
+            explanations: The result of `explain_neurons` at one site.
+            concept: As in `Explanations.units`.
+            example: One batch of inputs, on which it is checked that removing these weights is
+                the same as silencing the units.
+            forward: `forward(model, batch)` runs the model, where the default would not.
+        """
+        site, units, shape = explanations._silencing(concept)
+        selection = readers_of(host := host_of(model), site, shape, example, forward)
+        masks = selection.masks(dict.fromkeys(selection.groups(), units))
+        return cls._of(masks, "neuron", selection.units, fingerprint=fingerprint(host))
 
     @classmethod
     def _of_listed(cls, host: Host, pairs: Any, weights: Any, granularity: Granularity) -> Self:

@@ -67,11 +67,28 @@ def test_concepts_of_whole_sentences_meet_pooled_or_all_real_tokens(pool):
     found = neurons(
         model, [{"input_ids": ids, "attention_mask": real}], masks, site=site, pool=pool
     )
+    assert_same_results(found, explain(values, masks, mask=real, unit_dim=-1, pool=pool, **OPTIONS))
     if pool is None:
-        return assert_same_results(found, explain(values, masks, mask=real, unit_dim=-1, **OPTIONS))
+        return
     reduce = {"max": lambda x: x.amax(0), "mean": lambda x: x.mean(0), "first": lambda x: x[0]}
     pooled = [reduce.get(pool, lambda x: x[-1])(x[r]) for x, r in zip(values, real, strict=True)]
-    return assert_same_results(found, explain(torch.stack(pooled), masks, **OPTIONS))
+    fitted, by_hand = (
+        ["formula", "iou", "held_out_iou"],
+        explain(torch.stack(pooled), masks, **OPTIONS),
+    )
+    assert found.to_frame()[fitted].equals(by_hand.to_frame()[fitted])
+
+
+def test_several_sites_take_one_pass_and_give_what_each_gives_alone(tmp_path):
+    model, data, masks = cases.resnet(), [randn(40, 3, 32, 32)], blobs(4, 40, 8)
+    passes = []
+    model.conv1.register_forward_hook(lambda *_: passes.append(1))
+    found = neurons(model, data, masks, sites=["layer[12]"])
+    assert (list(found), len(passes)) == (["layer1", "layer2"], 1)
+    found.save(tmp_path)
+    for site, own in cl.SiteExplanations.load(tmp_path).items():
+        assert_same_results(own, neurons(model, data, masks, site=site))
+    assert list(found.to_frame()["site"]) == ["layer1"] * 8 + ["layer2"] * 8
 
 
 def test_features_of_a_sparse_autoencoder_and_of_attention_heads():

@@ -155,6 +155,27 @@ def test_lists_of_arrays_and_of_pil_images_agree_or_the_call_asks():
     assert torch.equal(mask_of(as_arrays, "sky"), mask_of(as_images, "sky"))
 
 
+def test_paths_and_pil_images_are_data_and_get_the_crop_of_the_masks(tmp_path):
+    concepts, model = read(*folders(tmp_path)), torch.nn.Sequential(torch.nn.Identity())
+    files = concepts.images.files
+    options = {"site": "0", "threshold": 0.5, "held_out": 0, "progress": False}
+    for data in (concepts.images, files, list(map(str, files)), list(map(Image.open, files))):
+        table = cl.explain_neurons(model, data, concepts, **options).to_frame()
+        assert (list(table["formula"]), set(table["iou"])) == (["road", '"big tree"', "sky"], {1})
+    with pytest.raises(ValueError, match="another order"):
+        cl.explain_neurons(model, files[::-1], concepts, **options)
+    squash = transforms.Compose([transforms.Resize((32, 32)), transforms.ToTensor()])
+    with pytest.raises(ValueError, match="crops the images otherwise"):
+        cl.explain_neurons(model, files, concepts, preprocess=squash, **options)
+    by_hand = cl.Concepts.from_label_maps(
+        [Image.fromarray(m).resize((32, 32), 0) for m in MAPS], NAMES
+    )
+    with pytest.raises(ValueError, match="Pass preprocess="):
+        cl.explain_neurons(model, files, by_hand, **options)
+    with pytest.warns(UserWarning, match="masks were taken as given"):
+        cl.explain_neurons(model, files, by_hand, preprocess=PREPROCESS, **options)
+
+
 def test_the_basic_colours_get_their_names():
     names = "black grey white brown pink red orange yellow green blue purple"
     others = {"navy": "blue", "skyblue": "blue", "olive": "green", "gold": "yellow", "tan": "brown"}

@@ -3,6 +3,7 @@ import itertools
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 
 import compolens as cl
 from compolens.neurons.activations import splits
@@ -56,6 +57,94 @@ def test_on_pure_noise_at_most_a_tenth_of_seeds_flag_any_unit(noise):
     assert 0.005 < (p_values <= 0.05).mean() < 0.075
 
 
+def bags_of_words(seed, pool, grouped, *, knows_lengths=True):
+    """Long sentences have more words, higher maxima and steadier means; and units count tokens."""
+    rng, count = np.random.default_rng(seed), 600
+    lengths = rng.permutation(np.geomspace(2, 40, count).round().astype(int))
+    words = cl.Concepts.from_sets({f"w{w}" for w in rng.integers(20, size=n)} for n in lengths)
+    real = torch.arange(40) < torch.tensor(lengths)[:, None]
+    values = randn(count, 8, 40, seed=seed) + (pool == "last") * torch.arange(40) / 20
+    options = {"top_fraction": 0.3, "groups": np.arange(count) // 3 if grouped else None}
+    if not knows_lengths:
+        return explain(values.masked_fill(~real[:, None], -9).amax(2), words, **options)
+    return explain(values, words, mask=real, pool=pool, **options)
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+@pytest.mark.parametrize("pool", ["max", "mean", "first", "last", None])
+def test_the_length_of_a_sentence_is_no_finding(pool, grouped):
+    results = [bags_of_words(seed, pool, grouped) for seed in range(20)]
+    assert sum(map(flagged, results)) <= 3
+    assert np.mean([found.to_frame()["p_value"] <= 0.05 for found in results]) < 0.1
+
+
+def test_the_length_would_be_one_if_it_were_lost():
+    assert sum(flagged(bags_of_words(s, "max", False, knows_lengths=False)) for s in range(6)) > 3
+
+
+def test_a_pooled_unit_of_one_word_is_still_found():
+    real = torch.arange(40) <= torch.randint(40, (400, 1), generator=torch.manual_seed(0))
+    word = random_masks(1, (400, 40), density=0.01)["c0"] & real
+    values, masks = randn(400, 1, 40) + 4 * word[:, None], {"word": word.any(1)}
+    assert flagged(explain(values, masks, mask=real, pool="max", top_fraction=0.2))
+
+
+def planted(groups, **options):
+    masks, units = random_masks(3, (400, 6)), randn(400, 200, 6) > 1
+    units[:, 0] = masks["c1"]
+    return explain(units, masks, groups=np.arange(400) % groups, length=1, **options)
+
+
+def test_too_few_groups_are_no_finding_and_the_number_that_it_names_is_enough():
+    with pytest.warns(UserWarning, match="none of the 200 units would pass.*40 groups in all"):
+        found = planted(20)
+    assert (found.to_frame()["held_out_iou"][0], found.to_frame()["testable"].any()) == (1, False)
+    assert "beat chance" not in str(found) + repr(found)
+    assert planted(40).explanation.startswith("1 of 200 units beat chance")
+
+
+def test_a_handful_of_active_samples_is_no_finding():
+    with pytest.warns(UserWarning, match="too little power.*active in 0 of the 60.*top_fraction"):
+        explain(randn(300, 100), random_masks(20, (300,)))
+
+
+def test_the_least_p_value_is_the_share_of_permutations_that_change_nothing():
+    units = randn(30, 10, 2) > 0.5
+    found = explain(units, random_masks(3, (30, 2)))
+    orders = torch.tensor(list(itertools.permutations(range(6))))
+    held = units[found.held_out]
+    unchanged = (held[orders] == held).all(3).all(1).double().mean(0)
+    assert list(found._numbers["least_p"]) == pytest.approx(unchanged.tolist())
+
+
+def test_the_short_formula_drops_junk_and_keeps_rare_true_terms():
+    masks = random_masks(300, (4000,), density=0.002) | {
+        "a": randn(4000) > 1.3,
+        "b": randn(4000, seed=1) > 1.3,
+    }
+    noise, a, b = randn(4000, 20, seed=2) > 2.3, masks["a"][:, None], masks["b"][:, None]
+    found = explain(torch.cat([(a | b) ^ noise, a | masks["c7"][:, None]], 1), masks)
+    assert sum(found.formula(unit).length == 3 for unit in range(20)) > 15
+    assert sum(found.short_formula(unit) == cl.Formula.parse("a OR b") for unit in range(20)) > 17
+    assert found.short_formula(20) == cl.Formula.parse("a OR c7")
+
+
+@pytest.mark.parametrize(
+    ("function", "dips"),
+    [
+        *((function, True) for function in (F.gelu, F.silu, F.mish, lambda x: 1.7 * F.gelu(x))),
+        *((function, False) for function in (F.leaky_relu, F.elu, F.logsigmoid, lambda x: x)),
+    ],
+)
+def test_a_unit_whose_top_values_are_its_most_inhibited_has_no_formula(function, dips):
+    masks = random_masks(3, (300, 20), density=0.005)
+    inputs = 0.7 * randn(300, 2, 20) + torch.tensor([[0], [-3]]) - 2 * masks["c0"][:, None]
+    wanted = ["explained", "inhibited" if dips else "explained"]
+    masks["all"] = torch.ones(300, dtype=torch.bool)
+    assert list(explain(function(inputs), masks).to_frame()["status"]) == wanted
+    assert list(explain(function(inputs), masks, units=[1]).to_frame()["status"]) == wanted[1:]
+
+
 def test_copies_would_be_flagged_without_their_groups():
     assert flagged(copies(0, grouped=False))
 
@@ -104,7 +193,7 @@ def test_held_out_samples_reach_neither_threshold_nor_formula():
     changed = explain(
         values, {n: m ^ held.view(-1, 1, 1) for n, m in masks.items()}, top_fraction=0.1
     )
-    fitted = ["formula", "iou", "threshold", "shuffled_iou"]
+    fitted = ["formula", "iou", "threshold", "shuffled_iou", "short_formula"]
     assert changed.to_frame()[fitted].equals(found.to_frame()[fitted])
     assert not changed.to_frame()["held_out_iou"].equals(found.to_frame()["held_out_iou"])
 

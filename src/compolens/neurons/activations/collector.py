@@ -1,6 +1,7 @@
 """Matching batches of activations to the concepts' samples and positions."""
 
 import math
+from collections import ChainMap
 from typing import IO
 
 import numpy as np
@@ -12,6 +13,8 @@ from compolens.core.names import brief
 from compolens.core.runtime.processes import ProcessGroup
 from compolens.neurons.activations import splits, thresholding
 from compolens.neurons.activations.on_device import DeviceSieve, search_device
+from compolens.neurons.activations.pooling import Pool, pooled
+from compolens.neurons.activations.sketch import Contexts, EvenSample
 from compolens.neurons.activations.thresholding import Axis, Runs
 from compolens.neurons.activations.top_values import LoopSieve, Sieve, TopValues
 from compolens.neurons.concepts.atoms import Atoms
@@ -23,6 +26,7 @@ Real = Bool[Tensor, "sample *position"]
 Samples = Int[np.ndarray, " sample"]
 
 _LEADING_TOKENS = (0, 1, 2, 5)  # the usual numbers, for activations that come without a model
+_USUAL_TOKENS = 16  # in a sentence, where only the first batch's are known
 
 
 class Collector:
@@ -34,6 +38,10 @@ class Collector:
         top: The kept activations.
         device: Where torch operations do the search; `None` if the CPU's loops do.
         leading: How many tokens come before a ViT's patches, if its model has said.
+        lengths: Each sample's number of positions, before any pooling; complete after `close`.
+        even: An even sample of all the activations.
+        contexts: For text, the activations around the highest ones.
+        ids: The tokens of the samples that have no parse, with -1 on padding.
     """
 
     atoms: Atoms
@@ -58,17 +66,33 @@ class Collector:
         self._real: list[tuple[Samples, np.ndarray]] = []
         self._widths = np.zeros(self._count, np.int64)
         self.axes: tuple[Axis, Axis] | None = None
+        self.lengths = np.zeros(self._count, np.int64)
+        self.contexts: Contexts | None = None
+        self.ids: dict[int, list[int]] = {}
 
     @property
     def started(self) -> bool:
         """Whether any batch has been added."""
         return hasattr(self, "top")
 
+    @property
+    def knows_padding(self) -> bool:
+        """Whether any batch came with a mask."""
+        return bool(self._real)
+
     def add(
-        self, values: Values, samples: Samples, real: Real | None = None, ids: Tensor | None = None
+        self,
+        values: Values,
+        samples: Samples,
+        real: Real | None = None,
+        ids: Tensor | None = None,
+        pool: Pool | None = None,
     ) -> None:
         """Add a batch. `real` is false on padding, and `ids` are the tokens, if it has any."""
         self._mark_seen(samples, len(values))
+        if pool:
+            values, self.lengths[samples] = pooled(values, real, pool)
+            real = ids = None
         if real is not None and real.shape != (len(values), *values.shape[2:]):
             raise ValueError(
                 f"The activations have {len(values)} samples and positions of shape "
@@ -80,27 +104,35 @@ class Collector:
         if not self.started:
             self._start(values, real)
         self._require_same_layout(values)
+        values = values.detach().reshape(*values.shape[:2], -1)
+        real = None if real is None else real.cpu().reshape(len(real), -1).bool()
+        if self.by_quantile and (self.top.floors < 0).any():
+            self.even.add_to_lowest(values, samples, real)
         if self.options.units is not None:
             values = values[:, torch.from_numpy(self.units).to(values.device)]
-        values = values.detach().to(self.device or "cpu").reshape(*values.shape[:2], -1)
+        values = values.to(self.device or "cpu")
         values = values.view(torch.uint8) if self._boolean else values.float()
-        real = None if real is None else real.cpu().reshape(len(real), -1).bool()
         if self.concepts._source.parses is not None:
             values, real = self._aligned_to_parses(values, samples, real, ids)
         elif real is not None:
             self._require_padded_alike(real)
             self._real.append((samples, real.numpy().copy()))
+            if ids is not None and ids.shape == real.shape:
+                self.ids |= zip(samples.tolist(), ids.cpu().where(real, -1).tolist(), strict=True)
         if real is not None:
             padding = ~real[:, None].to(values.device)
             values = values.masked_fill(padding, 0 if self._boolean else -math.inf)
         self._widths[samples] = values.shape[2]
         self.top.add(values, samples, self.fit[samples], self._sieve)
+        self.even.add(values, samples, real)
+        if self.contexts:
+            self.contexts.add(values, samples)
 
     def gather(self, processes: ProcessGroup, file: IO[bytes]) -> None:
         """Add the other processes' samples, for the units that this process will explain."""
         processes.require_same(units=(self.site_units, self._boolean, self.axes and self.grid))
-        gathered = processes.gather([self._seen, self._widths, self._real])
-        seen, widths, real = zip(*gathered, strict=True)
+        gathered = processes.gather([self._seen, self._widths, self._real, self.lengths, self.ids])
+        seen, widths, real, lengths, ids = zip(*gathered, strict=True)
         if len(twice := np.flatnonzero(np.sum(seen, 0) > 1)):
             raise ValueError(
                 f"Sample {brief(twice.tolist())} came to more than one process. Each needs its own "
@@ -108,6 +140,10 @@ class Collector:
             )
         self._seen, self._widths = np.any(seen, 0), np.max(widths, 0)
         self._real = [part for parts in real for part in parts]
+        self.lengths, self.ids = np.max(lengths, 0), dict(ChainMap(*ids))
+        self.even.gather(processes)
+        if self.contexts:
+            self.contexts.gather(processes)
         self.top.close()
         self.top = self.top.gathered(processes, file)
 
@@ -119,6 +155,7 @@ class Collector:
                 "They must be the same samples (a loader must not have drop_last=True)."
             )
         self.top.close()
+        self.even.close()
         del self._sieve
         atoms, widest = self.concepts._atoms, int(self._widths.max())
         if not self._position:
@@ -131,8 +168,9 @@ class Collector:
                 real[samples, : rows.shape[1]] = rows
             atoms = atoms.within(real)
         self.atoms, self.grid = atoms, (widest,) if len(self.grid) == 1 else self.grid
-        lengths = self._widths if self.axes else atoms.per_sample()
-        self.fit_count = int(lengths[self.fit].sum())
+        counts = atoms.per_sample()
+        self.lengths = self.lengths if self.lengths.any() else counts
+        self.fit_count = int((self._widths if self.axes else counts)[self.fit].sum())
         if not self.fit_count:
             raise ValueError("Every position is padding. The mask must be false on padding only.")
         if 0 < self.top.rank < thresholding.rank_of(self.options.fraction, self.fit_count):
@@ -178,6 +216,11 @@ class Collector:
         self.top = TopValues(self.bounds[0], rank, width, self._file, self._boolean)
         self.device, sizes = search_device(values.device), (len(self.units), self.top.rank)
         self._sieve = DeviceSieve(*sizes, self.device) if self.device else LoopSieve(*sizes)
+        cells = self._count * math.prod(self.grid)
+        if len(self.grid) == 1:
+            cells = int(self.concepts._atoms.sizes.sum()) * (1 if position else _USUAL_TOKENS)
+            self.contexts = None if self._boolean else Contexts(self.bounds)
+        self.even = EvenSample(cells, self.site_units)
 
     def _require_same_layout(self, values: Values) -> None:
         grid = tuple(values.shape[2:])
@@ -243,6 +286,8 @@ class Collector:
         hint = "Only float maps that are smaller, with the same proportions, are upsampled."
         if len(self._position) == 1:
             hint = "Check the special tokens: TransformerLens puts BOS first."
+        elif not grid:
+            hint = "For one value a sample, use concepts.pooled()."
         return ValueError(
             f"The activations have positions of shape {grid}, but the concepts have "
             f"{self._position}. {hint} If the units are on another axis, set unit_dim=."

@@ -13,7 +13,7 @@ from compolens.core.runtime.seeds import numpy_generator
 Groups = Int[np.ndarray, " sample"]
 Chosen = Bool[np.ndarray, " sample"]
 
-MIN_BLOCK, MAX_BLOCK = 8, 256
+MIN_BLOCK, MAX_BLOCK, MIN_STRATUM = 8, 256, 24
 
 
 def group_ids(groups: Any, samples: int) -> Groups:
@@ -86,3 +86,13 @@ def shuffled_partners(
         samples = np.concatenate(block)
         partners[samples] = np.roll(samples, max(map(len, block)))
     return partners
+
+
+def length_strata(lengths: Int[np.ndarray, " sample"]) -> Int[np.ndarray, " sample"]:
+    """A number for each sample, which it shares with enough others of about its length."""
+    _, where, counts = np.unique(lengths, return_inverse=True, return_counts=True)
+    strata, number, size = np.zeros(len(counts), np.int64), 0, 0
+    for index, count in enumerate(counts.tolist()):
+        number, size = (number + 1, 0) if size >= MIN_STRATUM else (number, size)
+        strata[index], size = number, size + count
+    return strata.clip(max=max(number - (size < MIN_STRATUM), 0))[where]

@@ -27,8 +27,9 @@ class Source:
     parses: list[tuple[Sentence, Aligned]] | None = None
     kinds: dict[str, str] = field(default_factory=dict)
 
-    def kind(self, name: str) -> str:
-        """`pos` for `pos:NOUN`, `hyp:tok` for `hyp:tok:dog`, and `label` for a bare name."""
-        parts = name.split(":")
-        prefix = ":".join(parts[: 2 if parts[0] in ("pre", "hyp") and len(parts) > 2 else 1])
-        return self.kinds.get(name) or (prefix if prefix and len(parts) > 1 else "label")
+
+def kind_of(name: str) -> str:
+    """`pos` for `pos:NOUN`, `hyp:tok` for `hyp:tok:dog`, and `label` for a bare name."""
+    parts = name.split(":")
+    prefix = ":".join(parts[: 2 if parts[0] in ("pre", "hyp") and len(parts) > 2 else 1])
+    return prefix if prefix and len(parts) > 1 else "label"

@@ -16,7 +16,7 @@ from compolens.interventions.padding import Call, real_or_all
 from compolens.interventions.unit_hooks import hooked
 from compolens.neurons.concepts.vocabulary import Concepts
 from compolens.neurons.explain import explain
-from compolens.neurons.explanations import FALSE_DISCOVERY_RATE
+from compolens.neurons.power import FALSE_DISCOVERY_RATE
 from compolens.subnetworks.patching import taps_of
 from compolens.subnetworks.structural.result import StructuralTest
 from compolens.subnetworks.unit_labels import layers_of

@@ -12,9 +12,10 @@ from torch import Tensor
 
 from compolens.core.data.tables import frame
 from compolens.core.results import saved
-from compolens.neurons.adversarial import PasteTest
-from compolens.neurons.explanations import FALSE_DISCOVERY_RATE, Explanations
-from compolens.neurons.pastes import NothingToPaste
+from compolens.neurons.causal.adversarial import PasteTest
+from compolens.neurons.causal.pastes import NothingToPaste
+from compolens.neurons.explanations import Explanations
+from compolens.neurons.power import FALSE_DISCOVERY_RATE
 from compolens.report.neurons import overview, table
 from compolens.report.page import Figure, Section, Table
 
@@ -40,17 +41,19 @@ class Findings:
     def record(self) -> dict[str, Any]:
         """The numbers, for `results.json`."""
         units, lengths = self.found.to_frame(), self.found.by_length().drop(columns="unit")
-        firing = self.found.accuracy_when_firing(self.correct)
         unique = self.found.uniqueness().groupby("length").size().rename("distinct_formulas")
         by_length = lengths.groupby("length").mean(numeric_only=True).join(unique)
-        correlations = firing[["accuracy", "iou", "held_out_iou"]].corr()["accuracy"]
+        correlations = self.found.accuracy_correlation(self.correct).set_index("score")
         return {
             "summary": self.found.explanation,
             "settings": self.found.settings,
             "beat_chance": int((units["q_value"] <= FALSE_DISCOVERY_RATE).sum()),
             "by_length": by_length.reset_index().to_dict("records"),
             "accuracy": float(np.nanmean(self.correct)),
-            "accuracy_correlation": correlations.drop("accuracy").to_dict(),
+            "accuracy_correlation": correlations["correlation"].to_dict(),
+            "correlation_with_firing_rate_fixed": correlations["firing_rate_fixed"]
+            .dropna()
+            .to_dict(),
             "pastes": self._paste_rows(),
             "units": units.to_dict("records"),
         }
@@ -71,7 +74,10 @@ class Findings:
         """The findings, then the table of units."""
         parts: list[Any] = [intro, self.found.explanation, *overview(self.found)]
         if not self.found.by_length().empty:
-            caption = "Is the model more accurate where its better explained units fire?"
+            caption = (
+                "Is the model more accurate where its better explained units fire? A correlation "
+                "that shuffled concepts give too comes from the firing rate, not the formulas."
+            )
             parts += [Figure.of(self.found.plot_accuracy(self.correct), caption), published]
             target = next((test.settings["target"] for test in self.pastes.values()), 0)
             drivers = self.found.plot_class_drivers(self.weights[target], top=6)

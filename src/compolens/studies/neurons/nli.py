@@ -16,7 +16,7 @@ from compolens.core.data.batches import to_device
 from compolens.core.runtime.seeds import fork_rng, numpy_generator
 from compolens.hosts.adapters.detect import host_of
 from compolens.hosts.pretrained import load_encoder
-from compolens.neurons.adversarial import paste_test
+from compolens.neurons.causal.adversarial import paste_test
 from compolens.neurons.concepts.vocabulary import Concepts
 from compolens.report.neurons import GUIDE
 from compolens.studies.common.fine_tuning import Plan, fine_tune

@@ -15,7 +15,7 @@ from torch.utils.data import Dataset
 from tqdm.auto import trange
 
 from compolens.core.names import brief
-from compolens.neurons.adversarial import paste_test
+from compolens.neurons.causal.adversarial import paste_test
 from compolens.neurons.concepts.vocabulary import Concepts
 from compolens.neurons.explain import explain_neurons
 from compolens.neurons.formula import CONCEPT, node

@@ -1,6 +1,6 @@
 """Copy-paste adversarial examples: does adding what a unit detects change the prediction?"""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import islice
 from typing import Any
 
@@ -20,10 +20,11 @@ from compolens.hosts.adapters.detect import host_of
 from compolens.hosts.open_blocks import interventions
 from compolens.hosts.running.frozen import frozen
 from compolens.neurons import plots
+from compolens.neurons.causal.pastes import ImagePaster, NothingToPaste, WordPaster, image_at
 from compolens.neurons.concepts.vocabulary import Concepts
 from compolens.neurons.formula import Formula
+from compolens.neurons.inputs import with_images
 from compolens.neurons.options import require_same_samples
-from compolens.neurons.pastes import ImagePaster, NothingToPaste, WordPaster, image_at
 
 _EXAMPLES = 8
 _PASTES = {"formula": "after", "random": "after_random"}
@@ -97,6 +98,7 @@ def paste_test(
     formula: Formula | str,
     target: int,
     trials: int = 200,
+    preprocess: Callable[[Any], Any] | None = None,
     forward: Forward | None = None,
     batch_size: int = 32,
     seed: int = 0,
@@ -110,12 +112,13 @@ def paste_test(
 
     Args:
         model: A classifier of any host.
-        samples: In the concepts' order: preprocessed images, as a tensor, list or dataset; or
-            a list of `(premise, hypothesis)` as text.
+        samples: In the concepts' order: preprocessed images, as a tensor, list or dataset;
+            paths or PIL images; or a list of `(premise, hypothesis)` as text.
         concepts: The concepts of the same samples.
         formula: Usually that of a unit which drives the target: see `class_drivers`.
         target: The index of the class.
         trials: The most samples to edit.
+        preprocess: As in `explain_neurons`.
         forward: `forward(model, batch)` gives logits for a tensor of images or a list of pairs.
             Pairs need it unless the model holds a tokenizer.
         batch_size: How many samples run at once.
@@ -127,6 +130,7 @@ def paste_test(
     require_integer("batch_size", batch_size, minimum=1)
     require_same_samples("samples", samples, concepts.shape[0])
     formula = formula if isinstance(formula, Formula) else Formula.parse(formula)
+    samples, concepts = with_images(model, samples, concepts, preprocess)
     text = isinstance(samples[0], tuple | list) and isinstance(samples[0][0], str)
     paster = (WordPaster if text else ImagePaster)(samples, concepts, formula)
     host, rng = host_of(model), numpy_generator(seed, "paste")
@@ -175,7 +179,8 @@ def paste_test(
         )
     settings = {"formula": str(formula), "target": target, "seed": seed, "trials": trials}
     settings |= {"model": type(host.module).__name__, "batch_size": batch_size}
-    settings |= {"forward": forward is not None, **interventions(host)}
+    settings |= {"preprocess": preprocess is not None, "forward": forward is not None}
+    settings |= interventions(host)
     record = {"settings": settings, "trials": rows, "pairs": examples if text else []}
     images = {} if text else {f"example/{i}": image for i, image in enumerate(examples)}
     return PasteTest._build(record, images)

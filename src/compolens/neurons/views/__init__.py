@@ -1,0 +1,1 @@
+"""One unit on its samples, for a person to check by eye."""
