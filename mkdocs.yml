@@ -25,7 +25,7 @@ nav:
   - Basics: [hosts.md, own-model.md, interventions.md, verdicts.md, results.md, hooked-resnet.md]
   - Subnetworks: [subnetworks.md, ranking.md, structural-test.md]
   - Syntax: [syntax-labels.md, scrubbers.md, causal-test.md]
-  - Neurons: [concepts.md, neurons.md]
+  - Neurons: [concepts.md, neurons.md, checking-units.md]
   - Modules: [recovery.md, meta-learners.md, in-context.md]
   - Support: [latent-support.md]
   - Studies:

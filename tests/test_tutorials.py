@@ -23,9 +23,10 @@ plain, pushed, at_random, swapped = logit_differences.values()
 assert max(plain, at_random) < 0 < min(pushed, swapped), logit_differences
 """,
     4: """
-assert (found.to_frame()["q_value"] <= 0.05).mean() > 0.9
+assert (found.to_frame()["q_value"].dropna() <= 0.05).mean() > 0.9
 assert found_in_pairs.to_frame()["held_out_iou"].max() > 0.8
 assert set(pair_concepts.neighbors["hyp:tok:red"]) == {"hyp:tok:blue", "hyp:tok:green"}
+assert list(prepositions.units()["neuron"]) == test.settings["units"]
 """,
     5: """
 moved_ones, random_ones, erased, controlled = counts.values()
@@ -37,10 +38,10 @@ table = found.to_frame()
 assert (table["q_value"] <= 0.05).sum() > 100
 assert table["held_out_iou"].mean() > 3 * table["chance_iou"].mean()
 assert after < before
-centres = ((np.arange(106) + 0.5) * 224 / 106).astype(int)
-framed = model.preprocess(pictures[0]).numpy()[:, centres][:, :, centres]
+framed = model.preprocess(pictures[0]).numpy()[:, 1::2, 1::2]
 background = (framed == framed[:, :1, :1]).all(0)
-assert (background == (layers[0][0] == -1)).mean() > 0.95
+shapes = cl.Formula.parse("disc OR square").evaluate(concepts)[0].numpy()
+assert (background != shapes).mean() > 0.97
 """,
     7: """
 scores = result.to_frame().groupby("condition")["score"].mean()
@@ -81,7 +82,7 @@ assert adds_up.scores["composed"] > 0.5 and adds_up.verdict == "inconclusive", s
 REDUCED = {
     1: "seeds, mask_steps = 1, 2",
     2: "steps, mean_batches, test_size, control_count = 2, 3, 8, 1",
-    4: "sentence_count, neuron_count = 300, 100",
+    4: "sentence_count, neuron_count, test_size, controls = 300, 500, 48, 2",
     5: "sentence_count = 450",
     6: "picture_count, trials = 120, 8",
     7: "base_steps, mask_steps, seeds = 300, 40, 1",

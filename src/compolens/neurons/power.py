@@ -24,7 +24,7 @@ def needed_p(q_values: Float[np.ndarray, " unit"], permutations: int) -> float:
     return FALSE_DISCOVERY_RATE * (passing + 1) / max(tested, 1) - 1 / (permutations + 1)
 
 
-def remedy(needed: float, held: int, active: float, share: float, noun: str, flat: bool) -> str:
+def remedy(needed: float, held: int, active: int, share: float, noun: str, flat: bool) -> str:
     """Why such units cannot pass, and what would let them.
 
     Args:
@@ -49,10 +49,11 @@ def remedy(needed: float, held: int, active: float, share: float, noun: str, fla
         )
     if 2 * active > held:
         return (
-            f"They are active alike in most of the {held} held-out {noun}, so permuting those "
-            f"changes little. Use more {noun}, or a higher threshold."
+            f"Such units are active alike in most of the {held} held-out {noun}, so permuting "
+            f"those changes little. Use more {noun}, or a higher threshold."
         )
     return (
-        f"They are typically active in {active:g} of the {held} held-out {noun}, and it takes at "
-        f"least {max(least, int(active) + 1)}. Use more {noun}, or raise top_fraction or held_out."
+        f"Such units are typically active in {active} of the {held} held-out {noun}, and it "
+        f"takes at least {max(least, active + 1)}. Use more {noun}, or raise top_fraction or "
+        "held_out."
     )

@@ -14,8 +14,8 @@ def scores(table: DataFrame, evidence: str | None) -> str:
     left = f" Not explained: {left}." if left else ""
     if others["inhibited"]:
         left += (
-            " An inhibited unit is so seldom positive that its highest values include those of its"
-            " most negative inputs, as with GELU; threshold=0 leaves those out."
+            " An inhibited unit's top values are mostly negative, and after a function like GELU"
+            " those come from its most negative inputs; threshold=0 leaves them out."
         )
     if found.empty:
         return f"No unit has a formula.{left}"
@@ -42,8 +42,10 @@ def evidence(passing: int, units: int, tested: int, powerless: int, remedy: str)
             f"a perfect formula{'' if powerless == tested else ', and those do not'}. {remedy}"
         )
     words = f"{passing} of {units} units beat chance {rate}."
-    return words + f" For {powerless} others, not even a perfect formula would. {remedy}" * bool(
-        powerless
+    return (
+        words
+        + f" Not even a perfect formula would pass for {powerless} of the rest. {remedy}"
+        * bool(powerless)
     )
 
 

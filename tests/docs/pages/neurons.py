@@ -12,11 +12,11 @@ from torchvision.transforms.functional import to_tensor
 from docs.pages.shared import lens, treebank
 
 
-def coco():
+def coco(count=30):
     """A ResNet, and grey pictures with a square of one concept each."""
     images, outlines, names = [], [], ["water", "river", "sky blue"]
     Path("coco/val2017").mkdir(parents=True)
-    for index in range(30):
+    for index in range(count):
         picture, corner = Image.new("RGB", (32, 32), "grey"), index % 16
         low, high = corner, corner + 12
         picture.paste(("navy", "green", "cyan")[index % 3], (low, low, high, high))
@@ -47,10 +47,22 @@ def hooked_resnet():
     assert not torch.allclose(made["logits"], made["without"])
 
 
+def checking_units():
+    model, labels = coco(count := 120), Path("labels")
+    Path("coco/val2017").rename("images")
+    labels.mkdir()
+    for index in range(count):
+        label, low = Image.new("L", (32, 32)), index % 16
+        label.paste(index % 3 + 1, (low, low, low + 12, low + 12))
+        label.save(labels / f"{index}.png")
+    model.layer4.weight.data[0] = torch.tensor([-1.0, -1, 1])[:, None, None]  # a detector of navy
+    made = yield {"model": model}
+    assert str(made["found"].formula(83)) in Path("units.html").read_text()
+    assert made["test"].settings["units"] == list(made["water"].units()["neuron"])
+
+
 def neurons():
-    made = yield {"resnet": coco()}
-    page = Path("units.html").read_text().replace("&#34;", '"')
-    assert str(made["channels"].formula(83)) in page
+    yield {}
 
 
 def syntax_labels():

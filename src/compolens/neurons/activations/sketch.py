@@ -50,7 +50,7 @@ class EvenSample:
         self._values, self._parts = np.concatenate(self._parts), []
         self._minima = self._values.min(0, initial=np.inf)
 
-    def is_inhibited(self, unit: int, threshold: float, peak: float) -> bool:
+    def dips(self, unit: int, threshold: float, peak: float) -> bool:
         """Whether a unit's highest values include those of its most negative inputs.
 
         That takes a function that dips below 0 and returns. Either values pile up at the bottom

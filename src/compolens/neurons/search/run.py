@@ -260,8 +260,10 @@ class _Search:
             return "saturated" if self._collector.by_quantile and threshold > 0 else "dead"
         if active == self._positions:
             return "always on"
-        if self._collector.by_quantile and self._collector.even.is_inhibited(unit, threshold, peak):
-            return "inhibited"
+        if self._collector.by_quantile and self._collector.even.dips(unit, threshold, peak):
+            values = self._collector.top.read(unit)[1]
+            if 2 * (values > 0).sum() < (values > threshold).sum():
+                return "inhibited"
         return "rare" if active < self._options.min_active * self._positions else "explained"
 
     def _trimmed(self, chain: np.ndarray) -> tuple[list[int], np.ndarray]:
