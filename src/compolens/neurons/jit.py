@@ -80,7 +80,7 @@ class _Kernel:
     def _announce(_: float) -> None:
         if _Kernel.pays and not _Kernel._announced:
             _Kernel._announced = True
-            message = "compolens is compiling its formula search. That takes 10 to 20 s, once."
+            message = "compolens is compiling its formula search. That takes about 20 s, once."
             print(message, file=sys.stderr, flush=True)
 
 

@@ -37,22 +37,21 @@ def examine(
             bits = masks[level, word]
             for bit in range(64 if bits else 0):
                 holds[64 * word + bit] |= np.int64(bits >> np.uint64(bit) & np.uint64(1)) << level
+    hits = np.zeros(len(atom), np.int64)
+    for run in range(len(runs)):
+        own, row = hits[starts[runs[run, 0]] :], segments[runs[run, 0]]
+        for position in range(runs[run, 1], runs[run, 2]):
+            own[row[position]] += 1
     active = np.zeros(len(groups), np.int64)
     size = np.zeros((len(groups), len(masks)), np.int64)
     overlap = np.zeros((len(groups), len(masks)), np.int64)
     for sample in range(len(groups)):
-        for segment in range(starts[sample], starts[sample + 1]):
-            if holds[atom[segment]]:
-                for level in range(len(masks)):
-                    size[sample, level] += sizes[segment] * (holds[atom[segment]] >> level & 1)
-    for run in range(len(runs)):
-        sample = runs[run, 0]
-        for position in range(runs[run, 1], runs[run, 2]):
-            segment = segments[sample, position]
-            active[sample] += segment != 0
-            own = holds[atom[starts[sample] + segment]]
-            for level in range(len(masks) if own else 0):
-                overlap[sample, level] += own >> level & 1
+        for segment in range(starts[sample] + 1, starts[sample + 1]):
+            active[sample] += hits[segment]
+            inside = holds[atom[segment]]
+            for level in range(len(masks) if inside else 0):
+                size[sample, level] += sizes[segment] * (inside >> level & 1)
+                overlap[sample, level] += hits[segment] * (inside >> level & 1)
     short = _shortest(active, size, overlap, groups, terms, search)
     shown = _shown(active, size[:, short], overlap[:, short], peaks, top)
     return short, shown, _regions(shown, runs, atoms, holds, short)
