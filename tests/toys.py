@@ -98,3 +98,16 @@ def questions(count=200):
         name: cl.Subroutine(*(batch(question, seed) for seed in range(3)))
         for question, name in enumerate(["first", "second"])
     }
+
+
+class Mixture(nn.Module):
+    """A shared layer, to which a code adds a mixture of experts."""
+
+    def __init__(self, experts, inputs, outputs):
+        super().__init__()
+        self.base = nn.Linear(inputs, outputs)
+        self.bank = nn.Parameter(torch.randn(experts, inputs, outputs) / inputs**0.5)
+
+    def forward(self, x, code):
+        added = (torch.einsum("ni,eio->neo", x, self.bank) * code[..., None]).sum(1)
+        return torch.tanh(self.base(x) + added)

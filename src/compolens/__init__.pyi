@@ -9,6 +9,8 @@ from .hosts.weights.naming import unmasked as unmasked, weights as weights
 from .hypernets.learners.hypernetwork import Hypernetwork as Hypernetwork
 from .hypernets.learners.meta_learners import ANIL as ANIL, MAML as MAML
 from .hypernets.learners.training import MetaTraining as MetaTraining, meta_train as meta_train
+from .hypernets.experts.matching import ModuleMatch as ModuleMatch, match_modules as match_modules
+from .hypernets.experts.probe import ExpertProbe as ExpertProbe, probe_experts as probe_experts
 from .hypernets.probes.attention import (
     AttentionProbe as AttentionProbe,
     probe_attention as probe_attention,
@@ -69,6 +71,9 @@ from .support.sufficient import (
     SufficientSupport as SufficientSupport,
     check_sufficient_support as check_sufficient_support,
 )
+from .support.tables.check import check_factors as check_factors
+from .support.tables.result import FactorReport as FactorReport
+from .support.tables.split import split_factors as split_factors
 from .syntax import features as features
 from .syntax.causal.result import CausalTest as CausalTest
 from .syntax.causal.run import (

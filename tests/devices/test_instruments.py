@@ -19,7 +19,7 @@ import cases
 from cases import tokens
 from dense import blobs, randn
 from scrubbing import tagged
-from toys import TwoQuestions, correct, cross_entropy, questions
+from toys import Mixture, TwoQuestions, correct, cross_entropy, questions
 
 QUIET = {"progress": False}
 MASKS = teachers.all_masks(4, 3).float()
@@ -149,7 +149,10 @@ def neurons(place):
         direct = cl.explain(on_device, concepts, top_fraction=0.05, **QUIET)
         pasted = cl.paste_test(model, images, concepts, formula="c1", target=1, trials=9, **QUIET)
         shown(pasted, folder / "paste")
-        return [*shown(found, folder / "found").to_frame()["iou"], *direct.to_frame()["iou"]]
+        options = {"explanations": found, "concept": "c1", "controls": 2, "batch_size": 16}
+        tested = cl.concept_test(model, images, concepts, **options, **QUIET)
+        figures = [*shown(found, folder / "found").to_frame()["iou"], *direct.to_frame()["iou"]]
+        return [*figures, *shown(tested, folder / "tested").to_frame()["score"]]
 
     return call
 
@@ -168,6 +171,30 @@ def recovery(place):
         alignment = cl.module_alignment(learned, true_modules=modules, true_codes=codes)
         support = shown(cl.check_support(codes), folder / "support")
         return [shown(test, folder / "test").unseen_loss, float(alignment), support.rank]
+
+    return call
+
+
+def experts(place):
+    torch.manual_seed(0)
+    model, x, codes = place(Mixture(4, 3, 2)), randn(14, 12, 3), MASKS
+    with torch.no_grad():
+        tasks = [
+            (place(part), model(place(part), place(code)))
+            for part, code in zip(x, codes, strict=True)
+        ]
+    batch, true = (place(x[:, 0]), place(codes)), model.bank.detach().clone()
+
+    def score(model, batch):
+        return -model(*batch).float().square().mean(1)
+
+    def call(folder):
+        options = {"argument": "code", "start": codes[:4], "true_codes": codes[4:6]}
+        test = cl.combination_test(model, tasks[4:6], trained_on=codes[:4], **options, **QUIET)
+        options = {"experts": "bank", "forward": lambda model, batch: model(*batch), "shuffles": 99}
+        probe = cl.probe_experts(model, [batch], factors=batch[1], score=score, **options, **QUIET)
+        match = shown(cl.match_modules(model.bank, true), folder / "match")
+        return [test.unseen_loss, match.score, *shown(probe, folder / "probe").to_frame()["use"]]
 
     return call
 
@@ -240,6 +267,7 @@ INSTRUMENTS = [
     scrubbers,
     neurons,
     recovery,
+    experts,
     learners,
     in_context,
     support,

@@ -95,3 +95,30 @@ def conditions(table: DataFrame, ax: Axes | None) -> Axes:
     for bar, condition in zip(bars, table["condition"], strict=True):
         bar.set_color(colors.get(condition, plots.PALE))
     return ax
+
+
+def matching(
+    cosines: Any, modules: list[str], experts: list[str], pairs: Any, ax: Axes | None
+) -> Axes:
+    """Each module's cosine with each expert. `pairs` has the rows and columns of the matching."""
+    style = {"cmap": "Blues", "vmin": 0, "vmax": 1}
+    ax = plots.heat_map(ax, cosines, modules, experts, "Cosine, without its sign", **style)
+    ax.set(xlabel="Expert", ylabel="True module")
+    plots.legend(ax, {"matched": _dots(ax, *pairs)})
+    return ax
+
+
+def expert_links(
+    values: Any, linked: Any, experts: list[str], levels: list[str], label: str, ax: Axes | None
+) -> Axes:
+    """A measure of each expert on the tasks with each level, less that on the other tasks."""
+    top = float(abs(values).max()) or 1
+    ax = plots.heat_map(ax, values, experts, levels, label, cmap="RdBu", vmin=-top, vmax=top)
+    ax.set(xlabel="Task factor", ylabel="Expert")
+    plots.legend(ax, {"beats shuffled tasks": _dots(ax, *linked.nonzero())})
+    return ax
+
+
+def _dots(ax: Axes, rows: Any, columns: Any) -> Any:
+    size = min(30, 1200 / max(ax.get_xlim()[1], ax.get_ylim()[0], 1))
+    return ax.scatter(columns, rows, s=size, color="white", edgecolors="black", linewidths=0.7)

@@ -13,7 +13,7 @@ from compolens.core.data.codes import as_codes, module_names
 from compolens.core.lazy_types import Axes
 from compolens.core.names import brief
 from compolens.core.results.result import TableResult
-from compolens.support import graph, plots
+from compolens.support import graph, lookalikes, plots
 
 MAX_MODULES = 1024
 _TOL_FACTOR = 100
@@ -37,13 +37,19 @@ def check_support(
     """
     if not isinstance(tol, Real) or not 0 < tol <= 0.01:
         raise ValueError(f"tol must be above 0 and at most 0.01, not {tol!r}.")
-    rows = as_codes(codes, "codes")
+    try:
+        rows = as_codes(codes, "codes")
+    except ValueError as error:
+        if not hasattr(codes, "columns"):
+            raise
+        raise ValueError(f"{error} For a table of factors, use check_factors.") from error
     if (modules := rows.shape[1]) > MAX_MODULES:
         raise ValueError(
             f"codes has {modules:,} modules, and the limit is {MAX_MODULES:,}. It must be "
             "[task, module]: is it transposed?"
         )
     named = module_names(codes, names, modules)
+    one_hot = [] if continuous else lookalikes.one_hot_groups(rows)
     rows /= np.abs(rows).max(1, keepdims=True)
     rows /= np.linalg.norm(rows, axis=1, keepdims=True)
     tolerances = [float(tol), tol / _TOL_FACTOR, min(tol * _TOL_FACTOR, 0.02)]
@@ -62,11 +68,15 @@ def check_support(
     record = {"rows": table, "names": named, "rank": rank}
     record |= {"hangs_on_tol": any(other.outcome != (rank, count) for other in others)}
     record |= {"settings": {"continuous": bool(continuous), "names": named, "tol": float(tol)}}
+    if one_hot:
+        record |= {"one_hot": [[named[column] for column in group] for group in one_hot]}
     arrays = {"tasks": found.components, "links": links}
     arrays |= {"repair": graph.repair(found, tol, families=continuous)}
     report = SupportReport._build(record, {k: torch.from_numpy(v) for k, v in arrays.items()})
     if report.hangs_on_tol:
         warnings.warn(report.explanation.splitlines()[-1], stacklevel=2)
+    if one_hot:
+        warnings.warn(report.explanation.splitlines()[0], stacklevel=2)
     return report
 
 
@@ -121,6 +131,14 @@ class SupportReport(TableResult):
     def explanation(self) -> str:
         """What was found, and what to add."""
         names, count = self._record["names"], len(self._record["rows"])
+        if groups := self._record.get("one_hot"):
+            return (
+                f"These codes look like {len(groups)} factors in one-hot form, the first with the "
+                f"levels {brief(groups[0])}. This check does not apply to factors: pass them to "
+                "check_factors.\n"
+                f"If they are modules that any task may mix, they have rank {self.rank} of "
+                f"{len(names)}, in {count} component{'s' * (count > 1)}, and .repair applies."
+            )
         lines = [f"Compositional: the codes span all {len(names)} modules."]
         if not self.compositional:
             needed = f"{len(names)} modules need rank {len(names)}"

@@ -1,5 +1,6 @@
 """Latents as users give them: an array, or a DataFrame of factors."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,7 @@ import pandas
 from jaxtyping import Float
 
 from compolens.core.data.codes import as_array
+from compolens.core.data.misread import require_not_numbers, require_well_read
 from compolens.core.names import brief
 
 Column = Float[np.ndarray, " sample"]
@@ -116,11 +118,15 @@ def _table(values: Any, name: str) -> tuple[pandas.DataFrame, Groups]:
         return pandas.DataFrame(array.reshape(len(array), -1), columns=keys), groups
     if values.empty or values.columns.astype(str).has_duplicates:
         raise ValueError(f"{name} needs at least one row, and a uniquely named column per factor.")
+    try:
+        require_well_read(values, name)
+    except ValueError as error:  # such a table still has a result, which version 0.1.0 gave
+        warnings.warn(str(error), stacklevel=4)
     if len(gaps := np.argwhere(values.isna().to_numpy())):
         row, column = gaps[0]
         raise ValueError(
             f"{name} has NaN in row {values.index[row]}, column {values.columns[column]!r}. "
-            "Fix or remove that row."
+            "Fix or remove that row. check_factors takes a table with missing values."
         )
     return values, {str(key): [key] for key in values.columns}
 
@@ -153,6 +159,7 @@ def _encoded(
     numeric = [column.dtype.kind in "iuf" for column in columns]
     column = pandas.concat(columns, ignore_index=True).infer_objects()
     if any(numeric) and column.dtype.kind not in "iuf":
+        require_not_numbers(columns[numeric.index(False)].unique(), key)
         raise ValueError(f"The factor {key!r} has numbers in only one of latents and test.")
     if column.dtype.kind in "iuf" and (any(numeric) or columns[0].dtype == object):
         values = as_array(column.to_numpy(float), f"The factor {key!r}")
@@ -162,4 +169,6 @@ def _encoded(
                 return values, None, integer
             return values - low, [str(n) for n in range(int(low), int(high) + 1)], True
     found = pandas.Categorical(column)
+    if not categorical and not isinstance(column.dtype, pandas.CategoricalDtype):
+        require_not_numbers(found.categories, key)
     return found.codes.astype(float), [str(level) for level in found.categories], True

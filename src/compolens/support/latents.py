@@ -1,5 +1,6 @@
 """Does each component cover its test range? After Wiedemer et al. (2023), arXiv 2307.05596."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from compolens.core.lazy_types import Axes, DataFrame
 from compolens.core.names import brief, percent
 from compolens.core.results.result import TableResult
 from compolens.core.runtime.seeds import numpy_generator
-from compolens.support import factors, plots
+from compolens.support import factors, lookalikes, plots
 from compolens.support.factors import Components, Factor
 from compolens.support.gaps import MAX_GAPS, Gap, Search, between
 
@@ -81,6 +82,9 @@ def check_latent_support(
             f"There are too few samples to detect a gap in component {brief(record['unjudged'])}. "
             "Pass a few hundred at least, in latents and in test."
         )
+    if tied := lookalikes.tied_levels(found):
+        record["tied"] = tied
+        warnings.warn(tied, stacklevel=2)
     return LatentSupport._build(record, {k: torch.from_numpy(v) for k, v in tensors.items()})
 
 
@@ -116,9 +120,9 @@ class LatentSupport(TableResult):
         if not self.settings["test"]:
             against = "the whole box that the sample spans. Values outside it were not checked"
         verdict = "Compositional: no gap" if self.compositional else "Not compositional: gaps"
-        return "\n".join(
-            [f"{verdict} found when compared with {against}.", *self._gaps(), *self._limits()]
-        )
+        first = f"{verdict} found when compared with {against}."
+        lines = [first, *self._gaps(), self._record.get("tied"), *self._limits()]
+        return "\n".join(filter(None, lines))
 
     def to_frame(self) -> DataFrame:
         """The gaps. The class describes the columns."""

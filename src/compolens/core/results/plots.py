@@ -8,6 +8,7 @@ from compolens.core.lazy_types import Axes
 # Okabe and Ito's palette, which stays distinct under colour blindness.
 COLORS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00")
 NEUTRAL, PALE, GRID = "#555555", "#BBBBBB", "#E5E5E5"
+_LABEL_LENGTH = 32
 
 
 def axes(ax: Axes | None, *, width: float = 7.0, height: float = 3.6) -> Axes:
@@ -39,6 +40,31 @@ def row_axes(ax: Axes | None, labels: Sequence[str], *, row_height: float = 0.2)
     """Axes with one named row per label."""
     ax = axes(ax, height=1.5 + row_height * min(len(labels), 80))
     label_rows(ax, labels)
+    return ax
+
+
+def heat_map(
+    ax: Axes | None,
+    values: Any,
+    rows: Sequence[str],
+    columns: Sequence[str],
+    label: str,
+    **style: Any,
+) -> Axes:
+    """A matrix with named rows and columns, and a colour bar with this label."""
+    longest = [min(max(map(len, names)), _LABEL_LENGTH) for names in (rows, columns)]
+    width = min(max(2.6 + 0.06 * longest[0] + 0.3 * len(columns), 5.5), 14)
+    height = min(max(1.4 + 0.06 * longest[1] + 0.24 * len(rows), 3.4), 14)
+    ax = axes(ax, width=width, height=height)
+    image = ax.imshow(values, aspect="auto", interpolation="nearest", **style)
+    for axis, names in ((ax.yaxis, rows), (ax.xaxis, columns)):
+        every = len(names) // 64 + 1
+        shown = [
+            n if len(n) <= _LABEL_LENGTH else f"{n[:12]}…{n[13 - _LABEL_LENGTH :]}" for n in names
+        ]
+        axis.set_ticks(range(0, len(names), every), shown[::every], parse_math=False, fontsize=8)
+    ax.tick_params(axis="x", labelrotation=90 if longest[1] > 2 else 0)
+    ax.figure.colorbar(image, ax=ax, label=label)
     return ax
 
 

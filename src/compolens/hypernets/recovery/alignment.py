@@ -1,10 +1,11 @@
 """How well learned modules match the true ones. After Schug et al. (2024), arXiv 2312.15001."""
 
 import warnings
-from typing import Any, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 from jaxtyping import Float
+from scipy.linalg import pinv
 from torch import Tensor
 
 from compolens.core.checks import require_integer
@@ -17,31 +18,47 @@ from compolens.hypernets import plots
 Modules = Float[np.ndarray, "module input hidden"]
 
 _DRAWS = 100
+_BASE_GAIN = 0.75  # a base must cut the misfit to this share
 
 
 def module_alignment(
-    learned: Any, *, true_modules: Any, true_codes: Any, seed: int = 0
+    learned: Any,
+    *,
+    true_modules: Any,
+    true_codes: Any,
+    layout: Literal["in_out", "out_in"] | None = None,
+    base: bool | None = None,
+    seed: int = 0,
 ) -> "Alignment":
     """Match each true hidden unit to its closest learned unit, and return the lowest cosine.
 
     The order of the units, their scales and signs, and the basis of the codes do not matter.
+    So mixtures of the true modules score 1. `match_modules` asks whether each has its own expert.
 
     Args:
         learned: The result of `recover_modules`; or a pair `(modules, codes)` of any linear
             hypernetwork; or the weights `[task, input, hidden]` that any hypernetwork generates.
         true_modules: `[module, input, hidden]`. The learner may have more modules and units.
         true_codes: `[task, module]`, for the same tasks in the same order.
+        layout: The order of the learned weights: `"in_out"` as above, or `"out_in"` for torch's
+            `[hidden, input]`. With it, they may also be flat. It warns if another fits far better.
+        base: Whether the learner adds its mixture to weights that all tasks share, which are then
+            left out. By default they are if that fits clearly better, and the result says so.
         seed: Fixes the chance level.
     """
     require_integer("seed", seed, minimum=0)
     truth = _as_modules(true_modules, "true_modules")
-    modules, codes = _parts(learned)
+    if layout not in (None, "in_out", "out_in") or base not in (None, True, False):
+        raise ValueError(f"layout is 'in_out' or 'out_in', and base True or False: {layout, base}.")
+    stored, codes = _parts(learned, layout, truth.shape[1])
+    modules = stored.swapaxes(1, 2) if layout == "out_in" else stored
     true = as_codes(true_codes, "true_codes", rows=len(modules if codes is None else codes))
     if true.shape[1] != len(truth) or modules.shape[1] != truth.shape[1]:
         raise ValueError(
             f"The shapes do not agree: true_modules {list(truth.shape)}, true_codes "
-            f"{list(true.shape)}, learned {list(modules.shape)}. Modules are [module, input, "
-            "hidden], and codes [task, module]. A torch Linear keeps its weight transposed."
+            f"{list(true.shape)}, learned {list(stored.shape)}. Modules are [module, input, "
+            "hidden], and codes [task, module]. A torch Linear keeps its weight as [hidden, "
+            "input]: for such learned weights, pass layout='out_in'."
         )
     if not (alive := truth.any((0, 1))).all():
         raise ValueError(f"Unit {alive.argmin()} of true_modules is all 0. Remove it.")
@@ -51,11 +68,9 @@ def module_alignment(
             "learner can align fully. compolens.check_support says which tasks to add.",
             stacklevel=2,
         )
-    # What the learner generates for each true module alone. Least squares in this direction,
-    # and without a ridge, is what makes the basis of the learned codes irrelevant.
-    inverse = np.linalg.pinv(true, 1e-6)
-    mapped = np.tensordot(inverse if codes is None else inverse @ codes, modules, 1)
-    truth, mapped = _unit_length(truth), _unit_length(mapped)
+    best = _compare(truth, true, modules, codes, base)
+    _warn_of_other_layouts(best, truth, true, stored, codes, base, layout)
+    truth, mapped = best.truth, best.mapped
     cosines, rng = _cosines(truth, mapped), numpy_generator(seed, "alignment")
     inputs = truth.shape[1]
     scrambled = (
@@ -67,8 +82,75 @@ def module_alignment(
         for unit, (row, level) in enumerate(zip(cosines, chance.mean(0).tolist(), strict=True))
     ]
     lowest = chance.min(1)
-    record = {"chance": float(lowest.mean()), "chance_high": float(np.quantile(lowest, 0.95))}
-    return Alignment._build(record | {"rows": rows, "settings": {"seed": seed}})
+    record: dict[str, Any] = {"rows": rows, "chance": float(lowest.mean()), "base": best.base}
+    record["chance_high"] = float(np.quantile(lowest, 0.95))
+    return Alignment._build(record | {"settings": {"layout": layout, "base": base, "seed": seed}})
+
+
+class _Comparison(NamedTuple):
+    """Modules whose units have length 1. `base` says what was done about a shared base."""
+
+    truth: Modules
+    mapped: Modules
+    base: str
+
+    @property
+    def misfit(self) -> float:
+        return float(1 - _cosines(self.truth, self.mapped).max(1).mean())
+
+
+def _compare(
+    truth: Modules, true: Codes, modules: Modules, codes: Codes | None, base: bool | None
+) -> _Comparison:
+    if base is None:
+        plain, based = (_compare(truth, true, modules, codes, each) for each in (False, True))
+        return based if based.misfit < _BASE_GAIN * plain.misfit - 1e-6 else plain
+    # What the learner generates for each true module alone. Least squares in this direction,
+    # and without a ridge, is what makes the basis of the learned codes irrelevant.
+    inverse, note = np.linalg.pinv(true, 1e-6), ""
+    if base:
+        centred, floor = true - true.mean(0), 1e-6 * np.linalg.norm(true, 2)
+        direct, inverse = inverse, pinv(centred, atol=floor, rtol=0)
+        note = "The learner's weights have a base that all tasks share, which was left out."
+        # Where all codes have one sum, a shift of every module cannot be told from a base.
+        if np.trace(unseen := direct @ true - inverse @ centred) > 0.5:
+            truth = truth - np.tensordot(unseen, truth, 1)
+            note += " These codes cannot tell it from a common part of the modules, so only the"
+            note += " differences between modules were compared."
+    mapped = np.tensordot(inverse if codes is None else inverse @ codes, modules, 1)
+    return _Comparison(_unit_length(truth), _unit_length(mapped), note)
+
+
+def _warn_of_other_layouts(
+    given: _Comparison,
+    truth: Modules,
+    true: Codes,
+    stored: Modules,
+    codes: Codes | None,
+    base: bool | None,
+    layout: str | None,
+) -> None:
+    """`stored` has the learned weights in the order in which the user gave them."""
+    count, inputs = len(stored), truth.shape[1]
+    if layout == "out_in":
+        others = {
+            "leave them flat and pass layout='in_out'": (truth, stored.reshape(count, inputs, -1))
+        }
+    else:
+        swapped = stored.reshape(count, -1, inputs).swapaxes(1, 2)
+        others = {"leave them flat and pass layout='out_in'": (truth, swapped)}
+        if stored.shape[2] == truth.shape[2]:
+            fix = "transpose true_modules and pass layout='out_in'"
+            others[fix] = truth.swapaxes(1, 2), stored.swapaxes(1, 2)
+    for fix, (other_truth, modules) in others.items():
+        misfit = _compare(other_truth, true, modules, codes, base).misfit
+        if misfit < min(given.misfit / 2, given.misfit - 0.1):
+            warnings.warn(
+                f"The learned weights fit far better in the other layout: a mean cosine of "
+                f"{1 - misfit:.2f}, against {1 - given.misfit:.2f}. If that is their order, {fix}.",
+                stacklevel=3,
+            )
+            return
 
 
 class Alignment(TableResult, float):
@@ -95,8 +177,8 @@ class Alignment(TableResult, float):
         return (
             f"The alignment is {float(self):.4f} for the worst unit, and {mean:.4f} on average. "
             f"With scrambled inputs the worst unit gets {self.chance:.2f}, and less than "
-            f"{self._record['chance_high']:.2f} in 95% of draws."
-        )
+            f"{self._record['chance_high']:.2f} in 95% of draws. {self._record.get('base', '')}"
+        ).strip()
 
     def plot(self, *, ax: Axes | None = None) -> Axes:
         """Plot each true unit's best cosine, beside chance."""
@@ -108,14 +190,19 @@ class Alignment(TableResult, float):
     __str__ = __repr__
 
 
-def _parts(learned: Any) -> tuple[Modules, Codes | None]:
+def _parts(learned: Any, layout: str | None, inputs: int) -> tuple[Modules, Codes | None]:
+    def shaped(values: Any, name: str) -> Modules:
+        if (flat := as_array(values, name)).ndim == 2 and layout and not flat.shape[1] % inputs:
+            return flat.reshape(len(flat), *((-1, inputs) if layout == "out_in" else (inputs, -1)))
+        return _as_modules(flat, name, " For flat weights, pass layout='in_out' or 'out_in'.")
+
     if hasattr(learned, "codes"):
         learned = learned.modules, learned.codes
     if not isinstance(learned, tuple):
-        return _as_modules(learned, "learned"), None
+        return shaped(learned, "learned"), None
     if len(learned) != 2:
         raise TypeError("learned must be a pair (modules, codes), or generated weights.")
-    modules = _as_modules(learned[0], "the learned modules")
+    modules = shaped(learned[0], "the learned modules")
     codes = as_codes(learned[1], "the learned codes", empty=True)
     if codes.shape[1] != len(modules):
         raise ValueError(
@@ -125,9 +212,11 @@ def _parts(learned: Any) -> tuple[Modules, Codes | None]:
     return modules, codes
 
 
-def _as_modules(values: Any, name: str) -> Modules:
+def _as_modules(values: Any, name: str, hint: str = "") -> Modules:
     if (modules := as_array(values, name)).ndim != 3 or not modules.size:
-        raise ValueError(f"{name} has shape {list(modules.shape)}, not [module, input, hidden].")
+        raise ValueError(
+            f"{name} has shape {list(modules.shape)}, not [module, input, hidden].{hint}"
+        )
     return modules
 
 

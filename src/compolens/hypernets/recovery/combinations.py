@@ -14,14 +14,21 @@ from compolens.core.lazy_types import Axes
 from compolens.core.results.intervals import t_half_width
 from compolens.core.results.result import TableResult
 from compolens.core.runtime import seeds
+from compolens.hosts.adapters.base import Forward
 from compolens.hosts.adapters.detect import host_of
 from compolens.hosts.open_blocks import interventions
+from compolens.hosts.running.frozen import frozen
 from compolens.hypernets import plots
 from compolens.hypernets.learners import losses
+from compolens.hypernets.recovery.code_search import CodeSearch, CodeSlot
 from compolens.hypernets.recovery.recover import RecoveredModules
 from compolens.hypernets.task_set import Examples, TaskSet
 
 _CHUNK = 2**14
+_NO_ADAPT = (
+    "learner needs a method adapt(x, y) that returns predict(x). For a model of your own, pass "
+    "site= or argument= to say where its code goes, and the code will be inferred."
+)
 
 
 def combination_test(
@@ -30,6 +37,10 @@ def combination_test(
     *,
     true_codes: Any,
     trained_on: Any,
+    site: str | None = None,
+    argument: str | None = None,
+    start: Any = None,
+    forward: Forward | None = None,
     shots: int | None = None,
     loss: losses.Loss | str | None = None,
     seed: int = 0,
@@ -38,18 +49,28 @@ def combination_test(
     """Adapt to each task on some of its examples, and take the loss on the others.
 
     Args:
-        learner: Anything with `adapt(x, y)` that returns `predict(x)`, or such a function itself.
+        learner: Your own model, with `site` or `argument`. Or anything with `adapt(x, y)` that
+            returns `predict(x)`, or such a function itself.
         tasks: `[(x, y), ...]`.
         true_codes: The true codes of these tasks, `[task, module]`.
         trained_on: The true codes of the training tasks, to tell which combinations are unseen.
+        site: The site whose output is the model's code. For each task, the code that fits its
+            examples best takes that output's place. The model is not changed.
+        argument: Instead, the name of the argument of `model(x, ...)` that takes the code.
+        start: Codes to search from, `[task, ...]`; best are those of the training tasks. With
+            `argument` they are needed, for the code's shape.
+        forward: With `site`: `forward(model, x)` runs the model, where `model(x)` would not.
         shots: How many examples to adapt on. By default half of the smallest task's.
         loss: As for `MAML`. By default the learner's own, or half the mean squared error.
         seed: Fixes the split of the examples, the control and the intervals.
         progress: Whether to show a bar.
     """
     require_integer("seed", seed, minimum=0)
+    by_code = site is not None or argument is not None
+    if not by_code and (start is not None or forward is not None):
+        raise ValueError("start= and forward= need site= or argument=, which holds the code.")
     if not callable(getattr(learner, "adapt", learner)):
-        raise TypeError("learner needs a method adapt(x, y) that returns predict(x).")
+        raise TypeError(_NO_ADAPT)
     given = TaskSet.of(tasks).shuffled(seeds.generator(seed, "split"))
     shots = max(int(given.counts.min()) // 2, 1) if shots is None else shots
     require_integer("shots", shots, minimum=1)
@@ -63,14 +84,20 @@ def combination_test(
     groups, trained = np.split(combinations(np.vstack([true, known])), [len(true)])
     rng = seeds.numpy_generator(seed, "combinations")
     others = torch.from_numpy(_control_tasks(groups, rng)).to(given.x.device)
-    measure = losses.resolve(getattr(learner, "loss", None) if loss is None else loss)
+    measure = losses.resolve(
+        getattr(learner, "loss", None) if loss is None and not by_code else loss
+    )
 
     support, query = given.split(torch.full_like(given.counts, shots))
     found = np.empty((2, len(given)))
     bar = tqdm(desc="Adapting", total=len(given), leave=False, disable=not progress)
-    with seeds.fork_rng(seed), bar:
+    with frozen(host_of(learner), seed) if by_code else seeds.fork_rng(seed), bar:
+        adapter = learner
+        if by_code:
+            slot = CodeSlot(host_of(learner), site, argument, forward, start, given)
+            adapter = CodeSearch(slot, measure, seed)
         for chosen, own in query.chunks(_CHUNK):
-            predict = _adapted(learner, support.take(chosen, shots))
+            predict = _adapted(adapter, support.take(chosen, shots))
             for line, part in zip(
                 found, (own, query.take(others[chosen], own.x.shape[1])), strict=True
             ):
@@ -95,6 +122,9 @@ def combination_test(
         "loss": "a function" if callable(loss) else loss,
         "seed": seed,
     }
+    if by_code:
+        settings |= {"site": site, "argument": argument}
+        settings |= {"start": start is not None, "forward": forward is not None}
     settings |= interventions(host_of(learner)) if isinstance(learner, torch.nn.Module) else {}
     record = {"rows": rows, "settings": settings}
     return CombinationTest._build(record, {"losses": torch.from_numpy(found[0].copy())})
@@ -164,5 +194,12 @@ def _adapted(learner: Any, support: Examples) -> Any:
     if hasattr(learner, "fitted_jointly"):
         codes = learner.infer(support.x, support.y)
         return torch.no_grad()(lambda x: learner(x, codes))
-    each = list(map(getattr(learner, "adapt", learner), support.x, support.y))
+    try:
+        each = list(map(getattr(learner, "adapt", learner), support.x, support.y))
+    except Exception as error:
+        if isinstance(learner, torch.nn.Module) and not hasattr(learner, "adapt"):
+            raise TypeError(_NO_ADAPT) from error
+        raise
+    if not all(map(callable, each)):
+        raise TypeError(_NO_ADAPT)
     return lambda x: torch.stack([as_tensor(f(part)) for f, part in zip(each, x, strict=True)])

@@ -17,8 +17,9 @@ from compolens.core.names import brief
 from compolens.core.results.result import TableResult
 from compolens.core.runtime.precision import full_precision
 from compolens.hypernets import plots
-from compolens.hypernets.recovery.student import Student
-from compolens.hypernets.recovery.student_search import RETRY, Search, all_codes
+from compolens.hypernets.recovery.even_student import EXACT
+from compolens.hypernets.recovery.student import Student, pieces
+from compolens.hypernets.recovery.student_search import RETRY, Fit, Search, all_codes
 from compolens.hypernets.task_set import TaskSet
 
 
@@ -34,6 +35,8 @@ def recover_modules(
     progress: bool = True,
 ) -> "RecoveredModules":
     """Fit `y = relu(x @ W / sqrt(inputs)) @ readout`, where each task's code mixes modules into W.
+
+    This fits a student of its own to the data, and never looks at a model of yours.
 
     Args:
         tasks: `[(x [n, inputs], y [n, outputs]), ...]`. Tasks may differ in size.
@@ -56,11 +59,8 @@ def recover_modules(
     given.require_examples(max(max_modules, 2), "to fit its code. Add some, or lower max_modules.")
     with full_precision(given.x):
         search = Search(given, max_modules, max_hidden, seed, progress)
-        fit = search.attempt(steps, penalty, tolerance, None)
-        if not fit.error <= tolerance:
-            second = search.attempt(RETRY * steps, penalty / RETRY, tolerance, fit)
-            # The first fit is the smaller model, so keep it unless it is clearly worse.
-            fit = second if second.error <= max(tolerance, fit.error / 2) else fit
+        one_output = bool(penalty) and given.y.shape[1] == 1
+        fit = (_with_restart if one_output else _with_retry)(search, steps, penalty, tolerance)
         tensors = search.in_original_units(fit.student) | {"strengths": fit.strengths}
     columns = (column.tolist() for column in (given.counts, *fit.errors))
     rows = [
@@ -69,10 +69,33 @@ def recover_modules(
     ]
     settings: dict[str, Any] = {"max_modules": max_modules, "max_hidden": max_hidden}
     settings |= {"steps": steps, "penalty": penalty, "tolerance": tolerance, "seed": seed}
-    result = RecoveredModules._build({"rows": rows, "settings": settings}, tensors)
-    if not result.converged or result._misfits():
+    record = {"rows": rows, "settings": settings, "doubtful": one_output and _is_doubtful(fit)}
+    result = RecoveredModules._build(record, tensors)
+    if not result.converged or result._misfits() or record["doubtful"]:
         warnings.warn(result.explanation.replace("\n", " "), stacklevel=2)
     return result
+
+
+def _with_retry(search: Search, steps: int, penalty: float, tolerance: float) -> Fit:
+    fit = search.attempt(steps, penalty, tolerance, None)
+    if fit.error <= tolerance:
+        return fit
+    second = search.attempt(RETRY * steps, penalty / RETRY, tolerance, fit)
+    # The first fit is the smaller model, so keep it unless it is clearly worse.
+    return second if second.error <= max(tolerance, fit.error / 2) else fit
+
+
+def _with_restart(search: Search, steps: int, penalty: float, tolerance: float) -> Fit:
+    fit = search.with_one_output(steps, penalty, tolerance, 0)
+    if not _is_doubtful(fit):
+        return fit
+    second = search.with_one_output(steps, penalty, tolerance, 1)
+    return min(fit, second, key=lambda each: (_is_doubtful(each), each.error))
+
+
+def _is_doubtful(fit: Fit) -> bool:
+    """With one output, wrong units can fit to 1e-6, and pieces of units can fit exactly."""
+    return fit.error > 100 * EXACT or bool(pieces(fit.student.modules).any())
 
 
 class RecoveredModules(TableResult):
@@ -130,6 +153,12 @@ class RecoveredModules(TableResult):
         elif misfits := self._misfits():
             lines.append(
                 f"The tasks {brief(misfits)} do not fit these modules. They may use another one."
+            )
+        elif self._record.get("doubtful"):
+            lines.append(
+                "Recovery is not shown: with one output, wrong units can fit this well. It takes "
+                "an exact fit in which each unit uses all modules. Try another seed or more "
+                "examples, and check new combinations with combination_test."
             )
         if settings["penalty"] and self.n_modules == settings["max_modules"]:
             lines.append("That equals max_modules, so there may be more. Raise it.")

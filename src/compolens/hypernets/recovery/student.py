@@ -15,7 +15,7 @@ Codes = Float[Tensor, "task module"]
 
 _ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.99, "eps": 1e-9, "weight_decay": 0}
 _ADAM |= {"amsgrad": False, "maximize": False, "fused": True}
-_FLUSH_EVERY = 50
+_FLUSH_EVERY, _PIECE = 50, 0.01
 _STARTS, _CANDIDATES, _PREVIEW_EXAMPLES = 3, 64, 32
 _MAX_ITERATIONS, _CHECK_EVERY = 60, 4
 
@@ -33,7 +33,13 @@ class Student(NamedTuple):
 
     def predict(self, codes: Codes, x: Tensor) -> Float[Tensor, "task example output"]:
         """Each task's outputs."""
-        return (x @ self.weights(codes)).relu_() @ self.readout
+        hidden = x @ self.weights(codes)
+        return hidden.mul_(self.slopes(hidden, -1)) @ self.readout
+
+    @staticmethod
+    def slopes(hidden: Tensor, axis: int) -> Tensor:
+        """The derivative of the activation function, whose value is that times its input."""
+        return hidden.sign().relu_()
 
 
 def descend(
@@ -43,6 +49,7 @@ def descend(
     steps: int,
     rate: float,
     penalty: float,
+    fixed_codes: bool = False,
 ) -> Student:
     """Adam on all codes and modules at once, with a cosine schedule.
 
@@ -55,13 +62,16 @@ def descend(
     bank, decay = modules.flatten(1), 2 * penalty
     for step in range(steps):
         x, y = next(batches)  # examples run along the last axis, which is the long one
-        hidden = torch.bmm((codes @ bank).view(-1, *modules.shape[1:]).mT, x).relu_()
+        hidden = torch.bmm((codes @ bank).view(-1, *modules.shape[1:]).mT, x)
+        hidden *= (slopes := student.slopes(hidden, 1))
         error = torch.baddbmm(y, readout.T.expand(len(x), -1, -1), hidden, beta=-1)
         error *= 2 / y.numel()
         d_readout = torch.bmm(hidden, error.mT).sum(0).add_(readout, alpha=decay)
-        d_hidden = torch.bmm(readout.expand(len(x), -1, -1), error).mul_(hidden.sign_())
+        d_hidden = torch.bmm(readout.expand(len(x), -1, -1), error).mul_(slopes)
         d_weights = torch.bmm(x, d_hidden.mT).flatten(1)
         d_codes = torch.addmm(codes, d_weights, bank.T, beta=decay / len(codes))
+        if fixed_codes:
+            d_codes.zero_()
         d_modules = torch.addmm(bank, codes.T, d_weights, beta=decay).view_as(modules)
         lr = rate * (1 + math.cos(math.pi * step / steps)) / 2
         adam(parts, [d_codes, d_modules, d_readout], first, second, [], counts, lr=lr, **_ADAM)
@@ -70,7 +80,7 @@ def descend(
             for tensors, floor in ((parts, 1e-8), (first, 1e-15), (second, 1e-30)):
                 for values in tensors:
                     values.masked_fill_(values.abs() < floor, 0)
-    return Student(codes, modules, readout)
+    return type(student)(*parts)
 
 
 def pruned(student: Student, cut: float) -> tuple[Student, Float[Tensor, " module"]]:
@@ -90,14 +100,25 @@ def pruned(student: Student, cut: float) -> tuple[Student, Float[Tensor, " modul
     return Student((left * strengths)[:, kept], modules, readout[units]), strengths / strengths[0]
 
 
-def without_weakest(student: Student) -> Student:
-    """Remove the code dimension that contributes least to the tasks' weights."""
+def truncated(student: Student, kept: int) -> Student:
+    """With only the code dimensions that contribute most to the tasks' weights."""
     left, strengths, right = torch.linalg.svd(student.weights(student.codes).flatten(1), False)
-    kept, scale = len(student.modules) - 1, student.codes.square().mean().sqrt()
+    scale = student.codes.square().mean().sqrt()
     codes = left[:, :kept] * strengths[:kept]
     scale /= codes.square().mean().sqrt()
     modules = right[:kept].unflatten(1, student.modules.shape[1:])
-    return Student(codes * scale, modules / scale, student.readout)
+    return student._replace(codes=codes * scale, modules=modules / scale)
+
+
+def pieces(modules: Float[Tensor, "module input hidden"]) -> Bool[Tensor, " hidden"]:
+    """The units that some mixture of the modules leaves out, as it does a piece of a true unit."""
+    device = modules.device
+    if len(modules) > modules.shape[1] or not modules.numel():
+        return modules.new_zeros(modules.shape[2], dtype=torch.bool)
+    modules = (modules / modules.norm(dim=(0, 1)).clamp(min=1e-20)).cpu()
+    whitened = torch.linalg.svd(modules.flatten(1), False).Vh.view(modules.shape)
+    values = torch.linalg.svdvals(whitened.permute(2, 0, 1))
+    return (values[:, -1] < _PIECE * values[:, 0]).to(device)
 
 
 def infer(student: Student, support: Examples) -> Codes:

@@ -12,12 +12,14 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from compolens.core.runtime import seeds
-from compolens.hypernets.recovery.student import Student, descend, infer, pruned, without_weakest
+from compolens.hypernets.recovery.one_output import OneOutputSearch
+from compolens.hypernets.recovery.student import Student, descend, infer, pruned, truncated
 from compolens.hypernets.task_set import TaskSet
 
 # Chosen on teachers with the seeds 100 to 103.
 _RATE, _TUNING_RATE, _CUT, _NEGLIGIBLE = 0.05, 0.005, 0.05, 1e-5
 _FITTED_TASKS, _BATCH, _POOL, _CHUNK = 128, 3072, 2**18, 2**13
+_POLISHED = 2**15  # examples
 _JACOBIAN_ENTRIES = 2**21  # in one chunk of tasks, for each start
 RETRY = 3  # a second attempt multiplies the steps by this, and divides the penalty by it
 
@@ -74,10 +76,34 @@ class Search:
             error = float(_errors(student, held).mean())
             allowed = min(max(1.05 * error, _NEGLIGIBLE), tolerance)
             while penalty and error <= tolerance and len(student.modules) > 1:
-                smaller = fine_tune(without_weakest(student), batches)
+                smaller = fine_tune(truncated(student, len(student.modules) - 1), batches)
                 if not _errors(smaller, held).mean() <= allowed:
                     break
                 student = smaller
+        return self._completed(student, chosen, strengths)
+
+    def with_one_output(self, steps: int, penalty: float, tolerance: float, number: int) -> Fit:
+        """As `attempt`, by the search for such tasks. Each `number` has a start of its own."""
+        train, generator = self._train, seeds.generator(self._seed, "one output", number)
+        chosen = torch.randperm(len(train), generator=generator, device="cpu").to(train.x.device)
+        chosen = chosen[: max(_FITTED_TASKS, 8 * self._sizes[0])]
+        held = self._held.only(chosen)
+        count = min(int(train.counts[chosen].max()), _POLISHED // len(chosen))
+        with tqdm(desc="Recovering", unit="round", leave=False, disable=not self._progress) as bar:
+            search = OneOutputSearch(
+                train.take(chosen, count),
+                lambda student: float(_errors(student, held).mean()),
+                steps,
+                penalty,
+                generator,
+                bar.update,
+            )
+            student, strengths = search.run(self._start(len(chosen), generator, 2), tolerance)
+        return self._completed(student, chosen, strengths)
+
+    def _completed(self, student: Student, chosen: Tensor, strengths: Tensor) -> Fit:
+        """With the codes of the tasks that were not chosen."""
+        train = self._train
         rest = torch.ones_like(train.counts, dtype=torch.bool).index_fill_(0, chosen, False)
         codes = student.codes.new_empty(len(train), len(student.modules))
         codes[chosen], codes[rest] = student.codes, all_codes(student, train.only(rest))
@@ -92,11 +118,12 @@ class Search:
         size = codes.norm(dim=1).mean()
         return {"codes": codes / size, "modules": modules * size, "readout": readout}
 
-    def _start(self, tasks: int, generator: torch.Generator) -> Student:
+    def _start(self, tasks: int, generator: torch.Generator, wider: int = 1) -> Student:
         def normal(*shape: int) -> Tensor:
             return torch.randn(shape, generator=generator, device="cpu").to(self._train.x)
 
         (modules, hidden), x, y = self._sizes, self._train.x, self._train.y
+        hidden *= wider
         return Student(
             0.5 * normal(1, modules) + 0.1 * normal(tasks, modules),
             normal(modules, x.shape[1], hidden) / math.sqrt(modules),

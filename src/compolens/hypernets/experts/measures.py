@@ -1,0 +1,113 @@
+"""How much each example uses each expert, and what it loses without it."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from compolens.core.data.batches import count_examples
+from compolens.hosts.adapters.base import Forward, Host, main_output
+from compolens.hosts.overrides import overriding
+from compolens.hosts.running.hooks import Hook, attached
+from compolens.hosts.running.scoring import Score
+from compolens.hosts.weights.expert_groups import Expert
+
+ROUTING, CHANGE = "routing weight", "change in the output"
+
+
+class Measures:
+    """Measures a frozen model, batch by batch.
+
+    Attributes:
+        use: What "use" means: the router's weight if all layers show it, or else the change that
+            removing the expert causes in the model's output. The first batch decides.
+    """
+
+    def __init__(
+        self, host: Host, experts: list[Expert], score: Score, forward: Forward | None
+    ) -> None:
+        self._host, self._experts, self._score, self._forward = host, experts, score, forward
+        self.use = ROUTING if all(expert.stack is not None for expert in experts) else CHANGE
+        self._begun = False
+
+    def __call__(self, batch: Any) -> Float[Tensor, "3 example expert"]:
+        """The use, the damage, and the intact model's score."""
+        intact = self._scores(batch)
+        use = self._routing(batch, len(intact)) if self.use == ROUTING else None
+        if use is None:
+            if self.use == ROUTING and self._begun:
+                raise ValueError("The routing could be read for some batches only.")
+            self.use, output = CHANGE, self._output(batch, len(intact))
+        self._begun, damages, changes = True, [], []
+        for expert in self._experts:
+            with overriding(expert.removal):
+                damages.append(intact - self._scores(batch))
+                if use is None:
+                    change = self._output(batch, len(intact)) - output
+                    changes.append(self._mean(batch, _lengths(change)))
+        damage = torch.stack(damages, 1)
+        use = torch.stack(changes, 1) if use is None else use
+        return torch.stack([use.to(damage), damage, intact[:, None].expand_as(damage)])
+
+    def _scores(self, batch: Any) -> Float[Tensor, " example"]:
+        scores = torch.as_tensor(self._score(self._host.model, batch), device=self._host.device)
+        if scores.ndim != 1 or len(scores) != (count_examples(batch) or len(scores)):
+            raise ValueError(
+                f"score gave shape {list(scores.shape)} for {count_examples(batch)} examples. It "
+                "must give one number for each, such as its accuracy or minus its loss."
+            )
+        return scores.float()
+
+    def _output(self, batch: Any, count: int) -> Float[Tensor, "example ..."]:
+        output = main_output(self._host.call(batch, self._forward)).float()
+        if output.shape[:1] != (count,):
+            raise ValueError(
+                f"The model's output has shape {list(output.shape)} for {count} examples. Pass a "
+                "forward= that gives a row for each."
+            )
+        return output
+
+    def _routing(self, batch: Any, count: int) -> Float[Tensor, "example expert"] | None:
+        """Each expert's mean weight over an example's tokens, if each layer is given it once."""
+        calls: dict[Any, list[Any]] = {expert.stack: [] for expert in self._experts}
+
+        def hooks() -> Iterator[Any]:
+            for stack, seen in calls.items():
+                note = Hook(
+                    partial(lambda seen, args, kw: seen.append([*args, *kw.values()]), seen)
+                )
+                yield stack.register_forward_pre_hook(note, with_kwargs=True)
+
+        with attached(hooks()):
+            self._host.call(batch, self._forward)
+        parts = []
+        for stack, seen in calls.items():
+            given = [x for x in seen[0][1:] if isinstance(x, Tensor)] if len(seen) == 1 else []
+            chosen = [x for x in given if not x.is_floating_point() and x.ndim == 2]
+            weights = [x for x in given if x.is_floating_point()]
+            if len(given) != 2 or not (chosen and weights) or chosen[0].shape != weights[0].shape:
+                return None
+            if len(chosen[0]) % count:
+                return None
+            width = sum(expert.stack is stack for expert in self._experts)
+            dense = weights[0].new_zeros(len(chosen[0]), width + 1, dtype=torch.float32)
+            dense.scatter_add_(1, chosen[0].long().clamp(max=width), weights[0].float())
+            parts.append(self._mean(batch, dense[:, :width].unflatten(0, (count, -1))))
+        return torch.cat(parts, 1)
+
+    def _mean(self, batch: Any, values: Float[Tensor, "example position ..."]) -> Tensor:
+        """Over the positions that are not padding."""
+        _, real = self._host.real_tokens(batch) or (None, None)
+        if real is None or real.shape != values.shape[:2]:
+            return values.mean(1)
+        real = (real != 0).to(values).view(*real.shape, *[1] * (values.ndim - 2))
+        return (values.where(real > 0, 0)).sum(1) / real.sum(1)
+
+
+def _lengths(change: Float[Tensor, "example ..."]) -> Float[Tensor, "example position"]:
+    """The length of the change at each position. An output without positions has one."""
+    by_position = change.flatten(2) if change.ndim > 2 else change.view(len(change), 1, -1)
+    return by_position.norm(dim=2)

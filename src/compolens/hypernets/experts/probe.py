@@ -1,0 +1,247 @@
+"""Which expert serves which task factor, judged by behaviour alone."""
+
+import math
+import warnings
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import numpy as np
+import pandas
+import torch
+from jaxtyping import Bool, Float
+from scipy.stats import false_discovery_control
+from tqdm.auto import tqdm
+
+from compolens.core import names
+from compolens.core.checks import require_integer
+from compolens.core.data.batches import to_device
+from compolens.core.data.codes import as_array
+from compolens.core.data.levels import as_table, read_factors
+from compolens.core.lazy_types import Axes, DataFrame
+from compolens.core.results.result import TableResult
+from compolens.core.results.verdicts import require_shares
+from compolens.core.runtime.seeds import numpy_generator
+from compolens.hosts.adapters.base import Forward
+from compolens.hosts.adapters.detect import host_of
+from compolens.hosts.open_blocks import interventions
+from compolens.hosts.running.frozen import frozen
+from compolens.hosts.running.scoring import Score
+from compolens.hosts.weights.expert_groups import ADAPTERS, find_experts
+from compolens.hypernets import plots
+from compolens.hypernets.experts.measures import Measures
+from compolens.hypernets.probes.reading import in_order
+
+MAX_LEVELS, _FALSE_DISCOVERIES = 256, 0.05
+_MEASURES = ("use", "damage")
+
+
+def probe_experts(
+    model: Any,
+    data: Any,
+    *,
+    factors: Any,
+    score: Score,
+    experts: names.Patterns | Mapping[str, names.Patterns] | None = None,
+    margin: float = 0.1,
+    shuffles: int = 9999,
+    forward: Forward | None = None,
+    batch_size: int | None = None,
+    seed: int = 0,
+    progress: bool = True,
+) -> "ExpertProbe":
+    """For each expert and level of a factor: is it used more there, and missed more if removed?
+
+    A task is a combination of levels. The control shuffles the levels among the tasks.
+
+    Args:
+        model: A mixture of experts, a peft model with several LoRA adapters, or your own.
+        data: Batches, or examples with `batch_size`. A loader must not shuffle.
+        factors: A row for each example, and a column for each factor of its task: a DataFrame, or
+            an array `[example, module]` of codes. A column of 0 and 1 says whether it has a module.
+        score: `score(model, batch)` gives each example a number, where higher is better: its
+            accuracy, or minus its loss.
+        experts: By default the LoRA adapters, or else the modules named `experts`. A glob chooses
+            your own modules, or parameters that stack the experts along their first axis. A dict
+            gives each expert's name its globs. To remove an expert, its parameters read as 0.
+        margin: The smallest difference that counts, as a share of the largest mean use or damage.
+        shuffles: How often to shuffle the tasks.
+        forward: `forward(model, batch)` runs the model, where the default would not.
+        batch_size: Cuts a dataset, a tensor or a list of strings into batches.
+        seed: Fixes the shuffles.
+        progress: Whether to show a bar.
+    """
+    require_integer("shuffles", shuffles, minimum=19)
+    require_shares(margin=margin)
+    host, batches = host_of(model), in_order(data, batch_size)
+    levels, has, tasks = _tasks(factors)
+    found = find_experts(host, experts)
+    measures = Measures(host, found, score, forward)
+    with frozen(host, seed), torch.no_grad():
+        bar = tqdm(batches, "Removing experts", batches.count, leave=False, disable=not progress)
+        parts = [measures(to_device(batch, host.device)) for batch in bar]
+    values = torch.cat(parts, 1).cpu().double().numpy()
+    if values.shape[1] != len(tasks):
+        raise ValueError(f"The data has {values.shape[1]} examples, but factors {len(tasks)} rows.")
+    if not np.isfinite(values).all():
+        raise FloatingPointError("The model or the score gave NaN or infinity. Run it in float32.")
+    use, damage, intact = (pandas.DataFrame(v).groupby(tasks).mean().to_numpy() for v in values)
+    idle = [e for e, used in zip(found, use.any(0) | damage.any(0), strict=True) if not used]
+    if any(expert.layer == ADAPTERS for expert in idle):
+        warnings.warn(
+            f"The adapters {names.brief(e.name for e in idle)} change nothing. To switch several "
+            "on, call model.base_model.set_adapter([...]).",
+            stacklevel=2,
+        )
+    both, rng = np.hstack([use, damage]), numpy_generator(seed, "experts")
+    columns = _contrasts(both, has, shuffles, rng)
+    rows = [
+        {"layer": expert.layer, "expert": expert.name, "factor": factor, "level": level}
+        for expert in found
+        for factor, level in levels
+    ]
+    for measure, part in zip(_MEASURES, np.split(columns, 2, 1), strict=True):
+        mean, without, shuffled, p = part.reshape(4, -1)
+        q = false_discovery_control(p)
+        linked = (q <= _FALSE_DISCOVERIES) & (mean - without > margin * max(mean.max(), 0))
+        named = {"": mean, "_without": without, "_shuffled": shuffled, "_q": q, "_linked": linked}
+        for suffix, column in named.items():
+            for row, value in zip(rows, column.tolist(), strict=True):
+                row[measure + suffix] = value
+    # The p-value of a perfect link, for the typical level, if each level had one such expert.
+    ways = np.median([min(math.comb(len(has), int(count)), shuffles + 1) for count in has.sum(0)])
+    record: dict[str, Any] = {"rows": rows, "use": measures.use, "tasks": len(has)}
+    record |= {"powerless": bool(len(found) / ways > _FALSE_DISCOVERIES)}
+    record |= {"intact": float(intact[:, 0].mean()), "idle": len(idle)}
+    settings: dict[str, Any] = {"model": type(host.module).__name__, "margin": margin}
+    settings |= {"experts": dict(experts) if isinstance(experts, Mapping) else experts}
+    settings |= {"shuffles": shuffles, "batch_size": batch_size, "seed": seed}
+    return ExpertProbe._build(record | {"settings": settings | interventions(host)})
+
+
+class ExpertProbe(TableResult):
+    """What `probe_experts` found.
+
+    `to_frame()` has a row for each `layer`, `expert`, `factor` and `level`. `use` is the mean over
+    the tasks with that level, and `use_without` over the others. `use_shuffled` is the 95th
+    percentile of `use` when the tasks are shuffled, `use_q` the q-value, and `use_linked` says
+    whether the expert is clearly used more there. `damage` is the score lost when the expert is
+    removed, and has the same five columns.
+    """
+
+    @property
+    def explanation(self) -> str:
+        """For each level, the experts that it uses and those that it needs."""
+        table, record = self._labelled(), self._record
+        lines = [
+            f"The intact model scores {record['intact']:.3g} on {record['tasks']} tasks. Use is "
+            f"the {record['use']}, and damage the score lost without the expert."
+        ]
+        silent = []
+        for level, rows in table.groupby("task factor", sort=False):
+            uses, needs = (
+                rows[rows[f"{m}_linked"]].sort_values(m, ascending=False)["name"] for m in _MEASURES
+            )
+            if len(uses) or len(needs):
+                lines.append(f"{level} uses {_listed(uses)}, and suffers without {_listed(needs)}.")
+            else:
+                silent.append(level)
+        if silent:
+            lines.append(f"No expert beats shuffled tasks for {names.brief(silent, 8)}.")
+        if record["powerless"]:
+            lines.append(
+                "There are too few tasks or shuffles for so many experts: a level with one expert "
+                "of its own could not pass. Add combinations of levels, or raise shuffles."
+            )
+        if record["idle"]:
+            lines.append(f"{record['idle']} experts are never used.")
+        return "\n".join(lines)
+
+    def plot(self, *, ax: Axes | None = None, measure: Literal["use", "damage"] = "damage") -> Axes:
+        """Plot how much more each expert is missed, or used, with each level than without it."""
+        if measure not in _MEASURES:
+            raise ValueError(f"measure is 'use' or 'damage', not {measure!r}.")
+        table = self._labelled()
+        experts, levels = (list(table[c].unique()) for c in ("name", "task factor"))
+        gap = (table[measure] - table[f"{measure}_without"]).to_numpy().reshape(len(experts), -1)
+        linked = table[f"{measure}_linked"].to_numpy().reshape(gap.shape)
+        label = f"{measure.capitalize()} with it, less that without"
+        return plots.expert_links(gap, linked, experts, levels, label, ax)
+
+    def __repr__(self) -> str:
+        used, needed = (sum(r[f"{m}_linked"] for r in self._record["rows"]) for m in _MEASURES)
+        return f"ExpertProbe(links_by_use={used}, links_by_damage={needed})"
+
+    def _plots(self) -> Any:
+        yield self.plot(measure="use")
+        yield self.plot()
+
+    def _labelled(self) -> DataFrame:
+        rows = self._record["rows"]
+        several = len({row["layer"] for row in rows}) > 1
+        experts = [f"{r['layer']}.{r['expert']}" if several else str(r["expert"]) for r in rows]
+        levels = [r["factor"] + ("" if r["level"] is True else f"={r['level']}") for r in rows]
+        return self.to_frame().assign(**{"name": experts, "task factor": levels})
+
+    def _summary(self) -> DataFrame:
+        """The links."""
+        table = self._labelled().query("use_linked or damage_linked")
+        shown = [measure + part for measure in _MEASURES for part in ("", "_without", "_shuffled")]
+        return table[["name", "task factor", *shown]].rename(columns={"name": "expert"})
+
+
+def _listed(experts: Any) -> str:
+    shown = ", ".join(experts[:4]) + (f" and {len(experts) - 4} more" if len(experts) > 4 else "")
+    return f"expert{'s' * (len(experts) > 1)} {shown}" if len(experts) else "none in particular"
+
+
+def _tasks(
+    factors: Any,
+) -> tuple[list[tuple[str, Any]], Bool[np.ndarray, "task level"], np.ndarray]:
+    """Each level with its factor, which tasks have it, and each example's task."""
+    if isinstance(factors, torch.Tensor | np.ndarray):
+        codes = as_array(factors, "factors")
+        if codes.ndim != 2 or (codes.max() > 1 and (codes == codes.round()).all()):
+            raise ValueError(
+                "As an array, factors must be codes [example, module], with 0 for a module that "
+                "the task lacks. For levels, pass a DataFrame with a column for each factor."
+            )
+        factors = pandas.DataFrame(codes != 0).add_prefix("module ")
+    read = read_factors(as_table(factors, None, "factors"))
+    codes = np.stack([factor.codes for factor in read], 1)
+    if (codes < 0).any():
+        raise ValueError(f"factors has a missing value in row {(codes < 0).any(1).argmax()}.")
+    distinct, tasks = np.unique(codes, axis=0, return_inverse=True)
+    if len(read) == 1:  # each level would be a single task, so examples are shuffled instead
+        distinct, tasks = codes, np.arange(len(codes))
+    levels, columns = [], []
+    for factor, own in zip(read, distinct.T, strict=True):
+        flag = factor.labels in ([False, True], [0, 1]) and len(read) > 1
+        for index, label in list(enumerate(factor.labels))[flag:]:
+            if 0 < (own == index).sum() < len(own):
+                levels.append((factor.name, True if flag else label))
+                columns.append(own == index)
+    if not 0 < len(levels) <= MAX_LEVELS:
+        raise ValueError(
+            f"factors has {len(levels)} levels that some tasks have and others lack. It needs 1 "
+            f"to {MAX_LEVELS}."
+        )
+    return levels, np.stack(columns, 1), tasks.ravel()
+
+
+def _contrasts(
+    values: Float[np.ndarray, "task column"],
+    has: Bool[np.ndarray, "task level"],
+    shuffles: int,
+    rng: np.random.Generator,
+) -> Float[np.ndarray, "4 column level"]:
+    """The mean with each level and without it, its shuffled 95th percentile, and its p-value."""
+    weights = has / has.sum(0)
+    mean, without = values.T @ weights, values.T @ (~has / (~has).sum(0))
+    bound, reached = mean - 1e-9 * np.abs(values).max(0)[:, None], np.ones_like(mean)
+    kept = []
+    for draw in range(shuffles):
+        shuffled = values.T @ weights[rng.permutation(len(has))]
+        reached += shuffled >= bound
+        if draw < 500:
+            kept.append(shuffled)
+    return np.stack([mean, without, np.quantile(kept, 0.95, axis=0), reached / (shuffles + 1)])

@@ -1,0 +1,1 @@
+"""Tables with a column for each factor: what they cover, and how to split them."""

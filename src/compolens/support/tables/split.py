@@ -1,0 +1,152 @@
+"""A split that holds out whole combinations, while the training side keeps its support."""
+
+import warnings
+from collections.abc import Sequence
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from jaxtyping import Bool
+
+from compolens.core.checks import require_integer
+from compolens.core.data.levels import as_table, read_factors
+from compolens.core.names import percent
+from compolens.core.runtime.seeds import numpy_generator
+from compolens.support.tables import ties
+from compolens.support.tables.cells import Cells, Rows, read_rules, stacked
+from compolens.support.tables.check import check_factors, combination_numbers
+
+_TRIES = 8
+
+
+def split_factors(
+    table: Any,
+    *,
+    factors: Sequence[Any] | None = None,
+    held_out: float | int = 0.2,
+    order: int | None = None,
+    impossible: Any = None,
+    categorical: Sequence[Any] = (),
+    bins: int = 4,
+    seed: int = 0,
+) -> tuple[Any, Any]:
+    """Split into `(train, test)`, so that every test row is a new combination of seen levels.
+
+    The training side passes `check_factors` at this `order`, and links its levels as well as the
+    whole table does. Both sides keep the table's type, columns and order of rows.
+
+    Args:
+        table: A DataFrame or a `datasets.Dataset`.
+        factors: The columns whose levels make a combination. By default all.
+        held_out: The share of the combinations to hold out, or their number.
+        order: The training side keeps every combination of this many levels. By default pairs; but
+            with two factors single levels, since pairs are what is held out.
+        impossible: As in `check_factors`.
+        categorical: As in `check_factors`.
+        bins: As in `check_factors`.
+        seed: Chooses the combinations. The order of the rows does not matter.
+    """
+    require_integer("seed", seed, minimum=0)
+    require_integer("bins", bins, minimum=2)
+    if not (isinstance(held_out, Real) and 0 < held_out < 1):
+        require_integer("held_out, unless it is a share,", held_out, minimum=1)
+    read = read_factors(chosen := as_table(table, factors, "table"), categorical, bins)
+    if len(read) < 2:
+        raise ValueError("A combination needs at least two factors.")
+    order = min(2, len(read) - 1) if order is None else order
+    require_integer("order", order, minimum=1)
+    if order >= len(read):
+        raise ValueError(
+            f"No such split exists: with {len(read)} factors and order={order}, any combination "
+            f"that is held out is missing from training. Pass order={len(read) - 1}."
+        )
+    rows, sizes = stacked(read), [len(factor.values) for factor in read]
+    cells, whole = Cells(sizes, order, read_rules(impossible, read, rows)), (rows >= 0).all(1)
+    if ((empty := cells.counts(rows) == 0) & ~cells.impossible(empty)).any():
+        options: Any = {"impossible": impossible, "categorical": categorical, "bins": bins}
+        reason = check_factors(chosen, order=order, **options).explanation.splitlines()[0]
+        raise ValueError(
+            f"No such split exists, since the whole table fails the check. {reason} Add rows, "
+            "pass impossible=, or lower order=."
+        )
+    if not whole.any():
+        raise ValueError("Every row has a missing value, so there is no combination to hold out.")
+    numbers = combination_numbers(rows[whole])
+    distinct = rows[whole][np.unique(numbers, return_index=True)[1]]
+    wanted = max(round(held_out * len(distinct)), 1) if held_out < 1 else int(held_out)
+    rng, canonical, most = numpy_generator(seed, "split"), np.lexsort(distinct.T), 0
+    for _ in range(_TRIES):
+        shuffled = canonical[rng.permutation(len(distinct))]
+        held = shuffled[_removable(distinct[shuffled], cells, wanted)]
+        most = max(most, len(held))
+        if len(held) in (0, wanted) or len(distinct) > 10_000:
+            break
+    if most < wanted:
+        raise ValueError(_refusal(most, wanted, len(distinct), order))
+    if partial := int(((rows >= 0).any(1) & ~whole).sum()):
+        warnings.warn(
+            f"{partial:,} rows have a missing value. They stay in training, though they may be of "
+            "a held-out combination. To be sure of the split, drop them first.",
+            stacklevel=2,
+        )
+    test = np.zeros(len(rows), bool)
+    test[whole] = np.isin(numbers, held)
+    take = table.select if hasattr(table, "select_columns") else type(chosen)(table).take
+    return take(np.flatnonzero(~test)), take(np.flatnonzero(test))
+
+
+def _refusal(most: int, wanted: int, count: int, order: int) -> str:
+    kept = "level" if order == 1 else f"combination of {order} levels"
+    if not most:
+        return (
+            f"No such split exists: each of the {count:,} combinations is needed in training, to "
+            f"keep every {kept} or to link the levels. Add combinations"
+            f"{', or lower order=' * (order > 1)}."
+        )
+    return (
+        f"No split was found that holds out {wanted:,} of the {count:,} combinations and keeps "
+        f"every {kept}, with all levels linked. The most was {most:,} ({percent(most / count)}). "
+        f"Lower held_out={' or order=' * (order > 1)}."
+    )
+
+
+def _removable(distinct: Rows, cells: Cells, wanted: int) -> np.ndarray:
+    """Up to `wanted` rows without which the others have the same cells and the same rank."""
+    kept, sizes = np.zeros(len(distinct), bool), cells.sizes.tolist()
+    for index in range(len(cells.groups)):
+        first = np.full(cells.starts[index + 1] - cells.starts[index], -1)
+        np.maximum.at(first, cells.of(distinct, index), np.arange(len(distinct)))
+        kept[first[first >= 0]] = True
+    levels = distinct + np.cumsum([0, *sizes[:-1]])
+    inverse = _keep_rank(distinct, levels, sizes, kept)
+    removed = np.flatnonzero(~kept)[:wanted].tolist()
+    if len(removed) == wanted:
+        return np.array(removed)
+    # Some of the rows that were set aside are needed only if others go too.
+    places = np.flatnonzero(kept)
+    own = np.stack([cells.of(distinct[kept], i) for i in range(len(cells.groups))], 1)
+    own += cells.starts[:-1]
+    counts = np.bincount(own.ravel())
+    for place, row_cells in zip(places, own, strict=True):
+        if len(removed) < wanted and (counts[row_cells] > 1).all():
+            pull = inverse[levels[place]].sum(0)
+            if (leverage := pull[levels[place]].sum()) < 1 - 1e-6:  # at 1, the rank would fall
+                inverse += np.outer(pull, pull / (1 - leverage))
+                counts[row_cells] -= 1
+                removed.append(place)
+    return np.array(removed, int)
+
+
+def _keep_rank(
+    distinct: Rows, levels: Rows, sizes: list[int], kept: Bool[np.ndarray, " row"]
+) -> np.ndarray:
+    """Mark more rows until they span all. Returns the pseudo-inverse of their Gram matrix."""
+    probe, count = np.cos(np.arange(1.0, sum(sizes) + 1) ** 2), 1
+    while True:
+        values, axes = np.linalg.eigh(ties.gram(distinct[kept], sizes))
+        spanned = values > ties.TOLERANCE * values[-1]
+        unreached = axes[:, ~spanned] @ (probe @ axes[:, ~spanned])
+        outside = np.flatnonzero((np.abs(unreached[levels].sum(1)) > 1e-6) & ~kept)
+        if not len(outside):
+            return axes[:, spanned] / values[spanned] @ axes[:, spanned].T
+        kept[outside[-count:]], count = True, 4 * count

@@ -1,0 +1,193 @@
+"""The oracle of use is the router's own output, and that of damage an edited copy of the model."""
+
+import copy
+import itertools
+
+import numpy as np
+import pandas
+import peft
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import nn
+
+import compolens as cl
+
+from checks import untouched
+from toys import Mixture
+
+QUIET = {"progress": False, "shuffles": 1999}
+SIZES = {"vocab_size": 24, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+SIZES |= {"num_key_value_heads": 2}
+MAPS = torch.rand(4, 6, generator=torch.Generator().manual_seed(0)).argsort(1)
+# A prompt names two maps and a digit. The answer is the second map of the first map of the digit.
+TASKS = pandas.DataFrame(itertools.product(range(4), range(4), range(6)), columns=[*"fgx"])
+F_, G_, X_ = torch.tensor(TASKS.to_numpy()).T
+BATCH = {"input_ids": torch.stack([8 + F_, 12 + G_, X_], 1), "answer": MAPS[G_, MAPS[F_, X_]]}
+
+
+def logits(model, batch):
+    return model(batch["input_ids"]).logits[:, -1]
+
+
+def score(model, batch):
+    return logits(model, batch).softmax(1).gather(1, batch["answer"][:, None])[:, 0]
+
+
+def train(model, loss, steps):
+    optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], 0.01)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        loss().backward()
+        optimizer.step()
+
+
+def by_level(values, factors):
+    table = factors.assign(value=values.detach().numpy())
+    return np.concatenate([table.groupby(factor)["value"].mean() for factor in factors])
+
+
+@pytest.fixture(scope="module")
+def mixtral():
+    torch.manual_seed(0)
+    config = transformers.MixtralConfig(
+        num_hidden_layers=2, num_local_experts=4, initializer_range=0.15, **SIZES
+    )
+    model = transformers.MixtralForCausalLM(config)
+    train(model, lambda: F.cross_entropy(logits(model, BATCH), BATCH["answer"]), 200)
+    assert score(model, BATCH).mean() > 0.8
+    return model
+
+
+def test_a_trained_mixtral_is_measured_by_its_router_and_by_removal(mixtral):
+    factors = TASKS[["f", "g"]]
+    with untouched(mixtral):
+        probe = cl.probe_experts(mixtral, [BATCH], factors=factors, score=score, **QUIET)
+    assert "routing weight" in probe.explanation
+    routed = mixtral(BATCH["input_ids"], output_router_logits=True).router_logits
+    for (layer, expert), rows in probe.to_frame().groupby(["layer", "expert"]):
+        top = routed[int(layer.split(".")[2])].topk(2)
+        use = (top.values.softmax(1) * (top.indices == expert)).sum(1).view(-1, 3).mean(1)
+        np.testing.assert_allclose(rows["use"], by_level(use, factors), atol=1e-5)
+        without = copy.deepcopy(mixtral)
+        without.get_submodule(layer).down_proj.data[expert] = 0
+        damage = score(mixtral, BATCH) - score(without, BATCH)
+        np.testing.assert_allclose(rows["damage"], by_level(damage, factors), atol=1e-5)
+    assert probe.to_frame()["use_linked"].any()
+
+
+def test_padding_and_the_host_do_not_change_the_use(mixtral):
+    import nnsight
+
+    def use(model, batch):
+        def flat(_, batch):
+            return torch.zeros(len(batch["input_ids"]))
+
+        probe = cl.probe_experts(model, [batch], factors=TASKS[["f", "g"]], score=flat, **QUIET)
+        return probe.to_frame()["use"]
+
+    ids = BATCH["input_ids"]
+    padded = {
+        "input_ids": F.pad(ids, (0, 2)),
+        "attention_mask": F.pad(torch.ones_like(ids), (0, 2)),
+    }
+    expected = use(mixtral, {"input_ids": ids})
+    np.testing.assert_allclose(use(mixtral, padded), expected, atol=1e-5)
+    wrapped = nnsight.NNsight(copy.deepcopy(mixtral))
+    np.testing.assert_allclose(use(wrapped, {"input_ids": ids}), expected, atol=1e-5)
+
+
+def test_each_trained_adapter_is_linked_to_its_own_map():
+    """Adapter k learns the tasks whose first map is k, with all adapters on."""
+    torch.manual_seed(0)
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=1, **SIZES))
+    model.lm_head.weight.data *= 20
+    config = {"r": 8, "target_modules": "all-linear"}
+    model = peft.get_peft_model(model, peft.LoraConfig(**config), adapter_name="0")
+    for name in "123":
+        model.add_adapter(name, peft.LoraConfig(**config))
+    for name in "0123":
+        model.set_adapter(name)
+        own = {key: value[int(name) == F_] for key, value in BATCH.items()}
+        train(model, lambda own=own: F.cross_entropy(logits(model, own), own["answer"]), 60)
+    model.eval()
+
+    def forward(model, batch):
+        names = [str(first - 8) for first in batch["input_ids"][:, 0].tolist()]
+        return model(batch["input_ids"], adapter_names=names).logits[:, -1]
+
+    def correct(model, batch):
+        return forward(model, batch).argmax(1) == batch["answer"]
+
+    options = {"factors": TASKS[["f", "g"]]} | QUIET
+    with untouched(model):
+        probe = cl.probe_experts(model, [BATCH], score=correct, forward=forward, **options)
+    for measure in ("use", "damage"):
+        links = probe.to_frame().query(f"{measure}_linked")[["expert", "factor", "level"]]
+        assert links.to_numpy().tolist() == [[str(k), "f", k] for k in range(4)]
+    with pytest.warns(UserWarning, match="'0', '1', '2' change nothing"):
+        cl.probe_experts(model, [BATCH], score=score, **options)
+    model.merge_adapter()
+    with pytest.raises(ValueError, match="unmerge_adapter"):
+        cl.probe_experts(model, [BATCH], score=score, **options)
+
+
+class Listed(nn.Module):
+    def __init__(self, stacked, name):
+        super().__init__()
+        self.base, self.name = stacked.base, name
+        self.add_module(name, nn.ModuleList(nn.Linear(*w.shape, bias=False) for w in stacked.bank))
+        for layer, weight in zip(getattr(self, name), stacked.bank, strict=True):
+            layer.weight.data = weight.data.T
+
+    def forward(self, x, code):
+        parts = torch.stack([expert(x) for expert in getattr(self, self.name)], 1)
+        return torch.tanh(self.base(x) + (parts * code[..., None]).sum(1))
+
+
+def probe_mixture(model=lambda model: model, codes=None, order=range(6), seed=0, **options):
+    torch.manual_seed(seed)
+    teacher = Mixture(6, 5, 3)
+    pairs = torch.tensor([[m in p for m in range(6)] for p in itertools.combinations(range(6), 2)])
+    true = pairs.float().repeat(8, 1)
+    x, used = torch.randn(len(true), 5), true[:, order] if codes is None else codes.repeat(8, 1)
+    batch = (x, used, teacher(x, used).detach())
+    options |= {"forward": lambda model, batch: model(*batch[:2]), "factors": true} | QUIET
+    options.setdefault("score", lambda m, b: -(m(*b[:2]) - b[2]).square().mean(1))
+    return cl.probe_experts(model(teacher), [batch], **options)
+
+
+@pytest.mark.parametrize(
+    ("model", "experts"),
+    [
+        (lambda model: model, "bank"),
+        (lambda model: Listed(model, "experts"), None),
+        (lambda model: Listed(model, "parts"), "parts"),
+        (lambda model: Listed(model, "parts"), "parts.*"),
+        (lambda model: Listed(model, "parts"), {n: f"parts.{n}.weight" for n in range(6)}),
+    ],
+)
+def test_planted_experts_are_found_however_they_are_named(model, experts):
+    order = [3, 0, 5, 1, 2, 4]
+    probe = probe_mixture(model, order=order, experts=experts)
+    links = probe.to_frame().query("damage_linked and use_linked")
+    assert list(zip(map(int, links["expert"]), links["factor"], strict=True)) == [
+        (expert, f"module {module}") for expert, module in enumerate(order)
+    ]
+    assert "module 3 uses expert 0, and suffers without expert 0." in probe.explanation
+
+
+def test_experts_that_follow_the_task_but_no_factor_are_seldom_linked():
+    draws = torch.rand(20, 15, 6, generator=torch.Generator().manual_seed(0))
+    found = [probe_mixture(codes=codes, experts="bank").to_frame() for codes in draws]
+    assert sum(table["use_linked"].any() for table in found) <= 3
+
+
+def test_what_cannot_be_measured_is_refused_by_name():
+    with pytest.raises(ValueError, match="Pass experts="):
+        probe_mixture()
+    with pytest.raises(ValueError, match="one number for each"):
+        probe_mixture(experts="bank", score=lambda model, batch: 0.5)
+    with pytest.raises(ValueError, match="along their first axis"):
+        probe_mixture(experts=["bank", "base.weight"])
