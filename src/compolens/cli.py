@@ -23,7 +23,7 @@ class _Study(NamedTuple):
 
 
 STUDIES = {
-    "subroutines-language": _Study("language.run", "subroutines in a language model", "model"),
+    "subroutines-language": _Study("language.run", "subroutines in a language model", "model data"),
     "subroutines-vision": _Study("shapes.run", "subroutines in a ResNet", "model rule"),
     "neurons-vision": _Study("neurons.vision", "formulas for a ResNet's channels", "model data"),
     "neurons-nli": _Study("neurons.nli", "formulas for the units of NLI models", "model data"),
@@ -42,6 +42,7 @@ STUDIES = {
     "grid-goals": _Study("meta_learning.grid_goals", "hypernetworks on goals in a maze"),
     "in-context": _Study("in_context", "modules in a transformer's in-context tasks", "model"),
     "sprites": _Study("sprites.run", "which training sets let a model generalize"),
+    "abilities": _Study("abilities", "which abilities of a language model share units", "model"),
 }
 _DEMO = _Study("demo.run", "does a pretrained language model compose tense and number?", "model")
 _OPTIONS = dict.fromkeys(name for study in STUDIES.values() for name in study.options.split())
@@ -64,7 +65,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     matplotlib.use("agg")  # figures go to the report, never to a window
     try:
         study = importlib.import_module(f"compolens.studies.{chosen.module}")
-        preset = study.PRESETS[options.preset]
+        if (preset := study.PRESETS.get(options.preset)) is None:
+            parser.error(f"{options.name} has no preset {options.preset}")
         with _quiet() if int(os.environ.get("RANK", 0)) else nullcontext():
             study.run(options.out, preset, seed=options.seed, device=options.device, **given)
     except (OSError, ValueError, FloatingPointError, ImportError, torch.OutOfMemoryError) as error:
@@ -111,16 +113,18 @@ def _parser() -> argparse.ArgumentParser:
     )
     study.add_argument(
         "--preset",
-        choices=("quick", "paper"),
+        choices=("quick", "medium", "paper"),
         default="quick",
         help="quick (default): minutes on two cores; "
-        "paper: the published sizes, for a GPU; the same command resumes it",
+        "medium: one seed of a fair trial, within an hour on two cores; "
+        "paper: the published sizes, for a GPU. The same command resumes the last two",
     )
     study.add_argument(
         "--data",
         type=Path,
         metavar="PATH",
-        help="neurons-vision: a COCO or Broden folder; neurons-nli: an SNLI-format file or "
+        help="subroutines-language: Marvin and Linzen's pairs; "
+        "neurons-vision: a COCO or Broden folder; neurons-nli: an SNLI-format file or "
         "folder; syntax: a folder of COGS files or parallel text. By default it is generated",
     )
     study.add_argument(
@@ -153,6 +157,6 @@ def _parser() -> argparse.ArgumentParser:
         "--model",
         metavar="NAME",
         help="a Hugging Face id or a folder: a ResNet, a BERT-like model, "
-        "or for syntax and in-context a GPT",
+        "or for syntax, in-context and abilities a GPT",
     )
     return parser

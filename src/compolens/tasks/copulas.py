@@ -23,7 +23,7 @@ TEMPLATES = {
 # No plural nouns, as in "these days": those would mix number into tense.
 _PRESENT = ("Right now", "For now", "At present")
 _PAST = ("Back then", "Long ago", "Last year")
-_NOUNS = (
+NOUNS = (
     "actor", "agent", "artist", "author", "boy", "captain", "coach", "customer", "dancer",
     "designer", "director", "doctor", "driver", "editor", "engineer", "farmer", "girl", "guard",
     "guest", "judge", "king", "lawyer", "leader", "manager", "minister", "musician", "neighbor",
@@ -69,8 +69,8 @@ def plural_of(noun: str) -> str:
 
 
 def _usable_nouns(count_tokens: Callable[[str], int]) -> Sequence[str]:
-    nouns = [n for n in _NOUNS if count_tokens(f"the {n}") == count_tokens(f"the {plural_of(n)}")]
-    if len(nouns) < len(_NOUNS) // 5:
+    nouns = [n for n in NOUNS if count_tokens(f"the {n}") == count_tokens(f"the {plural_of(n)}")]
+    if len(nouns) < len(NOUNS) // 5:
         raise ValueError(
             f"This model's tokenizer gives only {len(nouns)} of the task's nouns as many tokens as "
             "their plurals, which patching needs. Use a model with a larger English vocabulary."

@@ -42,7 +42,8 @@ class Pair:
 def read(file: Path) -> list[Pair]:
     """The pairs of a table or a JSON Lines file. Those labelled `-` (no majority) are dropped."""
     pairs = []
-    rows = read_json_rows(file) if file.suffix.lower() == ".jsonl" else read_rows(file, _COLUMNS)
+    is_json = _unzipped(file).suffix.lower() == ".jsonl"
+    rows = read_json_rows(file) if is_json else read_rows(file, _COLUMNS)
     for line, row in rows:
         premise, hypothesis, label = (" ".join(str(row.get(c) or "").split()) for c in _COLUMNS)
         if label == "-":
@@ -64,24 +65,33 @@ def read(file: Path) -> list[Pair]:
 
 
 def read_splits(path: Path, seed: int) -> tuple[list[Pair], list[Pair]]:
-    """Pairs to train on and to probe with: a folder's train and dev and test files, or one file."""
+    """Pairs to train on and to probe with: a folder's train and dev and test files, or one file.
+
+    A folder with only dev and test gives test to train on, since dev is the paper's probe set.
+    """
     if not path.is_dir():
         return split(read(path), 0.3, seed)
     files: dict[Path, Path] = {}
     for suffix in _SUFFIXES:
         for file in sorted(path.rglob("*")):
-            if file.suffix.lower() == suffix and not file.name.startswith("."):
-                files.setdefault(file.with_suffix(""), file)
+            if _unzipped(file).suffix.lower() == suffix and not file.name.startswith("."):
+                files.setdefault(_unzipped(file).with_suffix(""), file)
     train, dev, test = (
         [p for f in files.values() if name in re.split(r"[\W_]", f.stem.lower()) for p in read(f)]
         for name in ("train", "dev", "test")
     )
+    if dev and test and not train:
+        return test, dev
     if not train or not dev + test:
         raise FileNotFoundError(
             f"{path} needs a file named like train.tsv, and one like dev.tsv or test.tsv. "
             "Or pass one file, which is then split."
         )
     return train, dev + test
+
+
+def _unzipped(file: Path) -> Path:
+    return file.with_suffix("") if file.suffix.lower() == ".gz" else file
 
 
 def families(pairs: Sequence[Pair]) -> Int[np.ndarray, " pair"]:

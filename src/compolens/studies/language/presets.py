@@ -15,10 +15,11 @@ class Condition:
     plural: bool = False
     pretrained: bool = True
     pruned: bool = False
+    trained: bool = True  # the control never sees the task
 
     def labels(self, task: SentenceTask) -> dict[str, str]:
         """Its description in headings, tables and file names."""
-        start = "pretrained" if self.pretrained else "random"
+        start = "pretrained" if self.pretrained else "random" if self.trained else "untrained"
         return {
             "task": task.name,
             "number": "plural" if task.plural else "singular",
@@ -35,6 +36,7 @@ class Preset(SubroutinePreset):
     base_epochs: int = 1
     train_embeddings: bool = True
     mask_epochs: int = 3
+    from_random: tuple[int, float] | None = None  # its own epochs and rate, for random weights
 
 
 # The settings of the short presets were chosen on validation data, with seed 0.
@@ -65,6 +67,25 @@ _QUICK = Preset(
     masked_shares=(1.0,),
     search={"density": [0.05], "learning_rate": [0.15], "penalty": [0.3], "magnitude_prior": [0.3]},
 )
+# Chosen with seed 100, for the competence of the models and of the masks alone.
+_MEDIUM = Preset(
+    name="medium",
+    conditions=(
+        Condition("agreement"),
+        Condition("agreement", pretrained=False),
+        Condition("agreement", pretrained=False, trained=False),
+    ),
+    sizes={"agreement": Sizes(1280, 32, 320, 32, 96)},
+    base_learning_rate=2e-4,
+    from_random=(2, 2e-4),
+    base_temperature=0.05,
+    train_embeddings=True,
+    mask_seeds=1,
+    mask_temperature=0.1,
+    masked_shares=(2 / 3,),
+    search={"learning_rate": [0.01], "initial_score": [-0.05], "penalty": [1.0]},
+    resumes=True,
+)
 _PAPER = Preset(
     name="paper",
     conditions=tuple(
@@ -86,4 +107,4 @@ _PAPER = Preset(
     search={"learning_rate": [0.01, 0.0001], "initial_score": [0.1, 0.05, 0.0, -0.05]},
     resumes=True,
 )
-PRESETS = {preset.name: preset for preset in (_DEMO, _QUICK, _PAPER)}
+PRESETS = {preset.name: preset for preset in (_DEMO, _QUICK, _MEDIUM, _PAPER)}

@@ -17,6 +17,7 @@ from compolens.studies.common.output import Output
 from compolens.studies.common.subroutines import BaseModel, Case, Data
 from compolens.studies.language import report
 from compolens.studies.language.presets import PRESETS, Preset
+from compolens.tasks.published_sentences import PublishedSentences
 from compolens.tasks.sentences import Problem, SentenceTask
 
 __all__ = ["MODEL", "PRESETS", "run"]
@@ -24,11 +25,19 @@ __all__ = ["MODEL", "PRESETS", "run"]
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 
 
-def run(out: Path, preset: Preset, *, model: str = MODEL, **options: Any) -> None:
+def run(
+    out: Path, preset: Preset, *, model: str = MODEL, data: Path | None = None, **options: Any
+) -> None:
     """Train a base model for each condition, test it, and write the results and the report."""
     output = Output("subroutines-language", out, preset, **options)
+    task: Any = SentenceTask
+    if data:
+        file = data.expanduser()
+        task = partial(
+            PublishedSentences, file=next(file.glob("*.tsv*"), file) if file.is_dir() else file
+        )
     cases = [
-        Case(SentenceTask(condition.task, condition.plural, seed), condition, seed)
+        Case(task(condition.task, condition.plural, seed), condition, seed)
         for seed in output.seeds(preset.base_seeds)
         for condition in preset.conditions
     ]
@@ -39,8 +48,9 @@ def run(out: Path, preset: Preset, *, model: str = MODEL, **options: Any) -> Non
         asdict(case.condition) | {"seed": case.seed} | structural.record(result)
         for case, result, _ in outcomes
     ]
+    source = f"sentences from {data.resolve().name}" if data else "generated sentences"
     effects = report.ablation_effects(outcomes)
-    output.write_results({"model": model, "tests": tests, "pretraining": effects})
+    output.write_results({"model": model, "data": source, "tests": tests, "pretraining": effects})
     report.write(output, model, outcomes)
 
 
@@ -54,9 +64,12 @@ def _train(name: str, output: Output, case: Case) -> BaseModel:
     batches = partial(_batches, model.tokenizer, preset.batch_size)
     data = Data.of(task, preset.sizes[task.name], batches)
     loss, epoch = subroutines.odd_one_out_loss(preset.base_temperature), len(data.train)
-    plan = Plan(preset.base_epochs * epoch, preset.base_learning_rate, validate_every=epoch)
-    checkpoint = output.checkpoint(case.folder, "base")
-    fine_tune(model, loss, data.train, data.validation, plan, seed=seed, checkpoint=checkpoint)
+    epochs, rate = preset.base_epochs, preset.base_learning_rate
+    if preset.from_random and not condition.pretrained:
+        epochs, rate = preset.from_random
+    if condition.trained:
+        plan, checkpoint = Plan(epochs * epoch, rate, epoch), output.checkpoint(case.folder, "base")
+        fine_tune(model, loss, data.train, data.validation, plan, seed=seed, checkpoint=checkpoint)
     return BaseModel(
         model,
         data,

@@ -25,13 +25,16 @@ _PADDING, _UNKNOWN = 0, 1
 class Recurrent(nn.Module):
     """The classifier of Mu and Andreas: one LSTM for both sentences, and one hidden layer."""
 
-    def __init__(self, train: Texts, *, hidden: int = 512, units: int = 1024) -> None:
+    def __init__(
+        self, train: Texts, *, hidden: int = 512, units: int = 1024, spread: float = 1.0
+    ) -> None:
         super().__init__()
         counts = Counter(word for pair in train for text in pair for word in _words(text))
         # Words seen once train the vector of unknown words.
         known = sorted(word for word, count in counts.items() if count > 1)
         self._ids = {word: index for index, word in enumerate(known, 2)}
         self.embedding = nn.Embedding(len(known) + 2, 300, padding_idx=_PADDING)
+        self.embedding.weight.detach().mul_(spread)
         self.lstm = nn.LSTM(300, hidden, batch_first=True)
         self.norm, self.dropout = nn.BatchNorm1d(4 * hidden), nn.Dropout(0.1)
         self.hidden = nn.Sequential(nn.Linear(4 * hidden, units), nn.ReLU())

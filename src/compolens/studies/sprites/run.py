@@ -67,11 +67,15 @@ _QUICK_RUNS = (
     *(replace(run, head="pixels") for run in (_ORTHOGONAL, _GAP, *_MONOLITHIC)),
 )
 _QUICK = Preset("quick", _QUICK_RUNS, 16, 100_000, 50_000, 10_000, 2500, 64, 0.01, seeds=1)
+# Only free pixels: the polygon decoder has translation built in. Chosen on seed 100, by the fit.
+_MEDIUM_RUNS = (_ORTHOGONAL, _GAP, _COMPOSITIONAL[5], _COMPOSITIONAL[7], _MONOLITHIC[0])
+_MEDIUM = replace(_QUICK, name="medium", steps=10_000, resumes=True)
+_MEDIUM = replace(_MEDIUM, runs=tuple(replace(run, head="pixels") for run in _MEDIUM_RUNS))
 _PAPER_RUNS = _COMPOSITIONAL + _MONOLITHIC
 _PAPER = Preset(
     "paper", _PAPER_RUNS, 64, 560_000, 100_000, 10_000, 392_000, 512, 1e-3, seeds=5, resumes=True
 )
-PRESETS = {preset.name: preset for preset in (_QUICK, _PAPER)}
+PRESETS = {preset.name: preset for preset in (_QUICK, _MEDIUM, _PAPER)}
 
 
 def run(out: Path, preset: Preset, **options: Any) -> None:

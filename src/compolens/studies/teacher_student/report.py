@@ -24,7 +24,7 @@ def summary(rows: Rows) -> DataFrame:
     table.insert(len(table.columns) - 1, "lowest", groups["alignment"].min())
     table = table.reset_index()
     table["published_alignment"] = table["support"].map(_PUBLISHED)
-    return table.drop(columns="method") if table["method"].nunique() == 1 else table
+    return table
 
 
 def write(output: Output, rows: Rows, sweep: Rows) -> None:
@@ -34,7 +34,7 @@ def write(output: Output, rows: Rows, sweep: Rows) -> None:
         "of twice that size sees only inputs and outputs of some combinations, and is tested on "
         "others. The column 'masks' lists the modules of each training task."
     )
-    runs = DataFrame(rows).query("method == 'penalty'")
+    runs = DataFrame(rows).query("method == 'no penalty'")
     medians = runs.groupby(["codes", "support"])["ood_loss"].median()
     ratios = (
         f"{medians[codes, 'disconnected'] / medians[codes, 'connected']:.2g} with {codes} codes"
@@ -43,7 +43,8 @@ def write(output: Output, rows: Rows, sweep: Rows) -> None:
     scores = summary(rows)
     supports = [
         f"Without connected support, the median loss on unseen combinations changes by a factor of "
-        f"{' and '.join(ratios)}.",
+        f"{' and '.join(ratios)}. That is without a penalty, as in the paper, and so are the "
+        "plots. The method 'penalty' is ours.",
         Table.of(scores.drop(columns=_ALIGNMENT), "Medians over seeds."),
         Table.of(
             scores.filter(["method", "codes", "masks", *_ALIGNMENT]),

@@ -52,6 +52,7 @@ class Preset:
 
 PRESETS = {
     "quick": Preset("quick", seeds=5, sets=1, factors=(1, 2, 4, 8), sweep_seeds=2, test=(16, 256)),
+    "medium": Preset("medium", 1, 1, (2,), 1, test=(64, 256), resumes=True),
     "paper": Preset(
         "paper", 5, 6, (1, 2, 4, 8, 16, 32), 3, (512, 2048), bilevel=(60_000, 300), resumes=True
     ),
@@ -151,7 +152,8 @@ class Trial:
 def run(out: Path, preset: Preset, **options: Any) -> None:
     """Connected against disconnected support, and then the sweep over the student's size."""
     output = Output("teacher-student", out, preset, **options)
-    methods = ["penalty", "bilevel"] if preset.bilevel else ["penalty"]
+    # The penalty is ours, and hides what disconnected support costs. The paper has none.
+    methods = ["no penalty", "penalty", *["bilevel"] * bool(preset.bilevel)]
     main = [
         Trial(*kind, masks, seed, method=method)
         for method in methods
