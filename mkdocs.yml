@@ -22,12 +22,13 @@ nav:
       - tutorials/08-recover-modules.md
       - tutorials/09-check-a-training-set.md
       - tutorials/10-all-instruments-on-one-model.md
+      - tutorials/11-which-expert-is-which.md
   - Basics: [hosts.md, own-model.md, interventions.md, verdicts.md, results.md, hooked-resnet.md]
   - Subnetworks: [subnetworks.md, ranking.md, structural-test.md]
   - Syntax: [syntax-labels.md, scrubbers.md, causal-test.md]
   - Neurons: [concepts.md, neurons.md, checking-units.md]
-  - Modules: [recovery.md, meta-learners.md, in-context.md]
-  - Support: [latent-support.md]
+  - Modules: [recovery.md, experts.md, meta-learners.md, in-context.md]
+  - Support: [factors.md, latent-support.md]
   - Studies:
       - findings.md
       - demo.md

@@ -2,6 +2,8 @@
 
 from functools import partial
 
+import numpy as np
+import pandas
 import torch
 from measure import DEVICE, table, timed
 
@@ -31,6 +33,24 @@ def checks(count):
     return f"{count:,}", covered, timed(lambda: cl.check_sufficient_support(latents, **options))[0]
 
 
+def table_of_factors(rows, count, levels):
+    """Text, with levels of very unequal frequency, so that rare combinations are missing."""
+    rng, names = np.random.default_rng(0), np.array([f"level {n}" for n in range(levels)])
+    shares = 1 / np.arange(1, levels + 1) ** (3 if levels < 100 and rows > 100 else 0)
+    return pandas.DataFrame(
+        {n: rng.choice(names, rows, p=shares / shares.sum()) for n in range(count)}
+    )
+
+
+def factors(rows, count, levels, order):
+    data = table_of_factors(rows, count, levels)
+    seconds, report = timed(lambda: cl.check_factors(data, order=order))
+    missing, repaired = report.to_frame()["missing"], pandas.concat([data, report.repair])
+    splitting, _ = timed(lambda: cl.split_factors(repaired, order=order, held_out=0.02))
+    sizes = missing.sum(), len(report.repair), missing.max()
+    return f"{rows:,}", f"{count} x {levels}", order, *(f"{n:,}" for n in sizes), seconds, splitting
+
+
 def generator(rule, size):
     task = ShapeTask(rule, size, 0)
     rate = 8000 / timed(lambda: task.base(2000))[0]
@@ -44,3 +64,22 @@ if __name__ == "__main__":
     columns = ("Rule", "Images a second", "Ink", "Size", "Position", "Off centre")
     rows = (generator(*item) for item in SMALLEST_IMAGE.items())
     table("The shape generator, and the accuracy of shortcuts", columns, rows)
+    columns = (
+        "Rows",
+        "Factors x levels",
+        "Order",
+        "Missing",
+        "Repair",
+        "Bound",
+        "Check, s",
+        "Split, s",
+    )
+    cl.check_factors(table_of_factors(20, 4, 4))  # compiles the search
+    sizes = (
+        (10**6, 6, 20, 2),
+        (10**6, 20, 10, 2),
+        (10**6, 8, 10, 3),
+        (10**6, 3, 1000, 2),
+        (30, 10, 5, 2),
+    )
+    table("Tables of factors", columns, (factors(*size) for size in sizes))

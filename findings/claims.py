@@ -38,7 +38,113 @@ class Claim:
 LEPORI, KUMON, MU = "Lepori et al.", "Kumon and Yanaka", "Mu and Andreas"
 SCHUG, WIEDEMER, WANG = "Schug et al.", "Wiedemer et al.", "Wang et al."
 
+_LONGER = "ten times the training of `quick`, and a narrow erasure that spares other sentences"
+
+
+def _masks_work(run: Run, arm: str) -> bool:
+    return min(run[f"{arm} intact"], run[f"{arm} alone"]) >= 0.9
+
+
 CLAIMS = [
+    Claim(
+        LEPORI,
+        "In language, a subnetwork can do one subroutine and not the other.",
+        "subroutines-language",
+        "accuracy on its own subroutine less that on the other, with only the mask kept",
+        lambda run: run["pretrained subnetwork"],
+        smallest=0.25,
+        published="0.50",
+        competence="0.9 on both subroutines, for the intact model",
+        competent=lambda run: run["pretrained intact"] >= 0.9,
+    ),
+    Claim(
+        LEPORI,
+        "Removing it hurts its own subroutine more than the other.",
+        "subroutines-language",
+        "the same difference, with the mask removed",
+        lambda run: run["pretrained ablated"],
+        above=False,
+        smallest=-0.235,
+        published="-0.47",
+        competence="the same, and 0.9 on its own subroutine for each mask alone",
+        competent=lambda run: _masks_work(run, "pretrained"),
+    ),
+    Claim(
+        LEPORI,
+        "Masks on an untrained model do not show that.",
+        "subroutines-language",
+        "that difference for an untrained model, less the same for the pretrained one",
+        lambda run: run["untrained ablated"] - run["pretrained ablated"],
+        smallest=0.235,
+        competence="the same, for the pretrained model",
+        competent=lambda run: _masks_work(run, "pretrained"),
+    ),
+    Claim(
+        LEPORI,
+        "Pretraining makes a language model more modular.",
+        "subroutines-language",
+        "that difference for a model trained from random weights, less that for the pretrained one",
+        lambda run: run["random ablated"] - run["pretrained ablated"],
+        smallest=0.105,
+        published="0.21",
+        competence="the same, for both models",
+        competent=lambda run: _masks_work(run, "pretrained") and _masks_work(run, "random"),
+    ),
+    Claim(
+        LEPORI,
+        "In vision, too, removing a subnetwork hurts its own subroutine more than the other.",
+        published="-0.14",
+        needs="five base models for each rule. One model for each gave -0.10",
+    ),
+    *(
+        Claim(KUMON, text, needs=_LONGER)
+        for text in (
+            "The model depends on syntax.",
+            "A subnetwork generalizes much better than the whole model.",
+            "It does so partly by a non-compositional route.",
+            "Its generalization comes slowly.",
+        )
+    ),
+    Claim(
+        MU,
+        "In inference, longer formulas explain units better.",
+        "neurons-nli",
+        "mean fitted IoU at length 5, less that at length 1",
+        lambda run: run["gain"],
+        smallest=0.005,
+        competence="an accuracy of 0.55 on SNLI's dev set; chance is 0.33",
+        competent=lambda run: run["accuracy"] >= 0.55,
+    ),
+    Claim(
+        MU,
+        "In inference, better explained units go with lower accuracy.",
+        "neurons-nli",
+        "Pearson's r over units, between fitted IoU and the accuracy where the unit fires",
+        lambda run: run["correlation"],
+        above=False,
+        smallest=-0.3,
+        published="-0.60",
+        competence="the same",
+        competent=lambda run: run["accuracy"] >= 0.55,
+    ),
+    Claim(
+        MU,
+        "In inference, pasting in a unit's concepts can change predictions.",
+        "neurons-nli",
+        "the share of pastes that reach the unit's class, less that of random pastes, for up to 3 units",
+        lambda run: run["pastes"],
+        smallest=0.02,
+        competence="the same",
+        competent=lambda run: run["accuracy"] >= 0.55,
+    ),
+    *(
+        Claim(MU, text, needs="a trained head's accuracy and colour concepts, on five seeds")
+        for text in (
+            "In vision, longer formulas explain units better.",
+            "In vision, better explained units go with higher accuracy.",
+            "In vision, pasting in a unit's concepts can change predictions.",
+        )
+    ),
     Claim(
         SCHUG,
         "With connected support, a student that fits its tasks generalizes to all combinations.",
@@ -65,6 +171,22 @@ CLAIMS = [
             ),
         )
         for codes in ("continuous", "discrete")
+    ),
+    Claim(
+        SCHUG,
+        "On the hyperteacher, hypernetworks generalize where MAML and ANIL do not.",
+        needs="five fresh seeds, with MAML trained as long as the others",
+    ),
+    *(
+        Claim(
+            SCHUG, f"They do so on {what}.", needs="a smaller world, which the learners can solve"
+        )
+        for what in ("preferences in a grid world", "goals in a maze")
+    ),
+    Claim(
+        SCHUG,
+        "Attention across heads codes the task.",
+        needs="five models that learn tasks whose modules no single token shows",
     ),
     Claim(
         WIEDEMER,
@@ -112,5 +234,28 @@ CLAIMS = [
         published="0.37",
         competence="the same, at the width 0.2; the published narrow models fit poorly too",
         competent=lambda run: run["diagonal 0.2 own"] >= 0.85,
+    ),
+    Claim(
+        WANG,
+        "26 heads of GPT-2 are enough for indirect object identification.",
+        "ioi",
+        "the share of the logit difference that they keep, with all other heads patched",
+        lambda run: run["published faithfulness"],
+        bound=0.7,
+        smallest=0.7,
+        published="0.87",
+        competence="an accuracy of 0.9",
+        competent=lambda run: run["accuracy"] >= 0.9,
+    ),
+    Claim(
+        WANG,
+        "These are the heads that the model uses.",
+        "ioi",
+        "how many of them are among the top 26 of `rank_units`; chance gives 4.7",
+        lambda run: run["published on top"],
+        bound=13,
+        smallest=13,
+        competence="the same",
+        competent=lambda run: run["accuracy"] >= 0.9,
     ),
 ]

@@ -64,6 +64,13 @@ assert support.compositional and not as_one.compositional
 assert set(uses_number.findings.query("model != 'subnetwork'")["verdict"]) == {"relies on it"}
 assert "Do the parts add up?" in open("agreement.html", encoding="utf-8").read()
 """,
+    11: """
+assert report.connected and match.score > max(0.9, spread.score + 0.05), (str(match), str(spread))
+assert "merely span" in spread.explanation and max(losses.values()) < 0.01, losses
+links = probe.to_frame().query("damage_linked")
+linked = set(zip(links["factor"] + "_" + links["level"], links["expert"]))
+assert len(linked & set(zip(*map(match.to_frame().get, ["module", "expert"])))) >= 7, linked
+""",
 }
 CLAIMS_AT_FULL_SIZE = {
     2: """
@@ -88,6 +95,7 @@ REDUCED = {
     7: "base_steps, mask_steps, seeds = 300, 40, 1",
     9: "steps = 800",
     10: "steps, sentence_count, test_size, control_count = 2, 100, 24, 1",
+    11: "steps = 1000",
 }
 
 

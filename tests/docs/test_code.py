@@ -23,7 +23,7 @@ ROOT = Path(__file__).parents[2]
 FILES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 INSTRUMENTS = (
     *("subnetworks", "ranking", "structural-test", "scrubbers", "causal-test", "neurons"),
-    *("recovery", "meta-learners", "in-context", "latent-support"),
+    *("recovery", "meta-learners", "in-context", "latent-support", "experts", "factors"),
 )
 NUMBER = re.compile(r"(-?\d+(?:\.\d+)?(?:e[-+]?\d+)?)")
 

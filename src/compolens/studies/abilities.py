@@ -88,7 +88,8 @@ def run(out: Path, preset: Preset, *, model: str = MODEL, **options: Any) -> Non
 
 def _competent(model: Any, preset: Preset, seed: int) -> tuple[dict[str, Subroutine], Rows]:
     """The abilities that the model has, judged without the test prompts."""
-    host, data, scores = host_of(model), {}, []
+    host, scores = host_of(model), []
+    data: dict[str, Subroutine] = {}
 
     def encode(text: str) -> list[int]:
         return model.tokenizer.encode(text, add_special_tokens=False)
@@ -178,7 +179,7 @@ def _write_report(
         "asked how far they are the same. Each prompt has a twin that calls for the other answer. "
         "To remove a unit is to give it the value that it has on the twin."
     )
-    caption = f"An ability is tested if the model prefers the right answer in {_COMPETENCE:.0%} of prompts."
+    caption = f"An ability is tested if the model is right on {_COMPETENCE:.0%} of its prompts."
     overlaps = [
         Figure.of(
             _plot_overlap(shared, kind, count),

@@ -16,131 +16,39 @@ Encode = Callable[[str], Sequence[int]]
 # The two prompts, the two answers, and what a test must not share with the search.
 Draw = tuple[str, str, str, str, str]
 
-_MEN = [
-    "John",
-    "Tom",
-    "James",
-    "Paul",
-    "Mark",
-    "David",
-    "Peter",
-    "Michael",
-    "George",
-    "Robert",
-    "Daniel",
-    "Steve",
-    "Jack",
-    "Henry",
-    "Kevin",
-]
-_WOMEN = [
-    "Mary",
-    "Anna",
-    "Sarah",
-    "Emma",
-    "Kate",
-    "Lisa",
-    "Laura",
-    "Alice",
-    "Jane",
-    "Susan",
-    "Emily",
-    "Julia",
-    "Amy",
-    "Helen",
-    "Rachel",
-]
-_THINGS = [
-    "book",
-    "ring",
-    "key",
-    "ball",
-    "drink",
-    "letter",
-    "gift",
-    "map",
-    "coat",
-    "lamp",
-    "stone",
-    "apple",
-    "chair",
-    "horse",
-    "window",
-    "bread",
-    "cloud",
-    "table",
-    "river",
-    "knife",
-    "paper",
-    "glass",
-    "train",
-    "shoe",
-    "clock",
-    "garden",
-    "wheel",
-    "candle",
-    "bottle",
-    "basket",
-]
-_PLACES = ["store", "park", "school", "office", "beach", "station", "market", "house"]
-_EVENTS = [
-    "war",
-    "reign",
-    "siege",
-    "voyage",
-    "dispute",
-    "decline",
-    "project",
-    "dynasty",
-    "conflict",
-    "alliance",
-]
-_DID = ["said", "thought", "knew", "felt", "hoped", "claimed", "feared", "noticed"]
-_REFLEXIVE = [
-    "hurt",
-    "blamed",
-    "introduced",
-    "defended",
-    "injured",
-    "embarrassed",
-    "taught",
-    "disguised",
-]
-_CAPITALS = dict(
-    pair.split(":")
-    for pair in [
-        "France:Paris",
-        "Germany:Berlin",
-        "Italy:Rome",
-        "Spain:Madrid",
-        "Russia:Moscow",
-        "Japan:Tokyo",
-        "China:Beijing",
-        "Egypt:Cairo",
-        "Greece:Athens",
-        "Poland:Warsaw",
-        "Austria:Vienna",
-        "Ireland:Dublin",
-        "England:London",
-        "Sweden:Stockholm",
-        "Norway:Oslo",
-        "Denmark:Copenhagen",
-        "Finland:Helsinki",
-        "Hungary:Budapest",
-        "Portugal:Lisbon",
-        "Belgium:Brussels",
-        "Iran:Tehran",
-        "Iraq:Baghdad",
-        "Syria:Damascus",
-        "Cuba:Havana",
-        "Thailand:Bangkok",
-        "Lebanon:Beirut",
-        "Afghanistan:Kabul",
-        "Ukraine:Kiev",
-        "Indonesia:Jakarta",
-        "Scotland:Edinburgh",
-    ]
+# fmt: off
+_MEN = (
+    "John", "Tom", "James", "Paul", "Mark", "David", "Peter", "Michael", "George", "Robert",
+    "Daniel", "Steve", "Jack", "Henry", "Kevin",
 )
+_WOMEN = (
+    "Mary", "Anna", "Sarah", "Emma", "Kate", "Lisa", "Laura", "Alice", "Jane", "Susan", "Emily",
+    "Julia", "Amy", "Helen", "Rachel",
+)
+_THINGS = (
+    "book", "ring", "key", "ball", "drink", "letter", "gift", "map", "coat", "lamp", "stone",
+    "apple", "chair", "horse", "window", "bread", "cloud", "table", "river", "knife", "paper",
+    "glass", "train", "shoe", "clock", "garden", "wheel", "candle", "bottle", "basket",
+)
+_PLACES = ("store", "park", "school", "office", "beach", "station", "market", "house")
+_EVENTS = (
+    "war", "reign", "siege", "voyage", "dispute", "decline", "project", "dynasty", "conflict",
+    "alliance",
+)
+_DID = ("said", "thought", "knew", "felt", "hoped", "claimed", "feared", "noticed")
+_REFLEXIVE = (
+    "hurt", "blamed", "introduced", "defended", "injured", "embarrassed", "taught", "disguised",
+)
+_CAPITALS = {
+    "France": "Paris", "Germany": "Berlin", "Italy": "Rome", "Spain": "Madrid", "Russia": "Moscow",
+    "Japan": "Tokyo", "China": "Beijing", "Egypt": "Cairo", "Greece": "Athens", "Poland": "Warsaw",
+    "Austria": "Vienna", "Ireland": "Dublin", "England": "London", "Sweden": "Stockholm",
+    "Norway": "Oslo", "Denmark": "Copenhagen", "Finland": "Helsinki", "Hungary": "Budapest",
+    "Portugal": "Lisbon", "Belgium": "Brussels", "Iran": "Tehran", "Iraq": "Baghdad",
+    "Syria": "Damascus", "Cuba": "Havana", "Thailand": "Bangkok", "Lebanon": "Beirut",
+    "Afghanistan": "Kabul", "Ukraine": "Kiev", "Indonesia": "Jakarta", "Scotland": "Edinburgh",
+}
+# fmt: on
 
 
 def examples(ability: str, count: int, seed: int, encode: Encode) -> list[dict[str, Any]]:

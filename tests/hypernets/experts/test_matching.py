@@ -73,6 +73,12 @@ def test_missing_split_and_merged_modules_are_named(noise, alike):
     assert "in expert 12: the modules 11, 12" in match.explanation
 
 
+def test_a_faded_copy_is_not_an_expert():
+    true = modules(3)
+    match = cl.match_modules([1e-9 * true[0], *(true + 0.1 * modules(3, seed=1))], true)
+    assert (match.to_frame()["expert"].tolist(), statuses(match)) == ([1, 2, 3], {})
+
+
 def test_a_module_without_an_expert_has_none_and_names_stay_text(tmp_path):
     true = dict(zip(["$a$", "<b>", "c"], modules(3), strict=True))
     cl.match_modules({"x": true["c"], "$^$": true["$a$"]}, true).save(tmp_path / "match")

@@ -77,6 +77,7 @@ class Takes(nn.Module):
     [
         (lambda m: Gated(m, False), {"site": "gate"}),
         (lambda m: Gated(m, True).double(), {"site": "gate", "start": torch.eye(4)}),
+        (lambda m: Gated(m, False), {"site": "gate", "start": 1e-9 * torch.ones(4)}),
         *(
             (lambda m, axes=axes: Takes(m, axes), {"argument": "z", "start": torch.zeros(4)})
             for axes in (("n", ""), ("n", "n"), ("tn", "t"))

@@ -22,7 +22,7 @@ from compolens.hypernets import plots
 
 Vectors = Float[np.ndarray, "vector entry"]
 
-MAX_COUNT, _DRAWS = 1024, 100
+MAX_COUNT, _DRAWS, _FADED = 1024, 100, 1e-3
 _MOSTLY, _TRACE = 0.8, 0.2  # a share of a squared length, and a cosine
 
 
@@ -55,6 +55,9 @@ def match_modules(
     if not (alive := true.reshape(len(true), -1).any(1)).all():
         raise ValueError(f"Module {modules[alive.argmin()]!r} is all 0. Remove it.")
     a, b = _directions(true), _directions(learned)
+    # Weight decay leaves a spare expert as a faint copy of one that works.
+    lengths = np.linalg.norm(learned.reshape(len(b), -1), axis=1)
+    b[((np.abs(b @ b.T) > threshold) & (lengths[:, None] < _FADED * lengths)).any(1)] = 0
     cosines, rng = np.abs(a @ b.T).clip(max=1), numpy_generator(seed, "matching")
     matched, scores = _matching(cosines)
     _warn_of_better_readings(learned, true, scores.mean())
@@ -62,7 +65,7 @@ def match_modules(
     basis = orth(b.T, 1e-5)
     span = np.linalg.norm(a @ basis, axis=1).clip(max=1)
     chance, rotated = _chance_scores(a, b, basis, rng)
-    statuses, carriers = _statuses(a, b, basis, matched, scores >= threshold)
+    statuses, carriers = _statuses(a, b, basis, matched, cosines >= threshold)
     rows = [
         {"module": module, "expert": names[matched[m]] if matched[m] >= 0 else None}
         | {"score": float(scores[m]), "chance": float(chance[m]), "rotated": float(rotated[m])}
@@ -244,7 +247,7 @@ def _statuses(
     """Each module's status, and the experts that carry it.
 
     Modules may resemble each other, so an expert's content is measured along the part of each
-    module that no other has.
+    module that no other has. `close` marks the cosines that reach the threshold.
     """
     (size, rank), count = basis.shape, len(modules)
     own = _directions(np.linalg.pinv(modules @ modules.T, 1e-10, hermitian=True) @ modules)
@@ -256,13 +259,14 @@ def _statuses(
         by_chance = max(betaincinv(rank / 2, (size - rank) / 2, 1 - 0.01 / count), _TRACE**2)
     strong = content * (content > noise / 2)  # mere noise would add up over many modules
     belongs = clear & (content >= _MOSTLY * strong.sum(0))
+    belongs &= close | ~close.any(1, keepdims=True)  # beside a whole expert, only a copy counts
     statuses, carriers = [], []
     for m in range(count):
         best, holders = int(content[m].argmax()), np.flatnonzero(belongs[m]).tolist()
         alone = clear[m, best] and content[m, best] >= _MOSTLY * strong[m].sum()
         if len(holders) > 1:
             status = "split"
-        elif close[m] and (content[:, matched[m]].argmax() == m):
+        elif matched[m] >= 0 and close[m, matched[m]] and content[:, matched[m]].argmax() == m:
             status, holders = "found", [int(matched[m])]
         elif not (clear[m].any() or in_span[m] > by_chance):
             status = "missing"

@@ -128,9 +128,8 @@ class CodeSearch:
         self._slot, self._loss = slot, loss
         known, generator = slot.known, seeds.generator(seed, "code search")
         noise = torch.randn(_CANDIDATES // 2, *known.shape[1:], generator=generator, device="cpu")
-        noise = noise.to(known) * (float(known.square().mean().sqrt()) or noise[0].numel() ** -0.5)
-        known = known[:: -(-len(known) // _CANDIDATES)]
-        self._candidates = torch.cat([known, known.mean(0, keepdim=True), noise, noise.abs()])
+        self._noise = noise.to(known)
+        self._known = torch.cat([known[:: -(-len(known) // _CANDIDATES)], known.mean(0)[None]])
 
     def adapt(self, x: Tensor, y: Tensor) -> Callable[[Tensor], Tensor]:
         """Infer the code of one task, and return `predict(x)`."""
@@ -141,20 +140,32 @@ class CodeSearch:
             return self._loss(self._slot(x, code).to(code)[None], y[None]).mean()
 
         with torch.no_grad():
-            first = torch.stack([loss(code) for code in self._candidates]).nan_to_num(torch.inf)
+            size = _telling_size(loss, self._noise[0])
+            candidates = torch.cat([self._known, size * self._noise, size * self._noise.abs()])
+            first = torch.stack([loss(code) for code in candidates]).nan_to_num(torch.inf)
         scale, fits = abs(float(first.median())) or 1.0, []
         for index in first.argsort(stable=True)[:_STARTS].tolist():
-            fits.append(_minimized(lambda code: loss(code) / scale, self._candidates[index]))
+            fits.append(_minimized(lambda code: loss(code) / scale, candidates[index], size))
             if abs(fits[-1][0]) < _SOLVED:
                 break
         code = min(fits, key=lambda fit: fit[0])[1]
         return torch.no_grad()(lambda x: self._slot(self._slot.inputs(x), code).to(code))
 
 
+def _telling_size(loss: Callable[[Tensor], Tensor], direction: Tensor) -> float:
+    """How large a code must be to move the loss. The known codes may all be near 0."""
+    sizes = [0.0, *(10 ** (power / 2) for power in range(-8, 9))]
+    zero, *others = torch.stack([loss(size * direction) for size in sizes]).tolist()
+    moved = (s for s, v in zip(sizes[1:], others, strict=True) if abs(v - zero) > 0.2 * abs(zero))
+    return next(moved, 1.0)
+
+
 @torch.enable_grad()
-def _minimized(loss: Callable[[Tensor], Tensor], start: Tensor) -> tuple[float, Tensor]:
+def _minimized(
+    loss: Callable[[Tensor], Tensor], start: Tensor, least: float
+) -> tuple[float, Tensor]:
     # In units of the start's size, so that the tolerances suit codes of any scale.
-    size = float(start.square().mean().sqrt()) or 1.0
+    size = max(float(start.square().mean().sqrt()), least)
     code = (start / size).clone(memory_format=torch.contiguous_format).requires_grad_()
     options: Any = {"max_iter": _ITERATIONS, "history_size": 10, "tolerance_change": 1e-11}
     optimizer = torch.optim.LBFGS([code], line_search_fn="strong_wolfe", **options)

@@ -50,6 +50,9 @@ class Findings:
             "beat_chance": int((units["q_value"] <= FALSE_DISCOVERY_RATE).sum()),
             "by_length": by_length.reset_index().to_dict("records"),
             "accuracy": float(np.nanmean(self.correct)),
+            "correlation": correlations["correlation"]["iou"],
+            "shuffled_correlation": correlations["correlation"]["shuffled_iou"],
+            "firing_rate_correlation": correlations["correlation"]["firing_rate"],
             "accuracy_correlation": correlations["correlation"].to_dict(),
             "correlation_with_firing_rate_fixed": correlations["firing_rate_fixed"]
             .dropna()

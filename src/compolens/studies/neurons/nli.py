@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -37,12 +37,22 @@ _PUBLISHED = (
 
 @dataclass(frozen=True, kw_only=True)
 class Preset:
-    """All settings of a run, except its seed, its model and its data."""
+    """All settings of a run, except its seed, its model and its data.
+
+    Attributes:
+        lstm: The arguments of `Recurrent`. As published, embeddings start with a deviation of 1.
+            From ten thousand pairs they barely move, so the short presets start them smaller.
+        explained: How many of the LSTM's units get a formula. By default all.
+        transformer_epochs: With 0, only the paper's LSTM runs.
+    """
 
     name: str
     generated: int  # how many pairs to generate, when no data is given
     max_training: int
     lstm_epochs: int
+    lstm: dict[str, Any] = field(default_factory=dict)
+    lstm_rate: float = 1e-3
+    explained: int | None = None
     transformer_epochs: int = 2
     length: int
     trials: int
@@ -54,9 +64,24 @@ _QUICK = Preset(
     name="quick",
     generated=10_000,
     max_training=10_000,
-    lstm_epochs=5,
+    lstm_epochs=3,
+    lstm={"hidden": 48, "units": 192, "spread": 0.1},
+    lstm_rate=3e-3,
     length=5,
     trials=200,
+)
+# The published sizes and rate. The epochs were chosen on seed 100, by the validation accuracy.
+_MEDIUM = Preset(
+    name="medium",
+    generated=20_000,
+    max_training=20_000,
+    lstm_epochs=4,
+    lstm={"spread": 0.1},
+    explained=256,
+    transformer_epochs=0,
+    length=5,
+    trials=200,
+    resumes=True,
 )
 _PAPER = Preset(
     name="paper",
@@ -67,7 +92,7 @@ _PAPER = Preset(
     trials=1000,
     resumes=True,
 )
-PRESETS = {preset.name: preset for preset in (_QUICK, _PAPER)}
+PRESETS = {preset.name: preset for preset in (_QUICK, _MEDIUM, _PAPER)}
 
 
 def run(
@@ -85,16 +110,21 @@ def run(
     concepts = Concepts.from_pairs(parsed if len(parsed) == len(probe) else texts)
     concepts = concepts.with_neighbors(encoder)
     with fork_rng(seed):
-        lstm, transformer = Recurrent([pair.texts for pair in train]), Pooled(encoder)
+        lstm, transformer = (
+            Recurrent([pair.texts for pair in train], **preset.lstm),
+            Pooled(encoder),
+        )
     search: dict[str, Any] = {"length": preset.length, "beam": preset.beam, "seed": seed}
     search["groups"] = nli.families(probe)
     # Each classifier, with its batch size, learning rate and epochs.
     recipes: dict[str, Any] = {
-        "LSTM": (lstm, 100, 1e-3, preset.lstm_epochs),
+        "LSTM": (lstm, 100, preset.lstm_rate, preset.lstm_epochs),
         "Transformer": (transformer, 32, 2e-4, preset.transformer_epochs),
     }
     findings = {}
     for name, (classifier, size, rate, epochs) in recipes.items():
+        if not epochs:
+            continue
         print(f"\n{name}", flush=True)
         batches, checks = (_labelled(classifier, p, size, seed) for p in (train, validation))
         plan = Plan(epochs * len(batches), rate, validate_every=len(batches))
@@ -106,10 +136,11 @@ def run(
             predicted = torch.cat([_logits(classifier, part) for part in parts]).argmax(1)
         correct = (predicted.cpu() == torch.tensor([pair.label for pair in probe])).double().numpy()
         inputs = [classifier.batch(part) for part in parts]
-        found = classifier.explain(inputs, concepts, **search)
+        some = {"units": preset.explained} if classifier is lstm else {}
+        found = classifier.explain(inputs, concepts, **search, **some)
         pasting: dict[str, Any] = {"forward": _logits, "trials": preset.trials, "seed": seed}
         attack = partial(paste_test, classifier, texts, concepts, **pasting)
-        weights = classifier.head.weight
+        weights = classifier.head.weight[:, : len(found)]
         pastes = strongest_pastes(found, weights, attack)
         findings[name] = Findings(found, correct, weights, nli.LABELS, pastes)
         print(f"Accuracy {correct.mean():.3f}.")
@@ -119,7 +150,7 @@ def run(
     results = {"model": model, "data": source, "training_pairs": len(train)}
     output.write_results(results | {name.lower(): f.record() for name, f in findings.items()})
     lead = (
-        f"We trained two models on {len(train):,} {source} to say whether a premise entails a "
+        f"We trained {' and '.join(findings)} models on {len(train):,} {source} to say whether a premise entails a "
         f"hypothesis. Then we searched, on {len(probe):,} other pairs, for the logical formula "
         f"over {len(concepts.names):,} concepts that best matches each unit. NEIGHBORS(word) is "
         f"that word or one of the five nearest to it in the embeddings of {model}."

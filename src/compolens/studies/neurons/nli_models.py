@@ -53,8 +53,10 @@ class Recurrent(nn.Module):
         features = self.dropout(self.norm(torch.cat([p, h, p - h, p * h], 1)))
         return self.head(self.dropout(self.hidden(features)))
 
-    def explain(self, *data: Any, **search: Any) -> Explanations:
-        """`explain_neurons` on the hidden layer."""
+    def explain(self, *data: Any, units: int | None = None, **search: Any) -> Explanations:
+        """`explain_neurons` on the hidden layer, or on some of its units."""
+        if units is not None:  # they are drawn alike, so the first ones are a fair sample
+            search["encode"] = lambda hidden: hidden[:, :units]
         return explain_neurons(self, *data, site="hidden", threshold=0, min_active=0.05, **search)
 
     def _encode(self, text: str) -> list[int]:
