@@ -27,7 +27,7 @@ def recovery(codes):
 
 
 def one_output(seed):
-    """The theorem's own setting, on a ring. The search was tuned on the seeds 100 to 119."""
+    """The theorem's own setting, on a ring. The search was tuned on seeds below 300."""
     teacher, generator = (
         teachers.Teacher.random(seed, outputs=1),
         torch.Generator().manual_seed(seed),
@@ -52,7 +52,7 @@ if __name__ == "__main__":
     recovery("continuous")
     recovery("discrete")
     columns = ("seed", "modules", "hidden", "fit_error", "alignment", "seconds")
-    table("A teacher with one output", columns, map(one_output, range(200, 210)))
+    table("A teacher with one output", columns, map(one_output, range(300, 310)))
     print("\nTarget: 6 modules and an alignment of 0.99 within a minute, on 9 seeds of 10.")
     sizes = ((100_000, 32), (1_000_000, 32), (100_000, 256))
     table("check_support", ("Tasks", "Modules", "Seconds"), (support(*size) for size in sizes))

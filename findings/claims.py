@@ -131,7 +131,7 @@ CLAIMS = [
         MU,
         "In inference, pasting in a unit's concepts can change predictions.",
         "neurons-nli",
-        "the share of pastes that reach the unit's class, less that of random pastes, for up to 3 units",
+        "the share of pastes that reach their unit's class, less that of random pastes",
         lambda run: run["pastes"],
         smallest=0.02,
         competence="the same",

@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import replace
-from functools import partial, partialmethod
+from functools import partial
 
 import numpy as np
 import pytest
@@ -73,9 +73,8 @@ def test_the_readout_is_refitted_without_each_image():
 
 def test_the_inference_study_on_a_file(tmp_path, monkeypatch, browse):
     preset = replace(neurons_nli.PRESETS["quick"], lstm_epochs=8, length=2, trials=20, resumes=True)
+    preset = replace(preset, lstm={"hidden": 32, "units": 96}, explained=64)
     monkeypatch.setitem(neurons_nli.PRESETS, "quick", preset)
-    small = partialmethod(nli_models.Recurrent.__init__, hidden=32, units=64)
-    monkeypatch.setattr(nli_models.Recurrent, "__init__", small)
     monkeypatch.setattr(neurons_nli, "load_encoder", partial(neurons_nli.load_encoder, blocks=1))
     rows = [f"{p.premise},{p.hypothesis},{nli.LABELS[p.label]}" for p in nli.generate(1500, 0)]
     (tmp_path / "pairs.csv").write_text("\n".join(["sentence1,sentence2,gold_label", *rows]))

@@ -20,8 +20,10 @@ def _supports(codes):
 def test_the_teacher_student_study_reports(tmp_path, monkeypatch, browse):
     monkeypatch.setattr(students, "_EXAMPLES", 48 * 24)
     results = run_study("teacher-student", STUDENTS, tmp_path)
-    assert [run["checker"] for run in results["runs"]] == [True, False] * 4
-    assert [run["method"] for run in results["runs"]] == ["penalty"] * 4 + ["bilevel"] * 4
+    assert [run["checker"] for run in results["runs"]] == [True, False] * 6
+    assert [run["method"] for run in results["runs"]] == [
+        m for m in ("no penalty", "penalty", "bilevel") for _ in range(4)
+    ]
     assert [run["modules"] for run in results["sweep"] if run["method"] == "no penalty"] == [
         6,
         12,

@@ -77,3 +77,7 @@ def test_a_real_pair_and_its_rewrites_are_one_family(shared_data):
         for index, pair in enumerate(files.pop("original")):
             rewrites = [r for pairs in files.values() for r in pairs[2 * index : 2 * index + 2]]
             assert {family[r.texts] for r in rewrites} == {family[pair.texts]}, pair
+
+
+def test_a_gzipped_dev_and_test_set_give_dev_to_probe_with(shared_data):
+    assert list(map(len, nli.read_splits(shared_data / "snli", 0))) == [9824, 9842]

@@ -101,13 +101,13 @@ def _ioi(rng: random.Random) -> Draw:
     start = f"When {names[0]} and {names[1]} went to the {rng.choice(_PLACES)},"
     receiver, giver = rng.sample(names, 2)
     prompts = (f"{start} {name} gave a {thing} to" for name in (giver, receiver))
-    return next(prompts), next(prompts), f" {receiver}", f" {giver}", receiver
+    return next(prompts), next(prompts), f" {receiver}", f" {giver}", " ".join(sorted(names))
 
 
 def _greater_than(rng: random.Random) -> Draw:
     """The incorrect year lies before the prompt's start, and just after the counterfactual's."""
-    century, late = rng.randrange(11, 18), rng.randrange(45, 90)
-    early, event = late - rng.randrange(20, 35), rng.choice(_EVENTS)
+    century, late = rng.randrange(11, 18), rng.randrange(50, 90)
+    early, event = late - 40, rng.choice(_EVENTS)
     prompts = (f"The {event} lasted from {century}{year} to {century}" for year in (late, early))
     after = rng.randrange(2, 9)
     return next(prompts), next(prompts), str(late + after), str(early + after), str(late)
@@ -120,7 +120,9 @@ def _induction(rng: random.Random) -> Draw:
 
 
 def _capital(rng: random.Random) -> Draw:
-    own, other = rng.sample(sorted(_CAPITALS), 2)
+    # Countries come in fixed pairs: a prompt's twin must stay on its side of a split.
+    pair = rng.randrange(len(_CAPITALS) // 2)
+    own, other = rng.sample(list(_CAPITALS)[2 * pair : 2 * pair + 2], 2)
     start = rng.choice(["The", "Today the", "We know that the", "As you know, the", "I think the"])
     end = rng.choice(["is", "is the city of"])
     prompts = (f"{start} capital of {country} {end}" for country in (own, other))

@@ -42,8 +42,13 @@ def _pools(file: Path, task: str) -> dict[tuple[Split, bool, bool], list[str]]:
     for line, row in read_rows(file, _COLUMNS):
         if not re.fullmatch(_TEMPLATES[task], row["template"].lower()):
             continue
-        if (number := row["case"][:4].lower()) not in ("sing", "plur"):
-            raise ValueError(f"{file}, line {line}: the case must start with sing or plur.")
+        if (number := row["case"][:4].lower()) not in ("sing", "plur") or not all(
+            map(row.get, _COLUMNS)
+        ):
+            raise ValueError(
+                f"{file}, line {line}: a row needs two sentences, and a case that starts with "
+                "sing or plur."
+            )
         # A sentence's forms in either number stay in one split.
         split = SPLITS[derive(0, _NUMBER.sub("", row["sentence_good"].lower())) % len(SPLITS)]
         plural = number == "plur"

@@ -78,9 +78,10 @@ def require_not_numbers(distinct: Any, key: Any) -> None:
             "missing value, read the table with na_values=.",
             stacklevel=2,
         )
-    if len(twins := text[text.str.casefold().duplicated(keep=False) & ~text.duplicated()]) > 1:
+    alike = text.str.normalize("NFKC").str.casefold().str.split().str.join(" ").str.rstrip(".")
+    if len(twins := text[alike.duplicated(keep=False) & ~text.duplicated()]) > 1:
         warnings.warn(
-            f"The column {key!r} has {brief(twins)}, which count as different levels. If they are "
-            "not, use .str.lower().",
+            f"The column {key!r} has {brief(twins)}, which count as different levels. They differ "
+            "only in letter case, spaces, encoding or a full stop. If they are one, merge them.",
             stacklevel=2,
         )

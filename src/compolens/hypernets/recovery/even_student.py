@@ -14,7 +14,7 @@ from compolens.hypernets.recovery.student import Student
 from compolens.hypernets.task_set import Examples
 
 EXACT = 1e-11  # an error that is only float32's rounding
-_SAME_UNIT, _ITERATIONS, _MOST_WEIGHTS, _MOST_UNKNOWNS = 0.995, 20, 640, 4096
+_SAME_UNIT, _MOST_WEIGHTS, _MOST_UNKNOWNS = 0.995, 640, 4096
 
 
 class EvenStudent(Student):
@@ -62,7 +62,7 @@ def can_polish(student: Student) -> bool:
     return student.modules[0].numel() <= _MOST_WEIGHTS and student.modules.numel() <= _MOST_UNKNOWNS
 
 
-def polished(student: Student, examples: Examples) -> Student:
+def polished(student: Student, examples: Examples, iterations: int) -> Student:
     """Levenberg-Marquardt on all modules and codes.
 
     A weak unit moves the output too little for Adam to place it. Each task's code is eliminated
@@ -73,7 +73,7 @@ def polished(student: Student, examples: Examples) -> Student:
     modules = student.modules * size * readout[:, 0].abs()
     student = EvenStudent(student.codes / size, modules, readout.sign())
     error, damping = float((student.predict(student.codes, x) - y).square().mean()), 1e-3
-    for _ in range(_ITERATIONS):
+    for _ in range(iterations):
         solve, before = _step_finder(student, x, y), error
         while error >= before and damping < 10:
             tried = solve(damping)

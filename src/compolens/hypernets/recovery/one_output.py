@@ -17,11 +17,12 @@ from compolens.hypernets.recovery.even_student import EXACT, EvenStudent
 from compolens.hypernets.recovery.student import Student, descend, pieces, truncated
 from compolens.hypernets.task_set import Examples
 
-# Chosen on teachers with the seeds 100 to 119.
+# Chosen on teachers with the seeds 100 to 119 and 200 to 209.
 _FIRST_RATE, _RATE, _FRESH = 0.15, 0.05, 24
 _STRONG, _WEAK_UNIT, _PATIENCE, _BATCH = 0.02, 3e-4, 3, 3072
 # The weakest units are the likeliest to be wrong. Each round regrows those under this share.
 _REGROWN = (0, 0.2, 0.08, 0.3, 0.04, 0.15)
+_STARTS, _ROUGHLY = 3, 6  # the second counts iterations
 _ROUGH = 5e-4  # an error that a few wrong units can cause
 
 
@@ -49,17 +50,16 @@ class OneOutputSearch:
         self._examples, self._error, self._steps, self._penalty = examples, error, steps, penalty
         self._generator, self._tick = generator, tick
 
-    def run(self, start: Student, tolerance: float) -> tuple[Student, Tensor]:
+    def run(self, start: Callable[[], Student], tolerance: float) -> tuple[Student, Tensor]:
         """The student with the fewest modules that fits, and the strengths before any were cut."""
-        steps, y = self._steps * 6 // 5, self._examples.y
-        student = self._descend(EvenStudent(*start), y, 5 / 3, steps, _FIRST_RATE)
-        first = _strengths(student)
-        for _ in range(2):
-            student = self._shaken(student, int((_strengths(student) > _STRONG).sum()))
-        student = truncated(student, int((_strengths(student) > _STRONG / 2).sum()))
-        fits = [self._polished(student)]
+        begun = [self._begun(start())]
+        # Spare modules hold pieces of units, and a new start is cheaper than repairing those.
+        while len(begun) < _STARTS and pieces(begun[-1][0]).sum() > 2:
+            begun.append(self._begun(start()))
+        student, first = min(begun, key=lambda each: each[0].modules.numel())
+        fits = [self._polished(student, _ROUGHLY)]
         while (modules := len(fits[-1][0].modules)) > 1:
-            smaller = self._polished(self._shaken(fits[-1][0], modules - 1))
+            smaller = self._polished(self._shaken(fits[-1][0], modules - 1), _ROUGHLY)
             if smaller[1] > max(2 * fits[-1][1], _ROUGH):
                 break
             fits.append(smaller)
@@ -72,13 +72,21 @@ class OneOutputSearch:
             student, error = larger
         return even.with_relu(student), first
 
+    def _begun(self, start: Student) -> tuple[Student, Tensor]:
+        steps, y = self._steps * 6 // 5, self._examples.y
+        student = self._descend(EvenStudent(*start), y, 5 / 3, steps, _FIRST_RATE)
+        first = _strengths(student)
+        for _ in range(2):
+            student = self._shaken(student, int((_strengths(student) > _STRONG).sum()))
+        return truncated(student, int((_strengths(student) > _STRONG / 2).sum())), first
+
     def _settled(self, student: Student, error: float) -> tuple[Student, float]:
         """Add what is missing and regrow what is wrong, for as long as that helps."""
         failures = 0
         if len(student.readout) == 1:
             return student, error
         for share in _REGROWN:
-            sound = ~pieces(student.modules)
+            sound = ~pieces(student)
             if failures == _PATIENCE or (error < EXACT and sound[1:].all()):
                 break
             sizes = even.effects(student).norm(dim=(0, 1))
@@ -93,10 +101,10 @@ class OneOutputSearch:
                 failures += 1
         return student, error
 
-    def _polished(self, student: Student) -> tuple[Student, float]:
+    def _polished(self, student: Student, iterations: int = 20) -> tuple[Student, float]:
         for _ in range(2):
             if even.can_polish(student):
-                student = even.polished(student, self._examples)
+                student = even.polished(student, self._examples, iterations)
             else:
                 student = self._descend(student, self._examples.y, 0, self._steps // 2, 0.005)
             before, student = len(student.readout), even.tidied(student, _WEAK_UNIT)

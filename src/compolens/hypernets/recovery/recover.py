@@ -95,7 +95,7 @@ def _with_restart(search: Search, steps: int, penalty: float, tolerance: float) 
 
 def _is_doubtful(fit: Fit) -> bool:
     """With one output, wrong units can fit to 1e-6, and pieces of units can fit exactly."""
-    return fit.error > 100 * EXACT or bool(pieces(fit.student.modules).any())
+    return fit.error > 100 * EXACT or bool(pieces(fit.student).any())
 
 
 class RecoveredModules(TableResult):
@@ -157,7 +157,7 @@ class RecoveredModules(TableResult):
         elif self._record.get("doubtful"):
             lines.append(
                 "Recovery is not shown: with one output, wrong units can fit this well. It takes "
-                "an exact fit in which each unit uses all modules. Try another seed or more "
+                "an exact fit in which no unit is a piece of another. Try another seed or more "
                 "examples, and check new combinations with combination_test."
             )
         if settings["penalty"] and self.n_modules == settings["max_modules"]:

@@ -15,7 +15,7 @@ Codes = Float[Tensor, "task module"]
 
 _ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.99, "eps": 1e-9, "weight_decay": 0}
 _ADAM |= {"amsgrad": False, "maximize": False, "fused": True}
-_FLUSH_EVERY, _PIECE = 50, 0.01
+_FLUSH_EVERY, _PIECE, _PARALLEL = 50, 0.01, 0.9999
 _STARTS, _CANDIDATES, _PREVIEW_EXAMPLES = 3, 64, 32
 _MAX_ITERATIONS, _CHECK_EVERY = 60, 4
 
@@ -110,15 +110,20 @@ def truncated(student: Student, kept: int) -> Student:
     return student._replace(codes=codes * scale, modules=modules / scale)
 
 
-def pieces(modules: Float[Tensor, "module input hidden"]) -> Bool[Tensor, " hidden"]:
-    """The units that some mixture of the modules leaves out, as it does a piece of a true unit."""
-    device = modules.device
-    if len(modules) > modules.shape[1] or not modules.numel():
-        return modules.new_zeros(modules.shape[2], dtype=torch.bool)
+def pieces(student: Student) -> Bool[Tensor, " hidden"]:
+    """The units that look like pieces of a true unit.
+
+    Some mixture of the modules leaves such a unit out, or in some task it is another's copy.
+    """
+    weights = student.weights(student.codes[:: math.ceil(len(student.codes) / _CANDIDATES)])
+    weights = weights / weights.norm(dim=1, keepdim=True).clamp(min=1e-20)
+    found = ((weights.mT @ weights).abs() > _PARALLEL).sum(2).amax(0) > 1
+    if len(modules := student.modules) > modules.shape[1] or not modules.numel():
+        return found
     modules = (modules / modules.norm(dim=(0, 1)).clamp(min=1e-20)).cpu()
     whitened = torch.linalg.svd(modules.flatten(1), False).Vh.view(modules.shape)
     values = torch.linalg.svdvals(whitened.permute(2, 0, 1))
-    return (values[:, -1] < _PIECE * values[:, 0]).to(device)
+    return found | (values[:, -1] < _PIECE * values[:, 0]).to(found.device)
 
 
 def infer(student: Student, support: Examples) -> Codes:

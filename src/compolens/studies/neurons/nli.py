@@ -150,7 +150,7 @@ def run(
     results = {"model": model, "data": source, "training_pairs": len(train)}
     output.write_results(results | {name.lower(): f.record() for name, f in findings.items()})
     lead = (
-        f"We trained {' and '.join(findings)} models on {len(train):,} {source} to say whether a premise entails a "
+        f"We trained on {len(train):,} {source} to say whether a premise entails a "
         f"hypothesis. Then we searched, on {len(probe):,} other pairs, for the logical formula "
         f"over {len(concepts.names):,} concepts that best matches each unit. NEIGHBORS(word) is "
         f"that word or one of the five nearest to it in the embeddings of {model}."

@@ -1,0 +1,54 @@
+"""What our own controls show, beside the papers' claims. These get an interval, and no verdict."""
+
+from math import log10
+from operator import itemgetter
+
+OURS = {
+    "subroutines-language": {
+        "Difference with the mask removed: trained from random weights": itemgetter(
+            "random ablated"
+        ),
+        "The same, untrained": itemgetter("untrained ablated"),
+        "The same, pretrained, with a random mask removed": itemgetter(
+            "pretrained random ablation"
+        ),
+        "Accuracy of the weaker mask alone, on the untrained model": itemgetter("untrained alone"),
+    },
+    "neurons-nli": {
+        "Accuracy": itemgetter("accuracy"),
+        "Correlation with accuracy: of the IoU with shuffled concepts": itemgetter(
+            "shuffled_correlation"
+        ),
+        "Of the firing rate": itemgetter("firing_rate_correlation"),
+        "Of the real IoU, with the firing rate held fixed": itemgetter(
+            "correlation at a fixed rate"
+        ),
+        "Gain from length 1 to 5: with shuffled concepts": itemgetter("shuffled gain"),
+        "On held-out pairs": itemgetter("held-out gain"),
+    },
+    "teacher-student": {
+        "Alignment with continuous codes: connected support": itemgetter(
+            "continuous connected alignment"
+        ),
+        "Disconnected support": itemgetter("continuous disconnected alignment"),
+        **{
+            f"The measure of the claim on {codes} codes, with our penalty": lambda run, c=codes: (
+                log10(
+                    run[f"{c} disconnected penalized loss"] / run[f"{c} connected penalized loss"]
+                )
+            )
+            for codes in ("continuous", "discrete")
+        },
+    },
+    "sprites": {
+        "R² on its own support: compositional, orthogonal": itemgetter("orthogonal own"),
+        "Monolithic, orthogonal": itemgetter("monolithic own"),
+        "Compositional, on the narrow diagonal": itemgetter("diagonal 0.05 own"),
+    },
+    "ioi": {
+        "Logit difference kept by 26 random heads of the same layers": itemgetter(
+            "random faithfulness"
+        ),
+        "Negative name movers in the top 26, of 2": itemgetter("negative"),
+    },
+}

@@ -1,0 +1,163 @@
+"""Keep the figures of finished runs, and write the manual's tables of findings from them.
+
+Usage: python findings/write.py [RUN_FOLDER ...]
+"""
+
+import json
+import math
+import re
+import sys
+from pathlib import Path
+
+import numpy as np
+from claims import CLAIMS
+from figures import FIGURES
+from ours import OURS
+
+from compolens.core.results.intervals import t_half_width
+
+RESULTS, DOCS = Path(__file__).parent / "results", Path(__file__).parents[1] / "docs"
+FIRST_FRESH_SEED, FEWEST_MODELS = 200, 5
+_BLOCK = re.compile(r"(<!-- findings/write.py: (.+?) -->\n).*?(<!-- end -->)", re.S)
+
+
+def keep(folder):
+    """Add a run to its study's file, or replace the run of the same seed and model."""
+    results = json.loads((folder / "results.json").read_text("utf-8"))
+    if results["preset"]["name"] != "medium" or results["seed"] < FIRST_FRESH_SEED:
+        sys.exit(f"{folder}: only medium runs with a seed from {FIRST_FRESH_SEED} are reported.")
+    study, run = (
+        results["study"],
+        {k: results[k] for k in ("seed", "model", "data") if k in results},
+    )
+    found = FIGURES[study](results) | {"seconds": results["seconds"]}
+    others = [old for old in runs(study) if not run.items() <= old.items()]
+    run |= {key: None if value is None else float(f"{value:.4g}") for key, value in found.items()}
+    lines = sorted(json.dumps(each) + "\n" for each in [*others, run])
+    (RESULTS / f"{study}.jsonl").write_text("".join(lines), "utf-8")
+
+
+def runs(study):
+    file = RESULTS / f"{study}.jsonl"
+    return list(map(json.loads, file.read_text("utf-8").splitlines())) if file.exists() else []
+
+
+def outcome(claim, values):
+    """The verdict on a claim, from its measure on each competent model."""
+    if claim.needs:
+        return f"not tested: needs {claim.needs}"
+    if len(values) < FEWEST_MODELS:
+        return f"not tested: needs {FEWEST_MODELS} models that learn the task"
+    sign, half = 1 if claim.above else -1, t_half_width(np.array(values))
+    if (lead := sign * (np.mean(values) - claim.bound)) > half:
+        return "**reproduces**"
+    if sign * (np.mean(values) - claim.smallest) < -half:
+        return "**does not**"
+    # The number that gives 80% power for the smallest effect that counts, or else for the seen one.
+    effect = abs(claim.smallest - claim.bound) or abs(lead)
+    needed = math.ceil((2.8 * np.std(values, ddof=1) / effect) ** 2) + 2
+    return f"not tested: too wide an interval; needs about {max(needed, len(values) + 1)} models"
+
+
+def interval(values):
+    if len(values) < 2:
+        return ""
+    mean, half = np.mean(values), t_half_width(np.array(values))
+    digits = 1 if abs(mean) > 2 else 2 if max(abs(mean), half) >= 0.05 else 3
+    return f"{mean:.{digits}f} [{mean - half:.{digits}f}, {mean + half:.{digits}f}]"
+
+
+def table(columns, rows):
+    return "".join(f"| {' | '.join(row)} |\n" for row in [columns, ["---"] * len(columns), *rows])
+
+
+def outcomes(paper):
+    rows = []
+    for number, claim in enumerate(CLAIMS, 1):
+        if claim.paper == paper:
+            every = runs(claim.study)
+            values = [claim.value(run) for run in every if claim.competent(run)]
+            models = f"{len(values)} of {len(every)}" if every else ""
+            judged = outcome(claim, values), interval(values), claim.published, models
+            rows.append([f"{number}. {claim.text}", *judged])
+    return table(["Claim", "Outcome", "Ours", "Published", "Models"], rows)
+
+
+def rules():
+    rows = []
+    for number, claim in enumerate(CLAIMS, 1):
+        past, short = ("above", "below") if claim.above else ("below", "above")
+        bounds = f"{past} {claim.bound:g}", f"{short} {claim.smallest:g}"
+        if claim.study:
+            rows.append([str(number), claim.measure, *bounds, claim.competence])
+    return table(["Claim", "Measure", "Holds if", "Fails if", "A model must reach"], rows)
+
+
+def ours(study):
+    every = runs(study)
+    rows = [[text, interval([value(run) for run in every])] for text, value in OURS[study].items()]
+    return table([f"Over all {len(every)} seeds", "Mean, with 95% interval"], rows)
+
+
+def abilities(model):
+    """A matrix of shared units, and one of damage. With several seeds, their means."""
+    own = [run for run in runs("abilities") if run["model"] == model]
+
+    def mean(key):
+        return np.mean([run[key] for run in own if key in run])
+
+    named = [key.partition(":")[0] for key in own[0] if key.endswith(": accuracy")]
+    names = [name for name in named if all(f"{name}, {name}: damage" in run for run in own)]
+
+    def shared(a, b):
+        pair = ", ".join(sorted([a, b]))
+        return f"{mean(f'{pair}: heads'):.2f} / {mean(f'{pair}: neurons'):.2f}"
+
+    def damage(a, b):
+        text = f"{round(mean(f'{a}, {b}: damage'), 2) + 0:.2f}"
+        return f"**{text}**" if float(text) >= 0.2 else text
+
+    def most(suffix):
+        return max(abs(mean(key)) for key in own[0] if key.endswith(suffix))
+
+    left_out = ", ".join(f"{n} ({mean(f'{n}: accuracy'):.2f})" for n in named if n not in names)
+    overlaps = [
+        [a, *(shared(a, b) if j <= i else "" for j, b in enumerate(names))]
+        for i, a in enumerate(names)
+    ]
+    return "\n".join(
+        [
+            f"Left out, with their accuracies: {left_out}.\n" if left_out else "",
+            table(["Shared heads / neurons", *names], overlaps),
+            f"By chance, up to {most('heads by chance'):.2f} / {most('neurons by chance'):.2f}.\n",
+            table(["Removed", *names], [[a, *(damage(a, b) for b in names)] for a in names]),
+            f"Removing random units changes no accuracy by more than {most(': random'):.2f}.\n",
+        ]
+    ).lstrip()
+
+
+def seconds():
+    rows = [
+        [f"`{study}`", f"{np.median([run['seconds'] for run in runs(study)]) / 60:.1f}"]
+        for study in FIGURES
+        if runs(study)
+    ]
+    return table(["Study", "Minutes for a seed"], rows)
+
+
+def rewritten(page):
+    """A page's text, with each marked block written anew."""
+
+    def block(found):
+        name, *arguments = found[2].split(": ")
+        writers = {f.__name__: f for f in (outcomes, rules, ours, abilities, seconds)}
+        return f"{found[1]}\n{writers[name](*arguments)}\n{found[3]}"
+
+    return _BLOCK.sub(block, page.read_text("utf-8"))
+
+
+if __name__ == "__main__":
+    for folder in sys.argv[1:]:
+        keep(Path(folder))
+    for page in DOCS.glob("*.md"):
+        page.write_text(rewritten(page), "utf-8")

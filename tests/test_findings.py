@@ -1,0 +1,34 @@
+"""The manual's tables of findings are those that the committed results give."""
+
+import importlib
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+ROOT = Path(__file__).parents[1]
+sys.path.append(str(ROOT / "findings"))
+write, claims = map(importlib.import_module, ("write", "claims"))
+
+
+def test_the_tables_are_current():
+    stale = [p.name for p in ROOT.glob("docs/*.md") if write.rewritten(p) != p.read_text("utf-8")]
+    assert stale == [], "Run: python findings/write.py"
+    page = (ROOT / "docs" / "findings.md").read_text("utf-8")
+    assert [claim.text for claim in claims.CLAIMS if claim.text not in page] == []
+
+
+@pytest.mark.parametrize("above", [True, False])
+@pytest.mark.parametrize(("effect", "wrong"), [(0, "reproduces"), (1, "does not")])
+def test_a_wrong_outcome_is_rare_at_either_bound(above, effect, wrong):
+    sign = 1 if above else -1
+    claim = claims.Claim("", "", above=above, smallest=sign)
+    draws = sign * (effect + np.random.default_rng(0).standard_normal((1000, 5)))
+    found = [write.outcome(claim, list(values)) for values in draws]
+    assert 0 < np.mean([wrong in outcome for outcome in found]) < 0.04
+    assert np.mean(["not tested" not in outcome for outcome in found]) > 0.3
+
+
+def test_too_few_competent_models_test_nothing():
+    assert write.outcome(claims.Claim("", ""), [1.0, 1.1, 1.2, 1.1]).startswith("not tested")
