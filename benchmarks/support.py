@@ -36,7 +36,7 @@ def checks(count):
 def table_of_factors(rows, count, levels):
     """Text, with levels of very unequal frequency, so that rare combinations are missing."""
     rng, names = np.random.default_rng(0), np.array([f"level {n}" for n in range(levels)])
-    shares = 1 / np.arange(1, levels + 1) ** (3 if levels < 100 and rows > 100 else 0)
+    shares = 1 / np.arange(1, levels + 1) ** (3 if levels < 100 else 0)
     return pandas.DataFrame(
         {n: rng.choice(names, rows, p=shares / shares.sum()) for n in range(count)}
     )
@@ -80,6 +80,5 @@ if __name__ == "__main__":
         (10**6, 20, 10, 2),
         (10**6, 8, 10, 3),
         (10**6, 3, 1000, 2),
-        (30, 10, 5, 2),
     )
     table("Tables of factors", columns, (factors(*size) for size in sizes))

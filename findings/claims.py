@@ -82,13 +82,9 @@ CLAIMS = [
     Claim(
         LEPORI,
         "Pretraining makes a language model more modular.",
-        "subroutines-language",
-        "that difference for a model trained from random weights, less that for the pretrained one",
-        lambda run: run["random ablated"] - run["pretrained ablated"],
-        smallest=0.105,
         published="0.21",
-        competence="the same, for both models",
-        competent=lambda run: _masks_work(run, "pretrained") and _masks_work(run, "random"),
+        needs="nine whole models an arm, and mask settings that also suit those trained from "
+        "random weights",
     ),
     Claim(
         LEPORI,

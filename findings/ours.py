@@ -5,10 +5,7 @@ from operator import itemgetter
 
 OURS = {
     "subroutines-language": {
-        "Difference with the mask removed: trained from random weights": itemgetter(
-            "random ablated"
-        ),
-        "The same, untrained": itemgetter("untrained ablated"),
+        "Difference with the mask removed: untrained": itemgetter("untrained ablated"),
         "The same, pretrained, with a random mask removed": itemgetter(
             "pretrained random ablation"
         ),

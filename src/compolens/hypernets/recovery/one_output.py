@@ -22,7 +22,7 @@ _FIRST_RATE, _RATE, _FRESH = 0.15, 0.05, 24
 _STRONG, _WEAK_UNIT, _PATIENCE, _BATCH = 0.02, 3e-4, 3, 3072
 # The weakest units are the likeliest to be wrong. Each round regrows those under this share.
 _REGROWN = (0, 0.2, 0.08, 0.3, 0.04, 0.15)
-_STARTS, _ROUGHLY = 3, 6  # the second counts iterations
+_TRIES, _ROUGHLY = 3, 6  # the second counts iterations
 _ROUGH = 5e-4  # an error that a few wrong units can cause
 
 
@@ -50,19 +50,19 @@ class OneOutputSearch:
         self._examples, self._error, self._steps, self._penalty = examples, error, steps, penalty
         self._generator, self._tick = generator, tick
 
-    def run(self, start: Callable[[], Student], tolerance: float) -> tuple[Student, Tensor]:
+    def run(self, start: Student, tolerance: float) -> tuple[Student, Tensor]:
         """The student with the fewest modules that fits, and the strengths before any were cut."""
-        begun = [self._begun(start())]
-        # Spare modules hold pieces of units, and a new start is cheaper than repairing those.
-        while len(begun) < _STARTS and pieces(begun[-1][0]).sum() > 2:
-            begun.append(self._begun(start()))
-        student, first = min(begun, key=lambda each: each[0].modules.numel())
+        student, first = self._begun(start)
         fits = [self._polished(student, _ROUGHLY)]
         while (modules := len(fits[-1][0].modules)) > 1:
-            smaller = self._polished(self._shaken(fits[-1][0], modules - 1), _ROUGHLY)
-            if smaller[1] > max(2 * fits[-1][1], _ROUGH):
+            last, allowed = fits[-1][0], max(2 * fits[-1][1], _ROUGH)
+            for _ in range(_TRIES):  # a try that comes close is carried on
+                last, error = self._polished(self._shaken(last, modules - 1), _ROUGHLY)
+                if not allowed < error < 3 * allowed:
+                    break
+            if error > allowed:
                 break
-            fits.append(smaller)
+            fits.append((last, error))
         # A rough fit can also lack a weak module. Then the one before it does far better.
         student, error = self._settled(*fits.pop())
         while fits and error > tolerance:

@@ -98,9 +98,7 @@ class Search:
                 generator,
                 bar.update,
             )
-            student, strengths = search.run(
-                partial(self._start, len(chosen), generator, 2), tolerance
-            )
+            student, strengths = search.run(self._start(len(chosen), generator, 2), tolerance)
         return self._completed(student, chosen, strengths)
 
     def _completed(self, student: Student, chosen: Tensor, strengths: Tensor) -> Fit:

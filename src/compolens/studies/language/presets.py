@@ -36,7 +36,6 @@ class Preset(SubroutinePreset):
     base_epochs: int = 1
     train_embeddings: bool = True
     mask_epochs: int = 3
-    from_random: tuple[int, float] | None = None  # its own epochs and rate, for random weights
 
 
 # The settings of the short presets were chosen on validation data, with seed 0.
@@ -70,16 +69,10 @@ _QUICK = Preset(
 # Chosen with seed 100, for the competence of the models and of the masks alone.
 _MEDIUM = Preset(
     name="medium",
-    conditions=(
-        Condition("agreement"),
-        Condition("agreement", pretrained=False),
-        Condition("agreement", pretrained=False, trained=False),
-    ),
+    conditions=(Condition("agreement"), Condition("agreement", pretrained=False, trained=False)),
     sizes={"agreement": Sizes(1280, 32, 320, 32, 96)},
     base_learning_rate=2e-4,
-    from_random=(2, 2e-4),
     base_temperature=0.05,
-    train_embeddings=True,
     mask_seeds=1,
     mask_temperature=0.1,
     masked_shares=(2 / 3,),

@@ -64,11 +64,9 @@ def _train(name: str, output: Output, case: Case) -> BaseModel:
     batches = partial(_batches, model.tokenizer, preset.batch_size)
     data = Data.of(task, preset.sizes[task.name], batches)
     loss, epoch = subroutines.odd_one_out_loss(preset.base_temperature), len(data.train)
-    epochs, rate = preset.base_epochs, preset.base_learning_rate
-    if preset.from_random and not condition.pretrained:
-        epochs, rate = preset.from_random
     if condition.trained:
-        plan, checkpoint = Plan(epochs * epoch, rate, epoch), output.checkpoint(case.folder, "base")
+        plan = Plan(preset.base_epochs * epoch, preset.base_learning_rate, validate_every=epoch)
+        checkpoint = output.checkpoint(case.folder, "base")
         fine_tune(model, loss, data.train, data.validation, plan, seed=seed, checkpoint=checkpoint)
     return BaseModel(
         model,

@@ -41,7 +41,7 @@ class Preset:
 
     Attributes:
         lstm: The arguments of `Recurrent`. As published, embeddings start with a deviation of 1.
-            From ten thousand pairs they barely move, so the short presets start them smaller.
+            The short presets start them smaller; docs/findings.md says what that changes.
         explained: How many of the LSTM's units get a formula. By default all.
         transformer_epochs: With 0, only the paper's LSTM runs.
     """
@@ -70,7 +70,7 @@ _QUICK = Preset(
     length=5,
     trials=200,
 )
-# The published sizes and rate. The epochs were chosen on seed 100, by the validation accuracy.
+# The published sizes and rate.
 _MEDIUM = Preset(
     name="medium",
     generated=20_000,
