@@ -38,6 +38,7 @@ nav:
       - neuron-studies.md
       - hypernetwork-studies.md
       - sprites-study.md
+      - abilities-study.md
   - Reference: [architectures.md, scale.md, saved-format.md, performance.md, extending.md, api.md]
 validation:
   anchors: warn

@@ -328,3 +328,13 @@ def test_a_recurrent_layer_trains_its_mask_without_cudnn(device, monkeypatch):
     np.testing.assert_allclose(found.history["loss"], expected.history["loss"], rtol=1e-3)
     assert found.history["loss"][4] < found.history["loss"][0]
     assert torch.backends.cudnn.enabled
+
+
+def test_a_teacher_with_one_output_is_recovered_on_the_device(device):
+    teacher, generator = teachers.Teacher.random(0, 2, 8, 2, 1), torch.Generator().manual_seed(0)
+    codes = 0.2 + torch.rand(8, 2, generator=generator)
+    x, y = (part.to(device) for part in teacher.examples(codes, 200, generator))
+    with torch.device("meta"):
+        sizes = {"max_modules": 3, "max_hidden": 4, "steps": 300}
+        learned = cl.recover_modules(list(zip(x, y, strict=True)), **sizes, **QUIET)
+    assert cl.module_alignment(learned, true_modules=teacher.modules, true_codes=codes) > 0.999

@@ -12,7 +12,7 @@ def test_the_odd_sentence_has_the_named_word_wrong_and_splits_share_none(name, p
     task = PublishedSentences(name, plural, file=shared_data / "marvin_linzen" / "pairs.tsv.gz")
 
     def numbers(sentence):
-        words = sentence.split()
+        words = sentence.replace("television ", "").split()
         if name == "reflexive":
             return words[1].endswith("s"), words[-1] == "themselves"
         verbs = {"are", "laugh", "swim", "smile", "bring", "interest"}

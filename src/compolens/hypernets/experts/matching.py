@@ -270,7 +270,7 @@ def _statuses(
             status, holders = "found", [int(matched[m])]
         elif not (clear[m].any() or in_span[m] > by_chance):
             status = "missing"
-        elif holders and alone:
+        elif holders and alone and (in_span[m] < 0.95 or rank == size):
             status = "weak"
         elif alone and clear[:, best].sum() > 1 and in_span[m] < _MOSTLY:
             status, holders = "merged", [best]

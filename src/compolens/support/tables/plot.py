@@ -12,6 +12,11 @@ from compolens.support.tables.cells import Cells
 _MOST_LEVELS, _MISSING = 48, plots.color(5)
 
 
+def shown_level(level: Any) -> str:
+    """A level as text, without a float's last digits."""
+    return f"{level:.6g}" if isinstance(level, float) else str(level)
+
+
 def pairs(
     factors: list[dict[str, Any]],
     cells: Cells,
@@ -24,7 +29,7 @@ def pairs(
 
     names = [factor["name"] for factor in factors]
     if len(names) < 2:
-        ax = plots.row_axes(ax, list(map(str, factors[0]["levels"])))
+        ax = plots.row_axes(ax, list(map(shown_level, factors[0]["levels"])))
         ax.barh(range(len(counts)), counts.clip(0), color=plots.color(0))
         ax.set_xlabel("Rows")
         return ax
@@ -41,7 +46,7 @@ def pairs(
         [[blocks.get((a, b), np.full(cells.sizes[[a, b]], np.nan)) for b in across] for a in down]
     )
     rows, columns = (
-        [f"{names[f]}: {level}" for f in side for level in factors[f]["levels"]]
+        [f"{names[f]}: {shown_level(level)}" for f in side for level in factors[f]["levels"]]
         for side in (down, across)
     )
     scale = colors.LogNorm(0.5, max(np.nanmax(matrix), 10))

@@ -130,7 +130,7 @@ class FactorReport(TableResult):
         first[np.flatnonzero(marked)[:_EXAMPLES]] = True
         shown = "; ".join(
             " with ".join(
-                f"{f['name']}={f['levels'][n]}"
+                f"{f['name']}={plot.shown_level(f['levels'][n])}"
                 for f, n in zip(described, row, strict=True)
                 if n >= 0
             )
