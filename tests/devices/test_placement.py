@@ -56,11 +56,11 @@ def test_a_step_never_waits_for_the_device(device, dtype, options, monkeypatch):
     data = [CASES["plain"].batch(seed).to(device, dtype) for seed in range(2)]
     after = training.Training._after_step
 
-    def watched(self, done, *rest):
-        after(self, done, *rest)
+    def watched(self, *arguments):
+        after(self, *arguments)
         seen.append(simulated.waits.copy())
         if device.type == "cuda":
-            torch.cuda.set_sync_debug_mode("error" if 2 <= done < 5 else "default")
+            torch.cuda.set_sync_debug_mode("error" if 2 <= len(seen) < 5 else "default")
 
     monkeypatch.setattr(training.Training, "_after_step", watched)
     try:

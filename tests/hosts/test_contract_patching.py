@@ -7,7 +7,7 @@ import torch
 
 import compolens as cl
 
-from cases import CASES, module_of, output
+from cases import module_of, output
 from checks import assert_different, assert_same, random_subnetwork, untouched
 
 # For the first layer: its weights, and the modules whose input holds its heads and its neurons.
@@ -29,8 +29,7 @@ HEADS = 4
 
 
 class Oracle:
-    def __init__(self, case, model):
-        name = next(n for n, c in CASES.items() if c.site == case.site and c.build is case.build)
+    def __init__(self, name, model):
         self.model, (self.weights, *sites) = model, PLACES.get(name, _LENS)
         hook_points = getattr(model, "hook_dict", {})
         self.modules = {
@@ -94,8 +93,8 @@ def top(ranking, count):
 
 
 @pytest.fixture
-def oracle(case):
-    return Oracle(case, case.build())
+def oracle(case, request):
+    return Oracle(request.node.callspec.params["case"], case.build())
 
 
 def test_units_take_a_sources_values_as_under_plain_hooks(case, oracle):

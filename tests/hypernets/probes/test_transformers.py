@@ -24,7 +24,7 @@ def test_codes_are_read_from_any_host(case):
     with cl.edited(model, sites=case.site, edit=lambda x, _: seen.append(x.detach().clone())):
         for batch in data:
             output(model, batch)
-    assert_same(codes, torch.cat(seen))
+    assert_same(codes, torch.cat(seen).cpu())
 
 
 def test_a_position_does_not_count_padding(language):

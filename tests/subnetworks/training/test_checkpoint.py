@@ -1,4 +1,5 @@
 import contextlib
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -52,7 +53,8 @@ def interrupt(row):
 def test_a_process_killed_at_any_moment_resumes_to_the_same_mask(tmp_path):
     moments, whole, first_steps = 36, find(trained_mlp(), DATA, **OPTIONS), set()
     command = [sys.executable, "-c", KILLED, str(tmp_path), str(moments)]
-    subprocess.run(command, cwd=Path(__file__).parents[2], check=True)
+    no_gpu = os.environ | {"CUDA_VISIBLE_DEVICES": ""}  # with one, autograd cannot be forked
+    subprocess.run(command, cwd=Path(__file__).parents[2], env=no_gpu, check=True)
     for moment in range(moments):
         rows, folder = [], tmp_path / str(moment)
         resumed = find(trained_mlp(), DATA, **OPTIONS, checkpoint=folder, callback=rows.append)
