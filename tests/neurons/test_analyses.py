@@ -136,6 +136,14 @@ def test_units_are_counted_by_concept_and_by_kind():
     assert [bar.get_width() for bar in found.plot_concepts().patches] == [2, 1, 1, 1]
 
 
+def test_a_kind_that_is_never_the_best_is_plotted_too():
+    common, rare = randn(600) > 0, randn(600, seed=1) > 0.8
+    found = explain((common | rare)[:, None], {"pos:A": common, "dep:b": rare})
+    ax = found.plot_concepts()
+    assert len({bar.get_facecolor() for bar in ax.patches}) == 2
+    assert [t.get_text() for t in ax.get_legend().texts] == ["pos: best for 1", "dep: best for 0"]
+
+
 def test_a_printout_starts_with_the_evidence_and_not_the_fit():
     masks = random_masks(200, (300,), density=0.02) | {"real": randn(300) > 0}
     noisy = masks["real"] ^ (randn(300, seed=1) > 0.9)

@@ -81,11 +81,13 @@ def concepts(table: DataFrame, kinds: DataFrame, tested: bool, ax: Axes | None) 
     from matplotlib.patches import Patch
 
     labels = [textwrap.shorten(name, 40, placeholder="…") for name in table["concept"]]
-    ax, colors = plots.row_axes(ax, labels), _colors(kinds["kind"])
+    best = dict(zip(kinds["kind"], kinds["units"], strict=True))
+    best |= {kind: 0 for kind in table["kind"] if kind not in best}
+    ax, colors = plots.row_axes(ax, labels), _colors(best)
     ax.barh(range(len(table)), table["units"], color=[colors[kind] for kind in table["kind"]])
     _count_units(ax, tested, "and name the concept")
-    totals = zip(kinds["kind"][: len(COLORS)], kinds["units"], strict=False)
-    plots.legend(ax, {f"{kind}: {n} units": Patch(color=colors[kind]) for kind, n in totals})
+    named = list(best.items())[: len(COLORS)]
+    plots.legend(ax, {f"{kind}: best for {n}": Patch(color=colors[kind]) for kind, n in named})
     return ax
 
 
