@@ -89,8 +89,14 @@ CLAIMS = [
     Claim(
         LEPORI,
         "In vision, too, removing a subnetwork hurts its own subroutine more than the other.",
+        "subroutines-vision",
+        "the difference with the mask removed, as a mean over the subroutines of three rules",
+        lambda run: run["ablated"],
+        above=False,
+        smallest=-0.07,
         published="-0.14",
-        needs="five base models for each rule. One model for each gave -0.10",
+        competence="three of its six subroutines count: 0.9 intact, and 0.85 for the mask alone",
+        competent=lambda run: run["subroutines"] >= 3,
     ),
     *(
         Claim(KUMON, text, needs=_LONGER)
@@ -133,13 +139,38 @@ CLAIMS = [
         competence="the same",
         competent=lambda run: run["accuracy"] >= 0.55,
     ),
-    *(
-        Claim(MU, text, needs="a trained head's accuracy and colour concepts, on five seeds")
-        for text in (
-            "In vision, longer formulas explain units better.",
-            "In vision, better explained units go with higher accuracy.",
-            "In vision, pasting in a unit's concepts can change predictions.",
-        )
+    Claim(
+        MU,
+        "In vision, longer formulas explain units better.",
+        "neurons-vision",
+        "mean fitted IoU at length 10, less that at length 1",
+        lambda run: run["gain"],
+        smallest=0.02,
+        published="0.04",
+        competence="an accuracy of 0.5 for the trained head; chance is 0.17",
+        competent=lambda run: run["accuracy"] >= 0.5,
+    ),
+    Claim(
+        MU,
+        "In vision, better explained units go with higher accuracy.",
+        "neurons-vision",
+        "Pearson's r over units, between fitted IoU and the accuracy where the unit fires",
+        lambda run: run["correlation"],
+        smallest=0.155,
+        published="0.31",
+        competence="the same",
+        competent=lambda run: run["accuracy"] >= 0.5,
+    ),
+    Claim(
+        MU,
+        "In vision, pasting in a unit's concepts can change predictions.",
+        "neurons-vision",
+        "the share of pastes that reach their unit's class, less that of random pastes",
+        lambda run: run["pastes"],
+        smallest=0.01,
+        published="0.02 to 0.05",
+        competence="the same",
+        competent=lambda run: run["accuracy"] >= 0.5,
     ),
     Claim(
         SCHUG,
@@ -171,13 +202,34 @@ CLAIMS = [
     Claim(
         SCHUG,
         "On the hyperteacher, hypernetworks generalize where MAML and ANIL do not.",
-        needs="five fresh seeds, with MAML trained as long as the others",
+        "hyperteacher",
+        "a hypernetwork's accuracy on unseen combinations, less the better of MAML's and ANIL's",
+        lambda run: run["hypernetwork"] - run["baseline"],
+        smallest=0.078,
+        published="0.16",
+        competence="an accuracy of 0.6 on its training combinations; chance is 0.125",
+        competent=lambda run: run["seen accuracy"] >= 0.6,
     ),
-    *(
-        Claim(
-            SCHUG, f"They do so on {what}.", needs="a smaller world, which the learners can solve"
-        )
-        for what in ("preferences in a grid world", "goals in a maze")
+    Claim(
+        SCHUG,
+        "They do so on preferences in a grid world.",
+        "grid-preferences",
+        "log10 of its loss on unseen combinations, less the same for the better baseline",
+        lambda run: log10(run["hypernetwork"] / run["baseline"]),
+        above=False,
+        smallest=-0.1,
+        competence="the optimal action in 80% of the steps, on its training combinations",
+        competent=lambda run: run["seen optimal"] >= 0.8,
+    ),
+    Claim(
+        SCHUG,
+        "They do so on goals in a maze.",
+        "grid-goals",
+        "its accuracy per step on unseen goals, less that of the better baseline",
+        lambda run: run["hypernetwork"] - run["baseline"],
+        smallest=0.02,
+        competence="40% of the episodes wholly right, on its training goals",
+        competent=lambda run: run["seen episodes"] >= 0.4,
     ),
     Claim(
         SCHUG,

@@ -22,32 +22,59 @@ def sprites(results):
     return found
 
 
-def language(results):
+def _subroutines(rows):
     """Differences are Lepori et al.'s: a score below guessing counts as guessing."""
-    found = {}
-    for test in results["tests"]:
-        arm = "pretrained" if test["pretrained"] else "random" if test["trained"] else "untrained"
-        rows = test["subroutines"]
-        found[f"{arm} intact"] = min(row["intact"]["target"] for row in rows)
-        found[f"{arm} alone"] = min(row["subnetwork"]["target"] for row in rows)
-        for state in ("subnetwork", "ablated", "random ablation"):
-            found[f"{arm} {state}"] = fmean(
-                max(row[state]["target"], _GUESSING) - max(row[state]["other"], _GUESSING)
-                for row in rows
-            )
+    found = {"intact": min(row["intact"]["target"] for row in rows)}
+    found["alone"] = min(row["subnetwork"]["target"] for row in rows)
+    for state in ("subnetwork", "ablated", "random ablation"):
+        found[state] = fmean(
+            max(row[state]["target"], _GUESSING) - max(row[state]["other"], _GUESSING)
+            for row in rows
+        )
     return found
 
 
-def nli(results):
-    lstm = results["lstm"]
-    first, *_, last = lstm["by_length"]
-    found = {key: lstm[key] for key in lstm if key.endswith("correlation") and key[0] != "a"}
-    found["correlation at a fixed rate"] = lstm["correlation_with_firing_rate_fixed"]["iou"]
+def language(results):
+    found = {}
+    for test in results["tests"]:
+        arm = "pretrained" if test["pretrained"] else "random" if test["trained"] else "untrained"
+        found |= {f"{arm} {key}": value for key, value in _subroutines(test["subroutines"]).items()}
+    return found
+
+
+def shapes(results):
+    """Over the subroutines that the model has learned, and whose mask does its part alone."""
+    rows = [
+        row
+        for test in results["tests"]
+        if _subroutines(test["subroutines"])["intact"] >= 0.9
+        for row in test["subroutines"]
+        if row["subnetwork"]["target"] >= 0.85
+    ]
+    return {"subroutines": len(rows)} | (_subroutines(rows) if rows else {})
+
+
+def neurons(record):
+    first, *_, last = record["by_length"]
+    found = {key: record[key] for key in record if key.endswith("correlation") and key[0] != "a"}
+    found["correlation at a fixed rate"] = record["correlation_with_firing_rate_fixed"]["iou"]
     found["gain"] = last["iou"] - first["iou"]
     found["shuffled gain"] = last["shuffled_iou"] - first["shuffled_iou"]
     found["held-out gain"] = last["held_out_iou"] - first["held_out_iou"]
-    leads = [paste["success"] - paste["random_paste"] for paste in lstm["pastes"]]
-    return found | {"accuracy": lstm["accuracy"], "pastes": fmean(leads or [0])}
+    leads = [paste["success"] - paste["random_paste"] for paste in record["pastes"]]
+    return found | {"accuracy": record["accuracy"], "pastes": fmean(leads or [0])}
+
+
+def learners(results):
+    """The hypernetwork is the one that does better on the training combinations."""
+    rows = {(row["learner"], row["tested_on"]): row for row in results["runs"]}
+    seen = {name: row for (name, tested), row in rows.items() if tested == "seen"}
+    key, best = ("accuracy", max) if "accuracy" in seen["ANIL"] else ("loss", min)
+    found = {name: rows[name, "unseen"][key] for name in seen}
+    chosen = best(("Linear", "Nonlinear"), key=lambda name: seen[name][key])
+    found |= {"hypernetwork": found[chosen], "baseline": best(found["ANIL"], found["MAML"])}
+    learned = seen[chosen].keys() & {"accuracy", "episodes", "optimal"}
+    return found | {f"seen {name}": seen[chosen][name] for name in sorted(learned)}
 
 
 def abilities(results):
@@ -69,7 +96,10 @@ FIGURES = {
     "teacher-student": teacher_student,
     "sprites": sprites,
     "subroutines-language": language,
-    "neurons-nli": nli,
+    "subroutines-vision": shapes,
+    "neurons-nli": lambda results: neurons(results["lstm"]),
+    "neurons-vision": neurons,
+    **dict.fromkeys(("hyperteacher", "grid-preferences", "grid-goals"), learners),
     "abilities": abilities,
     "ioi": lambda results: results["figures"],
 }

@@ -3,6 +3,16 @@
 from math import log10
 from operator import itemgetter
 
+_NEURONS = {
+    "Accuracy": itemgetter("accuracy"),
+    "Correlation with accuracy: of the IoU with shuffled concepts": itemgetter(
+        "shuffled_correlation"
+    ),
+    "Of the firing rate": itemgetter("firing_rate_correlation"),
+    "Of the real IoU, with the firing rate held fixed": itemgetter("correlation at a fixed rate"),
+    "Gain from longer formulas: with shuffled concepts": itemgetter("shuffled gain"),
+    "On held-out samples": itemgetter("held-out gain"),
+}
 OURS = {
     "subroutines-language": {
         "Difference with the mask removed: untrained": itemgetter("untrained ablated"),
@@ -11,18 +21,13 @@ OURS = {
         ),
         "Accuracy of the weaker mask alone, on the untrained model": itemgetter("untrained alone"),
     },
-    "neurons-nli": {
-        "Accuracy": itemgetter("accuracy"),
-        "Correlation with accuracy: of the IoU with shuffled concepts": itemgetter(
-            "shuffled_correlation"
-        ),
-        "Of the firing rate": itemgetter("firing_rate_correlation"),
-        "Of the real IoU, with the firing rate held fixed": itemgetter(
-            "correlation at a fixed rate"
-        ),
-        "Gain from length 1 to 5: with shuffled concepts": itemgetter("shuffled gain"),
-        "On held-out pairs": itemgetter("held-out gain"),
+    "subroutines-vision": {
+        "Subroutines that count, of six": itemgetter("subroutines"),
+        "Difference with only the mask kept": itemgetter("subnetwork"),
+        "With a random mask removed": itemgetter("random ablation"),
     },
+    "neurons-nli": _NEURONS,
+    "neurons-vision": _NEURONS,
     "teacher-student": {
         "Alignment with continuous codes: connected support": itemgetter(
             "continuous connected alignment"

@@ -99,6 +99,16 @@ def ours(study):
     return table([f"Over all {len(every)} seeds", "Mean, with 95% interval"], rows)
 
 
+def learners():
+    names = ("ANIL", "MAML", "Linear", "Nonlinear")
+    scores = {"hyperteacher": "accuracy", "grid-preferences": "loss", "grid-goals": "accuracy"}
+    rows = [
+        [f"`{study}`: {score}", *(interval([run[name] for run in runs(study)]) for name in names)]
+        for study, score in scores.items()
+    ]
+    return table(["On unseen combinations", *names], rows)
+
+
 def abilities(model):
     """A matrix of shared units, and one of damage. With several seeds, their means."""
     own = [run for run in runs("abilities") if run["model"] == model]
@@ -150,7 +160,7 @@ def rewritten(page):
 
     def block(found):
         name, *arguments = found[2].split(": ")
-        writers = {f.__name__: f for f in (outcomes, rules, ours, abilities, seconds)}
+        writers = {f.__name__: f for f in (outcomes, rules, ours, learners, abilities, seconds)}
         return f"{found[1]}\n{writers[name](*arguments)}\n{found[3]}"
 
     return _BLOCK.sub(block, page.read_text("utf-8"))

@@ -58,17 +58,14 @@ def test_a_scenes_labels_describe_its_pixels():
         assert shade[pattern == "plain"].min(initial=1) > 0.75
 
 
-def test_the_readout_is_refitted_without_each_image():
-    features = randn(40, 5)
-    labels = (features[:, :3] + randn(40, 3, seed=1)).argmax(1).numpy()
-    x = torch.cat([(features - features.mean(0)) / features.std(0, False), torch.ones(40, 1)], 1)
-    expected = []
-    for out in range(40):
-        keep = torch.arange(40) != out
-        y = torch.eye(3)[labels][keep]
-        weights = torch.linalg.solve(x[keep].T @ x[keep] + 6 * torch.eye(6), x[keep].T @ y)
-        expected.append(int((x[out] @ weights).argmax()) == labels[out])
-    assert list(vision._readout_correct(features, labels)) == expected
+def test_the_head_is_scored_on_images_that_it_did_not_train_on():
+    features = randn(200, 100)  # enough of them to memorize any labels
+    real, noise = (features[:, 0] > 0).long().numpy(), (randn(200, seed=1) > 0).long().numpy()
+    real[:5] = -1
+    correct = vision._head_correct(features, real, seed=0)
+    assert list(np.flatnonzero(np.isnan(correct))) == list(range(5))
+    assert np.nanmean(correct) > 0.75
+    assert vision._head_correct(features, noise, seed=0).mean() < 0.6
 
 
 def test_the_inference_study_on_a_file(tmp_path, monkeypatch, browse):

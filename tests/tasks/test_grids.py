@@ -21,13 +21,15 @@ def moved(walls, at, move):
     return to if 0 <= min(to) <= max(to) < len(walls) and not walls[to[0]][to[1]] else at
 
 
-def test_preferences_are_labelled_with_optimal_q_values():
-    world, generator = Preferences(0), torch.Generator().manual_seed(0)
+@pytest.mark.parametrize(("size", "free", "count"), [(7, 19, 4), (5, 9, 2)])
+def test_preferences_are_labelled_with_optimal_q_values(size, free, count):
+    world, generator = Preferences(0, small=size == 5), torch.Generator().manual_seed(0)
     codes = teachers.continuous_codes(teachers.all_masks(8, 3)[::8], generator)
     x, y, real = world.examples(codes, 1, generator)
-    assert (~world.walls).sum() == 19
+    assert (~world.walls).sum() == free
     assert 1 < real.sum(1).float().mean() < 8
-    for code, views, targets, kept in zip(codes, x.view(-1, 8, 7, 7, 10), y, real, strict=True):
+    x = x.view(-1, 8, size, size, 10)
+    for code, views, targets, kept in zip(codes, x, y, real, strict=True):
         walls, pay = views[0, ..., 9].tolist(), (code @ world.payoffs).tolist()
 
         @functools.cache
@@ -40,7 +42,7 @@ def test_preferences_are_labelled_with_optimal_q_values():
             return values
 
         (at,), objects = places(views[0, ..., 8]), frozenset(places(views[0, ..., :8]))
-        assert len({at} | {item[:2] for item in objects}) == 5
+        assert len({at} | {item[:2] for item in objects}) == count + 1
         for step, (view, target) in enumerate(zip(views[kept], targets[kept], strict=True)):
             assert (places(view[..., 8]), set(places(view[..., :8]))) == ([at], objects)
             assert target.tolist() == pytest.approx(q(at, objects, 8), abs=1e-5)
@@ -50,14 +52,15 @@ def test_preferences_are_labelled_with_optimal_q_values():
             objects = frozenset(item for item in objects if item[:2] != at)
 
 
-@pytest.mark.parametrize("seed", [0, 1])
-def test_goals_are_labelled_with_optimal_actions(seed):
+@pytest.mark.parametrize(("seed", "size", "least"), [(0, 11, 11), (1, 11, 11), (0, 5, 3)])
+def test_goals_are_labelled_with_optimal_actions(seed, size, least):
     codes = Goals.all_codes()[::13]
-    x, y, real = Goals(seed).examples(codes, 1, torch.Generator().manual_seed(0))
-    for code, views, actions, kept in zip(codes, x.unflatten(2, (11, 11, 7)), y, real, strict=True):
+    x, y, real = Goals(seed, small=size == 5).examples(codes, 1, torch.Generator().manual_seed(0))
+    x = x.unflatten(2, (size, size, 7))
+    for code, views, actions, kept in zip(codes, x, y, real, strict=True):
         quadrant, interaction, _, kind = (int(p.int().argmax()) for p in code.split([4, 2, 5, 5]))
         walls, (target,) = views[0, ..., 5].tolist(), places(views[0, ..., kind])
-        assert 2 * (target[0] > 5) + (target[1] > 5) == quadrant
+        assert 2 * (target[0] > size // 2) + (target[1] > size // 2) == quadrant
         assert len(set(places(views[0, ..., :5].sum(2) * (1 - views[0, ..., 5])))) == 5
         values = dict.fromkeys(places(1 - views[0, ..., 5]), 0.0)
         for _ in range(len(values)):
@@ -66,7 +69,7 @@ def test_goals_are_labelled_with_optimal_actions(seed):
                 for at in values
             }
         path = [places(view[..., 6])[0] for view in views[kept]]
-        assert len(path) >= 12
+        assert len(path) > least
         assert (path[-1], actions[kept][-1]) == (target, 4 + interaction)
         for (at, to), action in zip(itertools.pairwise(path), actions, strict=False):
             assert to == moved(walls, at, MOVES[action])

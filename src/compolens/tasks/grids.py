@@ -19,6 +19,7 @@ Steps = tuple[Float[Tensor, "task step input"], Tensor, Bool[Tensor, "task step"
 
 MOVES = ((-1, 0), (0, 1), (1, 0), (0, -1))  # up, right, down, left
 _ROOMS = ("#######", "#..#..#", "#..#..#", "##...##", "#..#..#", "#..#..#", "#######")
+_ROOM = ("#####", "#...#", "#...#", "#...#", "#####")
 
 
 def neighbours(walls: Walls) -> Int[Tensor, "cell move"]:
@@ -35,11 +36,12 @@ def neighbours(walls: Walls) -> Int[Tensor, "cell move"]:
 class Preferences:
     """Collect objects whose colours pay by the task's code. The targets are optimal Q values."""
 
-    modules, colours, objects, horizon, discount = 8, 8, 4, 8, 0.9
+    modules, colours, horizon, discount = 8, 8, 8, 0.9
     actions = 5
 
-    def __init__(self, seed: int) -> None:
-        self.walls = torch.tensor([[cell == "#" for cell in row] for row in _ROOMS])
+    def __init__(self, seed: int, *, small: bool = False) -> None:
+        self.objects, rows = (2, _ROOM) if small else (4, _ROOMS)
+        self.walls = torch.tensor([[cell == "#" for cell in row] for row in rows])
         generator = seeds.generator(seed, "preferences")
         self.payoffs = torch.randn(self.modules, self.colours, generator=generator)
         self._free = (~self.walls).flatten().nonzero()[:, 0]
@@ -95,13 +97,14 @@ class Goals:
     A goal's code marks one each of 4 quadrants, 2 interactions, 5 mazes and 5 kinds of object.
     """
 
-    factors, size, least_distance = (4, 2, 5, 5), 11, 11
-    actions = 6
+    factors, actions = (4, 2, 5, 5), 6
 
-    def __init__(self, seed: int) -> None:
+    def __init__(self, seed: int, *, small: bool = False) -> None:
+        self.size, self.least_distance = (5, 3) if small else (11, 11)
         rng, mazes = seeds.numpy_generator(seed, "mazes"), list[Walls]()
         rows, columns = torch.cartesian_prod(*[torch.arange(self.size)] * 2).T
-        self._quadrants = F.one_hot(2 * (rows > 5) + (columns > 5)).T.bool()
+        middle = self.size // 2
+        self._quadrants = F.one_hot(2 * (rows > middle) + (columns > middle)).T.bool()
         while len(mazes) < self.factors[2]:
             walls = _maze(rng, self.size)
             if (self._quadrants & self._starts(_distances(walls)).any(1)).any(1).all():

@@ -12,13 +12,14 @@ from compolens.studies.meta_learning.training import LEARNERS, Budget, Split, Ta
 
 @dataclass(frozen=True)
 class GridPreset:
-    """All settings of a run in a grid world, except its seed."""
+    """All settings of a run in a grid world, except its seed. A `small` world is soon learned."""
 
     name: str
     splits: tuple[str, ...]
     budget: Budget
     seeds: int
     resumes: bool = False
+    small: bool = False
 
 
 def compare(output: Output, tasks: Callable[[Any, int], tuple[TaskFamily, Split]]) -> Rows:

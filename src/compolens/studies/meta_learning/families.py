@@ -44,7 +44,7 @@ def hyperteacher_split(kind: str, modules: int, most: int, share: float, seed: i
     return _by_connection(name, kind, tasks, ring, alike & (teachers.half_of(first) >= 0))
 
 
-def preferences(seed: int) -> TaskFamily:
+def preferences(seed: int, *, small: bool = False) -> TaskFamily:
     """Scored by the squared error of the Q values, and by how often the best action is chosen."""
 
     def loss(outputs: Tensor, y: Tensor) -> Tensor:
@@ -56,7 +56,7 @@ def preferences(seed: int) -> TaskFamily:
         zero = query.mean(loss(torch.zeros_like(outputs), query.y))
         return {"loss_of_zeros": zero, "optimal": optimal}
 
-    grid = Preferences(seed)
+    grid = Preferences(seed, small=small)
     return TaskFamily(grid.examples, grid.actions, loss, metrics, "loss", teachers.continuous_codes)
 
 
@@ -73,14 +73,14 @@ def preferences_split(kind: str, seed: int) -> Split:
     return replace(split, check=partial(check_support, continuous=True))
 
 
-def goals(seed: int) -> TaskFamily:
+def goals(seed: int, *, small: bool = False) -> TaskFamily:
     """Scored by the share of right actions, and of wholly right episodes."""
 
     def metrics(outputs: Tensor, query: Examples) -> dict[str, Tensor]:
         accuracy = query.mean((outputs.argmax(-1) == query.y).float())
         return {"accuracy": accuracy, "episodes": (accuracy == 1).float()}
 
-    grid = Goals(seed)
+    grid = Goals(seed, small=small)
     return TaskFamily(grid.examples, grid.actions, losses.cross_entropy, metrics, "accuracy")
 
 

@@ -1,5 +1,6 @@
 """Meta-learning the optimal paths to modular goals. Schug et al. (2024), arXiv 2312.15001."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,7 @@ _QUICK = Budget(
     published=False,
     n_modules=12,
 )
+_MEDIUM = replace(_QUICK.evened(3000, maml_width=96), pool=(0, 256))
 _PAPER = Budget(
     {
         "ANIL": Recipe(2, 512, 0.01, 1e-3, 200_000, inner_steps=100),
@@ -40,6 +42,7 @@ _PAPER = Budget(
 )
 PRESETS = {
     "quick": GridPreset("quick", _SPLITS, _QUICK, seeds=1),
+    "medium": GridPreset("medium", _SPLITS[:1], _MEDIUM, seeds=1, resumes=True, small=True),
     "paper": GridPreset("paper", _SPLITS, _PAPER, seeds=3, resumes=True),
 }
 
@@ -47,7 +50,8 @@ PRESETS = {
 def run(out: Path, preset: GridPreset, **options: Any) -> None:
     """Train the four learners on each split, and write the report."""
     output = Output("grid-goals", out, preset, **options)
-    rows = compare(output, lambda kind, s: (families.goals(s), families.goals_split(kind, s)))
+    family = partial(families.goals, small=preset.small)
+    rows = compare(output, lambda kind, s: (family(s), families.goals_split(kind, s)))
     lead = (
         "A goal is a quadrant, an interaction, a maze and a kind of object. Learners see one "
         "optimal episode, and choose among 6 actions at each step of another. The paper's plots "

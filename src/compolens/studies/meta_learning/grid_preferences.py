@@ -27,6 +27,7 @@ _QUICK = Budget(
     published=False,
     n_modules=10,
 )
+_MEDIUM = _QUICK.evened(3000, maml_width=96)
 _PAPER = Budget(
     {
         "ANIL": Recipe(4, 512, 0.01, 3e-4, 100_000, inner_steps=100),
@@ -40,6 +41,7 @@ _PAPER = Budget(
 )
 PRESETS = {
     "quick": GridPreset("quick", _SPLITS, _QUICK, seeds=1),
+    "medium": GridPreset("medium", _SPLITS[:1], _MEDIUM, seeds=1, resumes=True, small=True),
     "paper": GridPreset("paper", _SPLITS, _PAPER, seeds=3, resumes=True),
 }
 
@@ -47,9 +49,8 @@ PRESETS = {
 def run(out: Path, preset: GridPreset, **options: Any) -> None:
     """Train the four learners on each split, and write the report."""
     output = Output("grid-preferences", out, preset, **options)
-    rows = compare(
-        output, lambda kind, s: (families.preferences(s), families.preferences_split(kind, s))
-    )
+    family = partial(families.preferences, small=preset.small)
+    rows = compare(output, lambda kind, s: (family(s), families.preferences_split(kind, s)))
     lead = (
         "An agent collects objects, whose colours give rewards by a mixture of up to 3 of 8 "
         "preferences. Learners see the optimal action values of some episodes, and predict those "

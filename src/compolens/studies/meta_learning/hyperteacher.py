@@ -1,6 +1,6 @@
 """Do hypernetworks generalize where MAML and ANIL do not? Schug et al. (2024), 2312.15001."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -57,6 +57,13 @@ _QUICK = Preset(
     ),
     seeds=1,
 )
+_MEDIUM = replace(
+    _QUICK,
+    name="medium",
+    splits=_QUICK.splits[:1],
+    budget=_QUICK.budget.evened(3000, maml_width=64),
+    resumes=True,
+)
 _PAPER = Preset(
     "paper",
     (
@@ -78,7 +85,7 @@ _PAPER = Preset(
     seeds=3,
     resumes=True,
 )
-PRESETS = {preset.name: preset for preset in (_QUICK, _PAPER)}
+PRESETS = {preset.name: preset for preset in (_QUICK, _MEDIUM, _PAPER)}
 
 
 def run(out: Path, preset: Preset, **options: Any) -> None:

@@ -71,6 +71,11 @@ class Budget:
     test_steps: int = 0
     n_modules: int | None = None
 
+    def evened(self, steps: int, maml_width: int) -> "Budget":
+        """With as many steps for MAML as for the others."""
+        recipes = {name: replace(recipe, steps=steps) for name, recipe in self.recipes.items()}
+        return replace(self, recipes=recipes | {"MAML": replace(recipes["MAML"], width=maml_width)})
+
 
 @dataclass(frozen=True)
 class TaskFamily:

@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 from jaxtyping import Float, Int
-from sklearn.linear_model import RidgeCV
-from sklearn.preprocessing import scale
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import KFold, cross_val_predict
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 from torch import Tensor
 from torch.utils.data import Dataset
 from tqdm.auto import trange
@@ -27,6 +29,7 @@ from compolens.vision.hooked_resnet import HookedResNet
 from compolens.vision.images import Framing
 
 MODEL = "timm/resnet18.a1_in1k"
+_FOLDS = 5
 _PUBLISHED = (
     "Mu and Andreas, with a ResNet-18 trained on Places365 and 22,210 images of Broden, report a "
     "fitted IoU that rises from 0.059 at length 1 to 0.099 at length 10, and a correlation of "
@@ -45,7 +48,11 @@ class Preset:
     beam: int = 10
 
 
-PRESETS = {p.name: p for p in (Preset("quick", 3000, 200), Preset("paper", 22_210, 1000))}
+PRESETS = {
+    "quick": Preset("quick", 3000, 200),
+    "medium": Preset("medium", 3000, 200),  # the short run is large enough for a trial
+    "paper": Preset("paper", 22_210, 1000),
+}
 
 
 def run(
@@ -77,7 +84,7 @@ def run(
     weights: Any = resnet.fc.weight
     findings = Findings(
         found,
-        _readout_correct(torch.cat(pooled), _largest(concepts, classes)),
+        _head_correct(torch.cat(pooled), _largest(concepts, classes), seed),
         weights,
         resnet.class_names or [f"class {index}" for index in range(len(weights))],
         strongest_pastes(found, weights, attack),
@@ -90,8 +97,8 @@ def run(
     )
     intro = (
         "These images have no labels among the model's classes. So accuracy here is that of a "
-        "linear readout of the channels, which names each image's scene or largest object and is "
-        "fitted on all other images. Class weights and pastes use the model's own head."
+        "linear head that we train to name each image's scene or largest object, scored by "
+        "cross-validation. Class weights and pastes use the model's own head."
     )
     scores, units = findings.sections("ResNet", intro, _PUBLISHED, images)
     output.write_report("What do these channels detect?", lead, [scores, GUIDE, units])
@@ -127,7 +134,7 @@ def _from_files(resnet: HookedResNet, data: Path) -> tuple[Any, Concepts, list[s
         classes = places or [name for name in concepts.names if not name.endswith("-c")]
         return concepts.images, concepts, classes, "Broden images"
     concepts = Concepts.from_coco(_coco_file(data), preprocess=resnet.preprocess)
-    return concepts.images, concepts, concepts.names, "COCO images"
+    return concepts.images, concepts.with_colors(), concepts.names, "COCO images"
 
 
 def _coco_file(data: Path) -> Path:
@@ -153,20 +160,15 @@ def _largest(concepts: Concepts, classes: list[str]) -> Int[np.ndarray, " sample
     return labels
 
 
-def _readout_correct(
-    features: Float[Tensor, "sample unit"], labels: Int[np.ndarray, " sample"]
+def _head_correct(
+    features: Float[Tensor, "sample unit"], labels: Int[np.ndarray, " sample"], seed: int
 ) -> Float[np.ndarray, " sample"]:
-    """Whether ridge regression, fitted on all other labelled samples, gets each one's label."""
+    """Whether a linear head, trained on the other folds, gets each labelled sample's label."""
     known, correct = labels >= 0, np.full(len(labels), np.nan)
-    if not known.any():
-        raise ValueError("No image has an annotation. Give --data a set with labelled objects.")
-    # The column of ones is an intercept that is penalized like any other weight.
-    x = np.column_stack([scale(features.double().numpy()[known]), np.ones(known.sum())])
-    # With a `scoring`, scikit-learn stores the leave-one-out predictions instead of their errors.
-    ridge = RidgeCV(
-        [x.shape[1]], fit_intercept=False, scoring="neg_mean_squared_error", store_cv_results=True
-    )
-    ridge.fit(x, np.eye(labels.max() + 1)[labels[known]])
-    left_out = ridge.cv_results_.reshape(len(x), -1)
-    correct[known] = left_out.argmax(1) == labels[known]
+    if len(np.unique(labels[known])) < 2:
+        raise ValueError("Give --data a set in which the largest objects are of several classes.")
+    x, y = features.double().numpy()[known], labels[known]
+    head = make_pipeline(StandardScaler(), LogisticRegression(C=0.1, max_iter=1000))
+    folds = KFold(min(_FOLDS, len(y)), shuffle=True, random_state=seed)
+    correct[known] = cross_val_predict(head, x, y, cv=folds) == y
     return correct

@@ -1,6 +1,6 @@
 """The conditions and sizes of the vision study."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from compolens.studies.common.subroutines import Sizes, SubroutinePreset
 from compolens.tasks.shapes import RULES, SMALLEST_IMAGE, ShapeTask
@@ -58,6 +58,9 @@ _QUICK = Preset(
     masked_shares=(0.5,),
     search={"density": [0.1, 0.15]},
 )
+_MEDIUM = replace(
+    _QUICK, name="medium", rules=RULES, conditions=(Condition("small"),), mask_seeds=1, resumes=True
+)
 _PAPER = Preset(
     name="paper",
     rules=RULES,
@@ -80,4 +83,4 @@ _PAPER = Preset(
     explained=2000,
     resumes=True,
 )
-PRESETS = {preset.name: preset for preset in (_QUICK, _PAPER)}
+PRESETS = {preset.name: preset for preset in (_QUICK, _MEDIUM, _PAPER)}
