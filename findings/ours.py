@@ -48,9 +48,10 @@ OURS = {
         "Compositional, on the narrow diagonal": itemgetter("diagonal 0.05 own"),
     },
     "ioi": {
-        "Logit difference kept by 26 random heads of the same layers": itemgetter(
-            "random faithfulness"
+        "Share kept if the other heads come from one counterfactual, by `Subnetwork.only`": (
+            itemgetter("published faithfulness")
         ),
+        "The same for 26 random heads of the same layers": itemgetter("random faithfulness"),
         "Negative name movers in the top 26, of 2": itemgetter("negative"),
     },
 }
