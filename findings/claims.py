@@ -15,7 +15,7 @@ class Claim:
     """A claim that a measure is above a bound, or below it.
 
     Attributes:
-        bound: It reproduces if the 95% interval over models lies wholly past this.
+        bound: It reproduces if the 95% interval over models lies wholly past this, unless:
         smallest: It does not if the interval falls wholly short of this: half the published
             effect, where there is one.
         needs: What a trial would take, for a claim that has had none.

@@ -49,14 +49,15 @@ def outcome(claim, values):
     if len(values) < FEWEST_MODELS:
         return f"not tested: needs {FEWEST_MODELS} models that learn the task"
     sign, half = 1 if claim.above else -1, t_half_width(np.array(values))
-    if (lead := sign * (np.mean(values) - claim.bound)) > half:
-        return "**reproduces**"
     if sign * (np.mean(values) - claim.smallest) < -half:
         return "**does not**"
+    if (lead := sign * (np.mean(values) - claim.bound)) > half:
+        return "**reproduces**"
     # The number that gives 80% power for the smallest effect that counts, or else for the seen one.
     effect = abs(claim.smallest - claim.bound) or abs(lead)
     needed = math.ceil((2.8 * np.std(values, ddof=1) / effect) ** 2) + 2
-    return f"not tested: too wide an interval; needs about {max(needed, len(values) + 1)} models"
+    count = "over 100" if needed > 100 else f"about {max(needed, len(values) + 1)}"
+    return f"not tested: too wide an interval; needs {count} models"
 
 
 def interval(values):
@@ -124,8 +125,9 @@ def abilities(model):
         return f"{mean(f'{pair}: heads'):.2f} / {mean(f'{pair}: neurons'):.2f}"
 
     def damage(a, b):
-        text = f"{round(mean(f'{a}, {b}: damage'), 2) + 0:.2f}"
-        return f"**{text}**" if float(text) >= 0.2 else text
+        loss, control = (round(mean(f"{a}, {b}: {key}"), 2) + 0 for key in ("damage", "random"))
+        text = f"**{loss:.2f}**" if loss - max(control, 0) >= 0.2 else f"{loss:.2f}"
+        return f"{text} ({control:.2f})" if abs(control) >= 0.1 else text
 
     def most(suffix):
         return max(abs(mean(key)) for key in own[0] if key.endswith(suffix))
@@ -141,7 +143,6 @@ def abilities(model):
             table(["Shared heads / neurons", *names], overlaps),
             f"By chance, up to {most('heads by chance'):.2f} / {most('neurons by chance'):.2f}.\n",
             table(["Removed", *names], [[a, *(damage(a, b) for b in names)] for a in names]),
-            f"Removing random units changes no accuracy by more than {most(': random'):.2f}.\n",
         ]
     ).lstrip()
 

@@ -30,5 +30,10 @@ def test_a_wrong_outcome_is_rare_at_either_bound(above, effect, wrong):
     assert np.mean(["not tested" not in outcome for outcome in found]) > 0.3
 
 
+def test_an_effect_too_small_to_count_does_not_reproduce():
+    claim = claims.Claim("", "", smallest=1)
+    assert write.outcome(claim, [0.1, 0.11, 0.12, 0.11, 0.1]) == "**does not**"
+
+
 def test_too_few_competent_models_test_nothing():
     assert write.outcome(claims.Claim("", ""), [1.0, 1.1, 1.2, 1.1]).startswith("not tested")
