@@ -15,10 +15,9 @@ _NEURONS = {
 }
 OURS = {
     "subroutines-language": {
-        "Difference with the mask removed: untrained": itemgetter("untrained ablated"),
-        "The same, pretrained, with a random mask removed": itemgetter(
-            "pretrained random ablation"
-        ),
+        "Difference with the mask removed": itemgetter("pretrained ablated"),
+        "With a random mask removed": itemgetter("pretrained random ablation"),
+        "With the mask removed from an untrained model": itemgetter("untrained ablated"),
         "Accuracy of the weaker mask alone, on the untrained model": itemgetter("untrained alone"),
     },
     "subroutines-vision": {

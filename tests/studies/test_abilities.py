@@ -17,13 +17,14 @@ def test_each_prompt_has_a_twin_of_its_length_with_the_other_answer(ability):
     encode = transformers.AutoTokenizer.from_pretrained(MODEL).encode
     rows = abilities.examples(ability, 100, 0, encode)
     assert len({row["text"] for row in rows}) >= 95
+    assert 30 < sum(row["correct"] < row["incorrect"] for row in rows) < 70  # no fixed order wins
     by_text = {row["text"]: row for row in rows}
     for row in rows:
         assert len(encode(row["text"])) == len(encode(row["counterfactual"]))
         assert row["correct"] != row["incorrect"]
         if ability == "greater-than":
-            late, early = (int(row[key].split()[4][2:]) for key in ("text", "counterfactual"))
-            assert early < int(row["incorrect"]) < late < int(row["correct"])
+            own, other = (int(row[key].split()[4][2:]) for key in ("text", "counterfactual"))
+            assert 0 < int(row["correct"]) - own == int(row["incorrect"]) - other < 10
         elif twin := by_text.get(row["counterfactual"]):
             assert twin["correct"] == row["incorrect"]
 

@@ -105,12 +105,12 @@ def _ioi(rng: random.Random) -> Draw:
 
 
 def _greater_than(rng: random.Random) -> Draw:
-    """The incorrect year lies before the prompt's start, and just after the counterfactual's."""
+    """The answer is a few years after the start. Either start is used, so no fixed year wins."""
     century, late = rng.randrange(11, 18), rng.randrange(50, 90)
-    early, event = late - 40, rng.choice(_EVENTS)
-    prompts = (f"The {event} lasted from {century}{year} to {century}" for year in (late, early))
+    starts, event = rng.sample([late, late - 40], 2), rng.choice(_EVENTS)
+    prompts = (f"The {event} lasted from {century}{year} to {century}" for year in starts)
     after = rng.randrange(2, 9)
-    return next(prompts), next(prompts), str(late + after), str(early + after), str(late)
+    return next(prompts), next(prompts), str(starts[0] + after), str(starts[1] + after), str(late)
 
 
 def _induction(rng: random.Random) -> Draw:

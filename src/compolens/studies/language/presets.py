@@ -75,8 +75,8 @@ _MEDIUM = Preset(
     base_temperature=0.05,
     mask_seeds=1,
     mask_temperature=0.1,
-    masked_shares=(1.0, 0.5, 0.25),  # as published
-    search={"learning_rate": [0.01], "initial_score": [0.05, -0.05], "penalty": [1.0]},
+    masked_shares=(2 / 3,),
+    search={"learning_rate": [0.01], "initial_score": [-0.05], "penalty": [1.0]},
     resumes=True,
 )
 _PAPER = Preset(
