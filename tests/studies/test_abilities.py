@@ -1,4 +1,5 @@
 from dataclasses import replace
+from statistics import fmean
 
 import pytest
 import transformers
@@ -17,7 +18,7 @@ def test_each_prompt_has_a_twin_of_its_length_with_the_other_answer(ability):
     encode = transformers.AutoTokenizer.from_pretrained(MODEL).encode
     rows = abilities.examples(ability, 100, 0, encode)
     assert len({row["text"] for row in rows}) >= 95
-    assert 30 < sum(row["correct"] < row["incorrect"] for row in rows) < 70  # no fixed order wins
+    assert 0.3 < fmean(row["correct"] < row["incorrect"] for row in rows) < 0.7  # both orders
     by_text = {row["text"]: row for row in rows}
     for row in rows:
         assert len(encode(row["text"])) == len(encode(row["counterfactual"]))
