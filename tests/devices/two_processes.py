@@ -214,7 +214,9 @@ def studies():
     assert bool(printed.getvalue()) == (RANK == 0)
     if RANK == 0:
         row = json.loads((FOLDER / "two" / "results.json").read_text())["runs"][1]  # process 1's
-        trial = teacher_student.Trial(row["codes"], row["support"], row["masks"], row["seed"])
+        trial = teacher_student.Trial(
+            *(row[f.name] for f in dataclasses.fields(teacher_student.Trial))
+        )
         assert trial.run(tiny, torch.device("cpu"))["ood_loss"] == row["ood_loss"]
 
 

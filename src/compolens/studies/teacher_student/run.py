@@ -152,7 +152,7 @@ class Trial:
 def run(out: Path, preset: Preset, **options: Any) -> None:
     """Connected against disconnected support, and then the sweep over the student's size."""
     output = Output("teacher-student", out, preset, **options)
-    # The penalty is ours, and hides what disconnected support costs. The paper has none.
+    # The penalty is ours, and can hide what disconnected support costs. The paper has none.
     methods = ["no penalty", "penalty", *["bilevel"] * bool(preset.bilevel)]
     main = [
         Trial(*kind, masks, seed, method=method)
