@@ -1,6 +1,6 @@
 """Each paper's claims, how they are measured, and what a model must reach to count.
 
-A claim is committed here before its reported seeds run, and is not changed after.
+A claim is committed here before its reported seeds run. docs/findings.md lists later changes.
 """
 
 from collections.abc import Callable
@@ -15,9 +15,9 @@ class Claim:
     """A claim that a measure is above a bound, or below it.
 
     Attributes:
-        bound: It reproduces if the 95% interval over models lies wholly past this, unless:
+        bound: It reproduces if the 95% interval over models lies wholly past this.
         smallest: It does not if the interval falls wholly short of this: half the published
-            effect, where there is one.
+            effect, where there is one. If both apply, this one decides.
         needs: What a trial would take, for a claim that has had none.
     """
 

@@ -20,11 +20,6 @@ OURS = {
         "With the mask removed from an untrained model": itemgetter("untrained ablated"),
         "Accuracy of the weaker mask alone, on the untrained model": itemgetter("untrained alone"),
     },
-    "subroutines-vision": {
-        "Subroutines that count, of six": itemgetter("subroutines"),
-        "Difference with only the mask kept": itemgetter("subnetwork"),
-        "With a random mask removed": itemgetter("random ablation"),
-    },
     "neurons-nli": _NEURONS,
     "neurons-vision": _NEURONS,
     "teacher-student": {
