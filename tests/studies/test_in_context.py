@@ -68,3 +68,12 @@ def test_the_trial_on_fuzzy_logic(tmp_path, monkeypatch):
     assert "Before training" in (tmp_path / "report.html").read_text("utf-8")
     with pytest.raises(ValueError, match="Leave out --model"):
         in_context.run(tmp_path / "other", preset, model="distilbert/distilgpt2")
+
+
+def test_the_batches_of_fuzzy_logic_are_drawn_on_demand_and_alike_each_time():
+    tasks = FuzzyLogic(0)
+    endless, few = (fuzzy_logic._FreshBatches(tasks, 0, size) for size in (10**12, 3))
+    first, second, third = few
+    assert endless[2].equal(third)
+    assert endless[0].equal(first)
+    assert not first.equal(second)

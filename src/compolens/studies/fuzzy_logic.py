@@ -1,5 +1,7 @@
 """Does attention across heads code the task? The fuzzy logic of Schug et al., arXiv 2406.05816."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -27,14 +29,14 @@ def trial(output: Output, steps: int, seed: int) -> dict[str, Any]:
     with seeds.fork_rng(seed):
         model = _Transformer(tasks.variables).to(output.device).eval()
     untrained = _probe(model, tasks, seed)
-    generator = seeds.generator(seed, "training")
-    draws = torch.randint(len(tasks.seen), (steps + 8, _BATCH), generator=generator)
-    batches = [tasks.prompts(tasks.seen[draw], _QUERIES, generator) for draw in draws]
+    train = _FreshBatches(tasks, seeds.derive(seed, "training"), steps)
+    validation = _FreshBatches(tasks, seeds.derive(seed, "validation"), 8)
     plan = Plan(steps, 5e-3, max(steps // 10, 1), weight_decay=0.03)
     checkpoint = output.checkpoint(name)
-    fine_tune(model, _loss, batches[8:], batches[:8], plan, seed=seed, checkpoint=checkpoint)
+    fine_tune(model, _loss, train, validation, plan, seed=seed, checkpoint=checkpoint)
 
     record: dict[str, Any] = {"name": name}
+    generator = seeds.generator(seed, "test")
     for split, masks in {"seen": tasks.seen, "unseen": tasks.unseen}.items():
         prompts = tasks.prompts(masks.repeat(_PROMPTS_PER_TASK, 1), _QUERIES, generator)
         with torch.no_grad():
@@ -82,6 +84,23 @@ def _probe(model: nn.Module, tasks: FuzzyLogic, seed: int) -> AttentionProbe:
 
 def _loss(model: nn.Module, prompts: Prompts) -> Float[Tensor, ""]:
     return F.mse_loss(model(prompts), prompts[:, FuzzyLogic.shots :, -1])
+
+
+@dataclass(frozen=True)
+class _FreshBatches(Sequence[Prompts]):
+    """Prompts of the seen pairs, drawn on demand: all of the paper's would fill 7 GB."""
+
+    tasks: FuzzyLogic
+    seed: int
+    size: int
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __getitem__(self, index: Any) -> Any:
+        generator = seeds.generator(self.seed, "batch", range(self.size)[index])
+        draw = torch.randint(len(self.tasks.seen), (_BATCH,), generator=generator)
+        return self.tasks.prompts(self.tasks.seen[draw], _QUERIES, generator)
 
 
 class _Transformer(nn.Module):
