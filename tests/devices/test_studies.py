@@ -8,7 +8,7 @@ import pytest
 import transformers
 
 from compolens import cli
-from compolens.studies import in_context
+from compolens.studies import abilities, in_context
 from compolens.studies.language import run as language
 from compolens.studies.meta_learning import grid_goals, grid_preferences, hyperteacher
 from compolens.studies.neurons import nli as neurons_nli
@@ -18,6 +18,7 @@ from compolens.studies.shapes import run as shapes
 from compolens.studies.sprites import run as sprites
 from compolens.studies.syntax import run as syntax
 from compolens.studies.teacher_student import run as teacher_student
+from compolens.tasks import abilities as ability_tasks
 from compolens.tasks import prompts
 
 import cases
@@ -25,12 +26,15 @@ from small_studies import SPRITES, STUDENTS, SYNTAX, small_contest, small_langua
 
 
 def language_model(kind, folder):
-    """With a tokenizer in which each form of the in-context study's verbs is one token."""
+    """With a tokenizer in which each word that a study reads or answers with is one token."""
     verbs = prompts._VERBS.split()
     stems = [*verbs, *map(str.capitalize, verbs)]
     forms = [
         space + stem + end for stem in stems for end in ("", "s", "ing") for space in ("", " ")
     ]
+    for name in ABILITIES.abilities:
+        for row in ability_tasks.examples(name, 400, 0, str.split):
+            forms += [row[key] for key in ("text", "counterfactual", "correct", "incorrect")]
     tokenizer = cases.small_tokenizer(forms)
     sizes = {"vocab_size": len(tokenizer), "max_position_embeddings": 256}
     return saved(folder, tokenizer, cases.transformer(kind, **sizes))
@@ -57,6 +61,7 @@ def first(preset, field, count=1):
 
 
 NLI = quick(neurons_nli, generated=400, lstm_epochs=1, transformer_epochs=1, length=2, trials=9)
+ABILITIES = quick(abilities, prompts=45, steps=1, density=0.1, abilities=("tense", "number"))
 STUDIES = {
     "subroutines-language": (language, first(small_language("quick"), "conditions"), "bert"),
     "subroutines-vision": (shapes, small_shapes(mask_seeds=1), None),
@@ -69,15 +74,17 @@ STUDIES = {
     "grid-goals": (grid_goals, small_contest(grid_goals.PRESETS["paper"]), None),
     "in-context": (in_context, in_context.Preset("quick", 1, 2, 2, 3, 1, logic_steps=2), "gpt2"),
     "sprites": (sprites, first(SPRITES, "runs"), None),
+    "abilities": (abilities, ABILITIES, "gpt2"),
 }
 
 
 @pytest.mark.parametrize("name", cli.STUDIES)
 def test_a_study_runs_on_the_device(name, device, tmp_path, monkeypatch):
+    module, preset, kind = STUDIES[name]  # so a missing study fails on the CPU too
     if device.type == "cpu":
         pytest.skip("tests/studies runs them on the CPU")
-    module, preset, kind = STUDIES[name]
     monkeypatch.setitem(module.PRESETS, "quick", preset)
+    monkeypatch.setattr(abilities, "_COMPETENCE", 0)  # the model is untrained
     monkeypatch.setattr(teacher_student, "_EXAMPLES", 48 * 24)
     small = partialmethod(nli_models.Recurrent.__init__, hidden=8, units=16)
     monkeypatch.setattr(nli_models.Recurrent, "__init__", small)
