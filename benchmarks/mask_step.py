@@ -1,13 +1,15 @@
 """The time and memory of one mask-training step, beside NeuroSurgeon 0.1.0. Run: make bench.
 
-Every variant runs in a process of its own, on the same model, batches and loss. The variants take
-turns, so that a busy spell on the machine falls on all of them.
+Every variant has the same model, batches and loss, and on a CPU a process of its own, for the sake
+of its peak memory. The variants take turns, so that a busy spell on the machine falls on them all.
 """
 
 import argparse
 import collections
+import gc
 import itertools
 import math
+import operator
 import statistics
 from functools import partial
 
@@ -123,6 +125,7 @@ def prepared(shape):
 
 def measure(variant, shape, steps):
     """The median seconds of a step, and the peak bytes beyond those of the loaded model."""
+    gc.collect()
     arguments = prepared(shape)
     before, times = reset_peak(), []
     try:
@@ -134,9 +137,9 @@ def measure(variant, shape, steps):
 
 
 def compared(shape, loss, variants, options):
-    runs = {name: [] for name in variants}
+    runs, call = {name: [] for name in variants}, operator.call if ON_GPU else in_own_process
     for _, (name, variant) in itertools.product(range(options.rounds), variants.items()):
-        runs[name].append(in_own_process(measure, partial(variant, loss), shape, options.steps))
+        runs[name].append(call(measure, partial(variant, loss), shape, options.steps))
     peer = statistics.median(seconds for seconds, _ in runs[PEER])
     for name, figures in runs.items():
         times, sizes = zip(*figures, strict=True)

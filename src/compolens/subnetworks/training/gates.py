@@ -1,7 +1,7 @@
 """The relaxations that make a binary mask differentiable, and Adam's step on their scores."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -134,20 +134,24 @@ def update_scores(
     step: Step,
     unit_sizes: Mapping[str, int],
 ) -> None:
-    """`ScoreState.update` for several groups, which share the overhead of one call of Adam."""
-    gradients, updated = [], [states[group] for group in gate_grads]
-    for group, gate_grad in gate_grads.items():
-        gate_slopes, penalty_slopes = step.gate.slopes(states[group].scores, group)
-        gate_grad.mul_(gate_slopes).add_(penalty_slopes, alpha=step.penalty * unit_sizes[group])
-        gradients.append(gate_grad.contiguous())
-        if step.shift is not None:
-            states[group].scores.sub_(step.shift.to(gate_grad.device))
+    """`ScoreState.update` for several groups, which share the overhead of each operation."""
+    updated, gradients, counts = list[ScoreState](), list[Tensor](), list[Tensor]()
+    fused = all(gradient.is_cpu or gradient.is_cuda for gradient in gate_grads.values())
+    for groups in _alike(step.gate, gate_grads, unit_sizes):
+        own = [states[group].scores for group in groups]
+        gate_slopes, penalty_slopes = step.gate.slopes(_joined(own), groups[0])
+        gradient = _joined([gate_grads[group] for group in groups]).mul_(gate_slopes)
+        gradient.add_(penalty_slopes, alpha=step.penalty * unit_sizes[groups[0]])
+        gradients += _cut_like(own, gradient)
+        updated += (states[group] for group in groups)
+        # Fused Adam reads step counts on the device, and the plain one on the CPU: neither waits.
+        device = gradient.device if fused else "cpu"
+        counts += torch.full((len(own),), step.number - 1, dtype=torch.float32, device=device)
     scores = [state.scores for state in updated]
+    if step.shift is not None:
+        for values in scores:
+            values.sub_(step.shift.to(values.device))
     means, squares = [s.mean.float() for s in updated], [s.square.float() for s in updated]
-    fused = all(values.is_cpu or values.is_cuda for values in scores)
-    # Fused Adam reads its step counts on the device, and the plain one on the CPU: neither waits.
-    devices = [values.device if fused else "cpu" for values in scores]
-    counts = [torch.full((), step.number - 1, dtype=torch.float32, device=d) for d in devices]
     adam(
         scores,
         gradients,
@@ -170,3 +174,33 @@ def update_scores(
         if state.large:
             state.mean.copy_(mean)
             state.square.copy_(square)
+
+
+def gate_values(gate: Gate, states: Mapping[str, ScoreState]) -> dict[str, Values]:
+    """The gates of all groups."""
+    scores = {group: state.scores for group, state in states.items()}
+    found: dict[str, Values] = {}
+    for groups in _alike(gate, scores, {}):
+        own = [scores[group] for group in groups]
+        found.update(zip(groups, _cut_like(own, gate.values(_joined(own), groups[0])), strict=True))
+    return found
+
+
+def _alike(
+    gate: Gate, values: Mapping[str, Values], unit_sizes: Mapping[str, int]
+) -> Iterable[list[str]]:
+    """Groups that can be computed as one. On a GPU, starting a kernel costs more than its work."""
+    alike: dict[object, list[str]] = {}
+    for group, own in values.items():
+        noise = group if isinstance(gate, HardConcrete) else None
+        alike.setdefault((own.device, unit_sizes.get(group), noise), []).append(group)
+    return alike.values()
+
+
+def _joined(parts: Sequence[Values]) -> Float[Tensor, " unit"]:
+    return torch.cat([part.flatten() for part in parts]) if parts[1:] else parts[0].flatten()
+
+
+def _cut_like(parts: Sequence[Values], whole: Float[Tensor, " unit"]) -> list[Values]:
+    pieces = whole.split([part.numel() for part in parts])
+    return [piece.view_as(part) for piece, part in zip(pieces, parts, strict=True)]

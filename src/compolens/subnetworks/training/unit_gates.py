@@ -12,7 +12,7 @@ from torch import Tensor
 from compolens.hosts.adapters.base import Host
 from compolens.interventions.ablation import Ablator
 from compolens.subnetworks.patching import taps_of
-from compolens.subnetworks.training.gates import Gate, ScoreState, Step, update_scores
+from compolens.subnetworks.training.gates import Gate, ScoreState, Step, gate_values, update_scores
 from compolens.subnetworks.training.gradients import Gradients
 from compolens.subnetworks.training.job import Job
 from compolens.subnetworks.training.pruning import Kept
@@ -39,7 +39,7 @@ class UnitGates:
         self._ablator = Ablator(job.host, taps_of(job.host, selection.units), job.ablation)
         scores = {group: state.scores for group, state in learned.items()}
         self.gradients = Gradients(scores, set(), job.processes, scale)
-        self._gate: Gate | Kept = gate
+        self.use(gate)
 
     @contextmanager
     def applied(self, host: Host) -> Iterator[None]:
@@ -63,7 +63,7 @@ class UnitGates:
 
     def use(self, gate: Gate | Kept) -> None:
         """From now on, use this gate, or exactly these units."""
-        self._gate = gate
+        self._gates = gate if isinstance(gate, dict) else gate_values(gate, self._learned)
 
     def update(self, loss: Float[Tensor, ""] | None, step: Step) -> None:
         """Backpropagate the step's last loss, update the scores, and move on to the next gate."""
@@ -72,13 +72,10 @@ class UnitGates:
         update_scores(self._learned, gradients, step, self._selection.unit_sizes())
         members = self._selection.groups()
         self._reached.update(name for group in self.gradients.reached for name in members[group])
-        self._gate = step.next_gate
+        self.use(step.next_gate)
 
     def _ablated(self, group: str, rows: int) -> Tensor:
-        gate = self._gate
-        if isinstance(gate, dict):
-            return ~gate[group]
+        if (kept := self._gates[group]).dtype == torch.bool:
+            return ~kept
         self.gradients.reentrant.on_read(group)
-        with torch.no_grad():
-            kept = gate.values(self._learned[group].scores, group)
         return 1 - Gated.apply(self.gradients.leaves[group], lambda: kept)

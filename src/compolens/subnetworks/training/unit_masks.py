@@ -20,7 +20,14 @@ from compolens.hosts.adapters.base import Host
 from compolens.hosts.running.taps import Side
 from compolens.hosts.weights.naming import Weight, reading_as
 from compolens.hosts.weights.neuron_layers import input_axis, only_convolves, only_multiplies
-from compolens.subnetworks.training.gates import Entries, Gate, ScoreState, Step, update_scores
+from compolens.subnetworks.training.gates import (
+    Entries,
+    Gate,
+    ScoreState,
+    Step,
+    gate_values,
+    update_scores,
+)
 from compolens.subnetworks.training.gradients import Gradients
 from compolens.subnetworks.training.pruning import Kept
 from compolens.subnetworks.training.soft_masks import Gated
@@ -47,7 +54,8 @@ class UnitMasks:
         self._reads = {name: partial(self._read, name) for name in weights}
         like = {n: w.new_empty(units[n].count, dtype=torch.float32) for n, w in self._base.items()}
         self.gradients = Gradients(like, reached, processes, scale)
-        self._gate: Gate | Kept = gate
+        self._in_order = {name for name, unit in units.items() if _in_order(unit)}
+        self.use(gate)
         self._ungated = False  # while a layer runs whose activations take the gates
 
     @contextmanager
@@ -69,7 +77,7 @@ class UnitMasks:
 
     def use(self, gate: Gate | Kept) -> None:
         """From now on, use this gate, or exactly these units."""
-        self._gate = gate
+        self._gates = gate if isinstance(gate, dict) else gate_values(gate, self._learned)
 
     def update(self, loss: Float[Tensor, ""] | None, step: Step) -> None:
         """Backpropagate the step's last loss, update the scores, and move on to the next gate."""
@@ -77,11 +85,12 @@ class UnitMasks:
 
         def take(name: str, gradient: Tensor) -> None:
             group = self._selection.units[name].group
-            totals[group] = gradient.to(self._learned[group].scores.device) + totals.get(group, 0)
+            gradient = gradient.to(self._learned[group].scores.device)
+            totals[group] = totals[group] + gradient if group in totals else gradient
 
         self.gradients.finish(loss, take)
         update_scores(self._learned, totals, step, self._selection.unit_sizes())
-        self._gate = step.next_gate
+        self.use(step.next_gate)
 
     def _forward(self, name: str, usual: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Any:
         layer: Any = self._selection.weights[name].owners[0][0]
@@ -90,8 +99,9 @@ class UnitMasks:
             return usual(*args, **kwargs)
         self.gradients.reentrant.on_read(name)
         gates = Gated.apply(self.gradients.leaves[name], partial(self._values, name))
-        gates, (x,) = self._selection.units[name].spread(gates).flatten(), args
-        self._ungated = True
+        if name not in self._in_order:  # on a GPU, the backward pass of indexing sorts
+            gates = self._selection.units[name].spread(gates).flatten()
+        (x,), self._ungated = args, True
         try:
             if self._sides[name] == "input":
                 return usual(x * gates.to(x.dtype))
@@ -119,12 +129,8 @@ class UnitMasks:
         return weight
 
     def _values(self, name: str) -> Float[Tensor, " unit"]:
-        group, gate = self._selection.units[name].group, self._gate
-        if isinstance(gate, dict):
-            values = gate[group].float()
-        else:
-            values = gate.values(self._learned[group].scores, group)
-        return values.to(self._base[name].device)
+        gates = self._gates[self._selection.units[name].group]
+        return gates.to(self._base[name].device, torch.float32)
 
 
 class _GatedWeight(torch.autograd.Function):
@@ -141,6 +147,11 @@ class _GatedWeight(torch.autograd.Function):
     def backward(ctx: Any, gradient: Entries) -> Any:
         gradient = gradient.to_dense() if gradient.is_sparse else gradient
         return ctx.unit.total(gradient.float() * ctx.base), None, None, None
+
+
+def _in_order(unit: UnitMap) -> bool:
+    """Whether each unit is one row or column, in the order of their numbers."""
+    return unit.ids.flatten().equal(torch.arange(unit.count, device=unit.ids.device))
 
 
 def _side(weight: Weight, unit: UnitMap) -> Side | None:
