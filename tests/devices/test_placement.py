@@ -5,6 +5,7 @@ import torch
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 
 import compolens as cl
+from compolens.core.data.batches import digest
 from compolens.subnetworks import controls
 from compolens.subnetworks.training import gates, schedule
 from compolens.subnetworks.training import loop as training
@@ -32,6 +33,19 @@ def test_the_device_objects_to_a_stray_tensor(device):
     ):
         with pytest.raises((RuntimeError, TypeError)):
             mistake()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.bool])
+def test_a_tensor_has_the_hash_that_it_has_on_the_cpu(device, dtype):
+    large = torch.randn(3001, 3001, generator=torch.Generator().manual_seed(0)).relu().to(dtype)
+    for part in (
+        lambda x: x,
+        lambda x: x.T,
+        lambda x: x[:1, 5],
+        lambda x: x[0, 0],
+        lambda x: x[:0],
+    ):
+        assert digest(part(large.to(device))) == digest(part(large))
 
 
 def test_autocast_casts_what_cuda_casts(device):

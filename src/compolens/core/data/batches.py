@@ -224,11 +224,22 @@ def digest(batch: Any, previous: str = "") -> str:
             leaf = torch.from_numpy(leaf.copy())
         if isinstance(leaf, Tensor):
             state.update(f"{leaf.dtype}{leaf.shape}".encode())
-            flat = leaf.detach().cpu().contiguous().view(-1)
-            state.update(flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data)
+            for piece in _bytes_on_cpu(leaf.detach()):
+                state.update(piece.numpy().data)
         elif is_plain(leaf):
             state.update(f"{leaf!r},".encode())
     return state.hexdigest()
+
+
+def _bytes_on_cpu(tensor: Tensor) -> Iterator[Tensor]:
+    """From a GPU they come in pinned pieces, which is many times faster than one plain copy."""
+    flat = (tensor if tensor.is_cuda else tensor.cpu()).contiguous().view(-1)
+    raw = flat.as_strided(flat.shape, (1,)).view(torch.uint8)
+    if raw.is_cpu:
+        yield raw
+        return
+    for piece in raw.split(2**24):
+        yield torch.empty_like(piece, device="cpu", pin_memory=True).copy_(piece)
 
 
 def is_plain(value: Any) -> bool:
