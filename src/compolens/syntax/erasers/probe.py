@@ -90,6 +90,10 @@ def judge(rows: Sequence[dict[str, Any]]) -> None:
 
 
 def _area(scores: Float[Tensor, "token label"], truth: Truth) -> float:
-    from sklearn.metrics import roc_auc_score
+    """Mann and Whitney's form, for all labels at once."""
+    from scipy.stats import rankdata
 
-    return float(roc_auc_score(truth.cpu().numpy(), scores.cpu().double().numpy()))
+    ranks, positive = rankdata(scores.cpu().double().numpy(), axis=0), truth.cpu().numpy()
+    count = positive.sum(0)
+    wins = (ranks * positive).sum(0) - count * (count + 1) / 2
+    return float((wins / (count * (len(ranks) - count))).mean())
