@@ -154,7 +154,8 @@ def where_the_time_goes(shape, steps):
     kernel.update = torch.profiler.record_function("_update")(kernel.update)
     parts = {
         "matrix products": ("mm", "linear_pointwise"),
-        "the fused update": ("_update",),
+        # The profiler books a Triton kernel to the autograd node whose hook started it.
+        "the fused update": ("AccumulateGrad" if ON_GPU else "_update",),
         "attention": ("attention",),
         "copies": ("copy_",),
     }

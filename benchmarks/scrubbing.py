@@ -33,8 +33,10 @@ def erasing(model, erasers):
 def plain_loop(model, data):
     """One pass for each block, with the earlier erasers applied."""
     erasers, seen = [], []
+    # Its default tolerance leaves weak directions in, so with many tokens it would erase less.
+    options = {"device": DEVICE, "dtype": torch.float64, "svd_tol": 1e-5}
     for block in model.h:
-        fitter = LeaceFitter(model.config.n_embd, CLASSES, device=DEVICE, dtype=torch.float64)
+        fitter = LeaceFitter(model.config.n_embd, CLASSES, **options)
         with erasing(model, erasers), block.register_forward_hook(lambda *a: seen.append(a[2])):
             for batch in data:
                 plain_pass(model, [batch])
@@ -57,7 +59,7 @@ def fits(model, data):
     with faster_products(model):  # as in our fit, so that the ratio counts passes alone
         one_pass, _ = timed(lambda: plain_pass(model, data))
     seen = cl.read_activations(model, data, sites="h.0", progress=False)["h.0"].split(SHAPE[0])
-    per_site, _ = timed(lambda: statistics_alone(seen, data))
+    per_site, _ = timed(lambda: statistics_alone(seen, data), 3)  # the first loads the solvers
     seconds, erasers = timed(lambda: plain_loop(model, data))
     rows = [("a plain pass", one_pass, ""), ("one site's statistics and checks", per_site, "")]
     rows.append(("concept-erasure, a pass for each block", seconds, ""))
