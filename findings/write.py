@@ -69,7 +69,7 @@ def interval(values):
         return ""
     mean, half = np.mean(values), t_half_width(np.array(values))
     digits = 1 if abs(mean) > 2 else 2 if max(abs(mean), half) >= 0.05 else 3
-    return f"{mean:.{digits}f} [{mean - half:.{digits}f}, {mean + half:.{digits}f}]"
+    return f"{mean:z.{digits}f} [{mean - half:z.{digits}f}, {mean + half:z.{digits}f}]"
 
 
 def table(columns, rows):
@@ -144,16 +144,22 @@ def experiments():
     every, rows = all_runs("syntax"), []
     for name in sorted({run["experiment"] for run in every}, reverse=True):
         own = [run for run in every if run["experiment"] == name]
-        rows.append([name, str(len(own)), *_means(own, *columns)])
+        cells = (np.array([run[key] for run in own]) for key in columns)
+        rows.append(
+            [name, str(len(own)), *(f"{x.mean():.2f} ± {t_half_width(x):.2f}" for x in cells)]
+        )
     return table(["Experiment", "Models", *columns.values()], rows)
 
 
 def abilities(model):
-    """A matrix of shared units, and one of damage. With several seeds, their means."""
+    """A matrix of shared units, and one of damage. Cells are means over the seeds."""
     own = [run for run in runs("abilities") if run["model"] == model]
 
+    def values(key):
+        return [run[key] for run in own if key in run]
+
     def mean(key):
-        return np.mean([run[key] for run in own if key in run])
+        return np.mean(values(key))
 
     named = [key.partition(":")[0] for key in own[0] if key.endswith(": accuracy")]
     names = [name for name in named if all(f"{name}, {name}: damage" in run for run in own)]
@@ -163,21 +169,25 @@ def abilities(model):
         return f"{mean(f'{pair}: heads'):.2f} / {mean(f'{pair}: neurons'):.2f}"
 
     def damage(a, b):
-        loss, control = (round(mean(f"{a}, {b}: {key}"), 2) + 0 for key in ("damage", "random"))
-        text = f"**{loss:.2f}**" if loss - max(control, 0) >= 0.2 else f"{loss:.2f}"
+        losses, control = values(f"{a}, {b}: damage"), mean(f"{a}, {b}: random")
+        text = f"{np.mean(losses):z.2f}"
+        text = f"{min(losses):z.2f} to {max(losses):z.2f}" if np.ptp(losses) > 0.2 else text
+        text = f"**{text}**" if min(losses) - max(control, 0) >= 0.2 else text
         return f"{text} ({control:.2f})" if abs(control) >= 0.1 else text
 
     def most(suffix):
         return max(abs(mean(key)) for key in own[0] if key.endswith(suffix))
 
-    left_out = ", ".join(f"{n} ({mean(f'{n}: accuracy'):.2f})" for n in named if n not in names)
+    left_out = ", ".join(
+        f"{n} ({min(values(f'{n}: accuracy')):.2f})" for n in named if n not in names
+    )
     overlaps = [
         [a, *(shared(a, b) if j <= i else "" for j, b in enumerate(names))]
         for i, a in enumerate(names)
     ]
     return "\n".join(
         [
-            f"Left out, with their accuracies: {left_out}.\n" if left_out else "",
+            f"Left out, with their lowest accuracies: {left_out}.\n" if left_out else "",
             table(["Shared heads / neurons", *names], overlaps),
             f"By chance, up to {most('heads by chance'):.2f} / {most('neurons by chance'):.2f}.\n",
             table(["Removed", *names], [[a, *(damage(a, b) for b in names)] for a in names]),

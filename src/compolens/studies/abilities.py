@@ -191,7 +191,8 @@ def _write_report(
     ]
     removal = (
         "Here each ability's units are those that matter to it more than to any other, which "
-        "favours separate parts. Each cell has the control: as many random units of each layer."
+        "favours separate parts. Each cell has the control: as many random units of each layer. "
+        "Other prompts choose other units, so confirm damage off the diagonal with more seeds."
     )
     sections = [
         Section("The abilities", [Table.of(DataFrame(scores), caption)]),
