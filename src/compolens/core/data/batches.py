@@ -232,7 +232,7 @@ def digest(batch: Any, previous: str = "") -> str:
 
 
 def _bytes_on_cpu(tensor: Tensor) -> Iterator[Tensor]:
-    """From a GPU they come in pinned pieces, which is many times faster than one plain copy."""
+    """From a GPU they come in pinned pieces, as a copy into fresh pageable memory is slow."""
     flat = (tensor if tensor.is_cuda else tensor.cpu()).contiguous().view(-1)
     raw = flat.as_strided(flat.shape, (1,)).view(torch.uint8)
     if raw.is_cpu:
