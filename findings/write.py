@@ -137,6 +137,12 @@ def checkpoints():
     return table(["Share of the training", "1/16", "1/8", "1/4", "1/2", "All"], rows)
 
 
+def _plus_minus(values):
+    """One model shows no spread, so it gets no interval."""
+    half = f" ± {t_half_width(np.array(values)):.2f}" if len(values) > 1 else ""
+    return f"{np.mean(values):.2f}{half}"
+
+
 def experiments():
     columns = {"whole test": "Test", "whole": "Generalization", "subnetwork": "By the subnetwork"}
     columns |= {f"subnetwork {scope} erased": f"After `{scope}`" for scope in ("broad", "narrow")}
@@ -144,10 +150,8 @@ def experiments():
     every, rows = all_runs("syntax"), []
     for name in sorted({run["experiment"] for run in every}, reverse=True):
         own = [run for run in every if run["experiment"] == name]
-        cells = (np.array([run[key] for run in own]) for key in columns)
-        rows.append(
-            [name, str(len(own)), *(f"{x.mean():.2f} ± {t_half_width(x):.2f}" for x in cells)]
-        )
+        cells = (_plus_minus([run[key] for run in own]) for key in columns)
+        rows.append([name, str(len(own)), *cells])
     return table(["Experiment", "Models", *columns.values()], rows)
 
 

@@ -37,3 +37,10 @@ def test_an_effect_too_small_to_count_does_not_reproduce():
 
 def test_too_few_competent_models_test_nothing():
     assert write.outcome(claims.Claim("", ""), [1.0, 1.1, 1.2, 1.1]).startswith("not tested")
+
+
+def test_an_experiment_with_one_model_shows_no_interval(monkeypatch):
+    first = write.all_runs("syntax")[:1]
+    assert "±" in write.experiments()
+    monkeypatch.setattr(write, "all_runs", lambda _: first)
+    assert "±" not in write.experiments()
