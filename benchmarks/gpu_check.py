@@ -127,9 +127,19 @@ def commands():
     for name in FIGURES:
         yield name, [__file__, name], 70
     tests = ["tests/devices/test_instruments.py", "tests/devices/test_placement.py"]
+    tests += ["tests/devices/test_graphs.py", "tests/devices/test_pretrained_models.py"]
     tests += [] if REHEARSAL else ["tests/hosts/test_contract.py", "tests/devices/test_kernels.py"]
     workers = ["-n", str(min(os.cpu_count(), 8))] if importlib.util.find_spec("xdist") else []
-    options = ["-q", "--tb=short", "--device", NAME, "--without", ",".join(MISSING), *workers]
+    options = [
+        "-q",
+        "-rfEP",
+        "--tb=short",
+        "--device",
+        NAME,
+        "--without",
+        ",".join(MISSING),
+        *workers,
+    ]
     yield "Tests", ["-m", "pytest", *tests, *options], DEADLINE
 
 

@@ -27,6 +27,7 @@ from measure import (
     reset_peak,
     table,
     timed,
+    without_graphs,
 )
 
 import compolens as cl
@@ -48,13 +49,12 @@ def logit_diff(model, batch, **options):
     return F.softplus(logits.gather(1, answers).diff()).mean()
 
 
-def compolens(loss, model, layers, data, steps, tick, *, onednn=False, bfloat16=False, **options):
+def compolens(loss, model, layers, data, steps, tick, *, onednn=False, **options):
     """With our own form of the loss. oneDNN is off unless asked for, as on most processors."""
-    torch.backends.mkldnn.enabled = onednn or bfloat16
+    torch.backends.mkldnn.enabled = onednn or torch.is_autocast_enabled(DEVICE.type)
     options = {"loss": getattr(cl.losses, loss.__name__), "progress": False} | options
     options |= {"steps": steps, "callback": lambda _: tick()}
-    with torch.autocast(DEVICE.type, torch.bfloat16, enabled=bfloat16):
-        cl.find_subnetwork(model, data, weights=[f"{name}.weight" for name in layers], **options)
+    cl.find_subnetwork(model, data, weights=[f"{name}.weight" for name in layers], **options)
 
 
 def neurosurgeon(loss, model, layers, data, steps, tick, *, unit="weight", **options):
@@ -82,6 +82,11 @@ def short_of_memory(loss, model, layers, *arguments):
     compolens(loss, model, layers, *arguments, memory_budget=10 * entries)
 
 
+def in_bfloat16(variant, *arguments, **options):
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        variant(*arguments, **options)
+
+
 def train(loss_at, parameters, data, steps, tick, **options):
     optimizer = torch.optim.Adam([p for p in parameters if p.requires_grad], **options)
     for step, batch in zip(range(steps), itertools.cycle(data)):
@@ -93,21 +98,31 @@ def train(loss_at, parameters, data, steps, tick, **options):
 
 PEER = "NeuroSurgeon"
 BOTH = {PEER: neurosurgeon, "compolens": compolens}
-OURS = BOTH if ON_GPU else BOTH | {"compolens, oneDNN": partial(compolens, onednn=True)}
+OURS = BOTH | (
+    {"compolens, no graphs": partial(without_graphs, compolens)}
+    if ON_GPU
+    else {"compolens, oneDNN": partial(compolens, onednn=True)}
+)
 WEIGHTS = OURS | {
     "compolens, 10 bytes a weight": short_of_memory,
     "NeuroSurgeon, logits_to_keep=1": partial(neurosurgeon, logits_to_keep=1),
     "fine-tuning, fused Adam": fine_tuning,
 }
-if HAS_BFLOAT16:
-    WEIGHTS["compolens, bfloat16 products"] = partial(compolens, bfloat16=True)
 NEURONS = {name: partial(run, granularity="neuron") for name, run in OURS.items()}
 NEURONS[PEER] = partial(neurosurgeon, unit="neuron")
 GROUPS = {
-    "weights, logit_diff": (logit_diff, WEIGHTS),
-    "neurons, logit_diff": (logit_diff, NEURONS),
-    "weights, next_token": (next_token, OURS),
+    "weights, logit_diff, float32": (logit_diff, WEIGHTS),
+    "neurons, logit_diff, float32": (logit_diff, NEURONS),
+    "weights, next_token, float32": (next_token, OURS),
 }
+if HAS_BFLOAT16:
+    GROUPS |= {
+        name.replace("float32", "bfloat16 autocast"): (
+            loss,
+            {key: partial(in_bfloat16, run) for key, run in variants.items() if key in OURS},
+        )
+        for name, (loss, variants) in GROUPS.items()
+    }
 SHAPES = ["GPT-2 small", "GPT-2 XL"] if ON_GPU else ["distilgpt2"]
 
 
@@ -144,7 +159,7 @@ def compared(shape, loss, variants, options):
     for name, figures in runs.items():
         times, sizes = zip(*figures, strict=True)
         seconds, size = statistics.median(times), statistics.median(sizes)
-        spread = f"{1000 * seconds:.0f} ({1000 * min(times):.0f}-{1000 * max(times):.0f})"
+        spread = f"{1000 * seconds:.1f} ({1000 * min(times):.1f}-{1000 * max(times):.1f})"
         yield name, spread, 1 / seconds, f"{peer / seconds:.2f}x", f"{size / 1e6:,.0f}"
 
 
@@ -161,7 +176,8 @@ def where_the_time_goes(shape, steps):
     }
     schedule = torch.profiler.schedule(wait=WARM_UP - 1, warmup=1, active=steps, repeat=1)
     with torch.profiler.profile(schedule=schedule) as profile:
-        compolens(logit_diff, *prepared(shape), WARM_UP + steps + 1, profile.step)
+        # A graph's kernels belong to no operation.
+        without_graphs(compolens, logit_diff, *prepared(shape), WARM_UP + steps + 1, profile.step)
     totals = collections.Counter()
     for event in profile.key_averages():
         if event.device_type == torch.autograd.DeviceType.CPU:
@@ -191,7 +207,7 @@ def main():
     options = parser.parse_args()
     columns = ("Training", "ms (range)", "Steps a second", "Against the peer", "Extra MB")
     for shape, (name, (loss, variants)) in itertools.product(SHAPES, GROUPS.items()):
-        title = f"A mask step on {shape}: {name}, float32, batches of {SHAPE}"
+        title = f"A mask step on {shape}: {name}, batches of {SHAPE}"
         table(title, columns, compared(shape, loss, variants, options))
     parts = in_own_process(where_the_time_goes, shape := SHAPES[0], options.steps)
     table(f"Where a step's time goes, on {shape}", ("Part", "ms", "Share"), parts)

@@ -8,6 +8,7 @@ import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import torch
@@ -39,9 +40,10 @@ def timed(function, repeats=1):
 
 def reset_peak():
     """The bytes in use. The peak starts from there, except on a CPU outside Linux."""
-    if ON_GPU:
+    if ON_GPU:  # all that torch reserves, since a graph's own memory does not count as allocated
+        torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(DEVICE)
-        return torch.cuda.memory_allocated(DEVICE)
+        return torch.cuda.memory_reserved(DEVICE)
     if sys.platform == "linux":
         Path("/proc/self/clear_refs").write_text("5")
     return psutil.Process().memory_info().rss
@@ -49,7 +51,7 @@ def reset_peak():
 
 def peak_bytes(on_gpu=ON_GPU):
     if on_gpu:
-        return torch.cuda.max_memory_allocated(DEVICE)
+        return torch.cuda.max_memory_reserved(DEVICE)
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
@@ -67,6 +69,11 @@ def gpt2(shape, **options):
     config = transformers.GPT2Config(n_layer=layers, n_embd=width, n_head=heads, **options)
     with DEVICE:
         return transformers.GPT2LMHeadModel(config).eval()
+
+
+def without_graphs(function, *arguments, **options):
+    with mock.patch.dict(os.environ, COMPOLENS_GRAPHS="0"):
+        return function(*arguments, **options)
 
 
 def table(title, columns, rows):

@@ -2,12 +2,12 @@
 
 They refuse an operation on tensors of different devices, NumPy, a product of integer matrices, and
 a generator of another device. Their autocast casts what CUDA's casts. They also count each
-operation that would make the host wait. torch cannot unregister a backend, so the tests that use
-them run in a process of their own.
+operation that would make the host wait, and have graphs like CUDA's. torch cannot unregister a
+backend, so the tests that use them run in a process of their own.
 """
 
 from collections import Counter
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from types import SimpleNamespace
 
@@ -16,6 +16,8 @@ from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch._subclasses import FakeTensorMode
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+
+from compolens.core.runtime import graphs
 
 aten = torch.ops.aten
 NAME = "simulated"
@@ -26,7 +28,7 @@ _INDEXING = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
 _WAITING = (aten._local_scalar_dense, aten.nonzero, aten.equal, aten.masked_select, aten._unique2)
 _PRODUCTS = (aten.mm, aten.bmm, aten.addmm, aten.mv, aten.dot)
 _FACTORIES = "empty empty_strided arange eye linspace randperm scalar_tensor full zeros ones"
-_libraries, _generators, _cast_to = [], {}, {}
+_libraries, _generators, _cast_to, _captures = [], {}, {}, []
 
 
 class OnDevice(torch.Tensor):
@@ -58,6 +60,9 @@ class OnDevice(torch.Tensor):
 
     def numpy(self, *, force=False):
         return self.detach().cpu().numpy() if force else super().numpy()
+
+    def data_ptr(self):
+        return self.held.data_ptr()
 
     def tolist(self):
         return self.cpu().tolist()
@@ -97,9 +102,14 @@ def _run(operation, *args, **kwargs):
     from_host = kind in _COPIES and any(x.is_cpu for x in tensors)
     if kind in _WAITING or by_mask or from_host or target.type == "cpu":
         waits[str(kind)] += 1
+        if _captures:
+            raise RuntimeError(f"{operation} waits for the device during a capture")
     wrappers = {id(x.held): x for x in tensors if isinstance(x, OnDevice)}
     args, kwargs = tree_map(lambda x: x.held if isinstance(x, OnDevice) else x, (args, kwargs))
-    result = operation(*args, **kwargs | ({"device": "cpu"} if "device" in kwargs else {}))
+    kwargs |= {"device": "cpu"} if "device" in kwargs else {}
+    result = operation(*args, **kwargs)
+    if _captures and not (operation.is_view or torch.Tag.inplace_view in operation.tags):
+        _captures[-1].append((operation, *tree_map(_alias, (args, kwargs, result))))
 
     def wrap(values):
         if not isinstance(values, torch.Tensor) or target.type != NAME:
@@ -111,6 +121,38 @@ def _run(operation, *args, **kwargs):
         return same
 
     return tree_map(wrap, result)
+
+
+def _alias(x):
+    return x.detach() if isinstance(x, torch.Tensor) else x
+
+
+class Graphs:
+    """A replay repeats the captured operations on the same memory, and runs none of the Python."""
+
+    rehearsing = nullcontext
+
+    def __init__(self, device):
+        pass
+
+    def capture(self, function):
+        _captures.append(operations := [])
+        try:
+            with graphs.ScalarsOnDevice():
+                outputs = function()
+        finally:
+            _captures.pop()
+
+        @torch.no_grad()
+        def replay():
+            for operation, args, kwargs, results in operations:
+                with torch.autocast("cpu", enabled=False):
+                    found = operation(*args, **kwargs)
+                for place, values in zip(tree_leaves(results), tree_leaves(found), strict=True):
+                    if isinstance(place, torch.Tensor) and place.data_ptr() != values.data_ptr():
+                        place.copy_(values)
+
+        return replay, outputs
 
 
 def _autocast(operation, *args, **kwargs):
@@ -196,3 +238,5 @@ def install():
     )
     torch.accelerator.empty_cache = lambda: None
     torch.Generator = _Generator
+    torch.cuda.is_current_stream_capturing = lambda: bool(_captures)  # transformers asks
+    graphs.GRAPHS[NAME] = Graphs

@@ -1,6 +1,15 @@
 """A module's own parameters and buffers, as they are stored: no mask changes what is returned."""
 
+from collections.abc import Iterable
+from typing import Any
+
 from torch import Tensor, nn
+
+from compolens.core.runtime.torch_internals import own_tensors, version
+
+_MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
+_PLAIN = (type(None), bool, int, float, str)
+_CONTAINERS = (list, dict, set)
 
 
 def own_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
@@ -12,3 +21,23 @@ def own_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
 def own_buffers(module: nn.Module) -> dict[str, Tensor]:
     """By attribute name, without those of its children."""
     return dict(nn.Module.named_buffers(module, recurse=False, remove_duplicate=False))
+
+
+def snapshot(
+    modules: Iterable[nn.Module], ignored: frozenset[str]
+) -> tuple[tuple[Any, ...], list[Tensor]]:
+    """The state of their attributes, and the tensors to keep alive so that no id is reused."""
+    state: list[Any] = []
+    tensors, ignored = [], _MODULE_INTERNALS | ignored
+    for module in modules:
+        own = [value for name, value in vars(module).items() if name not in ignored]
+        for value in (*own, *own_tensors(module)):
+            if type(value) in _PLAIN:
+                state.append(repr(value))
+            elif type(value) in _CONTAINERS:
+                items: Any = value.values() if isinstance(value, dict) else value
+                state.append(tuple(map(id, items)))
+            elif isinstance(value, Tensor):
+                state.append((id(value), version(value), value.requires_grad))
+                tensors.append(value)
+    return tuple(state), tensors

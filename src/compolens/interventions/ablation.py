@@ -5,10 +5,11 @@ is its value on the batch's counterfactual, its mean, or zero. To get `v`, the u
 runs on the counterfactual, so however it runs the model, the two runs match call for call.
 """
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, Literal, get_args
+from functools import partial
+from typing import Any, Literal, NamedTuple, get_args
 
 import torch
 from jaxtyping import Bool
@@ -20,10 +21,12 @@ from compolens.core.runtime.processes import SINGLE_PROCESS, ProcessGroup
 from compolens.core.runtime.reuse import SharedProducts
 from compolens.hosts.adapters.base import Host, remembering_tokens
 from compolens.hosts.running.fused_gelu import fused_gelu
+from compolens.hosts.running.replay import PAYS_FROM, Replays, as_tensors, signature
 from compolens.hosts.running.taps import Values
 from compolens.interventions.counterfactuals import require_same_counts, swapped
-from compolens.interventions.padding import Call, real_or_all
+from compolens.interventions.padding import Call
 from compolens.interventions.patches import chosen_positions
+from compolens.interventions.positions import Mask
 from compolens.interventions.unit_hooks import (
     Means,
     Taps,
@@ -38,6 +41,15 @@ Run = Callable[[Any, Any], Any]  # of the model and a batch: a loss, a score or 
 # For a layer's name and the number of rows there: a gate by [unit] or [row, unit], or None.
 Gates = Callable[[str, int], Tensor | None]
 Choice = Mapping[str, Bool[Tensor, " unit"]]  # for some layers, the units to ablate
+Recorded = dict[str, list[tuple[Values, Call]]]  # for each layer, call by call
+Pass = Callable[[Any, Tensor], Tensor]  # of a batch and one argument
+
+
+class Paired(NamedTuple):
+    """A batch and its counterfactual, if one is needed, both checked and read as tensors."""
+
+    own: Any
+    other: Any
 
 
 def require_ablation(ablation: Any) -> None:
@@ -47,17 +59,30 @@ def require_ablation(ablation: Any) -> None:
 
 
 class Ablator:
-    """Call `prepare` for each batch, and then `run` for each choice of gates, inside `open()`."""
+    """Call `prepare` for each batch, and then `run` for each choice of gates, inside `open()`.
+
+    Attributes:
+        counts: The number of units at each tap.
+    """
 
     def __init__(
-        self, host: Host, taps: Taps, ablation: Ablation, positions: Any = None, cache_gb: float = 0
+        self,
+        host: Host,
+        taps: Taps,
+        counts: Mapping[str, int],
+        ablation: Ablation,
+        positions: Any = None,
+        cache_gb: float = 0,
     ) -> None:
         require_ablation(ablation)
         self.device, self._shared = host.device, SharedProducts(host.module, cache_gb)
         self._host, self._taps, self._ablation = host, taps, ablation
         self._positions = chosen_positions(taps, positions)
         self._constants = {name: tap.when_masked for name, tap in taps.items()}
-        self._recorded: dict[str, list[tuple[Values, Call]]] = defaultdict(list)
+        self.counts, self._replays = counts, Replays(host)
+        self._passes: Counter[str] = Counter()  # so far, on each shape of batch
+        self._recorded: Recorded = {}
+        self._masks: dict[Any, tuple[Tensor | None, Mask]] = {}
         self._edit: UnitEdit | None = None
         self._unproven = True  # until a counterfactual is seen to change some unit
 
@@ -76,8 +101,7 @@ class Ablator:
             ):
                 yield
         finally:
-            self._edit = None
-            self._recorded.clear()
+            self._edit, self._recorded = None, {}
 
     def take_means(
         self, run: Run, batches: Iterable[Any], processes: ProcessGroup = SINGLE_PROCESS
@@ -91,19 +115,27 @@ class Ablator:
                 self._read(run, to_device(batch, host.device), means.add)
         self._constants = dict(means.result(processes))
 
-    def prepare(self, run: Run, batch: Any) -> None:
-        """Under counterfactual ablation, run the batch's counterfactual."""
-        if self._ablation != "counterfactual":
-            return
-        self._recorded.clear()
+    def prepare(self, run: Run, batch: Any) -> Any:
+        """Under counterfactual ablation, run the counterfactual. Returns the batch for `run`."""
+        if isinstance(batch, Paired):
+            self._record(run, batch.other)
+            return batch.own
+        if self._ablation == "counterfactual":
+            self._record(run, other := swapped(self._host, batch))
+            if self._unproven and digest(other) != digest(dict(batch)):
+                self._require_effect(run, batch)
+        return batch
 
-        def record(name: str, values: Values, call: Call) -> None:
-            self._recorded[name].append((values.clone(), Call(**vars(call))))
-
-        self._read(run, other := swapped(self._host, batch), record)
-        require_called(self._taps, self._recorded)
-        if self._unproven and digest(other) != digest(dict(batch)):
-            self._require_effect(run, batch)
+    def paired(self, run: Run, batch: Any, tensors: Any) -> Paired | None:
+        """Make the checks that wait for the device, so that a graph can do without them."""
+        host, other = self._host, None
+        if self._positions and (host.encoder_decoder or not self._has_positions(tensors)):
+            return None
+        if self._ablation == "counterfactual":
+            if self._unproven:
+                self.prepare(run, batch)
+            other = as_tensors(host, run, swapped(host, batch))
+        return Paired(tensors, other)
 
     def run(self, run: Run, batch: Any, gates: Gates | None) -> Any:
         """`run(model, batch)` under these gates. They stay on for the backward pass."""
@@ -115,17 +147,55 @@ class Ablator:
                 return None
             return self._blended(x, self._target(name, calls[name], x, call), gate, call)
 
-        self._edit = patch
+        self._edit, self._masks = patch, {}
         result = run(self._host.model, batch)
         require_called(self._taps, calls)
         return result
 
+    def passes(
+        self, name: Hashable, run: Run, batch: Any, function: Pass, count: int
+    ) -> Callable[[Tensor], Tensor] | None:
+        """Prepare a batch, and return `function(batch, argument)` as a graph to call `count` times.
+
+        `None` if the passes must run as usual. All passes of a batch go one way, so that rounding
+        cannot show an effect where there is none.
+        """
+        replays = self._replays
+        if not replays.still_valid() or (tensors := as_tensors(self._host, run, batch)) is None:
+            return None
+        self._passes[key := signature(tensors)] += count
+        if self._passes[key] < PAYS_FROM or not (pair := self.paired(run, batch, tensors)):
+            return None
+        if pair.other is not None:
+            if not (recorded := replays.run(run, partial(self._record, run), [pair.other])):
+                return None
+            (self._recorded,) = recorded
+        # The graph reads the counterfactual's values in place.
+        places = tuple(x.data_ptr() for calls in self._recorded.values() for x, _ in calls)
+
+        def replayed(argument: Tensor) -> Tensor:
+            inputs, given = (tensors, argument), (batch, argument)
+            found = replays.run((name, run, places), lambda *a: [function(*a)], inputs, given)
+            return function(*given) if found is None else found[0].clone()
+
+        return replayed
+
     @contextmanager
-    def sharing(self, run: Run, batch: Any) -> Iterator[Callable[[Choice], Any]]:
-        """Prepare a batch for many runs without gradients, and yield the function that runs one.
+    def sharing(self, run: Run, batch: Any, count: int) -> Iterator[Callable[[Choice], Any]]:
+        """Prepare a batch for `count` runs without gradients, and yield the function that runs one.
 
         What a run has in common with the intact one or the counterfactual is not computed again.
         """
+        sizes = list(self.counts.values())
+
+        def ablating(batch: Any, marks: Bool[Tensor, " unit"]) -> Tensor:
+            return self.run(
+                run, batch, _fixed(dict(zip(self.counts, marks.split(sizes), strict=True)))
+            )
+
+        if replayed := self.passes("choice", run, batch, ablating, count):
+            yield lambda choice: replayed(self._joined(choice))
+            return
         try:
             with self._shared.active(), remembering_tokens():
                 with self._shared.keeping():
@@ -137,15 +207,50 @@ class Ablator:
 
     def each(self, run: Run, batch: Any, choices: Iterable[Choice]) -> list[Any]:
         """`run` with each choice of units ablated. Equal choices, given on the CPU, run once."""
-        known: dict[str, Any] = {}
-        results = []
-        with self.sharing(run, batch) as under:
-            for choice in choices:
-                choice = {name: marks for name, marks in choice.items() if marks.any()}
-                if (key := digest([list(choice), choice])) not in known:
-                    known[key] = under(choice)
-                results.append(known[key])
-        return results
+        choices = [{name: marks for name, marks in c.items() if marks.any()} for c in choices]
+        keys = [digest([list(choice), choice]) for choice in choices]
+        distinct = dict(zip(keys, choices, strict=True))
+        with self.sharing(run, batch, len(distinct)) as under:
+            known = {key: under(choice) for key, choice in distinct.items()}
+        return [known[key] for key in keys]
+
+    def _joined(self, choice: Choice) -> Bool[Tensor, " unit"]:
+        """The marks of all layers, side by side on the model's device."""
+        joined = torch.zeros(sum(self.counts.values()), dtype=torch.bool, device="cpu")
+        for name, part in zip(self.counts, joined.split(list(self.counts.values())), strict=True):
+            if name in choice:
+                part.copy_(choice[name])
+        return joined.to(self.device, non_blocking=True)
+
+    def _record(self, run: Run, other: Any) -> list[Recorded]:
+        """Keep the units' values on a counterfactual, if there is one."""
+        recorded: Recorded = {}
+
+        def record(name: str, values: Values, call: Call) -> None:
+            recorded.setdefault(name, []).append((values.clone(), Call(**vars(call))))
+
+        self._recorded = recorded
+        if other is not None:
+            self._read(run, other, record)
+            require_called(self._taps, recorded)
+        return [recorded]
+
+    def _has_positions(self, batch: Any) -> bool:
+        assert self._positions
+        found = self._host.real_tokens(batch)
+        return not found or bool(self._positions.mask(found[1], found[1].shape[1]).any())
+
+    def _chosen(self, x: Values, call: Call) -> Mask:
+        """The positions to ablate. Layers that meet the same tokens share one mask."""
+        assert self._positions
+        real = call.real if call.real is not None and call.real.shape == x.shape[:2] else None
+        if (key := (id(real), x.shape[:2])) not in self._masks:
+            tokens = x.new_ones(x.shape[:2], dtype=torch.bool) if real is None else real
+            chosen = self._positions.mask(tokens, x.shape[1])
+            if not (self._replays.capturing or chosen.any()):
+                raise ValueError(f"A batch of shape {list(x.shape[:2])} has no {self._positions}.")
+            self._masks[key] = real, chosen  # held, so that no other tensor gets its id
+        return self._masks[key][1]
 
     def _read(self, run: Run, batch: Any, read: UnitEdit) -> None:
         self._edit = read
@@ -188,10 +293,7 @@ class Ablator:
             gate = gate.repeat_interleave(size, -1)
         gate = gate.unsqueeze(-2)
         if self._positions:
-            chosen = self._positions.mask(real_or_all(call.real, x.shape[:2]), x.shape[1])
-            if len(chosen) not in (1, len(x)) or not chosen.any():
-                raise ValueError(f"A batch of shape {list(x.shape[:2])} has no {self._positions}.")
-            gate = gate * chosen.to(x.device)[..., None]
+            gate = gate * self._chosen(x, call).to(x.device)[..., None]
         if gate.dtype == torch.bool:
             return torch.where(gate, target, x)
         precise = torch.promote_types(x.dtype, torch.float32)

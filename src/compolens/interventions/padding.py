@@ -93,13 +93,17 @@ def tracking(host: Host, sites: Mapping[str, nn.Module]) -> Iterator[dict[str, C
     def note(below: list[str], module: nn.Module, args: Any, kwargs: Mapping[str, Any]) -> None:
         past, given = _cached([*args, *kwargs.values()]), arguments_as_batch(module, args, kwargs)
         given = prompt_mask | given  # with a static cache, a step gets only a mask of four axes
+        masks: dict[bool, Any] = {}  # for the decoder's sites, and for the others
         for site in below:
+            decoder = host.on_decoder(site)
             calls[site].past, calls[site].generation = past, running_generation()
             # A decoder's own `attention_mask` and `input_ids` are not those of a batch.
             if module is host.module or not (host.encoder_decoder and "decoder" in site):
-                prompt = running_prompt()
-                calls[site].real = real_tokens(host, given, site) if prompt is None else prompt
-            outer = host.on_decoder(site) and "decoder_input_ids" in given
+                if decoder not in masks:
+                    prompt = running_prompt()
+                    masks[decoder] = real_tokens(host, given, site) if prompt is None else prompt
+                calls[site].real = masks[decoder]
+            outer = decoder and "decoder_input_ids" in given
             calls[site].ids = given.get("decoder_input_ids" if outer else "input_ids")
 
     def note_tokenized(args: Any, _: Any) -> None:

@@ -69,7 +69,7 @@ class Chosen:
             real = torch.ones_like(real)
         first, end = first_real(real)[:, None], last_real(real)[:, None] + 1
         origin = torch.zeros_like(first) if self._means_columns(first) else first
-        columns = torch.arange(width, device="cpu")
+        columns = torch.arange(width, device=real.device)
 
         def column(index: int) -> Int[Tensor, "batch 1"]:
             return index + (origin if index >= 0 else end)

@@ -14,10 +14,12 @@ from compolens.hosts.adapters.base import Host, main_output
 from compolens.hosts.adapters.detect import host_of
 from compolens.hosts.running import sentences
 from compolens.hosts.running.generation import generate
+from compolens.hosts.running.replay import replayable
 from compolens.hosts.running.sentences import Tokens, ids_and_mask, required, tokenized
 
 
 @torch.no_grad()
+@replayable(sentences.as_tokens)
 def minimal_pairs(model: Any, batch: Any, *, tokenizer: Any = None) -> Float[Tensor, " pair"]:
     """1 where the acceptable sentence is the likelier, 0 where it is not, and 0.5 for a tie.
 

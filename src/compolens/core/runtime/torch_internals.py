@@ -5,6 +5,7 @@ A new torch may change any of them, so each function has a test of its behaviour
 
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -45,6 +46,25 @@ def own_tensors(module: nn.Module) -> list[Tensor | None]:
 def has_global_hooks() -> bool:
     """Whether a forward hook or pre-hook is registered for all modules."""
     return bool(torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks)
+
+
+def has_backward_hooks(module: nn.Module) -> bool:
+    """Whether any hook runs in the module's backward pass: its own, or one for all modules."""
+    shared = torch_module._global_backward_hooks or torch_module._global_backward_pre_hooks
+    return bool(shared or module._backward_hooks or module._backward_pre_hooks)
+
+
+def abandon_capture(device: torch.device, pool: Any) -> None:
+    """Clean up after a CUDA graph whose capture broke. Call it on the stream that captured.
+
+    Otherwise torch still counts the capture as running, and refuses to draw random numbers.
+    """
+    with suppress(RuntimeError):  # newer versions have done this
+        torch._C._cuda_endAllocateToPool(device.index, pool)
+        torch._C._cuda_releasePool(device.index, pool)
+    empty = torch.cuda.CUDAGraph()
+    empty.capture_begin()
+    empty.capture_end()
 
 
 def compiler_is_loaded() -> bool:

@@ -26,6 +26,7 @@ _READS_ENCODER = re.compile(
 _BEFORE_DECODER = re.compile(r"encoder|shared|(?<!un)embed")
 
 INPUT_KEYS = ("input", "input_ids", "tokens", "pixel_values", "images")
+_ALWAYS_READ = (*INPUT_KEYS, "attention_mask", "labels", "decoder_input_ids")
 _tokenized: ContextVar[dict[Any, Any] | None] = ContextVar("tokenized", default=None)
 
 ROUTER = re.compile(r"Router|Gate|Gating")  # in the class name of what chooses experts
@@ -205,6 +206,13 @@ class Host:
                 "Rename them, or pass forward=lambda model, batch: ..."
             )
         return arguments
+
+    def model_inputs(self, batch: Any) -> Any:
+        """All of a batch that a run may read, with any text as tokens."""
+        inputs = self.tokens(batch) if self.holds_tokens(batch) else self.inputs(batch)
+        if not isinstance(inputs, Mapping) or not (taken := self._argument_names()):
+            return inputs
+        return {key: x for key, x in inputs.items() if key in taken or key in _ALWAYS_READ}
 
     def _argument_names(self) -> list[str]:
         return parameter_names(self.module.forward)

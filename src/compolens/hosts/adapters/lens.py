@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
 
 from compolens.core.runtime.torch_internals import forward_hooks, forward_pre_hooks
 from compolens.hosts.adapters.base import INPUT_KEYS, ROUTER, Host, encoded, parameter_names
@@ -197,7 +197,20 @@ class BridgeHost(LensHost):
         if self.encoder_decoder and self.holds_tokens(ids := arguments["input"]):
             # Or the bridge would have the decoder repeat the source, padding and all.
             arguments |= decoder_start(self.module.original_model, ids, arguments)
-        return arguments
+        return self._positions(arguments) | arguments
+
+    def _positions(self, arguments: Mapping[str, Any]) -> dict[str, Tensor]:
+        """Those that the bridge would derive from the mask, for which it waits for the device."""
+        mask, ids = arguments.get("attention_mask"), arguments["input"]
+        derives = getattr(self.module, "_accepts_derived_position_ids", lambda: False)
+        if not (
+            isinstance(mask, Tensor) and mask.ndim == 2 and mask.shape == ids.shape and derives()
+        ):
+            return {}
+        real, columns = mask != 0, torch.arange(mask.shape[1], device=mask.device)
+        counted = (real.cumsum(1) - 1).clamp(min=0)
+        shifted = (real & (counted != columns)).any(1, keepdim=True)
+        return {"position_ids": counted.where(shifted, columns)}
 
     def _argument_names(self) -> list[str]:
         return [*super()._argument_names(), *parameter_names(self.module.original_model.forward)]

@@ -13,15 +13,11 @@ import torch
 from torch import Tensor, nn
 
 from compolens.core.data.batches import cloned, digest, is_plain, leaves
-from compolens.core.runtime.torch_internals import has_global_hooks, own_tensors, version
+from compolens.core.runtime.torch_internals import has_global_hooks, version
 from compolens.hosts import overrides
 from compolens.hosts.adapters.base import Host
-from compolens.hosts.members import own_parameters
+from compolens.hosts.members import own_parameters, snapshot
 from compolens.hosts.weights.naming import Weight
-
-_MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
-_PLAIN = (type(None), bool, int, float, str)
-_CONTAINERS = (list, dict, set)
 
 
 class PrefixCache:
@@ -115,27 +111,10 @@ class _Record:
     """
 
     def __init__(self, modules: list[nn.Module], scratch: frozenset[str]) -> None:
-        self.modules, self._ignored = modules, _MODULE_INTERNALS | scratch
+        self.modules, self.state = modules, partial(snapshot, modules, scratch)
         self.upstream: bool | None = None
         self.failures = 0
         self.outputs: dict[tuple[str, int], tuple[Any, list[Tensor]]] = {}
-
-    def state(self) -> tuple[tuple[Any, ...], list[Tensor]]:
-        """A snapshot of the attributes, and the tensors to keep alive so that no id is reused."""
-        snapshot: list[Any] = []
-        tensors = []
-        for module in self.modules:
-            own = [value for name, value in vars(module).items() if name not in self._ignored]
-            for value in (*own, *own_tensors(module)):
-                if type(value) in _PLAIN:
-                    snapshot.append(repr(value))
-                elif type(value) in _CONTAINERS:
-                    items: Any = value.values() if isinstance(value, dict) else value
-                    snapshot.append(tuple(map(id, items)))
-                elif isinstance(value, Tensor):
-                    snapshot.append((id(value), version(value), value.requires_grad))
-                    tensors.append(value)
-        return tuple(snapshot), tensors
 
 
 def _multiplies(module: nn.Module) -> bool:

@@ -22,15 +22,7 @@ Tokens = dict[str, Tensor]
 
 def log_odds(host: Host, batch: Any, tokenizer: Any) -> Float[Tensor, " pair"]:
     """The log-probability of each acceptable sentence, minus that of its unacceptable twin."""
-    if isinstance(batch, Mapping) and all(side in batch for side in SIDES):
-        sides = [batch[side] for side in SIDES]
-    elif isinstance(batch, Sequence) and len(batch) == 2 and not isinstance(batch[0], str):
-        sides = list(batch)
-    else:
-        raise ValueError(
-            "minimal_pairs needs batches of (good sentences, bad sentences), or mappings with "
-            "'sentence_good' and 'sentence_bad', as compolens.read_blimp gives."
-        )
+    sides = _sides(batch)
     if host.encoder_decoder:
         source = tokenized(host, _source(batch), tokenizer)
         good, bad = (_seq2seq_score(host, source, s, tokenizer or host.tokenizer) for s in sides)
@@ -43,13 +35,36 @@ def log_odds(host: Host, batch: Any, tokenizer: Any) -> Float[Tensor, " pair"]:
     return good - bad
 
 
-def _causal_score(host: Host, sentences: Any, tokenizer: Any) -> Float[Tensor, " sentence"]:
+def as_tokens(host: Host, batch: Any) -> tuple[Tokens, ...] | None:
+    """A batch of tensors with the same `log_odds`, if the model is causal."""
+    if host.encoder_decoder or host.causal is False:
+        return None
+    return tuple(_causal_tokens(host, side, None) for side in _sides(batch))
+
+
+def _sides(batch: Any) -> list[Any]:
+    if isinstance(batch, Mapping) and all(side in batch for side in SIDES):
+        return [batch[side] for side in SIDES]
+    if isinstance(batch, Sequence) and len(batch) == 2 and not isinstance(batch[0], str):
+        return list(batch)
+    raise ValueError(
+        "minimal_pairs needs batches of (good sentences, bad sentences), or mappings with "
+        "'sentence_good' and 'sentence_bad', as compolens.read_blimp gives."
+    )
+
+
+def _causal_tokens(host: Host, sentences: Any, tokenizer: Any) -> Tokens:
     if is_text(sentences):
         tokenizer = tokenizer or host.tokenizer
         start = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
         rows = tokenizer(list(sentences), add_special_tokens=False)["input_ids"]
         sentences = _padded(host, [row if row[:1] == [start] else [start, *row] for row in rows])
     ids, real = ids_and_mask(host, host.tokens(sentences))
+    return {"input_ids": ids, "attention_mask": real}
+
+
+def _causal_score(host: Host, sentences: Any, tokenizer: Any) -> Float[Tensor, " sentence"]:
+    ids, real = _causal_tokens(host, sentences, tokenizer).values()
     targets = ids[:, 1:].masked_fill((real[:, 1:] == 0) | (real[:, :-1] == 0), LEFT_OUT)
     # Nothing is predicted from the last position.
     tokens = {"input_ids": ids[:, :-1], "attention_mask": real[:, :-1]}

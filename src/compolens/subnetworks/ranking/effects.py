@@ -20,7 +20,6 @@ def integrated(
     ablator: Ablator,
     metric: Run,
     batch: Any,
-    counts: Counts,
     steps: int,
     *,
     opening: float = 1,
@@ -31,32 +30,37 @@ def integrated(
     With `pooled`, only the mean over the examples has to be right. The metric may then be that
     mean, and the model may run on several rows for each example.
     """
-    ablator.prepare(metric, batch)
-    total: Any = 0
-    for step in range(steps):
+
+    def gradient(batch: Any, point: Float[Tensor, ""]) -> Effects:
         gates: dict[tuple[str, int], Tensor] = {}
-        opened = partial(_gate, gates, counts, opening * (step + 0.5) / steps, ablator.device)
         with torch.enable_grad():
-            values = ablator.run(metric, batch, opened)
+            values = ablator.run(metric, batch, partial(_gate, gates, ablator.counts, point))
             if pooled and isinstance(values, Tensor) and values.numel() == 1:
                 values = values.reshape(1).expand(count_examples(batch) or 1)
             summed = per_example(values, batch).sum()
         if not pooled:
             _require_one_row_each(gates, len(values))
-        found = _gradients(summed, gates, counts)
-        total = total - torch.cat([_by_example(parts, len(values)) for parts in found], 1)
+        found = _gradients(summed, gates, ablator.counts)
+        return torch.cat([_by_example(parts, len(values)) for parts in found], 1)
+
+    at = ablator.passes(("gradient", pooled), metric, batch, gradient, steps)
+    at = at or partial(gradient, ablator.prepare(metric, batch))
+    total: Any = 0
+    for step in range(steps):
+        point = opening * (step + 0.5) / steps
+        total = total - at(torch.full((), point, dtype=torch.float32, device=ablator.device))
     return total / steps
 
 
 @torch.no_grad()
-def exact(ablator: Ablator, metric: Run, batch: Any, counts: Counts) -> Iterator[Tensor]:
+def exact(ablator: Ablator, metric: Run, batch: Any) -> Iterator[Tensor]:
     """Each unit's effects in turn, with that unit alone ablated."""
     choices = (
-        {group: torch.arange(count, device=ablator.device) == unit}
-        for group, count in counts.items()
+        {group: torch.arange(count, device="cpu") == unit}
+        for group, count in ablator.counts.items()
         for unit in range(count)
     )
-    with ablator.sharing(metric, batch) as run:
+    with ablator.sharing(metric, batch, sum(ablator.counts.values())) as run:
         intact = per_example(run({}), batch)
         for choice in choices:
             yield intact - per_example(run(choice), batch)
@@ -86,14 +90,12 @@ def require_finite(values: Tensor) -> None:
 def _gate(
     gates: dict[tuple[str, int], Tensor],
     counts: Counts,
-    value: float,
-    device: torch.device,
+    value: Float[Tensor, ""],
     group: str,
     rows: int,
 ) -> Tensor:
     if (group, rows) not in gates:
-        gate = torch.full((rows, counts[group]), value, dtype=torch.float32, device=device)
-        gates[group, rows] = gate.requires_grad_()
+        gates[group, rows] = value.expand(rows, counts[group]).requires_grad_()
     return gates[group, rows]
 
 
@@ -120,6 +122,8 @@ def _gradients(
 
 def _by_example(gradients: list[Tensor], examples: int) -> Effects:
     """Rows are dealt to the examples in order. With one row for each, that changes nothing."""
+    if len(gradients) == 1 and len(gradients[0]) == examples:
+        return gradients[0]
     total = gradients[0].new_zeros(examples, gradients[0].shape[1])
     for part in gradients:
         owners = torch.arange(len(part), device=part.device) * examples // len(part)

@@ -133,8 +133,8 @@ def faithfulness(
     metric, ablation = metric or _metric_of(ranked["metric"]), ablation or ranked["ablation"]
     weights_for(host, ranking._record["shapes"], ranking._record["fingerprint"])
     positions = restored_positions(ranked["positions"])
-    ablator = Ablator(host, taps_of(host, units), ablation, positions, cache_gb)
     counts = counts_of(units)
+    ablator = Ablator(host, taps_of(host, units), counts, ablation, positions, cache_gb)
     total = sum(counts.values())
     sizes = [total * share // 1000 for share in _PER_MILLE]
     orders = [ranking._tensors["effect"].abs(), ranking._tensors["effect"]]

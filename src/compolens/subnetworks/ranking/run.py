@@ -78,7 +78,7 @@ def rank_units(
     require_integer("seed", seed, minimum=0)
     selection = select_units(host, weights, granularity)
     counts = counts_of(selection.units)
-    ablator = Ablator(host, taps_of(host, selection.units), ablation, positions, cache_gb)
+    ablator = Ablator(host, taps_of(host, selection.units), counts, ablation, positions, cache_gb)
     settings = {
         **{"granularity": granularity, "ablation": ablation, "method": method, "seed": seed},
         **{"weights": weights and names.as_list(weights), "batch_size": batch_size},
@@ -102,13 +102,11 @@ def rank_units(
             for batch in batches:
                 batch = to_device(batch, host.device)
                 if method == "integrated":
-                    totals.add(
-                        effects.integrated(ablator, metric, batch, counts, steps, opening=opening)
-                    )
+                    totals.add(effects.integrated(ablator, metric, batch, steps, opening=opening))
                     bar.update()
                     continue
                 columns = []
-                for column in effects.exact(ablator, metric, batch, counts):
+                for column in effects.exact(ablator, metric, batch):
                     columns.append(column)
                     bar.update()
                 totals.add(torch.stack(columns, 1))

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from compolens.core.results.intervals import t_quantile
 from compolens.core.runtime import seeds
+from compolens.core.runtime.precision import with_float64
 from compolens.core.runtime.processes import ProcessGroup
 from compolens.subnetworks.ranking.effects import Effects, require_finite
 
@@ -25,14 +26,16 @@ class Totals:
         places = range(self._seen, self._seen + len(effects))
         halves = np.array([(seeds.derive(self._seed, "half", n // 2) + n) % 2 for n in places])
         self._seen += len(effects)
+        self._sums = self._sums.to(device := with_float64(effects.device))
         for half in (0, 1):
-            part = effects.cpu()[halves == half].double()
+            rows = torch.from_numpy(np.flatnonzero(halves == half)).to(device)
+            part = effects.to(device).index_select(0, rows).double()
             terms = (torch.ones_like(part), part, part.square(), part.abs())
             self._sums[half] += torch.stack([term.sum(0) for term in terms])
 
     def result(self) -> tuple[int, dict[str, Float[Tensor, "..."]]]:
         """The number of examples, and each unit's figures."""
-        sums = torch.stack(self._processes.gather(self._sums)).sum(0)
+        sums = torch.stack(self._processes.gather(self._sums.cpu())).sum(0)
         require_finite(sums)
         (counts, total, squares, magnitudes), count = sums.sum(0), int(sums[:, 0, 0].sum())
         variance = (squares - total.square() / counts).clamp(min=0) / (counts - 1)

@@ -6,11 +6,13 @@ from jaxtyping import Float
 from torch import Tensor
 
 from compolens.hosts.adapters.base import Forward
+from compolens.hosts.running.replay import replayable
 from compolens.subnetworks.scoring import answers, readouts
 
 __all__ = ["logit_diff", "odd_one_out"]
 
 
+@replayable(answers.as_tensors)
 def logit_diff(
     model: Any, batch: Any, *, forward: Forward | None = None
 ) -> Float[Tensor, " batch"]:
@@ -18,6 +20,7 @@ def logit_diff(
     return (answers.log_odds(model, batch, forward).sign() + 1) / 2
 
 
+@replayable(readouts.odd_one_out_as_tensors)
 def odd_one_out(
     model: Any, batch: Any, *, forward: Forward | None = None
 ) -> Float[Tensor, " problem"]:

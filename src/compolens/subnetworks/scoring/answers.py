@@ -4,6 +4,7 @@ An answer is a token or a class, a string of one or more tokens, or a list of su
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache, partial
 from numbers import Integral
 from typing import Any
@@ -27,6 +28,13 @@ Sets = list[list[Answer]]  # for each row, the answers that count
 _SIDES = ("correct", "incorrect")
 
 
+@dataclass(frozen=True)
+class _Tokens:
+    """Answers of one token: for each row all that count, filled up with -1."""
+
+    table: Int[Tensor, "batch answer"]
+
+
 def log_odds(model: Any, batch: Any, forward: Forward | None) -> Float[Tensor, " batch"]:
     """The log of P(correct) / P(incorrect). For two tokens, that is their logit difference."""
     correct, incorrect = _log_probabilities(model, batch, forward, normalized=False)
@@ -47,27 +55,43 @@ def has_sets(batch: Any) -> bool:
     return any(_is_set(row) for side in sides if not isinstance(side, Tensor) for row in side)
 
 
+def as_tensors(host: Host, batch: Any) -> tuple[Any, ...] | None:
+    """A batch of tensors with the same `log_odds`, unless an answer has several tokens."""
+    inputs, sides = _read(host, batch)
+    tables = _tables(sides)
+    return tables and (host.model_inputs(inputs), *map(_Tokens, tables))
+
+
+def _read(host: Host, batch: Any) -> tuple[Any, list[Tensor | Sets]]:
+    inputs, given = readouts.inputs_and_answers(batch, _SIDES)
+    if isinstance(inputs, Mapping):
+        inputs = {key: value for key, value in inputs.items() if key != KEY}
+    spell = cache(host.answer_ids)
+    return inputs, [_parsed(side, spell) for side in given]
+
+
+def _tables(sides: list[Tensor | Sets]) -> tuple[Int[Tensor, "batch answer"], ...] | None:
+    sets = [side for side in sides if not isinstance(side, Tensor)]
+    if any(len(answer) > 1 for side in sets for row in side for answer in row):
+        return None
+    return tuple(
+        side if isinstance(side, Tensor) else padded([[t for (t,) in row] for row in side], -1)
+        for side in sides
+    )
+
+
 def _log_probabilities(
     model: Any, batch: Any, forward: Forward | None, *, normalized: bool
 ) -> list[Float[Tensor, " batch"]]:
     """Of the two sides. Unless `normalized`, they may share an unknown term in each row."""
     host = host_of(model)
-    inputs, given = readouts.inputs_and_answers(batch, _SIDES)
-    if isinstance(inputs, Mapping):
-        inputs = {key: value for key, value in inputs.items() if key != KEY}
-    spell = cache(host.answer_ids)
-    sides = [_parsed(side, spell) for side in given]
-    sets = [side for side in sides if not isinstance(side, Tensor)]
-    if any(len(answer) > 1 for side in sets for row in side for answer in row):
+    inputs, sides = _read(host, batch)
+    if not (single := _tables(sides)):
         listed: Any = [
             [[(t,)] for [t] in s.tolist()] if isinstance(s, Tensor) else s for s in sides
         ]
         return _of_several_tokens(host, inputs, listed, forward)
-    tables = [
-        side if isinstance(side, Tensor) else padded([[t for (t,) in row] for row in side], -1)
-        for side in sides
-    ]
-    tables = [table.to(host.device) for table in tables]
+    tables = [table.to(host.device) for table in single]
     wanted = None if normalized else torch.cat([table.flatten() for table in tables]).clamp(min=0)
     if wanted is not None and wanted.is_cpu:  # elsewhere, `unique` would wait for the device
         wanted = wanted.unique()
@@ -168,8 +192,10 @@ def _continued(
         return logits_at(host, lambda: host.run(tokens), columns).log_softmax(-1)
 
 
-def _parsed(answers: Any, spell: Any) -> Int[Tensor, "batch 1"] | Sets:
+def _parsed(answers: Any, spell: Any) -> Int[Tensor, "batch answer"] | Sets:
     """A tensor stays one, so that its values need not leave the device."""
+    if isinstance(answers, _Tokens):
+        return answers.table
     if isinstance(answers, str | Integral):
         answers = [answers]
     if not isinstance(answers, Sequence):

@@ -16,12 +16,14 @@ from compolens.core.data.padding import LEFT_OUT
 from compolens.hosts.adapters.base import Forward
 from compolens.hosts.adapters.detect import host_of
 from compolens.hosts.running import chunked_logits, sentences
+from compolens.hosts.running.replay import replayable
 from compolens.hosts.weights.naming import unmasked
 from compolens.subnetworks.scoring import answers, readouts
 
 __all__ = ["kl", "logit_diff", "minimal_pairs", "next_token", "odd_one_out"]
 
 
+@replayable(readouts.as_tensors)
 def next_token(model: Any, batch: Any, *, forward: Forward | None = None) -> Float[Tensor, ""]:
     """Mean cross-entropy of each token given those before it.
 
@@ -51,6 +53,7 @@ def next_token(model: Any, batch: Any, *, forward: Forward | None = None) -> Flo
     return F.cross_entropy(logits.flatten(0, 1), targets.flatten().to(logits.device))
 
 
+@replayable(answers.as_tensors)
 def logit_diff(model: Any, batch: Any, *, forward: Forward | None = None) -> Float[Tensor, ""]:
     """Mean `softplus(incorrect logit - correct logit)`, at each prompt's last token.
 
@@ -64,6 +67,7 @@ def logit_diff(model: Any, batch: Any, *, forward: Forward | None = None) -> Flo
     return F.softplus(-answers.log_odds(model, batch, forward)).mean()
 
 
+@replayable(sentences.as_tokens)
 def minimal_pairs(model: Any, batch: Any, *, tokenizer: Any = None) -> Float[Tensor, ""]:
     """Mean `softplus(log P(bad sentence) - log P(good sentence))`.
 
@@ -72,6 +76,7 @@ def minimal_pairs(model: Any, batch: Any, *, tokenizer: Any = None) -> Float[Ten
     return F.softplus(-sentences.log_odds(host_of(model), batch, tokenizer)).mean()
 
 
+@replayable(readouts.as_tensors)
 def kl(model: Any, batch: Any, *, forward: Forward | None = None) -> Float[Tensor, ""]:
     """Mean KL divergence of the masked model's predictions from the whole model's."""
     host = host_of(model)
@@ -97,6 +102,7 @@ def kl(model: Any, batch: Any, *, forward: Forward | None = None) -> Float[Tenso
     return divergence.where(real, 0).sum() / real.sum()
 
 
+@replayable(readouts.odd_one_out_as_tensors)
 def odd_one_out(model: Any, batch: Any, *, forward: Forward | None = None) -> Float[Tensor, ""]:
     """Cross-entropy of picking the stimulus least like the others (Lepori et al., 2023).
 

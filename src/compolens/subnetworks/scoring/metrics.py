@@ -11,11 +11,13 @@ from torch import Tensor
 from compolens.hosts.adapters.base import Forward
 from compolens.hosts.adapters.detect import host_of
 from compolens.hosts.running import sentences
+from compolens.hosts.running.replay import replayable
 from compolens.subnetworks.scoring import answers
 
 __all__ = ["logit_diff", "minimal_pairs", "prob_diff"]
 
 
+@replayable(answers.as_tensors)
 def logit_diff(
     model: Any, batch: Any, *, forward: Forward | None = None
 ) -> Float[Tensor, " batch"]:
@@ -26,11 +28,13 @@ def logit_diff(
     return answers.log_odds(model, batch, forward)
 
 
+@replayable(answers.as_tensors)
 def prob_diff(model: Any, batch: Any, *, forward: Forward | None = None) -> Float[Tensor, " batch"]:
     """The probability of the correct answers minus that of the incorrect ones."""
     return answers.probability_differences(model, batch, forward)
 
 
+@replayable(sentences.as_tokens)
 def minimal_pairs(model: Any, batch: Any, *, tokenizer: Any = None) -> Float[Tensor, " pair"]:
     """`log P(good sentence) - log P(bad sentence)`, on the batches of `losses.minimal_pairs`."""
     return sentences.log_odds(host_of(model), batch, tokenizer)

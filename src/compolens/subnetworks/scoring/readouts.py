@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from compolens.core.data.batches import as_tensor
 from compolens.hosts.adapters.base import Forward, Host, first_real, last_real, main_output
 from compolens.hosts.adapters.detect import host_of
 from compolens.hosts.running.logits import logits_of
@@ -29,6 +30,17 @@ def run(host: Host, batch: Any, tokens: dict[str, Any], forward: Forward | None)
     if tokens and not host.encoder_decoder:  # given labels, a host computes a loss of its own
         return host.run({key: value for key, value in tokens.items() if key != "labels"})
     return host.run(tokens or batch)
+
+
+def as_tensors(host: Host, batch: Any) -> Any:
+    """A batch of tensors on which `run` gives the same."""
+    return host.model_inputs(batch)
+
+
+def odd_one_out_as_tensors(host: Host, batch: Any) -> tuple[Tensor, Tensor] | None:
+    """The stimuli and the odd ones, if the stimuli are one tensor."""
+    inputs, (odd,) = inputs_and_answers(batch, ("odd",))
+    return (inputs, as_tensor(odd)) if isinstance(inputs, Tensor) else None
 
 
 def odd_one_out_logits(

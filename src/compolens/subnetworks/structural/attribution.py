@@ -27,7 +27,7 @@ from compolens.subnetworks.structural.learned import ONE_DENSITY
 from compolens.subnetworks.structural.wordings import Wording, wordings_of
 from compolens.subnetworks.subnetwork import Subnetwork
 from compolens.subnetworks.training.settings import as_densities
-from compolens.subnetworks.units import Selection, counts_of
+from compolens.subnetworks.units import Selection
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ class Attribution:
         progress: bool,
     ) -> None:
         """Run the training examples of each subroutine."""
-        host, counts = self._host, counts_of(self._selection.units)
+        host = self._host
         for name, batches in data.items():
             effects, wordings = [], []
             with processes.fail_together(), ablator.open(), faster_products(host.module):
@@ -103,7 +103,7 @@ class Attribution:
                     batches, f"Ranking for {name}", disable=not progress, leave=False
                 ):
                     moved = to_device(batch, host.device)
-                    effects.append(integrated(ablator, metric, moved, counts, steps, pooled=True))
+                    effects.append(integrated(ablator, metric, moved, steps, pooled=True))
                     wordings.append(wordings_of(batch, len(effects[-1])))
             self.effects[name] = torch.cat([part.cpu() for part in processes.interleave(effects)])
             self.wordings[name] = [row for part in processes.interleave(wordings) for row in part]

@@ -171,12 +171,11 @@ class Bench:
         self, ablation: Ablation, run: Any, mean_data: Any, positions: Any = None
     ) -> tuple[Outcome, Ablator]:
         host, units = self._host, self._selection.units
-        ablator = Ablator(host, taps_of(host, units), ablation, positions, self._cache_gb)
+        taps, counts = taps_of(host, units), counts_of(units)
+        ablator = Ablator(host, taps, counts, ablation, positions, self._cache_gb)
         with ablator.open():
             ablator.take_means(run, itertools.chain(*mean_data), self._test.processes)
-        return self._outcome(
-            PatchedUnits(ablator, self._alive, counts_of(units)), ablation
-        ), ablator
+        return self._outcome(PatchedUnits(ablator, self._alive), ablation), ablator
 
     def _check(self, outcome: Outcome) -> str | None:
         """Why no subnetwork could lead to a verdict, if none could."""

@@ -76,9 +76,9 @@ class MaskedWeights(States):
 class PatchedUnits(States):
     """One batch after the other, so that its counterfactual runs once for all states."""
 
-    def __init__(self, ablator: Ablator, alive: Subnetwork, counts: Mapping[str, int]) -> None:
+    def __init__(self, ablator: Ablator, alive: Subnetwork) -> None:
         super().__init__(alive)
-        self._ablator, self._counts = ablator, counts
+        self._ablator = ablator
 
     def _computed(self, scorer: Scorer, missing: Mapping[Any, State]) -> dict[Any, np.ndarray]:
         found: dict[Any, np.ndarray] = {}
@@ -94,9 +94,8 @@ class PatchedUnits(States):
         if state.subnetwork is None:
             return {}
         if state.subnetwork is self.alive:
-            return {
-                g: torch.ones(n, dtype=torch.bool, device="cpu") for g, n in self._counts.items()
-            }
+            counts = self._ablator.counts.items()
+            return {group: torch.ones(n, dtype=torch.bool, device="cpu") for group, n in counts}
         return {group: kept ^ state.keep for group, kept in state.subnetwork._kept_units().items()}
 
 

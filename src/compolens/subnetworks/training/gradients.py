@@ -40,7 +40,13 @@ class Gradients:
 
     def add(self, loss: Float[Tensor, ""]) -> None:
         """Backpropagate a batch that is not the last of its step."""
-        self._backward(loss, lambda name: self._sums.update({name: self._sums[name].float()}))
+        self.backward(loss, lambda name, gradient: self._add(name, gradient.float()))
+
+    def take(self, gradients: Mapping[str, Tensor], *, last: bool) -> None:
+        """Count a batch's gradients, which its next pass will overwrite."""
+        for name, gradient in gradients.items():
+            kept = last or name in self._sums
+            self._add(name, gradient if kept else gradient.to(torch.float32, copy=True))
 
     def finish(self, loss: Float[Tensor, ""] | None, take: Callable[[str, Tensor], None]) -> None:
         """Backpropagate the last batch, if any. `take` gets each weight's gradient once."""
@@ -51,7 +57,8 @@ class Gradients:
             del waiting[name]
             take(name, self._complete(name, overflows))
 
-        def on_gradient(name: str) -> None:
+        def on_gradient(name: str, gradient: Tensor) -> None:
+            self._add(name, gradient)
             if self._processes.size == 1:
                 pass_on(name)
                 return
@@ -63,14 +70,16 @@ class Gradients:
         if loss is not None and self.reentrant.found:
             self.add(loss)  # the gradients come in pieces, so none is complete before the end
         elif loss is not None:
-            self._backward(loss, on_gradient)
+            self.backward(loss, on_gradient)
         with torch.no_grad():
             for name in reversed(list(waiting)):  # the penalty still acts on those not reached
                 pass_on(name)
         if self.scale is not None:
-            self.scale = torch.where(torch.stack(overflows).any(), self.scale / 4, self.scale)
+            self.scale.div_(torch.where(torch.stack(overflows).any(), 4, 1))
 
-    def _backward(self, loss: Float[Tensor, ""], then: Callable[[str], None]) -> None:
+    def backward(self, loss: Float[Tensor, ""], take: Callable[[str, Tensor], None]) -> None:
+        """Hand each gradient of one batch to `take`, as soon as it is there."""
+
         @torch.no_grad()
         def collect(name: str, leaf: Tensor) -> None:
             gradient, leaf.grad = leaf.grad, None
@@ -78,9 +87,7 @@ class Gradients:
                 return
             self.reached.add(name)
             gradient = gradient.to_dense() if gradient.is_sparse else gradient.contiguous()
-            self._sums[name] = self._sums[name].add_(gradient) if name in self._sums else gradient
-            del gradient
-            then(name)
+            take(name, gradient)
 
         handles = [
             leaf.register_post_accumulate_grad_hook(partial(collect, name))
@@ -92,6 +99,9 @@ class Gradients:
         finally:
             for handle in handles:
                 handle.remove()
+
+    def _add(self, name: str, gradient: Tensor) -> None:
+        self._sums[name] = self._sums[name].add_(gradient) if name in self._sums else gradient
 
     def _complete(self, name: str, overflows: list[Tensor]) -> Tensor:
         weight = self._weights[name]

@@ -27,6 +27,7 @@ from compolens.subnetworks.training.checkpoint import State
 from compolens.subnetworks.training.gates import EXCLUDED, Gate, ScoreState, Step
 from compolens.subnetworks.training.job import Job, mean_loss, scalar_loss
 from compolens.subnetworks.training.pruning import Kept, Scores, keep_best, keep_largest
+from compolens.subnetworks.training.replayed import ReplayedPasses, Shapes, Soft
 from compolens.subnetworks.training.schedule import DensityEstimator, Round
 from compolens.subnetworks.training.settings import Settings
 from compolens.subnetworks.training.soft_masks import SoftMasks
@@ -36,8 +37,6 @@ from compolens.subnetworks.units import select
 
 _REPORT_EVERY = 10  # steps between reads of the loss, each of which waits for the device
 _PATIENCE = 50  # a weight that has had no gradient after this many steps is refused
-
-Soft = SoftMasks | UnitMasks | UnitGates
 
 
 class Training:
@@ -51,7 +50,7 @@ class Training:
     def __init__(self, job: Job, settings: Settings) -> None:
         with job.processes.fail_together():
             self.selection = select(job.host, settings.weights, settings.granularity)
-            self._cache_gated = memory.gated_weights_fit(
+            self._room = memory.spare_room(
                 self.selection,
                 settings,
                 job.memory_budget,
@@ -67,6 +66,8 @@ class Training:
         self._checkpoint: Checkpoint | None = None
         self._seen = ""  # a hash of this process's batches
         self._pending: list[tuple[Tensor, Any]] = []
+        steps = settings.steps // len(schedule.rounds(settings))
+        self._shapes = Shapes.of(job, steps) if self._room.gradients else None
 
     def run(self) -> list[Subnetwork]:
         """A subnetwork per target density in the user's order, or one if there is no target."""
@@ -135,6 +136,8 @@ class Training:
         batches = itertools.chain([first], batches)
         for batch in itertools.islice(batches, len(self.state.history)):
             self._seen = digest(batch, self._seen)
+            for part in batch if self._shapes else ():  # the same batches must get graphs as before
+                self._shapes.fitted(part)  # type: ignore[union-attr]
         if processes.gather(self._seen) != self.state.data.split(" ") and self.state.history:
             raise self._checkpoint.mismatch("the data, its order or the number of processes")
         devices = self.selection.devices()
@@ -165,12 +168,13 @@ class Training:
         if fresh:
             state.initial_gate = float(estimator.soft(gate.sharpness))
         soft, job = self._gates(gate)
+        replayed = ReplayedPasses(job, soft, self._shapes)
         weights = self.selection.weights.values()
         shortcuts = taking_shortcuts(job.host, weights, skip_rows=job.ablation == "zero")
         with soft.applied(job.host), shortcuts, checkpointing(job.host):
             for step in range(len(state.history), round_.stop):
                 batch = next(batches)
-                last, loss = self._losses(job, batch, soft, step)
+                last, loss = self._losses(job, batch, soft, replayed, step)
                 next_gate = round_.gate(step + 1, settings)
                 number, penalty = step + 1 - round_.start, settings.penalty / self.selection.size
                 update = Step(number, gate, next_gate, settings.learning_rate, penalty)
@@ -191,30 +195,35 @@ class Training:
         if job.ablation == "zero" and self.selection.units:
             return UnitMasks(*parts, scale=scale, processes=job.processes), job
         if job.ablation == "zero":
-            cached = self._cache_gated
+            cached = self._room.gated_weights
             return SoftMasks(*parts, scale=scale, processes=job.processes, cache_gated=cached), job
         self._reseed("means")
         gates = UnitGates(job, *parts, steps=self._settings.steps, scale=scale)
         return gates, dataclasses.replace(job, loss=gates.loss)
 
     def _losses(
-        self, job: Job, batches: list[Any], soft: Soft, step: int
+        self, job: Job, batches: list[Any], soft: Soft, replayed: ReplayedPasses, step: int
     ) -> tuple[Tensor | None, Tensor]:
-        """Backpropagate all batches but the last. Returns the last one's loss, and the total."""
+        """Backpropagate the batches. Returns the last one's loss if it is left, and the total."""
         last, reseed = None, partial(self._reseed, "loss", step)
         reseed()
         loss, total = (
             partial(scalar_loss, job.host, job.loss),
             torch.zeros((), device=job.host.device),
         )
-        for batch, share in zip(batches, job.shares(batches), strict=True):
+
+        def weighted(batch: Any, share: Any) -> Float[Tensor, ""]:
+            with soft.recording():
+                value = soft.gradients.reentrant.forward(loss, batch, job.host.module, reseed)
+            _require_attached(value)
+            return value.float() * share
+
+        for number, (batch, share) in enumerate(zip(batches, job.shares(batches), strict=True), 1):
             if last is not None:
                 soft.gradients.add(last)
-            with soft.recording():
-                last = soft.gradients.reentrant.forward(loss, batch, job.host.module, reseed)
-            last = last.float() * share
-            _require_attached(last)
-            total += last.detach()
+            value = replayed.backpropagate(weighted, batch, share, last=number == len(batches))
+            last = weighted(batch, share) if value is None else None
+            total += (value if last is None else last).detach()  # type: ignore[union-attr]
         return last, total
 
     def _after_step(self, job: Job, done: int, round_: Round, soft: Soft) -> None:

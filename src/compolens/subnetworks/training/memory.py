@@ -2,6 +2,7 @@
 
 import bisect
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import psutil
 import torch
@@ -51,16 +52,23 @@ class MemoryNeeds:
         return max(during, at_the_end) + _WORKING * largest
 
 
-def gated_weights_fit(
+class Room(NamedTuple):
+    """What fits beside all that a search must have."""
+
+    gated_weights: bool  # kept from one step to the next
+    gradients: bool  # all at once beside those, as a graph needs them
+
+
+def spare_room(
     selection: Selection,
     settings: Settings,
     budget: float | None,
     *,
     accumulate: int,
     validates: bool,
-) -> bool:
-    """Whether the gated weights can be kept. Refuses a search that does not fit without them."""
-    masks, fits = len(settings.densities) or 1, True
+) -> Room:
+    """What would make the search faster, and fits. Refuses a search that does not fit at all."""
+    masks, gated, gradients = len(settings.densities) or 1, True, True
     needs = MemoryNeeds(settings.trains, not selection.units, accumulate > 1, masks, validates)
     for device in {weight.parameter.device for weight in selection.weights.values()}:
         weights = [w for w in selection.weights.values() if w.parameter.device == device]
@@ -75,8 +83,10 @@ def gated_weights_fit(
                 f"activations, and {source} is {_size(room)}. {_options(needs, weights, room)}"
             )
         # Of the memory that is free, half is left for the activations.
-        fits &= most <= (room if budget is not None else (least + room) / 2)
-    return fits
+        limit = room if budget is not None else (least + room) / 2
+        gated &= most <= limit
+        gradients &= most + needs.per_entry * sum(w.parameter.nbytes for w in weights) <= limit
+    return Room(gated, gradients)
 
 
 def free_bytes(device: torch.device) -> float:

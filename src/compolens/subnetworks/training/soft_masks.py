@@ -16,6 +16,7 @@ from torch import Tensor
 from compolens.core.runtime.processes import SINGLE_PROCESS, ProcessGroup
 from compolens.core.runtime.recompute import recomputable, recomputing
 from compolens.hosts.adapters.base import Host
+from compolens.hosts.running.replay import Fixed
 from compolens.hosts.weights.naming import reading_as
 from compolens.subnetworks.training.gates import (
     ContinuousSparsification,
@@ -59,6 +60,7 @@ class SoftMasks:
         self.gradients = Gradients(self._base, reached, processes, scale)
         self._gate: Gate | Kept = gate
         self._values: dict[str, Entries] = {}
+        self._fixed = Fixed()
 
     @contextmanager
     def applied(self, host: Host) -> Iterator[None]:
@@ -76,6 +78,12 @@ class SoftMasks:
         self._gate = gate
         self._values.clear()
 
+    def fix(self, fixed: Fixed) -> None:
+        """Read the gated weights from these tensors, which the next update writes to."""
+        self._fixed = fixed
+        for name in self._base:
+            self._values[name] = fixed.put(name, self._value(name))
+
     def update(self, loss: Float[Tensor, ""] | None, step: Step) -> None:
         """Backpropagate the step's last loss, update the scores, and move on to the next gate."""
         small: dict[str, Tensor] = {}  # the gradients of small weights, which are updated together
@@ -86,20 +94,25 @@ class SoftMasks:
             self._values.pop(name, None)
             if not self.learned[name].large:
                 small[name] = gradient.float().mul_(self._base[name])
-            elif (gated := self._update_entries(name, gradient, step)) is not None:
+                return
+            # Without a loss the backward pass is over, so nothing reads the gated weight any more.
+            out = self._fixed.get(name, gradient) if loss is None else gradient
+            if (gated := self._update_entries(name, gradient, step, out)) is not None:
                 next_values[name] = gated
 
         self.gradients.finish(loss, take)
         update_scores(self.learned, small, step, self._sizes)
         self._gate, self._values = step.next_gate, next_values
 
-    def _update_entries(self, name: str, gradient: Entries, step: Step) -> Entries | None:
+    def _update_entries(
+        self, name: str, gradient: Entries, step: Step, room: Entries
+    ) -> Entries | None:
         base, learned, out = self._base[name], self.learned[name], None
         if not (kernel := self._kernel(name)):
             learned.update(gradient.float().mul_(base), step, name, 1)
             return None
         if self._cache_gated:
-            out = gradient if gradient.dtype == base.dtype else torch.empty_like(base)
+            out = room if room.dtype == base.dtype else torch.empty_like(base)
         kernel.update(gradient, base, learned, step, out)
         return out
 

@@ -9,15 +9,17 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from compolens.core.data.batches import to_device
 from compolens.hosts.adapters.base import Host
-from compolens.interventions.ablation import Ablator
+from compolens.hosts.running.replay import Fixed
+from compolens.interventions.ablation import Ablator, Paired
 from compolens.subnetworks.patching import taps_of
 from compolens.subnetworks.training.gates import Gate, ScoreState, Step, gate_values, update_scores
 from compolens.subnetworks.training.gradients import Gradients
 from compolens.subnetworks.training.job import Job
 from compolens.subnetworks.training.pruning import Kept
 from compolens.subnetworks.training.soft_masks import Gated
-from compolens.subnetworks.units import Selection
+from compolens.subnetworks.units import Selection, counts_of
 
 
 class UnitGates:
@@ -36,7 +38,8 @@ class UnitGates:
     ) -> None:
         self._job, self._selection, self._steps = job, selection, steps
         self._learned, self._reached = learned, reached
-        self._ablator = Ablator(job.host, taps_of(job.host, selection.units), job.ablation)
+        taps, counts = taps_of(job.host, selection.units), counts_of(selection.units)
+        self._ablator = Ablator(job.host, taps, counts, job.ablation)
         scores = {group: state.scores for group, state in learned.items()}
         self.gradients = Gradients(scores, set(), job.processes, scale)
         self.use(gate)
@@ -54,8 +57,12 @@ class UnitGates:
 
     def loss(self, model: Any, batch: Any) -> Float[Tensor, ""]:
         """The job's loss under the gates."""
-        self._ablator.prepare(self._job.loss, batch)
+        batch = self._ablator.prepare(self._job.loss, batch)
         return self._ablator.run(self._job.loss, batch, self._ablated)
+
+    def paired(self, batch: Any, tensors: Any) -> Paired | None:
+        """What `loss` takes in a graph, for a batch that has been read as these tensors."""
+        return self._ablator.paired(self._job.loss, to_device(batch, self._ablator.device), tensors)
 
     def recording(self) -> AbstractContextManager[Any]:
         """A block for the forward pass of a step."""
@@ -64,6 +71,10 @@ class UnitGates:
     def use(self, gate: Gate | Kept) -> None:
         """From now on, use this gate, or exactly these units."""
         self._gates = gate if isinstance(gate, dict) else gate_values(gate, self._learned)
+
+    def fix(self, fixed: Fixed) -> None:
+        """Read the gates from these tensors."""
+        self._gates = {group: fixed.put(group, gates) for group, gates in self._gates.items()}
 
     def update(self, loss: Float[Tensor, ""] | None, step: Step) -> None:
         """Backpropagate the step's last loss, update the scores, and move on to the next gate."""

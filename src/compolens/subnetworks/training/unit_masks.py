@@ -17,6 +17,7 @@ from compolens.core.runtime.processes import SINGLE_PROCESS, ProcessGroup
 from compolens.core.runtime.recompute import recomputable, recomputing
 from compolens.hosts import overrides
 from compolens.hosts.adapters.base import Host
+from compolens.hosts.running.replay import Fixed
 from compolens.hosts.running.taps import Side
 from compolens.hosts.weights.naming import Weight, reading_as
 from compolens.hosts.weights.neuron_layers import input_axis, only_convolves, only_multiplies
@@ -78,6 +79,10 @@ class UnitMasks:
     def use(self, gate: Gate | Kept) -> None:
         """From now on, use this gate, or exactly these units."""
         self._gates = gate if isinstance(gate, dict) else gate_values(gate, self._learned)
+
+    def fix(self, fixed: Fixed) -> None:
+        """Read the gates from these tensors."""
+        self._gates = {group: fixed.put(group, gates) for group, gates in self._gates.items()}
 
     def update(self, loss: Float[Tensor, ""] | None, step: Step) -> None:
         """Backpropagate the step's last loss, update the scores, and move on to the next gate."""
