@@ -37,7 +37,9 @@ from .hypernets.recovery.recover import (
     RecoveredModules as RecoveredModules,
     recover_modules as recover_modules,
 )
+from .interventions.blocks import edited as edited
 from .interventions.head_means import heads_at_mean as heads_at_mean
+from .loading import load as load
 from .neurons.causal.adversarial import PasteTest as PasteTest, paste_test as paste_test
 from .neurons.causal.ablation import concept_test as concept_test
 from .neurons.causal.result import ConceptTest as ConceptTest
@@ -90,4 +92,3 @@ from .text.treebanks import read_conllu as read_conllu, read_trees as read_trees
 from .vision.hooked_resnet import HookedResNet as HookedResNet
 
 __version__: str
-from .interventions.blocks import edited as edited

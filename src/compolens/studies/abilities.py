@@ -10,11 +10,12 @@ import numpy as np
 import torch
 from pandas import DataFrame
 
-from compolens.core.data.batches import to_device
+from compolens.core.data.batches import digest, to_device
 from compolens.core.lazy_types import Axes
 from compolens.core.results import plots
 from compolens.hosts.adapters.detect import host_of
 from compolens.hosts.pretrained import load_decoder
+from compolens.hosts.weights.fingerprint import fingerprint
 from compolens.report import structural
 from compolens.report.page import Figure, Section, Table
 from compolens.studies.common.output import Output, Rows
@@ -68,18 +69,20 @@ def run(out: Path, preset: Preset, *, model: str = MODEL, **options: Any) -> Non
     if len(data) < 2:
         raise ValueError(f"{model} has fewer than two of these abilities. Use a larger model.")
 
-    def test(_: Path | None) -> None:
+    def test(checkpoint: Path | None) -> StructuralTest:
         settings: Any = {"granularity": _KINDS, "density": preset.density, "steps": preset.steps}
         with warnings.catch_warnings():  # the report gives the reason for each verdict
             warnings.simplefilter("ignore", UserWarning)
-            found = structural_test(
-                decoder, data, method="attribution", seeds=preset.seeds, seed=seed, **settings
-            )
-        found.save(output.folder / "test")
+            settings |= {"seeds": preset.seeds, "seed": seed, "checkpoint": checkpoint}
+            return structural_test(decoder, data, method="attribution", **settings)
 
-    output.remembered((model, "test"), test)
-    result = StructuralTest.load(output.folder / "test")
-    shared = output.remembered((model, "overlap"), partial(_overlap, decoder, data, preset, seed))
+    # A name does not identify a model: a folder's weights may have been replaced.
+    found_on = digest(fingerprint(host_of(decoder)))
+    result = output.remembered_result((model, found_on, "test"), StructuralTest, test)
+    result.save(output.folder / "test")
+    shared = output.remembered(
+        (model, found_on, "overlap"), partial(_overlap, decoder, data, preset, seed)
+    )
     print(_matrix(result.damage, "removed", "tested_on", "damage").round(2).to_string(), flush=True)
     record = {"model": model, "abilities": scores, "verdicts": result.verdicts, "overlap": shared}
     output.write_results(record | {"damage": result.damage.to_dict("records")})

@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import huggingface_hub
@@ -11,6 +12,8 @@ from hypothesis import strategies as st
 
 import compolens as cl
 from compolens.core.results import saved
+
+import released
 
 OLD = cl.Subnetwork({"w": torch.eye(40, dtype=torch.bool)})
 NEW = ~OLD
@@ -104,10 +107,72 @@ def test_a_result_outlives_its_folder(folder):
     assert loaded == OLD
 
 
-def test_a_repo_id_is_fetched_from_the_hub(folder, monkeypatch):
-    repos = {"lab/masks": folder}
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda repo, name: repos[repo] / name)
-    assert cl.Subnetwork.load("lab/masks") == OLD
+@pytest.mark.parametrize(
+    ("path", "options"),
+    [
+        ("hf://lab/masks", {}),
+        ("hf://lab/masks@v2/verb/seed-0/", {"revision": "v2", "subfolder": "verb/seed-0"}),
+        ("hf://datasets/lab/masks", {"repo_type": "dataset"}),
+    ],
+)
+def test_only_an_hf_path_is_fetched_from_the_hub(path, options, folder, monkeypatch):
+    asked = []
+
+    def download(repo, name, **options):
+        asked.append((repo, options))
+        return folder / name
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    with pytest.raises(FileNotFoundError, match="hf://owner/repo"):
+        cl.Subnetwork.load("lab/masks")
+    with pytest.raises(ValueError, match="local folder"):
+        OLD.save(path)
+    assert asked == []
+    assert cl.load(path) == OLD
+    assert asked == [("lab/masks", options)] * 3
+
+
+@pytest.mark.parametrize("kind", released.KINDS)
+def test_load_opens_every_kind(kind):
+    assert type(cl.load(released.folder(kind))) is getattr(cl, kind)
+
+
+@pytest.mark.parametrize("kind", ["Checkpoint", "find_subnetwork", "Concepts"])
+def test_load_refuses_what_is_no_result(kind, tmp_path):
+    saved.save(tmp_path, kind, {}, {})
+    with pytest.raises(ValueError, match=f"holds a {kind}, which is no result"):
+        cl.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [({"kind": "Ranking"}, "holds a Ranking"), ({"format_version": 2}, "Upgrade compolens")],
+)
+def test_a_result_of_another_kind_or_a_newer_format_is_not_replaced(folder, change, message):
+    file = folder / saved.MANIFEST
+    file.write_text(json.dumps(json.loads(file.read_text()) | change))
+    before = {f.name: f.read_bytes() for f in folder.iterdir()}
+    with pytest.raises((FileExistsError, ValueError), match=message):
+        NEW.save(folder)
+    assert {f.name: f.read_bytes() for f in folder.iterdir()} == before
+
+
+def test_a_damaged_result_can_be_saved_anew(folder):
+    (folder / saved.MANIFEST).write_text("{")
+    NEW.save(folder)
+    assert cl.load(folder) == NEW
+
+
+def test_savers_and_readers_at_once_always_meet_a_whole_result(folder):
+    def work(number):
+        for turn in range(40):
+            if number < 3:
+                cl.Subnetwork({"w": OLD.masks["w"].roll(number + 3 * turn, 0)}).save(folder)
+            assert cl.load(folder).density == OLD.density
+
+    with ThreadPoolExecutor(4) as threads:  # each lock has a file descriptor of its own
+        list(threads.map(work, range(4)))
+    assert len(list(folder.iterdir())) == 2
 
 
 @pytest.mark.parametrize("umask", [0o022, 0o002, 0o077])

@@ -33,7 +33,7 @@ class Checkpoint:
 
     def load(self) -> tuple[dict[str, Any], dict[str, Tensor]] | None:
         """What this run has saved, if anything. Refuses a folder that it could not save in."""
-        saved.require_replaceable(self._folder)
+        saved.require_replaceable(self._folder, self._kind)
         saved.require_writable(self._folder)
         if not saved.exists(self._folder):
             return None

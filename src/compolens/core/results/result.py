@@ -45,12 +45,12 @@ class Result(ABC):
         """Its main plot."""
 
     def save(self, path: saved.PathLike) -> None:
-        """Write it to a folder, replacing a result that was saved there before."""
+        """Write it to a folder, replacing a result of the same kind that was saved there."""
         saved.save(path, self._saved_kind(), *self._packed())
 
     @classmethod
     def load(cls, path: saved.PathLike) -> Self:
-        """Read it from a folder or a Hugging Face repo id. No model is needed."""
+        """Read it from a folder, or from the Hub as `"hf://owner/repo"`. No model is needed."""
         return cls._unpacked(*saved.load(path, cls._saved_kind()))
 
     @classmethod

@@ -9,7 +9,7 @@ import shutil
 import sys
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -26,6 +26,11 @@ from compolens.core.version import __version__
 
 FORMAT_VERSION = 1
 MANIFEST = "compolens.json"
+_LOCK, _TENSOR_FILE = ".compolens.lock", "tensors-{}.safetensors"
+_ON_THE_HUB = re.compile(
+    r"hf://(?:(?P<repo_type>dataset)s/)?(?P<repo>[\w.-]+/[\w.-]+)"
+    r"(?:@(?P<revision>[^/]+))?(?:/(?P<subfolder>.*?))?/?"
+)
 _OUR_FILES = re.compile(r"tensors-[0-9a-f]{16}\.safetensors|\.compolens-[0-9a-f]{32}\.partial")
 # What file managers and tools put into a folder that looks empty, and what safetensors left when
 # compolens 0.1.0 was killed in a first save. They do not stop a save, and are kept.
@@ -42,12 +47,12 @@ PathLike = str | os.PathLike[str]
 def save(path: PathLike, kind: str, content: dict[str, Any], tensors: Mapping[str, Tensor]) -> None:
     """Write a result. At every moment the folder holds either the old result or the new one."""
     folder = Path(path).expanduser()
-    require_replaceable(folder)
+    require_replaceable(path, kind)
     record = {"kind": kind, "format_version": FORMAT_VERSION, "versions": library_versions()}
     record |= json.loads(to_json(content))
-    folder.mkdir(parents=True, exist_ok=True)
-    with _partial_file(folder) as partial:
-        on_cpu = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    on_cpu = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    with locked(folder), _partial_file(folder) as partial:
+        require_replaceable(folder, kind)  # another process may have saved meanwhile
         try:
             safetensors.torch.save_file(on_cpu, partial)
         except safetensors.SafetensorError as error:
@@ -55,41 +60,35 @@ def save(path: PathLike, kind: str, content: dict[str, Any], tensors: Mapping[st
         # safetensors makes its file private. The umask has set the mode of the folder around it.
         partial.chmod(partial.parent.stat().st_mode & 0o666)
         # Named by its hash, the new file cannot overwrite one that the old manifest needs.
-        tensor_file = _tensor_file_name(partial)
+        record["tensor_file"] = tensor_file = _tensor_file_name(partial)
         _commit(partial, folder / tensor_file)
-    record["tensor_file"] = tensor_file
-    with uninterrupted():
-        write_text(folder / MANIFEST, to_json({**record, "checksum": _checksum(record)}))
-        for file in folder.iterdir():
-            if _OUR_FILES.fullmatch(file.name) and file.name != tensor_file:
-                shutil.rmtree(file) if file.is_dir() else file.unlink()
+        with uninterrupted():
+            write_text(folder / MANIFEST, to_json({**record, "checksum": _checksum(record)}))
+            for file in folder.iterdir():
+                if _OUR_FILES.fullmatch(file.name) and file.name != tensor_file:
+                    shutil.rmtree(file) if file.is_dir() else file.unlink()
 
 
 def load(path: PathLike, kind: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """Read the record and tensors of a result, from a folder or a Hugging Face repo."""
-    manifest = _locate(path, MANIFEST)
-    try:
-        record = json.loads(manifest.read_bytes())
-        found_kind, found_version = record["kind"], int(record["format_version"])
-    except (ValueError, KeyError, TypeError) as error:
-        raise _damaged(manifest, "it is cut short, or is not a compolens record") from error
-    if found_version > FORMAT_VERSION:
-        raise ValueError(
-            f"{manifest} has format version {found_version}, and this compolens reads up to "
-            f"version {FORMAT_VERSION}. Upgrade compolens."
-        )
-    if found_kind != kind:
-        raise ValueError(f"{manifest} holds a {found_kind}, not a {kind}. Check the path.")
-    if record.pop("checksum", None) != _checksum(record):
-        raise _damaged(manifest, "its content has changed since it was saved")
-    if not _OUR_FILES.fullmatch(record["tensor_file"]):
-        raise _damaged(manifest, "it names a file that compolens did not write")
-    file = _locate(path, record["tensor_file"])
-    if _tensor_file_name(file) != record["tensor_file"]:
+    """Read the record and tensors of a result, from a folder or an `hf://` path."""
+    record = _record(path, kind)
+    while True:
+        try:
+            content = (file := _locate(path, record["tensor_file"])).read_bytes()
+            break
+        except FileNotFoundError:  # a save may have just replaced it; readers take no lock
+            if (newer := _record(path, kind)) == record:
+                raise
+            record = newer
+    if _TENSOR_FILE.format(xxhash.xxh3_64_hexdigest(content)) != record["tensor_file"]:
         raise _damaged(file, "it is truncated or altered")
-    content = {key: value for key, value in record.items() if key not in _HEADER}
     # Read, not mapped, so that the result outlives its folder.
-    return content, safetensors.torch.load(file.read_bytes())
+    return {k: v for k, v in record.items() if k not in _HEADER}, safetensors.torch.load(content)
+
+
+def kind_of(path: PathLike) -> str:
+    """Which kind of result is saved there."""
+    return _header(_locate(path, MANIFEST))["kind"]
 
 
 def exists(path: PathLike) -> bool:
@@ -97,25 +96,47 @@ def exists(path: PathLike) -> bool:
     return (Path(path).expanduser() / MANIFEST).is_file()
 
 
-def require_replaceable(path: PathLike) -> None:
-    """Refuse a path that holds anything but a saved result."""
+def require_replaceable(path: PathLike, kind: str) -> None:
+    """Refuse a path that holds anything but a result of this kind."""
+    if os.fspath(path).startswith("hf:/"):
+        raise ValueError(f"Cannot save to {path}. Save to a local folder, and upload that.")
     folder = Path(path).expanduser()
-    if not folder.exists() or exists(folder):
-        return
     names = [file.name for file in folder.glob("*")]
-    leftovers = (_OUR_FILES.fullmatch(name) or _STRAY_FILES.fullmatch(name) for name in names)
-    if not folder.is_dir() or not all(leftovers):
+    if MANIFEST in names:
+        try:
+            found = _header(folder / MANIFEST)
+        except _DamagedError:
+            return
+        if found["kind"] != kind:
+            raise FileExistsError(
+                f"{folder} holds a {found['kind']}, which a {kind} does not replace. Choose "
+                "another folder, or delete that one."
+            )
+    elif folder.is_file() or not all(map(_is_leftover, names)):
         raise FileExistsError(
             f"{folder} exists and is not a saved compolens result, so it is left as it is. "
             "Choose a new or empty folder."
         )
 
 
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Make the folder, and keep other processes and threads from saving there meanwhile."""
+    from filelock import FileLock
+
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / _LOCK):
+        try:
+            yield
+        finally:
+            with suppress(OSError):  # filelock lets those who wait start over with a new file
+                (folder / _LOCK).unlink()
+
+
 def require_writable(folder: Path) -> None:
     """Make the folder, and refuse it now if nothing could be saved there later."""
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with _partial_file(folder):
+        with locked(folder), _partial_file(folder):
             pass
     except OSError as error:
         raise type(error)(
@@ -173,31 +194,72 @@ def _commit(partial: Path, final: Path) -> None:
 def _tensor_file_name(file: Path) -> str:
     with file.open("rb") as stream:
         state = hashlib.file_digest(stream, xxhash.xxh3_64)
-    return f"tensors-{state.hexdigest()}.safetensors"
+    return _TENSOR_FILE.format(state.hexdigest())
 
 
 def _checksum(record: dict[str, Any]) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps(record, sort_keys=True).encode())
 
 
+def _is_leftover(name: str) -> bool:
+    return bool(_OUR_FILES.fullmatch(name) or _STRAY_FILES.fullmatch(name) or name == _LOCK)
+
+
+def _header(manifest: Path) -> dict[str, Any]:
+    """The record, as far as this version can tell what it is."""
+    try:
+        record = json.loads(manifest.read_bytes())
+        record["kind"], found_version = str(record["kind"]), int(record["format_version"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise _damaged(manifest, "it is cut short, or is not a compolens record") from error
+    if found_version > FORMAT_VERSION:
+        raise ValueError(
+            f"{manifest} has format version {found_version}, and this compolens reads up to "
+            f"version {FORMAT_VERSION}. Upgrade compolens."
+        )
+    return record
+
+
+def _record(path: PathLike, kind: str) -> dict[str, Any]:
+    record = _header(manifest := _locate(path, MANIFEST))
+    if record["kind"] != kind:
+        raise ValueError(f"{manifest} holds a {record['kind']}, not a {kind}. Use compolens.load.")
+    if record.pop("checksum", None) != _checksum(record):
+        raise _damaged(manifest, "its content has changed since it was saved")
+    if not _OUR_FILES.fullmatch(record["tensor_file"]):
+        raise _damaged(manifest, "it names a file that compolens did not write")
+    return record
+
+
+class _DamagedError(ValueError):
+    pass
+
+
 def _damaged(file: Path, cause: str) -> ValueError:
-    return ValueError(f"{file} is damaged: {cause}. Copy the result again, or save it anew.")
+    return _DamagedError(f"{file} is damaged: {cause}. Copy the result again, or save it anew.")
 
 
 def _locate(path: PathLike, name: str) -> Path:
-    folder = Path(path).expanduser()
-    if (folder / name).is_file():
-        return folder / name
-    if folder.exists() or not (isinstance(path, str) and re.fullmatch(r"\w[\w.-]*/[\w.-]+", path)):
+    if isinstance(path, str) and path.startswith("hf://"):
+        return _downloaded(path, name)
+    if not (file := Path(path).expanduser() / name).is_file():
         raise FileNotFoundError(
-            f"{folder / name} does not exist. Pass the whole folder that save() wrote."
+            f"{file} does not exist. Pass the whole folder that save() wrote or, for a result on "
+            "the Hugging Face Hub, the string 'hf://owner/repo'."
         )
+    return file
+
+
+def _downloaded(path: str, name: str) -> Path:
     from huggingface_hub import hf_hub_download
 
+    if not (parts := _ON_THE_HUB.fullmatch(path)):
+        raise ValueError(f"{path!r} is not of the form 'hf://owner/repo@revision/folder'.")
+    options: Any = {key: part for key, part in parts.groupdict().items() if part and key != "repo"}
     try:
-        return Path(hf_hub_download(path, name))
+        return Path(hf_hub_download(parts["repo"], name, **options))
     except OSError as error:
         raise FileNotFoundError(
-            f"{path!r} is not a local folder, and {name} could not be fetched from a Hugging Face "
-            f"repo of that name ({type(error).__name__}). Check the path or the repo id."
+            f"Could not fetch {name} from {path} ({type(error).__name__}). Check the path, the "
+            "network, and that you are logged in if the repo is private."
         ) from error

@@ -1,12 +1,14 @@
 """What all studies do alike: choose a device, share out the work, and write the results."""
 
+import json
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -14,10 +16,14 @@ import torch
 from compolens.core.checks import require_integer
 from compolens.core.data.batches import digest
 from compolens.core.results import saved
+from compolens.core.results.result import Result
 from compolens.core.runtime.processes import ProcessGroup, launched_processes
 from compolens.report.page import Section, render
 
 Rows = list[dict[str, Any]]
+R = TypeVar("R", bound=Result)
+
+_MARK = ".compolens-study"  # holds its name from the start, as results.json comes only at the end
 
 
 class Output:
@@ -46,7 +52,9 @@ class Output:
         with self._processes.fail_together():
             if self.folder.exists() and not self.folder.is_dir():
                 raise NotADirectoryError(f"--out must be a folder, but {self.folder} is a file.")
-            self.folder.mkdir(parents=True, exist_ok=True)
+            _claim(self.folder, study) if self.main else self.folder.mkdir(
+                exist_ok=True, parents=True
+            )
         self._started = time.monotonic()
         self._settings: dict[str, Any] = {"study": study, "seed": seed, "device": str(self.device)}
         self._settings |= {"preset": asdict(preset)}
@@ -73,14 +81,25 @@ class Output:
 
     def remembered(self, key: object, compute: Callable[[Path | None], Any]) -> Any:
         """`compute(checkpoint)`. If the preset resumes, the result is saved for the next run."""
-        if not self._settings["preset"]["resumes"]:
+        if not (folder := self._folder_for(key)):
             return compute(None)
-        name = digest([repr(key), self._settings["preset"], self._settings["seed"]])
-        folder = self.folder / "checkpoints" / name
         if not saved.exists(folder / "outcome"):
             record = {"of": repr(key), "outcome": compute(folder / "training")}
             saved.save(folder / "outcome", "StudyPart", record, {})
         return saved.load(folder / "outcome", "StudyPart")[0]["outcome"]
+
+    def remembered_result(
+        self, key: object, kind: type[R], compute: Callable[[Path | None], R]
+    ) -> R:
+        """`remembered`, for a `Result`."""
+        if not (folder := self._folder_for(key)):
+            return compute(None)
+        if not saved.exists(folder / "result"):
+            compute(folder / "training").save(folder / "result")
+        return kind.load(folder / "result")
+
+    def _folder_for(self, key: object) -> Path | None:
+        return self.checkpoint(digest([repr(key), self._settings["preset"], self.seed]))
 
     def write_results(self, results: dict[str, Any]) -> None:
         """Write the numbers, with the settings and the libraries that produced them."""
@@ -94,6 +113,26 @@ class Output:
         if self.main:
             saved.write_text(self.folder / "report.html", render(title, lead, sections))
             print(f"\nWrote {self.folder / 'results.json'} and {self.folder / 'report.html'}")
+
+
+def _claim(folder: Path, study: str) -> None:
+    """Mark the folder as this study's, unless it holds files that the study must not replace."""
+    mark, results, report = (folder / name for name in (_MARK, "results.json", "report.html"))
+    with saved.locked(folder):
+        owner = mark.read_text("utf-8") if mark.is_file() else None
+        if owner is None and results.is_file():
+            with suppress(ValueError, KeyError, TypeError):
+                owner = json.loads(results.read_bytes())["study"]
+        if owner != study and (owner or results.exists() or report.exists()):
+            held = (
+                f"the study {owner!r}"
+                if owner
+                else "a results.json or report.html of another origin"
+            )
+            raise FileExistsError(
+                f"{folder} holds {held}, which is left as it is. Choose another --out."
+            )
+        mark.write_text(study, "utf-8")
 
 
 def _accelerator(device: torch.device) -> Any:
