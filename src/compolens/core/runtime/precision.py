@@ -20,10 +20,13 @@ def full_precision(x: Tensor) -> AbstractContextManager[Any]:
 def exact_float32() -> Iterator[None]:
     """A block in which float32 products are not rounded to TF32 or bfloat16."""
     backends: Any = torch.backends
+    operations = backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul
     with cleanup_stack() as undo:
-        for kind in (backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul):
-            undo.callback(setattr, kind, "fp32_precision", kind.fp32_precision)
-            kind.fp32_precision = "ieee"
+        # From the top down. A switch that follows its parent is left alone: writing would pin it.
+        for switch in (backends, backends.cudnn, *operations):
+            if switch.fp32_precision != "ieee":
+                undo.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
+                switch.fp32_precision = "ieee"
         yield
 
 

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from compolens.core.runtime.cleanup import cleanup_stack, uninterrupted
 from compolens.core.runtime.torch_internals import forward_hooks, forward_pre_hooks
 from compolens.hosts.adapters.base import INPUT_KEYS, ROUTER, Host, encoded, parameter_names
 from compolens.hosts.adapters.hugging_face import decoder_start, skips_left_padding
@@ -29,9 +30,10 @@ class HookedHost(Host):
     def _after_last_block(self, batch: Any) -> Any:
         """The last block's output, for a transformer without a working `stop_at_layer`."""
         seen: list[Any] = []
-        with self.module.blocks[-1].hook_resid_post.register_forward_hook(
-            lambda _, __, states: seen.append(states)
-        ):
+        point = self.module.blocks[-1].hook_resid_post
+        with cleanup_stack() as undo:
+            with uninterrupted():
+                undo.enter_context(point.register_forward_hook(lambda *call: seen.append(call[2])))
             self.run(batch)
         return seen[-1]
 
