@@ -19,6 +19,7 @@ from compolens.core.runtime.cleanup import cleanup_stack, uninterrupted
 from compolens.hosts.members import own_parameters
 
 _STACKS = "_compolens_overrides"
+_STORED = "_compolens_parameters"  # the overridden ones, which must stay where they are
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,41 +62,65 @@ def overriding(overrides: Iterable[Override]) -> Iterator[None]:
 
 def overridden(owner: Any) -> list[str]:
     """The attributes of an object that are overridden now."""
-    return list(vars(type(owner)).get(_STACKS, ()))
+    return list(getattr(type(owner), _STACKS, ()))
 
 
 def active(owner: Any, attribute: str) -> list[Callable[[Any], Any]]:
     """The transforms that a read of the attribute goes through now."""
     transforms: list[Callable[[Any], Any]] = []
-    for override in vars(type(owner)).get(_STACKS, {}).get(attribute, ()):
+    for override in getattr(type(owner), _STACKS, {}).get(attribute, ()):
         transforms = [] if override.transform is None else [*transforms, override.transform]
     return transforms
 
 
 def _add(override: Override) -> None:
     owner, attribute = override.owner, override.attribute
-    if _STACKS not in vars(type(owner)):
+    if not hasattr(type(owner), _STACKS):
         object.__setattr__(owner, "__class__", _private_subclass(type(owner)))
-    stacks = getattr(type(owner), _STACKS)
-    if attribute not in stacks:
-        setattr(type(owner), attribute, _property(owner, attribute))
+    subclass = _subclass_of(owner)
+    if attribute not in (stacks := getattr(subclass, _STACKS)):
+        if isinstance(owner, nn.Module) and attribute in (parameters := own_parameters(owner)):
+            getattr(subclass, _STORED)[attribute] = parameters[attribute]
+        setattr(subclass, attribute, _property(owner, attribute))
     stacks.setdefault(attribute, []).append(override)
 
 
 def _remove(override: Override) -> None:
-    subclass = type(override.owner)
-    stacks = getattr(subclass, _STACKS)
-    stacks[override.attribute].remove(override)
-    if not stacks[override.attribute]:
-        del stacks[override.attribute]
-        delattr(subclass, override.attribute)
-    if not stacks:
-        object.__setattr__(override.owner, "__class__", subclass.__bases__[0])
+    owner, attribute = override.owner, override.attribute
+    stacks = getattr(subclass := _subclass_of(owner), _STACKS)
+    stacks[attribute].remove(override)
+    if stacks[attribute]:
+        return
+    del stacks[attribute]
+    delattr(subclass, attribute)
+    stored = getattr(subclass, _STORED).pop(attribute, None)
+    if not stacks and type(owner) is subclass:
+        object.__setattr__(owner, "__class__", subclass.__bases__[0])
+    elif not stacks:  # torch's parametrizations put a class of their own on top
+        on_top = next(kind for kind in type(owner).__mro__ if subclass in kind.__bases__)
+        on_top.__bases__ = subclass.__bases__
+    # Code that writes to torch's own table gets past the refusals.
+    if stored is not None and own_parameters(owner).get(attribute) is not stored:
+        owner.register_parameter(attribute, stored)
+        raise _stored_back(owner, attribute)
+
+
+def _subclass_of(owner: Any) -> type:
+    return next(kind for kind in type(owner).__mro__ if _STACKS in vars(kind))
+
+
+def _stored_back(owner: Any, attribute: str) -> ValueError:
+    return ValueError(
+        f"Something replaces the weight {attribute!r} of a {type(owner).__name__} while it is "
+        "masked, which would store the mask in the model for good. The weight is as it was. "
+        "peft does this for LoRA on experts or on target_parameters: use "
+        "model.merge_and_unload(). Otherwise leave it out, or replace it outside the block."
+    )
 
 
 def _property(owner: Any, attribute: str) -> property:
-    subclass = type(owner)
-    is_parameter = isinstance(owner, nn.Module) and attribute in own_parameters(owner)
+    subclass = _subclass_of(owner)
+    is_parameter = attribute in getattr(subclass, _STORED)
     is_plain = attribute in vars(owner) and not hasattr(subclass, attribute)
 
     def write(owner: Any, value: Any) -> None:
@@ -134,12 +159,23 @@ def _private_subclass(base: type) -> type:
             _, _, *state = owner.__reduce_ex__(protocol)
         return (copyreg._reconstructor, (base, object, None), *state)  # type: ignore[attr-defined]
 
-    members = {
+    def refusing(method: str) -> Callable[..., Any]:
+        def checked(owner: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+            if name in members[_STORED]:
+                raise _stored_back(owner, name)
+            return getattr(base, method)(owner, name, *args, **kwargs)
+
+        return checked
+
+    members: dict[str, Any] = {
         "__module__": base.__module__,
         "__qualname__": base.__qualname__,
         "__reduce_ex__": reduce,
         _STACKS: {},
+        _STORED: {},
     }
+    if issubclass(base, nn.Module):
+        members |= {m: refusing(m) for m in ("__setattr__", "__delattr__", "register_parameter")}
     # Only replace __deepcopy__, never add it: a wrapper that forwards attribute look-ups would
     # then be copied as the object that it wraps.
     if hasattr(base, "__deepcopy__"):

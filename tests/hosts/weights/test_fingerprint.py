@@ -38,6 +38,27 @@ def mistral(window):
     return cases.transformer("mistral", num_key_value_heads=2, sliding_window=window)
 
 
+class Wrapper(nn.Module):
+    def forward(self, ids):
+        return self.inner(ids).logits
+
+
+def nested(window):
+    """Its config is not at the top."""
+    model = Wrapper()
+    model.inner = mistral(window)
+    return model
+
+
+def mixture():
+    return cases.transformer("mixtral", num_local_experts=4, num_key_value_heads=4)
+
+
+def top_k(model):
+    model.model.layers[0].mlp.gate.top_k = 1
+    return model
+
+
 def pruned(row):
     model, mask = cases.mlp(), torch.ones(3, 10)
     mask[row] = 0
@@ -65,6 +86,8 @@ def slope(model):
         (cases.transformer, lambda _: cases.transformer(scale_attn_weights=False)),
         (lambda: cases.transformer("llama"), lambda _: cases.transformer("llama", rope_theta=3.0)),
         (lambda: mistral(6), lambda _: mistral(2)),
+        (lambda: nested(6), lambda _: nested(2)),
+        (mixture, top_k),
         (lambda: pruned(0), lambda _: pruned(1)),
     ],
 )

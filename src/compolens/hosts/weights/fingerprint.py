@@ -8,7 +8,7 @@ import re
 import sys
 import warnings
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from compolens.core import names
-from compolens.core.data.batches import digest, is_plain
+from compolens.core.data.batches import digest, is_plain, leaves
 from compolens.core.runtime.torch_internals import version
 from compolens.hosts.adapters.base import Host
 from compolens.hosts.members import own_buffers
@@ -31,7 +31,7 @@ _PACKAGE = str(Path(__file__).parents[2])
 # Options that name things, serve training, or only choose what is returned or cached.
 _NO_EFFECT_ON_OUTPUT = re.compile(
     r"train|drop|inplace|checkpoint|warn|momentum|init|seed|loss|problem|label|name|path|version"
-    r"|token|prepend|dtype|device|cache|return|output_(attentions|hidden|router)"
+    r"|(?<!per_)token|prepend|dtype|device|cache|return|output_(attentions|hidden|router)"
     r"|^use_(attn|hook|split)"
 )
 _ADAPTER_SWITCHES = ("_active_adapter", "_disable_adapters", "scaling")  # of peft's layers
@@ -145,7 +145,33 @@ def _configuration(host: Host) -> dict[str, str]:
     for name, value in getattr(config, "__dict__", {}).items():
         if is_plain(value) and not (name.startswith("_") or _NO_EFFECT_ON_OUTPUT.search(name)):
             found[f"config.{name}"].append(value)
+    for name, value in _library_options(modules):
+        found[name].append(value)
     return {name: digest(values) for name, values in found.items()}
+
+
+def _library_options(modules: list[nn.Module]) -> Iterator[tuple[str, str]]:
+    """The options in all configs, however deep, and the integers of libraries' own layers."""
+    configs: dict[int, Any] = {}
+    for module in modules:
+        own = vars(module)
+        configs |= {id(own[name]): own[name] for name in ("cfg", "config") if name in own}
+        if type(module).__module__.startswith(("transformers.", "timm.", "torchvision.")):
+            integers = {name: value for name, value in own.items() if type(value) is int}
+            yield from _entries(f"{type(module).__name__}'s ", integers)
+    for config in configs.values():
+        yield from _entries(f"{type(config).__name__}'s ", config)
+
+
+def _entries(path: str, config: Any) -> Iterator[tuple[str, str]]:
+    entries = config if isinstance(config, Mapping) else getattr(config, "__dict__", {})
+    for name, value in entries.items():
+        if not isinstance(name, str) or name[:1] == "_" or _NO_EFFECT_ON_OUTPUT.search(name):
+            continue
+        if isinstance(value, Mapping) or type(value).__name__.endswith("Config"):
+            yield from _entries(f"{path}{name}.", value)
+        elif name != "architectures" and all(map(is_plain, listed := leaves(value))):
+            yield path + name, repr(listed)
 
 
 def _options(module: nn.Module) -> dict[str, Any]:
