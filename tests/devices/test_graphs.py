@@ -160,8 +160,9 @@ def test_narrower_batches_share_a_graph_and_others_run_as_usual(loss, device, co
 def test_a_resumed_search_replays_the_same_steps(device, counts, tmp_path):
     batches = [prompts(n, width) for n, width in enumerate([20, 8, 30, 12])]
     model, data = transformer().to(device), torch.utils.data.DataLoader(batches, batch_size=None)
-    options = {"loss": cl.losses.next_token, "steps": STEPS, "checkpoint_every": 6}
+    options = {"loss": cl.losses.next_token, "steps": STEPS}
     whole, replays = find(model, data, **options), counts["replays"]
+    options |= {"checkpoint_every": 6}
     with pytest.raises(ZeroDivisionError):
         find(model, data, checkpoint=tmp_path, callback=lambda r: 1 / (r["step"] - 6), **options)
     resumed = find(model, data, checkpoint=tmp_path, **options)

@@ -27,7 +27,7 @@ MASKS = teachers.all_masks(4, 3).float()
 
 def shown(result, folder):
     """All that a user does with a result."""
-    result.save(folder)
+    result.save(folder := folder / type(result).__name__)
     for version in (result, type(result).load(folder)):
         assert (len(version.to_frame()) > 0, len(str(version)) > 0) == (True, True)
     result.plot()
@@ -49,7 +49,7 @@ def masks(place):
             found = cl.find_subnetwork(model, data, **options)
             subnet = shown(found[0] if isinstance(found, list) else found, folder / "mask")
             assert {mask.device for mask in subnet.masks.values()} == {model.device}
-            loaded = cl.Subnetwork.load(folder / "mask")
+            loaded = cl.load(folder / "mask" / "Subnetwork")
             assert (cl.overlap(subnet & loaded, subnet | loaded)["iou"].dropna() == 1).all()
             with subnet.control().ablated(model):
                 cl.read_activations(subnet.pruned_copy(model), data, sites="*.h.0", **QUIET)

@@ -111,8 +111,8 @@ def test_every_result_records_the_blocks_that_it_was_made_in(tmp_path):
     with means(model, 1), circuit.ablated(model), scrubber.applied(model):
         results = results_of(model)
     for result in results:
-        result.save(tmp_path / "result")
-        loaded = type(result).load(tmp_path / "result")
+        result.save(folder := tmp_path / type(result).__name__)
+        loaded = type(result).load(folder)
         first, second, third = (b["description"] for b in loaded.settings["interventions"])
         assert first == "masked heads at their mean"
         assert (second.endswith("removed"), third.startswith("erasure of")) == (True, True)

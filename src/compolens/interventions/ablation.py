@@ -28,6 +28,7 @@ from compolens.interventions.padding import Call
 from compolens.interventions.patches import chosen_positions
 from compolens.interventions.positions import Mask
 from compolens.interventions.unit_hooks import (
+    Mean,
     Means,
     Taps,
     UnitEdit,
@@ -63,6 +64,7 @@ class Ablator:
 
     Attributes:
         counts: The number of units at each tap.
+        means: Under mean ablation, what `take_means` found.
     """
 
     def __init__(
@@ -76,11 +78,12 @@ class Ablator:
     ) -> None:
         require_ablation(ablation)
         self.device, self._shared = host.device, SharedProducts(host.module, cache_gb)
-        self._host, self._taps, self._ablation = host, taps, ablation
+        self._host, self._taps, self.ablation = host, taps, ablation
         self._positions = chosen_positions(taps, positions)
         self._constants = {name: tap.when_masked for name, tap in taps.items()}
         self.counts, self._replays = counts, Replays(host)
         self._passes: Counter[str] = Counter()  # so far, on each shape of batch
+        self.means: dict[str, Mean] = {}
         self._recorded: Recorded = {}
         self._masks: dict[Any, tuple[Tensor | None, Mask]] = {}
         self._edit: UnitEdit | None = None
@@ -107,20 +110,21 @@ class Ablator:
         self, run: Run, batches: Iterable[Any], processes: ProcessGroup = SINGLE_PROCESS
     ) -> None:
         """Under mean ablation, take the means from these batches. Otherwise do nothing."""
-        if self._ablation != "mean":
+        if self.ablation != "mean":
             return
         means, host = Means(self._taps), self._host
         with processes.fail_together(), faster_products(host.module):
             for batch in batches:
                 self._read(run, to_device(batch, host.device), means.add)
-        self._constants = dict(means.result(processes))
+        self.means = means.result(processes)
+        self._constants = dict(self.means)
 
     def prepare(self, run: Run, batch: Any) -> Any:
         """Under counterfactual ablation, run the counterfactual. Returns the batch for `run`."""
         if isinstance(batch, Paired):
             self._record(run, batch.other)
             return batch.own
-        if self._ablation == "counterfactual":
+        if self.ablation == "counterfactual":
             self._record(run, other := swapped(self._host, batch))
             if self._unproven and digest(other) != digest(dict(batch)):
                 self._require_effect(run, batch)
@@ -131,7 +135,7 @@ class Ablator:
         host, other = self._host, None
         if self._positions and (host.encoder_decoder or not self._has_positions(tensors)):
             return None
-        if self._ablation == "counterfactual":
+        if self.ablation == "counterfactual":
             if self._unproven:
                 self.prepare(run, batch)
             other = as_tensors(host, run, swapped(host, batch))
@@ -261,7 +265,7 @@ class Ablator:
             self._edit = None
 
     def _target(self, name: str, number: int, x: Values, call: Call) -> Tensor:
-        if self._ablation != "counterfactual":
+        if self.ablation != "counterfactual":
             return x.new_zeros(()) if (value := self._constants[name]) is None else value.to(x)
         recorded = self._recorded[name]
         if number > len(recorded) > 1:

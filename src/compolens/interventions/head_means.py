@@ -5,7 +5,7 @@ back to its output. This also holds for the soft masks of a search.
 """
 
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -22,10 +22,12 @@ from compolens.hosts.running.frozen import frozen
 from compolens.hosts.running.hooks import Hook, attached
 from compolens.hosts.running.taps import Values, bridge_around, tap_of
 from compolens.hosts.weights.layouts import attention_weights, stores_input_first
-from compolens.hosts.weights.naming import Weight, maskable_weights, unmasked
+from compolens.hosts.weights.naming import Weight, maskable_weights, reading_as, unmasked
 from compolens.hosts.weights.neuron_layers import is_linear
 from compolens.interventions.padding import Call, real_tokens, tracking
 from compolens.interventions.unit_hooks import ONE_LENGTH, Mean, Means, hooked
+
+AT_MEAN = "masked heads at their mean"
 
 
 @contextmanager
@@ -69,7 +71,7 @@ def heads_at_mean(
     with frozen(host, seed), torch.no_grad(), unmasked(model), host.changeable(), bar:
         means = _mean_inputs(host, layers, bar, forward, by_position)
     owners = {layer.weight.name: layer.owner for layer in layers}
-    description = "masked heads at their mean" + (" for each position" if by_position else "")
+    description = AT_MEAN + (" for each position" if by_position else "")
     block = _MeansBlock(description, owners.values(), list(means.values()))
 
     def shift(layer: _Projection, by_head: bool, _: Any, output: Tensor) -> Tensor:
@@ -95,6 +97,23 @@ def heads_at_mean(
         opened(block),
     ):
         yield
+
+
+def requiring_means(host: Host, masked: Collection[str]) -> AbstractContextManager[None]:
+    """A block in which the model refuses to run these weights' heads outside `heads_at_mean`."""
+    weights = maskable_weights(host)
+
+    def checked(owner: nn.Module, weight: Tensor) -> Tensor:
+        if not _innermost([owner]):
+            raise ValueError(
+                "This subnetwork was found inside compolens.heads_at_mean, so open that block too. "
+                "To use zeros all the same, take subnetwork.with_ablation('zero')."
+            )
+        return weight
+
+    parts = attention_weights(host, weights).items()
+    outputs = [weights[name] for name, part in parts if name in masked and part.role == "output"]
+    return reading_as(host, {w: partial(checked, w.owners[0][0]) for w in outputs})
 
 
 def ablation_of(host: Host, masked: Collection[str]) -> str:

@@ -23,7 +23,7 @@ from compolens.interventions.editor import Editor, Place
 from compolens.interventions.padding import Call, real_or_all
 from compolens.interventions.positions import Chosen, Mask, widened
 from compolens.interventions.replacement import Replacement
-from compolens.interventions.unit_hooks import Means, Taps, as_a_mask, hooked, require_called
+from compolens.interventions.unit_hooks import Mean, Means, Taps, as_a_mask, hooked, require_called
 
 _MEAN_BATCH = 32
 # A source runs under all open blocks but the patches from sources, whose rows it would not fit.
@@ -39,10 +39,14 @@ def patched(
     *,
     source: Any = None,
     mean: Any = None,
+    means: Mapping[str, Mean] | None = None,
     positions: Any = None,
     forward: Forward | None = None,
 ) -> Iterator[None]:
-    """Patch the marked entries of each tap until the block ends. See `Subnetwork.ablated`."""
+    """Patch the marked entries of each tap until the block ends. See `Subnetwork.ablated`.
+
+    `means` are those that `mean` would give, where they are known already.
+    """
     if source is not None and mean is not None:
         raise ValueError("Pass source= or mean=, not both: a unit can take only one value.")
     chosen = chosen_positions(taps, positions)
@@ -50,7 +54,8 @@ def patched(
     places = {name: Place(tap.weight.name, chosen, units[name]) for name, tap in taps.items()}
     if source is None:
         values = {name: tap.when_masked for name, tap in taps.items()}
-        values |= {} if mean is None else _means(host, taps, mean, forward)
+        means = means if mean is None else means_over(host, taps, mean, forward)
+        values |= means or {}
         editors = {n: Editor(places[n], Replacement(units[n].shape, values[n])) for n in taps}
     else:
         editors = _from_source(host, taps, places, source, forward)
@@ -75,7 +80,7 @@ def patched(
             if (last := stack[-1]) is not editors and last:
                 require_reached(list(last.values()))
 
-    to = "a source's values" if source is not None else "zero" if mean is None else "their mean"
+    to = "a source's values" if source is not None else "zero" if means is None else "their mean"
     content = [(e.place, str(chosen), e.replacement) for e in editors.values()]
     with as_a_mask(host, taps) as in_effect, hooked(host, taps, edit):
         block = Block(
@@ -155,7 +160,8 @@ def _from_source(
     return editors
 
 
-def _means(host: Host, taps: Taps, data: Any, forward: Forward | None) -> dict[str, Any]:
+def means_over(host: Host, taps: Taps, data: Any, forward: Forward | None) -> dict[str, Mean]:
+    """Each tap's mean over these batches, without any weight mask."""
     batches = [data] if isinstance(data, Mapping) else data
     means = Means(taps)
     with unmasked(host.model):

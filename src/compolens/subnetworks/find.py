@@ -137,6 +137,18 @@ def find_subnetwork(
     require_integer("accumulate", accumulate, minimum=1)  # Job checks too late for its use below
     if checkpoint_every is not None:
         require_integer("checkpoint_every", checkpoint_every, minimum=1)
+        if checkpoint is None:
+            raise ValueError("checkpoint_every= needs a folder to save in. Add checkpoint=.")
+    if not any(candidate.trains for candidate in candidates):
+        unused: dict[str, Any] = {"checkpoint": checkpoint}
+        unused |= {name: arguments[name] for name in TUNABLE}
+        unused |= {"accumulate": accumulate if accumulate > 1 else None}
+        unused |= {"validation": validation} if search is None else {}
+        if listed := [f"{name}=" for name, value in unused.items() if value is not None]:
+            raise ValueError(
+                f"method='magnitude' trains nothing, so it has no use for {', '.join(listed)}. "
+                "Leave that out, or choose a method that learns."
+            )
     if not callable(loss) and (given.trains or search is not None):
         raise TypeError(
             "loss must be a function loss(model, batch), such as compolens.losses.next_token."

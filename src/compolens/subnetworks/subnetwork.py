@@ -4,8 +4,8 @@ import copy
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager
-from typing import Any, Self
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor
@@ -20,11 +20,14 @@ from compolens.hosts.adapters.base import Forward, Host
 from compolens.hosts.adapters.detect import host_of
 from compolens.hosts.weights.fingerprint import fingerprint, warn_if_different
 from compolens.hosts.weights.naming import Weight, maskable_weights
+from compolens.interventions.head_means import ablation_of, requiring_means
+from compolens.interventions.patches import means_over
 from compolens.subnetworks import controls, plots
 from compolens.subnetworks.comparison import overlap_table, require_same_weights
 from compolens.subnetworks.heads import Layer, kept_units, numbered
 from compolens.subnetworks.masking import OTHER_MODEL, Mask, masked, weights_for
-from compolens.subnetworks.patching import patched_units
+from compolens.subnetworks.own_ablation import OwnAblation
+from compolens.subnetworks.patching import patched_units, restored_positions, taps_of
 from compolens.subnetworks.readers import ExplanationsLike, readers_of
 from compolens.subnetworks.unit_labels import kept_table
 from compolens.subnetworks.units import (
@@ -66,6 +69,7 @@ class Subnetwork(Result):
         self._granularity: Layout = "weight"
         self._units: Units = {}
         self._scores: dict[str, Tensor] = {}  # for each group of units, where they are known
+        self._ablation = OwnAblation()
         self._record = {"fingerprint": None, "settings": {}, "history": [], "search": []}
 
     @classmethod
@@ -75,12 +79,14 @@ class Subnetwork(Result):
         granularity: Layout,
         units: Units,
         scores: Mapping[str, Tensor] | None = None,
+        ablation: OwnAblation | None = None,
         **record: Any,
     ) -> Self:
         built = cls(masks)
         built._granularity, built._units = granularity, units
         built._scores = {group: values.cpu() for group, values in (scores or {}).items()}
         built._record |= record
+        built._ablation = ablation or OwnAblation()
         return built
 
     @classmethod
@@ -212,12 +218,8 @@ class Subnetwork(Result):
         positions: Any = None,
         forward: Forward | None = None,
     ) -> AbstractContextManager[None]:
-        """A block in which selected weights outside the mask read as zero.
-
-        With the options of `ablated`, the selected heads and neurons outside it are patched.
-        """
-        how = {"source": source, "mean": mean, "positions": positions}
-        return self._patched(model, True, forward, how)
+        """A block in which the selected weights outside the mask are ablated. See `ablated`."""
+        return self._patched(model, True, source, mean, positions, forward)
 
     def ablated(
         self,
@@ -230,6 +232,9 @@ class Subnetwork(Result):
     ) -> AbstractContextManager[None]:
         """A block in which the weights inside the mask read as zero, or its units are patched.
 
+        By default they are ablated as they were when the subnetwork was found: to zero or to
+        their means, and at the same positions. One found with counterfactuals needs `source`.
+
         Args:
             model: A model of any host.
             source: One batch of inputs. The heads and neurons take the values that they have on
@@ -238,14 +243,45 @@ class Subnetwork(Result):
             positions: Patch only these tokens, counted in each prompt without its padding.
             forward: `forward(model, batch)` runs the model on `source` or `mean` your own way.
         """
-        how = {"source": source, "mean": mean, "positions": positions}
-        return self._patched(model, False, forward, how)
+        return self._patched(model, False, source, mean, positions, forward)
+
+    def with_ablation(
+        self,
+        ablation: Literal["zero", "mean"],
+        *,
+        model: Any = None,
+        data: Any = None,
+        forward: Forward | None = None,
+    ) -> "Subnetwork":
+        """The same subnetwork, which `only` and `ablated` ablate in another way, at all positions.
+
+        Args:
+            ablation: `"zero"`, or `"mean"` for heads and neurons.
+            model: For `"mean"`, the model whose means are taken.
+            data: For `"mean"`, the batches that they are taken over.
+            forward: `forward(model, batch)` runs the model on those your own way.
+        """
+        changed = copy.copy(self)
+        changed._masks = dict(self._masks)
+        if ablation == "zero" and model is data is forward is None:
+            changed._ablation = OwnAblation("zero")
+        elif ablation == "mean" and model is not None and data is not None:
+            self._weights_in(host := host_of(model))
+            means = means_over(host, taps_of(host, self._units), data, forward)
+            changed._ablation = OwnAblation.of({"ablation": "mean"}, means)
+        else:
+            raise ValueError(
+                "Call with_ablation('zero') with nothing else, or with_ablation('mean', "
+                "model=..., data=...). For counterfactuals, pass source= to only or ablated."
+            )
+        return changed
 
     def pruned_copy(self, model: Any) -> Any:
         """A standalone copy of the model, in which the weights outside the mask really are zero.
 
         For a copy without the subnetwork, use `(~subnet).pruned_copy(model)`.
         """
+        self._ablation.require_zero()
         for name, weight in self._weights_in(host := host_of(model)).items():
             if weight.computed and not weight.computed.pruned:
                 raise ValueError(
@@ -388,12 +424,29 @@ class Subnetwork(Result):
     def _applied(self, model: Any, **how: bool) -> AbstractContextManager[None]:
         return masked(host_of(model), self._masks, self._record["fingerprint"], **how)
 
+    @contextmanager
+    def _beside_means(self, model: Any, keep: bool) -> Iterator[None]:
+        with requiring_means(host_of(model), self._masks), self._applied(model, keep=keep):
+            yield
+
     def _patched(
-        self, model: Any, keep: bool, forward: Forward | None, how: dict[str, Any]
+        self, model: Any, keep: bool, source: Any, mean: Any, positions: Any, forward: Any
     ) -> AbstractContextManager[None]:
+        host, own, means = host_of(model), self._ablation, None
+        if source is None and mean is None:
+            if forward is not None:
+                raise ValueError("forward= runs the model on source= or mean=. Add one of those.")
+            if positions is None and own.kind == "heads_at_mean":
+                return self._beside_means(model, keep)
+            # An open `heads_at_mean` is a choice of ablation too.
+            if positions is None and not own.is_zero and ablation_of(host, self._masks) == "mean":
+                return self._applied(model, keep=keep)
+            means = own.means_for(groups_of(self._units))
+        positions = restored_positions(own.positions) if positions is None else positions
+        how = {"source": source, "mean": mean, "means": means, "positions": positions}
         if all(value is None for value in how.values()):
             return self._applied(model, keep=keep)
-        self._weights_in(host := host_of(model))
+        self._weights_in(host)
         chosen = {group: kept ^ keep for group, kept in self._kept_units().items()}
         called = (
             f"the units {'outside' if keep else 'of'} a subnetwork of {names.brief(self._masks, 2)}"
@@ -440,8 +493,8 @@ class Subnetwork(Result):
         )
 
     def _derived(self, masks: Mapping[str, Mask]) -> "Subnetwork":
-        found_on = self._record["fingerprint"]
-        return self._of(masks, self._granularity, self._units, fingerprint=found_on)
+        kept = {"fingerprint": self._record["fingerprint"], "ablation": self._ablation}
+        return self._of(masks, self._granularity, self._units, **kept)
 
     def _combined(self, other: Any, combine: Callable[[Mask, Mask], Mask]) -> "Subnetwork":
         if not isinstance(other, Subnetwork):
@@ -454,9 +507,10 @@ class Subnetwork(Result):
         if ours and found_on:
             warn_if_different(ours, found_on, OTHER_MODEL)
         both = {**self._masks, **other._masks, **self._masks}
+        ablation = self._ablation.joined(other._ablation)
         if units is None:
             masks = _combine(self._masks, other._masks, combine)
-            return self._of(masks, "weight", {}, fingerprint=ours or found_on)
+            return self._of(masks, "weight", {}, None, ablation, fingerprint=ours or found_on)
         kept = _combine(self._kept_units(), other._kept_units(), combine)
         layout = self.granularity if self.granularity == other.granularity else "mixed"
         # Two scores for one unit come from different runs, so neither is the unit's score.
@@ -465,7 +519,7 @@ class Subnetwork(Result):
             for group, values in (self._scores | other._scores).items()
             if torch.equal(values, self._scores.get(group, values))
         }
-        built = self._of(both, layout, units, scores, fingerprint=ours or found_on)
+        built = self._of(both, layout, units, scores, ablation, fingerprint=ours or found_on)
         built._masks = built._masks_of(kept)
         return built
 
@@ -477,7 +531,8 @@ class Subnetwork(Result):
         }
         tensors |= {f"{prefix}mask/{name}": saved.pack(m) for name, m in self._masks.items()}
         tensors |= {f"{prefix}scores/{group}": s.clone() for group, s in self._scores.items()}
-        return self._record | record, tensors
+        ablation, means = self._ablation.packed(prefix)
+        return self._record | record | ablation, tensors | means
 
     @classmethod
     def _unpacked(cls, record: Record, tensors: Tensors, prefix: str = "") -> Self:
@@ -488,7 +543,8 @@ class Subnetwork(Result):
         units = unpacked_units(record, tensors, prefix)
         keys = {group: f"{prefix}scores/{group}" for group in groups_of(units)}
         scores = {group: tensors[key] for group, key in keys.items() if key in tensors}
-        return cls._of(masks, record.pop("granularity"), units, scores, **record)
+        ablation = OwnAblation.unpacked(record, tensors, prefix)
+        return cls._of(masks, record.pop("granularity"), units, scores, ablation, **record)
 
 
 def _combine(

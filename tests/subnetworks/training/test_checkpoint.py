@@ -17,6 +17,7 @@ from toys import cross_entropy, quadrants, trained_mlp
 
 DATA = [quadrants(32, seed) for seed in range(3)]
 OPTIONS = {"loss": cross_entropy, "steps": 30, "checkpoint_every": 4}
+UNSAVED = {"checkpoint_every": None}
 # A child for each moment: before and after each operation on the checkpoint's files.
 KILLED = """
 import itertools, os, signal, sys
@@ -51,7 +52,7 @@ def interrupt(row):
 
 
 def test_a_process_killed_at_any_moment_resumes_to_the_same_mask(tmp_path):
-    moments, whole, first_steps = 36, find(trained_mlp(), DATA, **OPTIONS), set()
+    moments, whole, first_steps = 36, find(trained_mlp(), DATA, **OPTIONS | UNSAVED), set()
     command = [sys.executable, "-c", KILLED, str(tmp_path), str(moments)]
     no_gpu = os.environ | {"CUDA_VISIBLE_DEVICES": ""}  # with one, autograd cannot be forked
     subprocess.run(command, cwd=Path(__file__).parents[2], env=no_gpu, check=True)
@@ -82,7 +83,7 @@ def test_every_kind_of_run_resumes_to_the_same_mask(tmp_path, monkeypatch, chang
     model, options = trained_mlp(), {"data": DATA} | OPTIONS | changes
     with pytest.raises(KeyboardInterrupt):
         find(model, **options, checkpoint=tmp_path, callback=interrupt)
-    whole = find(model, **options)
+    whole = find(model, **options | UNSAVED)
     for _ in ("resumed", "finished already"):
         again = find(model, **options, checkpoint=tmp_path)
         assert again == whole

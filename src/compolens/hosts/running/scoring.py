@@ -36,7 +36,7 @@ class Scorer:
         shared: SharedProducts | None = None,
     ) -> None:
         self._shared, self.pooled = shared, False
-        self._host, self._score, self._reseed, self.processes = host, score, reseed, processes
+        self._host, self.score, self._reseed, self.processes = host, score, reseed, processes
         self._rng = np.random.default_rng(0)
         reseed("scored data")
         with processes.fail_together():
@@ -76,7 +76,7 @@ class Scorer:
         return [np.concatenate(self.processes.interleave(parts)) for parts in own]
 
     def _run(self, name: str, run: Callable[[Score, Any], Any]) -> list[Any]:
-        return [run(self._score, to_device(b, self._host.device)) for b in self.batches[name]]
+        return [run(self.score, to_device(b, self._host.device)) for b in self.batches[name]]
 
     def _checked(self, name: str, results: list[Any]) -> list[Float[np.ndarray, " example"]]:
         parts = []

@@ -12,6 +12,7 @@ from compolens.core.checks import require_integer
 from compolens.core.data.tables import frame
 from compolens.core.lazy_types import Axes, DataFrame
 from compolens.core.results.result import Record, Result, Tensors
+from compolens.subnetworks.own_ablation import OwnAblation
 from compolens.subnetworks.ranking import plots
 from compolens.subnetworks.subnetwork import Subnetwork
 from compolens.subnetworks.unit_labels import layers_of
@@ -37,11 +38,14 @@ class Ranking(Result):
     """What `rank_units` found."""
 
     _units: dict[str, UnitMap]
+    _ablation: OwnAblation
 
     @classmethod
-    def _of(cls, record: Record, figures: Tensors, units: Mapping[str, UnitMap]) -> Self:
+    def _of(
+        cls, record: Record, figures: Tensors, units: Mapping[str, UnitMap], ablation: OwnAblation
+    ) -> Self:
         built = cls._build(record, figures)
-        built._units = dict(units)
+        built._units, built._ablation = dict(units), ablation
         return built
 
     @property
@@ -90,6 +94,7 @@ class Ranking(Result):
             raise ValueError(f"The ranking has {len(importance):,} units, not {count:,}.")
         settings = record["settings"] | {"top": count}
         found = {"fingerprint": record["fingerprint"], "settings": settings}
+        found |= {"ablation": self._ablation}
         return top_units(
             self._units, record["shapes"], record["granularity"], importance, count, **found
         )
@@ -130,12 +135,13 @@ class Ranking(Result):
 
     def _packed(self) -> tuple[Record, Tensors]:
         record, tensors = packed_units(self._units, "")
-        return self._record | record, self._tensors | tensors
+        return self._record | record, self._tensors | tensors | self._ablation.packed("")[1]
 
     @classmethod
     def _unpacked(cls, record: Record, tensors: Tensors) -> Self:
         units = unpacked_units(record, tensors, "")
-        return cls._of(record, {k: v for k, v in tensors.items() if "/" not in k}, units)
+        figures = {name: values for name, values in tensors.items() if "/" not in name}
+        return cls._of(record, figures, units, OwnAblation.unpacked(record, tensors, ""))
 
 
 def best_first(scores: Float[Tensor, " unit"]) -> Int[Tensor, " unit"]:

@@ -16,6 +16,7 @@ from compolens.hosts.open_blocks import interventions
 from compolens.hosts.running.frozen import frozen
 from compolens.hosts.weights.fingerprint import fingerprint
 from compolens.interventions.ablation import Ablation, Ablator
+from compolens.subnetworks.own_ablation import OwnAblation
 from compolens.subnetworks.patching import recorded_positions, select_units, taps_of
 from compolens.subnetworks.ranking import effects
 from compolens.subnetworks.ranking.result import Ranking
@@ -75,6 +76,8 @@ def rank_units(
     require_integer("steps", steps, minimum=1)
     if not (isinstance(opening, Real) and 0 <= opening <= 1):
         raise ValueError(f"opening must be a share from 0 to 1, not {opening!r}.")
+    if method == "exact" and (steps, opening) != (3, 0.5):
+        raise ValueError("method='exact' takes no gradients. Leave out steps= and opening=.")
     require_integer("seed", seed, minimum=0)
     selection = select_units(host, weights, granularity)
     counts = counts_of(selection.units)
@@ -114,7 +117,7 @@ def rank_units(
     settings["metric"] = metric_name(metric)
     record = {"settings": settings, "fingerprint": found_on, "examples": examples}
     record |= {"granularity": selection.granularity, "shapes": selection.shapes()}
-    return Ranking._of(record, figures, selection.units)
+    return Ranking._of(record, figures, selection.units, OwnAblation.of(settings, ablator.means))
 
 
 def metric_name(metric: Any) -> str:

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,10 +21,12 @@ from compolens.core.runtime.processes import ProcessGroup
 from compolens.hosts.adapters.base import Host
 from compolens.hosts.weights.fingerprint import fingerprint
 from compolens.interventions.ablation import Ablator, Run
+from compolens.subnetworks.own_ablation import Means, OwnAblation
 from compolens.subnetworks.patching import recorded_positions, select_units
 from compolens.subnetworks.ranking.effects import Effects, integrated, require_finite
 from compolens.subnetworks.ranking.result import top_units
 from compolens.subnetworks.structural.learned import ONE_DENSITY
+from compolens.subnetworks.structural.progress import Progress
 from compolens.subnetworks.structural.wordings import Wording, wordings_of
 from compolens.subnetworks.subnetwork import Subnetwork
 from compolens.subnetworks.training.settings import as_densities
@@ -58,6 +61,7 @@ class Attribution:
         self._fingerprint = fingerprint(host)
         self.effects: dict[str, Effects] = {}
         self.wordings: dict[str, list[Wording]] = {}
+        self._means: Means = {}
 
     @staticmethod
     def resolve(arguments: dict[str, Any]) -> RankedSettings:
@@ -93,19 +97,23 @@ class Attribution:
         steps: int,
         processes: ProcessGroup,
         progress: bool,
+        done: Progress,
     ) -> None:
         """Run the training examples of each subroutine."""
-        host = self._host
+        host, self._means = self._host, ablator.means
+
+        def effects_on(batch: Any) -> Effects:
+            return integrated(ablator, metric, to_device(batch, host.device), steps, pooled=True)
+
         for name, batches in data.items():
             effects, wordings = [], []
             with processes.fail_together(), ablator.open(), faster_products(host.module):
                 for batch in tqdm(
                     batches, f"Ranking for {name}", disable=not progress, leave=False
                 ):
-                    moved = to_device(batch, host.device)
-                    effects.append(integrated(ablator, metric, moved, steps, pooled=True))
+                    effects.append(done.once(batch, partial(effects_on, batch)))
                     wordings.append(wordings_of(batch, len(effects[-1])))
-            self.effects[name] = torch.cat([part.cpu() for part in processes.interleave(effects)])
+            self.effects[name] = torch.cat(processes.interleave(effects))
             self.wordings[name] = [row for part in processes.interleave(wordings) for row in part]
             require_finite(self.effects[name])
 
@@ -122,6 +130,7 @@ class Attribution:
     ) -> Subnetwork:
         """The top units by their own effect, less their largest absolute effect on the others."""
         selection, scores = self._selection, own - torch.stack(others).abs().amax(0)
+        record = self.record(settings) | self._record
         return top_units(
             selection.units,
             selection.shapes(),
@@ -129,7 +138,8 @@ class Attribution:
             scores.float(),
             max(1, round(settings.density * len(scores))),
             fingerprint=self._fingerprint,
-            settings=self.record(settings) | self._record,
+            settings=record,
+            ablation=OwnAblation.of(record, self._means),
         )
 
 

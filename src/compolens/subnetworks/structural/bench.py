@@ -1,23 +1,29 @@
 """The order of a structural test's steps, for learned masks and for ranked units."""
 
+import dataclasses
 import itertools
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import partial
+from functools import partial, reduce
+from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from tqdm.auto import tqdm
 
-from compolens.core.data.batches import Batches
+from compolens.core.data.batches import Batches, as_tensor, digest, to_device
+from compolens.core.results.checkpoints import Checkpoint
 from compolens.core.results.verdicts import INCONCLUSIVE, Finding
 from compolens.core.runtime.reuse import SharedProducts
+from compolens.core.runtime.seeds import fork_rng
 from compolens.hosts.adapters.base import Host
 from compolens.hosts.open_blocks import interventions
 from compolens.hosts.running.logits import whole_vocabulary
 from compolens.hosts.running.prefix import PrefixCache
 from compolens.hosts.running.scoring import Scorer
-from compolens.interventions.ablation import Ablation, Ablator
+from compolens.hosts.weights.fingerprint import run_identity
+from compolens.interventions.ablation import Ablation, Ablator, Run
 from compolens.interventions.counterfactuals import has_counterfactual
 from compolens.interventions.head_means import ablation_of
 from compolens.subnetworks.patching import restored_positions, taps_of
@@ -27,6 +33,7 @@ from compolens.subnetworks.structural.attribution import Attribution
 from compolens.subnetworks.structural.constant_answers import AnswerCheck, check_answers
 from compolens.subnetworks.structural.experiment import Candidates, Experiment
 from compolens.subnetworks.structural.learned import LearnedMasks
+from compolens.subnetworks.structural.progress import Progress
 from compolens.subnetworks.structural.result import StructuralTest
 from compolens.subnetworks.structural.sham import Sham, checked
 from compolens.subnetworks.structural.states import MaskedWeights, PatchedUnits
@@ -115,7 +122,8 @@ class Bench:
             states = MaskedWeights(self._host.model, self._alive, self._cached)
             outcome = self._outcome(states, ablation_of(self._host, weights))
         else:
-            outcome = self._patching(job.ablation, job.loss, job.mean_data)[0]
+            ablator = self._ablator(job.ablation, job.loss, job.mean_data)
+            outcome = self._outcome(PatchedUnits(ablator, self._alive, Progress()), job.ablation)
         experiment, masks = outcome.experiment, LearnedMasks(jobs)
         if obstacle := self._check(outcome):
             if plan.stop_early:
@@ -131,20 +139,43 @@ class Bench:
         return outcome
 
     def rank(
-        self, train: Mapping[str, Batches], loss: Loss, ablation: Ablation | None, plan: Plan
+        self,
+        train: Mapping[str, Batches],
+        loss: Loss,
+        ablation: Ablation | None,
+        plan: Plan,
+        checkpoint: Path | None,
     ) -> Outcome:
         """Rank units, and score all states in one go over the test data."""
-        host, test, settings = self._host, self._test, plan.candidates[0][1]
         ablation, metric = ablation or self._default_ablation(), metric_behind(loss)
-        positions = restored_positions(settings.positions)
-        outcome, ablator = self._patching(ablation, metric, train.values(), positions)
+        positions = restored_positions(plan.candidates[0][1].positions)
+        ablator = self._ablator(ablation, metric, train.values(), positions)
+        with self._test.processes.fail_together():
+            how = ablator, metric, train, plan
+            done = Progress(self._checkpoint(checkpoint, *how) if checkpoint else None)
+        with done.kept():
+            return self._ranked(ablator, metric, train, plan, done)
+
+    def _ranked(
+        self,
+        ablator: Ablator,
+        metric: Run,
+        train: Mapping[str, Batches],
+        plan: Plan,
+        done: Progress,
+    ) -> Outcome:
+        host, test, settings = self._host, self._test, plan.candidates[0][1]
+        ablation = ablator.ablation
+        outcome = self._outcome(PatchedUnits(ablator, self._alive, done), ablation)
         experiment, outcome.shams = outcome.experiment, {}
         if plan.stop_early and self._check(outcome):
             return outcome
         attribution = Attribution(
             host, self._selection, {"ablation": ablation} | interventions(host)
         )
-        attribution.measure(ablator, metric, train, settings.steps, test.processes, plan.progress)
+        attribution.measure(
+            ablator, metric, train, settings.steps, test.processes, plan.progress, done
+        )
         how = {"validate": len(plan.candidates) > 1, "retry": False}
         for name in train:
             experiment.add(name, attribution.find, plan.candidates, plan.seeds, **how)
@@ -167,15 +198,43 @@ class Bench:
         experiment = Experiment(states, *scorers, self._criteria, self._magnitudes_from)
         return Outcome(experiment, self._criteria, ablation)
 
-    def _patching(
+    def _ablator(
         self, ablation: Ablation, run: Any, mean_data: Any, positions: Any = None
-    ) -> tuple[Outcome, Ablator]:
+    ) -> Ablator:
         host, units = self._host, self._selection.units
         taps, counts = taps_of(host, units), counts_of(units)
         ablator = Ablator(host, taps, counts, ablation, positions, self._cache_gb)
         with ablator.open():
             ablator.take_means(run, itertools.chain(*mean_data), self._test.processes)
-        return self._outcome(PatchedUnits(ablator, self._alive), ablation), ablator
+        return ablator
+
+    def _checkpoint(
+        self, folder: Path, ablator: Ablator, metric: Run, train: Mapping[str, Batches], plan: Plan
+    ) -> Checkpoint:
+        """Each process has its own, since it remembers what its own batches gave."""
+        host, processes = self._host, self._test.processes
+        every_other = {g: torch.arange(n, device="cpu") % 2 == 0 for g, n in ablator.counts.items()}
+        with fork_rng(0), torch.no_grad(), ablator.open():  # a loader may draw random numbers
+            sets: list[Any] = [
+                *train.values(),
+                *self._validation.batches.values(),
+                *self._test.batches.values(),
+            ]
+            data = [
+                reduce(lambda seen, batch: digest(batch, seen), batches, "") for batches in sets
+            ]
+            values = [
+                as_tensor(found).double()
+                for function, batches in ((metric, sets[0]), (self._test.score, sets[-1]))
+                for batch in itertools.islice(batches, 1)
+                for found in ablator.each(
+                    function, to_device(batch, host.device), [{}, every_other]
+                )
+            ]
+        run = run_identity(host) | {"data": data, "processes": processes.size}
+        run |= {"ablation": ablator.ablation, **dataclasses.asdict(plan.candidates[0][1])}
+        losses = [float(part.mean()) for part in values]
+        return Checkpoint(folder / f"ranked-{processes.rank}", "RankedCheckpoint", run, losses)
 
     def _check(self, outcome: Outcome) -> str | None:
         """Why no subnetwork could lead to a verdict, if none could."""

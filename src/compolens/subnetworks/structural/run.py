@@ -84,7 +84,7 @@ def structural_test(
         batch_size: Cuts datasets, tensors or lists of strings into batches.
         checkpoint: A folder. The same call resumes from it.
         cache_gb: Memory for the results that passes share, on the CPU.
-        accumulate: The batches in one step.
+        accumulate: The batches in one step of a mask's training.
         memory_budget: The bytes that a search may take on each device, as in `find_subnetwork`.
         accelerator: An `accelerate.Accelerator`. Each process passes its own share of every set.
         progress: Whether to show bars.
@@ -102,6 +102,11 @@ def structural_test(
     if control not in ("count", "magnitude"):
         raise ValueError(f"control must be 'count' or 'magnitude', not {control!r}.")
     ranked = settings.get("method") == "attribution"
+    if ranked and (accumulate != 1 or memory_budget is not None):
+        raise ValueError(
+            "method='attribution' trains no mask, so accumulate= and memory_budget= would change "
+            "nothing. Leave them out. To use less memory, make the batches smaller."
+        )
     method: Any = Attribution if ranked else LearnedMasks
     changes = grid(search, method.searchable)
     resolved = [method.resolve({"weights": weights, "seed": seed} | settings | c) for c in changes]
@@ -128,7 +133,7 @@ def structural_test(
         )
         plan = Plan(list(zip(changes, resolved, strict=True)), seeds, stop_early, progress)
         if ranked:
-            outcome = bench.rank(train, loss, ablation, plan)
+            outcome = bench.rank(train, loss, ablation, plan, folder)
         else:
             jobs = {
                 name: Job(

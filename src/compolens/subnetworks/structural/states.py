@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from compolens.core.data.batches import digest
-from compolens.hosts.running.scoring import Scorer, Scores
+from compolens.core.data.batches import as_tensor, digest
+from compolens.hosts.running.scoring import Score, Scorer, Scores
 from compolens.interventions.ablation import Ablator, Choice
+from compolens.subnetworks.structural.progress import Progress
 from compolens.subnetworks.subnetwork import Subnetwork
 
 
@@ -76,9 +78,9 @@ class MaskedWeights(States):
 class PatchedUnits(States):
     """One batch after the other, so that its counterfactual runs once for all states."""
 
-    def __init__(self, ablator: Ablator, alive: Subnetwork) -> None:
+    def __init__(self, ablator: Ablator, alive: Subnetwork, done: Progress) -> None:
         super().__init__(alive)
-        self._ablator = ablator
+        self._ablator, self._done = ablator, done
 
     def _computed(self, scorer: Scorer, missing: Mapping[Any, State]) -> dict[Any, np.ndarray]:
         found: dict[Any, np.ndarray] = {}
@@ -86,9 +88,18 @@ class PatchedUnits(States):
             for name in scorer.batches:
                 if places := [place for place in missing if place[1] == name]:
                     choices = [self._ablated(missing[place]) for place in places]
-                    scores = scorer.several(name, partial(self._ablator.each, choices=choices))
+                    scores = scorer.several(
+                        name, partial(self._each, [p[2] for p in places], choices)
+                    )
                     found |= zip(places, scores, strict=True)
         return found
+
+    def _each(self, keys: list[str], choices: list[Choice], score: Score, batch: Any) -> list[Any]:
+        def scores() -> Tensor:
+            found = self._ablator.each(score, batch, choices)
+            return torch.stack([as_tensor(values).cpu().double() for values in found])
+
+        return list(self._done.once((keys, batch), scores))
 
     def _ablated(self, state: State) -> Choice:
         if state.subnetwork is None:

@@ -24,6 +24,7 @@ class State:
         finished: The units kept by each finished round.
         final_scores: The scores with which each finished round ended, if the units are not entries.
         learned: The open round's scores; empty between rounds.
+        means: Under mean ablation, what the units of each group are set to.
     """
 
     history: list[dict[str, Any]] = field(default_factory=list)
@@ -34,6 +35,7 @@ class State:
     finished: list[Kept] = field(default_factory=list)
     final_scores: dict[int, dict[str, Tensor]] = field(default_factory=dict)
     learned: dict[str, ScoreState] = field(default_factory=dict)
+    means: dict[str, Tensor] = field(default_factory=dict)
 
     def packed(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         """The record and the tensors of a checkpoint."""
@@ -46,7 +48,9 @@ class State:
             tensors |= {f"kept/{index}/{group}": saved.pack(k) for group, k in kept.items()}
         for index, scores in self.final_scores.items():
             tensors |= {f"final/{index}/{group}": s for group, s in scores.items()}
+        tensors |= {f"means/{group}": mean for group, mean in self.means.items()}
         record = vars(self) | {
+            "means": list(self.means),
             "final_scores": list(self.final_scores),
             "reached": sorted(self.reached),
             "finished": [{g: list(k.shape) for g, k in kept.items()} for kept in self.finished],
@@ -65,7 +69,7 @@ class State:
             group: ScoreState(*(tensors[f"{part}/{group}"] for part in ScoreState._fields))
             for group in record["learned"]
         }
-        plain = {
+        plain: dict[str, Any] = {
             key: record[key]
             for key in ("history", "data", "initial_gate", "scale")
             if key in record
@@ -74,5 +78,6 @@ class State:
             index: {group: tensors[f"final/{index}/{group}"] for group in finished[index]}
             for index in record.get("final_scores", [])
         }
-        reached = set(record["reached"])
-        return cls(**plain, reached=reached, finished=finished, final_scores=final, learned=learned)
+        plain["reached"] = set(record["reached"])
+        plain["means"] = {group: tensors[f"means/{group}"] for group in record.get("means", [])}
+        return cls(**plain, finished=finished, final_scores=final, learned=learned)

@@ -21,6 +21,7 @@ from compolens.hosts.running.gradient_checkpointing import checkpointing
 from compolens.hosts.running.shortcuts import taking_shortcuts
 from compolens.hosts.weights.fingerprint import difference, fingerprint, run_identity
 from compolens.hosts.weights.naming import reading_as
+from compolens.subnetworks.own_ablation import OwnAblation
 from compolens.subnetworks.subnetwork import Subnetwork
 from compolens.subnetworks.training import memory, schedule
 from compolens.subnetworks.training.checkpoint import State
@@ -172,6 +173,7 @@ class Training:
         weights = self.selection.weights.values()
         shortcuts = taking_shortcuts(job.host, weights, skip_rows=job.ablation == "zero")
         with soft.applied(job.host), shortcuts, checkpointing(job.host):
+            state.means = soft.means if isinstance(soft, UnitGates) else {}
             for step in range(len(state.history), round_.stop):
                 batch = next(batches)
                 last, loss = self._losses(job, batch, soft, replayed, step)
@@ -312,6 +314,7 @@ class Training:
             self.selection.granularity,
             self.selection.units,
             scores,
+            OwnAblation.of(record | self._open, self.state.means),
             fingerprint=self._fingerprint,
             settings=record | self._open,
             history=self.state.history[:steps],

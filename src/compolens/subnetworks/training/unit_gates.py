@@ -55,6 +55,11 @@ class UnitGates:
             self._ablator.take_means(job.loss, itertools.chain(*parts), job.processes)
             yield
 
+    @property
+    def means(self) -> dict[str, Tensor]:
+        """Under mean ablation, what each group is set to. Known once it is applied."""
+        return self._ablator.means
+
     def loss(self, model: Any, batch: Any) -> Float[Tensor, ""]:
         """The job's loss under the gates."""
         batch = self._ablator.prepare(self._job.loss, batch)

@@ -1,0 +1,49 @@
+"""The finished passes of a test on ranked units, from which a killed one resumes."""
+
+import itertools
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor
+
+from compolens.core.data.batches import digest
+from compolens.core.results.checkpoints import Checkpoint
+
+_SECONDS = 30.0  # between two saves, at least
+_SHARE = 0.05  # of the time that saving may take
+
+
+class Progress:
+    """Remembers what each batch gave. Without a checkpoint it remembers nothing."""
+
+    def __init__(self, checkpoint: Checkpoint | None = None) -> None:
+        self._checkpoint, self._calls = checkpoint, itertools.count()
+        self._done = found[1] if checkpoint and (found := checkpoint.load()) else {}
+        self._saved, self._due = len(self._done), time.monotonic() + _SECONDS
+
+    def once(self, inputs: Any, compute: Callable[[], Tensor]) -> Tensor:
+        """`compute()` on the CPU, unless an earlier run had these inputs at this very point."""
+        if not self._checkpoint:
+            return compute().cpu()
+        if (key := f"{next(self._calls)}/{digest(inputs)}") not in self._done:
+            self._done[key] = compute().cpu()
+            if time.monotonic() > self._due:
+                self._save()
+        return self._done[key]
+
+    @contextmanager
+    def kept(self) -> Iterator[None]:
+        """A block whose work is saved at its end, also after an exception or Ctrl-C."""
+        try:
+            yield
+        finally:
+            self._save()
+
+    def _save(self) -> None:
+        if self._checkpoint and len(self._done) > self._saved:
+            start = time.monotonic()
+            self._checkpoint.save({}, self._done)
+            self._saved, end = len(self._done), time.monotonic()
+            self._due = end + max(_SECONDS, (end - start) / _SHARE)
