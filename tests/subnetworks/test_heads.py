@@ -147,3 +147,15 @@ def test_the_pooled_overlap_of_entries_within_a_pruned_model():
     (row,) = cl.overlap(a, b, within=pool, pooled=True).itertuples()
     assert (row.shared, row.expected) == (counts[3], pytest.approx(hypergeom.mean(*counts[:3])))
     assert row.p_value == pytest.approx(hypergeom.sf(counts[3] - 1, *counts[:3]), abs=0.02)
+
+
+def test_a_layer_whose_heads_cannot_be_placed_does_not_silently_stay_whole():
+    model = cases.transformer("llama")
+    odd = model.model.layers[1].self_attn
+    odd.first, odd.second = odd.q_proj, odd.o_proj
+    del odd.q_proj, odd.o_proj
+    data = [{"input_ids": cases.tokens(), "correct": [3] * 4, "incorrect": [4] * 4}]
+    for call in (lambda: cl.Subnetwork.from_heads(model, []), lambda: cl.rank_units(model, data)):
+        with pytest.raises(ValueError, match=r"layers\.1\.self_attn' cannot be placed"):
+            call()
+    assert cl.Subnetwork.from_heads(model, [(0, 1)], weights="*0.self_attn.o_*").heads == [(0, 1)]

@@ -17,9 +17,10 @@ from tqdm.auto import tqdm
 from compolens.core.data.batches import Batches, to_device
 from compolens.hosts.adapters.base import Forward, Host
 from compolens.hosts.adapters.detect import host_of
+from compolens.hosts.hook import Hook
 from compolens.hosts.open_blocks import Block, open_on, opened
 from compolens.hosts.running.frozen import frozen
-from compolens.hosts.running.hooks import Hook, attached
+from compolens.hosts.running.hooks import attached
 from compolens.hosts.running.taps import Values, bridge_around, tap_of
 from compolens.hosts.weights.layouts import attention_weights, stores_input_first
 from compolens.hosts.weights.naming import Weight, maskable_weights, reading_as, unmasked

@@ -1,6 +1,5 @@
 """The data that a model gets beside the concepts: batches, or images that need preprocessing."""
 
-import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -52,11 +51,11 @@ def with_images(
                 "Build the concepts with the same preprocess."
             )
         if not known and np.abs(frames.boxes - pictures.WHOLE).max() > _SAME_CROP:
-            warnings.warn(
-                "The model's preprocessing crops the images, and the masks were taken as given. "
-                "If they cover whole images they are out of place: build them with "
-                "Concepts.from_folders, or from_label_maps(..., preprocess=).",
-                stacklevel=3,
+            raise ValueError(
+                "The preprocessing crops the images, so masks of whole images would be out of "
+                "place. Build the concepts with Concepts.from_folders, or with "
+                "from_label_maps(..., preprocess=). If the masks are cropped already, pass the "
+                "preprocessed images as a tensor or a dataset."
             )
     if not frames:
         return ImageFiles(data, transform), concepts

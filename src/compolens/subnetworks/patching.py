@@ -41,7 +41,7 @@ def select_units(host: Host, patterns: names.Patterns | None, granularity: Any) 
     chosen = own_layers(available, patterns, [n for n, w in available.items() if not w.auxiliary])
     units: dict[str, UnitMap] = {}
     if "head" in kinds:
-        units |= _heads(host, available, chosen)
+        units |= _heads(host, available, chosen, named=patterns is not None)
     if "neuron" in kinds:
         units |= _neurons(available, chosen, names.as_list(patterns))
     layout: Any = kinds[0] if len(set(kinds)) == 1 else "mixed"
@@ -106,9 +106,11 @@ def _width(tap: Tap, unit: UnitMap) -> int:
     return weight.numel() // weight.shape[neuron_axes(tap.weight)[0]] // unit.count
 
 
-def _heads(host: Host, available: dict[str, Weight], chosen: dict[str, Weight]) -> Units:
+def _heads(
+    host: Host, available: dict[str, Weight], chosen: dict[str, Weight], *, named: bool
+) -> Units:
     """Over the same weights as `Subnetwork.from_heads`, so that the two can be compared."""
-    units, parts = select(host, None, "head").units, attention_weights(host, available)
+    units, parts = select(host, None, "head", known=named).units, attention_weights(host, available)
     layers = {parts[name].layer for name in chosen if name in parts}
     if not layers:
         raise ValueError(

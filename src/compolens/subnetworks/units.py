@@ -1,6 +1,5 @@
 """Granularity: which entries of which weights are kept or dropped together."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, get_args
@@ -196,8 +195,13 @@ def unpacked_units(record: Record, tensors: Tensors, prefix: str) -> dict[str, U
     }
 
 
-def select(host: Host, patterns: names.Patterns | None, granularity: Granularity) -> Selection:
-    """Resolve the `weights` and `granularity` arguments."""
+def select(
+    host: Host, patterns: names.Patterns | None, granularity: Granularity, *, known: bool = False
+) -> Selection:
+    """Resolve the `weights` and `granularity` arguments.
+
+    With `known`, attention layers whose heads cannot be placed are left out, and not refused.
+    """
     if granularity not in get_args(Granularity):
         raise ValueError(
             f"granularity must be 'weight', 'neuron', 'head' or 'expert', not {granularity!r}."
@@ -207,14 +211,14 @@ def select(host: Host, patterns: names.Patterns | None, granularity: Granularity
     if granularity == "weight":
         chosen = select_weights(available, patterns, default)
         if odd := [name for name, weight in chosen.items() if weight.standardized]:
-            warnings.warn(
+            raise ValueError(
                 f"The layers of {names.brief(odd, 3)} standardize their weights, so a masked entry "
-                "is not zero in effect, and shifts the others. granularity='neuron' is exact.",
-                stacklevel=3,
+                "would not be zero in effect, and would shift the others. Use "
+                "granularity='neuron', which is exact, or leave them out with weights=."
             )
         return Selection(chosen, granularity, {})
     if granularity == "head":
-        units = _heads(attention_weights(host, available), available, patterns)
+        units = _heads(attention_weights(host, available), available, patterns, known)
     elif granularity == "expert":
         units = _experts(available, patterns)
     else:
@@ -287,7 +291,10 @@ def _experts(available: dict[str, Weight], patterns: names.Patterns | None) -> d
 
 
 def _heads(
-    attention: dict[str, HeadWeight], available: dict[str, Weight], patterns: names.Patterns | None
+    attention: dict[str, HeadWeight],
+    available: dict[str, Weight],
+    patterns: names.Patterns | None,
+    only_known: bool,
 ) -> dict[str, UnitMap]:
     layers = {name: attention_layer(weight.path) for name, weight in available.items()}
     known = {layers[name] for name in attention} | {None}
@@ -301,11 +308,10 @@ def _heads(
         raise ValueError(
             f"granularity='head' found no attention layer{where}. {needs} Use 'neuron' or 'weight'."
         )
-    if unknown and patterns is None:
-        warnings.warn(
-            f"The heads of {names.brief(unknown, 3)} cannot be placed, so those layers stay whole. "
-            f"{needs} To silence this, name the other layers with weights=.",
-            stacklevel=4,
+    if unknown and patterns is None and not only_known:
+        raise ValueError(
+            f"The heads of {names.brief(unknown, 3)} cannot be placed, so those layers would stay "
+            f"whole. {needs} Name the other layers with weights=, or use granularity='neuron'."
         )
     # The output projection alone removes a head. By default, the other weights come with it only
     # where they hold nothing that several heads share.

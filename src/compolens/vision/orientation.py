@@ -1,6 +1,5 @@
 """Whether photographs with an EXIF orientation were annotated as displayed or as stored."""
 
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -28,12 +27,10 @@ def turned_files(files: Sequence[Path], annotated: Sequence[Size], way: str | No
     shown = {ways[0] for ways in fitting.values() if len(ways) == 1}
     usual = shown.pop() if len(shown) == 1 else None
     if not usual and (unsure := [file.name for file, ways in fitting.items() if len(ways) > 1]):
-        warnings.warn(
+        raise ValueError(
             f"{len(unsure):,} of the images have an EXIF orientation, and their sizes do not tell "
-            f"how they were annotated: {brief(unsure, 3)}. They are taken as a viewer displays "
-            "them. Pass orientation='displayed' to confirm that, or 'stored' if the annotation "
-            "tool ignored EXIF.",
-            stacklevel=4,
+            f"how they were annotated: {brief(unsure, 3)}. Pass orientation='displayed' if "
+            "they were annotated as a viewer shows them, or 'stored' if the tool ignored EXIF."
         )
     chosen = {file: usual if usual in ways else ways[0] for file, ways in fitting.items()}
     return [chosen.get(file) == _WAYS[0] for file in files]

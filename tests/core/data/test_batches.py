@@ -1,5 +1,6 @@
 import itertools
 from collections import namedtuple
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import datasets
@@ -64,3 +65,29 @@ def test_the_name_does_not_decide_whether_a_needless_batch_size_is_refused(name)
 def test_a_dict_of_splits_is_refused():
     with pytest.raises(TypeError, match="several splits, pick one"):
         Batches(datasets.DatasetDict(train=KINDS["datasets"](3)), 2)
+
+
+@pytest.mark.parametrize(
+    ("count", "options", "refused"),
+    [
+        (10, {}, True),
+        (12, {}, False),
+        (10, {"even_batches": False}, False),
+        (10, {"drop_last": True}, False),
+        (10, {"num_processes": 1}, False),
+        (10, {"split_batches": True}, False),
+        (11, {"split_batches": True}, True),
+    ],
+)
+def test_a_loader_is_refused_just_if_accelerate_repeats_examples(count, options, refused):
+    from accelerate.data_loader import prepare_data_loader
+
+    options = {"num_processes": 2, "put_on_device": False} | options
+    loader = torch.utils.data.DataLoader(range(count), 2, drop_last=options.pop("drop_last", False))
+    ranks = range(options["num_processes"])
+    shares = [prepare_data_loader(loader, process_index=rank, **options) for rank in ranks]
+    seen = torch.cat([batch for share in shares for batch in share])
+    assert (len(seen.unique()) < len(seen)) == refused
+    for share in shares:
+        with pytest.raises(ValueError, match="even_batches") if refused else nullcontext():
+            Batches(share)

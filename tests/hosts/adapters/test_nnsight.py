@@ -37,6 +37,23 @@ def test_an_edit_acts_inside_a_trace():
     assert_different(logits, output(model, tokens()))
 
 
+def test_a_trace_meets_the_output_of_an_edited_module_after_the_edit():
+    model, block = envoy(), "transformer.h.0"
+    before = cl.read_activations(model, [tokens()], sites=block, progress=False)[block]
+    with cl.edited(model, sites=block, edit=lambda x, _: x + 1):
+        with cl.edited(model, sites=block, edit=lambda x, _: 2 * x):
+            with model.trace(tokens()) as tracer:
+                stopped = model.transformer.h[0].output.save()
+                tracer.stop()
+            with model.trace(tokens()):
+                read = model.transformer.h[0].output.save()
+                model.transformer.h[0].output = before
+                logits = model.lm_head.output.save()
+        outside = cl.read_activations(model, [tokens()], sites=block, progress=False)[block]
+    assert_same((stopped, read, outside), (2 * (before + 1), 2 * (before + 1), before + 1))
+    assert_same(logits, output(model, tokens()))
+
+
 def test_a_loss_may_be_a_trace():
     model, calls = envoy(), []
 

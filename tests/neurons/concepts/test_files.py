@@ -246,7 +246,7 @@ def test_a_photograph_with_an_exif_orientation_meets_its_mask(tmp_path, code, wa
     (tmp_path / "instances.json").write_text(json.dumps(content))
     options = {"preprocess": T.Compose([T.CenterCrop(20), T.ToTensor()]), "size": 20}
     if code in (2, 3, 4):  # the size does not show these
-        with pytest.warns(UserWarning, match="EXIF"):
+        with pytest.raises(ValueError, match="EXIF"):
             coco(tmp_path, **options)
         options["orientation"] = way
     concepts = coco(tmp_path, **options)

@@ -148,8 +148,9 @@ def test_lists_of_arrays_and_of_pil_images_agree_or_the_call_asks():
         with pytest.raises(ValueError, match=r"differ in shape.*preprocess="):
             cl.Concepts.from_label_maps(maps, NAMES)
     arrays = [MAPS[0]] * 6
-    with pytest.warns(UserWarning, match="layered=False"):
-        assert cl.Concepts.from_label_maps(arrays, NAMES).shape == (48, 64)
+    with pytest.raises(ValueError, match="layered=False"):
+        cl.Concepts.from_label_maps(arrays, NAMES)
+    assert cl.Concepts.from_label_maps(arrays, NAMES, layered=True).shape == (48, 64)
     as_images = cl.Concepts.from_label_maps(list(map(Image.fromarray, arrays)), NAMES)
     as_arrays = cl.Concepts.from_label_maps(arrays, NAMES, layered=False)
     assert torch.equal(mask_of(as_arrays, "sky"), mask_of(as_images, "sky"))
@@ -172,7 +173,7 @@ def test_paths_and_pil_images_are_data_and_get_the_crop_of_the_masks(tmp_path):
     )
     with pytest.raises(ValueError, match="Pass preprocess="):
         cl.explain_neurons(model, files, by_hand, **options)
-    with pytest.warns(UserWarning, match="masks were taken as given"):
+    with pytest.raises(ValueError, match="would be out of place"):
         cl.explain_neurons(model, files, by_hand, preprocess=PREPROCESS, **options)
 
 

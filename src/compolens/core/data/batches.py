@@ -55,6 +55,12 @@ class Batches:
             )
         if batch_size is not None:
             require_integer("batch_size", batch_size, minimum=1)
+        if _is_filled_up(data):
+            raise ValueError(
+                f"accelerate fills the last batch of {name} with repeats, which would count twice. "
+                "Use Accelerator(dataloader_config=DataLoaderConfiguration(even_batches=False, "
+                "dispatch_batches=False)), or give each process its share yourself."
+            )
         if isinstance(data, np.ndarray):
             data = torch.from_numpy(data)
         if _is_hf(data, "Dataset", "IterableDataset"):
@@ -254,6 +260,22 @@ def _shuffled(count: int, generator: torch.Generator) -> list[int]:
 def is_text(data: Any) -> bool:
     """Whether this is a list of strings."""
     return isinstance(data, list | tuple) and bool(data) and all(isinstance(s, str) for s in data)
+
+
+def _is_filled_up(data: Any) -> bool:
+    """Whether this is a loader of accelerate's that repeats examples to even out its shares."""
+    if not (isinstance(data, DataLoader) and hasattr(type(data), "total_batch_size")):
+        return False
+    loader: Any = data
+    parts = (loader.batch_sampler, loader.sampler, loader.dataset, getattr(loader, "state", None))
+    shard = next((part for part in parts if getattr(part, "num_processes", 1) > 1), None)
+    drops = getattr(shard, "drop_last", getattr(loader, "_drop_last", False))
+    if shard is None or drops or not getattr(shard, "even_batches", True):
+        return False
+    try:
+        return loader.total_dataset_length % loader.total_batch_size != 0
+    except TypeError:  # a stream, whose length is unknown
+        return True
 
 
 def _is_hf(data: Any, *classes: str) -> bool:

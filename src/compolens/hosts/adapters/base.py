@@ -72,8 +72,8 @@ class Host:
         """Whether the module has hooks, or a replaced `forward`, other than the host's own."""
         return bool(forward_hooks(module) or forward_pre_hooks(module) or "forward" in vars(module))
 
-    def local_only(self) -> AbstractContextManager[None]:
-        """A block in which remote runs are refused, since they would not see our changes."""
+    def seen_by_host(self) -> AbstractContextManager[None]:
+        """A block in which the host's own ways to run the model see our changes, or are refused."""
         return nullcontext()
 
     def require_whole_run(self) -> None:
@@ -90,7 +90,7 @@ class Host:
     def changeable(self) -> Iterator[None]:
         """A block in which every run of the model sees our masks and hooks."""
         self.require_whole_run()
-        with self.local_only(), eagerly():
+        with self.seen_by_host(), eagerly():
             yield
 
     def processing(self) -> str:

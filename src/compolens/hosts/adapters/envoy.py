@@ -1,12 +1,15 @@
 """nnsight, whose models (`Envoy`s) each wrap a module of another host."""
 
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any, NoReturn
 
 from torch import nn
 
 from compolens.core.runtime.torch_internals import forward_hooks, forward_pre_hooks
 from compolens.hosts.adapters.base import Host
+from compolens.hosts.hook import Hook
 from compolens.hosts.overrides import Override, overriding
 
 
@@ -43,10 +46,32 @@ class _Envoy(Host):
                 "Open all blocks before the trace."
             )
 
-    def local_only(self) -> AbstractContextManager[None]:
-        if not hasattr(type(self.model), "_remote_backend"):
-            return super().local_only()
-        return overriding([Override(self.model, "_remote_backend", _refuse_remote)])
+    def seen_by_host(self) -> AbstractContextManager[None]:
+        outputs = {f"{envoy.path}.output": envoy._module for envoy in self.model.modules()}
+        serving = partial(partial, _hooks_first, outputs)
+        changes = [Override(self.model.interleaver, "handle", serving)]
+        if hasattr(type(self.model), "_remote_backend"):
+            changes.append(Override(self.model, "_remote_backend", _refuse_remote))
+        return overriding(changes)
+
+
+def _hooks_first(
+    outputs: Mapping[str, nn.Module], serve: Callable[[str, Any], Any], place: str, value: Any
+) -> Any:
+    """A trace gets a module's output before torch's hooks run, so ours are run here instead."""
+    module = outputs.get(place)
+    hooks = () if module is None else list(forward_hooks(module).values())
+    waiting = [hook for hook in hooks if isinstance(hook, Hook) and not hook.ran_early]
+    for hook in waiting:
+        value = value if (changed := hook(module, (), value)) is None else changed
+    try:
+        for hook in waiting:
+            hook.ran_early = True
+        return serve(place, value)
+    except BaseException:  # such as tracer.stop(), after which torch calls no hook
+        for hook in waiting:
+            hook.ran_early = False
+        raise
 
 
 def _refuse_remote(_: Any) -> NoReturn:

@@ -14,8 +14,9 @@ from compolens.core import names
 from compolens.core.data.batches import Batches, to_device
 from compolens.hosts.adapters.base import ROUTER, Forward, Host
 from compolens.hosts.adapters.detect import host_of
+from compolens.hosts.hook import Hook
 from compolens.hosts.running.frozen import frozen
-from compolens.hosts.running.hooks import Hook, attached, with_first_tensor
+from compolens.hosts.running.hooks import attached, with_first_tensor
 from compolens.hosts.weights.naming import require_loaded
 
 Activation = Shaped[Tensor, "batch ..."]

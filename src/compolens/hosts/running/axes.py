@@ -13,7 +13,8 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from compolens.core.data.batches import leaves
 from compolens.core.runtime.torch_internals import view_base
 from compolens.hosts.adapters.base import Host
-from compolens.hosts.running.hooks import Hook, attached
+from compolens.hosts.hook import Hook
+from compolens.hosts.running.hooks import attached
 
 _CONVOLUTIONS = {f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3)}
 _ON_LAST_AXIS = {"linear", "matmul", "__matmul__", "bmm", "addmm", "embedding"}

@@ -10,21 +10,8 @@ from torch import nn
 
 from compolens.core.runtime.cleanup import cleanup_stack, uninterrupted
 from compolens.hosts.adapters.detect import is_a
+from compolens.hosts.hook import Hook
 from compolens.hosts.overrides import Override, overriding
-
-
-class Hook:
-    """A function as a hook. It is idle in a deep copy, where nothing would ever remove it."""
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = function
-
-    def __call__(self, _: nn.Module, *arguments: Any) -> Any:
-        """Call the function with what torch passes after the module."""
-        return self._function(*arguments)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Callable[..., None]:
-        return _do_nothing
 
 
 @contextmanager
@@ -76,7 +63,3 @@ def with_first_tensor(output: Any, change: Callable[[Any], Any], preferring: str
         rebuild = getattr(type(output), "_make", type(output))
         return rebuild([with_first_tensor(output[0], change), *output[1:]])
     return change(output)
-
-
-def _do_nothing(*_: Any) -> None:
-    return None

@@ -8,7 +8,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from compolens.hosts.adapters.base import Host
-from compolens.hosts.running.hooks import Hook
+from compolens.hosts.hook import Hook
 from compolens.hosts.weights.naming import CONVOLUTIONS, Weight
 from compolens.hosts.weights.neuron_layers import is_linear
 

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from compolens.core.data.batches import count_examples
 from compolens.hosts.adapters.base import Forward, Host, main_output
+from compolens.hosts.hook import Hook
 from compolens.hosts.overrides import overriding
-from compolens.hosts.running.hooks import Hook, attached
+from compolens.hosts.running.hooks import attached
 from compolens.hosts.running.scoring import Score
 from compolens.hosts.weights.expert_groups import Expert
 

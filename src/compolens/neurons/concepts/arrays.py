@@ -1,6 +1,5 @@
 """Concepts from masks, label maps and sets that are already in memory."""
 
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from typing import Any
 
@@ -82,11 +81,9 @@ def _is_layered(maps: Any, layered: bool | None, preprocess: Any) -> bool:
         return False
     if len(maps) > _USUAL_LAYERS:
         rows, columns = maps[0].shape
-        warnings.warn(
-            f"These {len(maps)} arrays are read as layers over {rows} samples of {columns} "
-            "positions. If each is the map of one image, pass layered=False. If they are layers, "
-            "layered=True silences this.",
-            stacklevel=4,
+        raise ValueError(
+            f"If each of these {len(maps)} arrays is the map of one image, pass layered=False. If "
+            f"they are layers over {rows} samples of {columns} positions, pass layered=True."
         )
     return True
 
