@@ -271,7 +271,9 @@ def test_a_ranking_and_its_curve_are_replayed(options, device, counts, both, cap
         ranking.to_frame().sort_values(["kind", "layer", "unit"]) for ranking in rankings
     )
     np.testing.assert_allclose(ours[["effect", "low"]], usual[["effect", "low"]], atol=1e-4)
-    curves = both(lambda: cl.faithfulness(model, rankings[0], data[:2], **QUIET).to_frame())
+    curves = both(
+        lambda: cl.faithfulness(model, rankings[0], [prompts(8), prompts(9)], **QUIET).to_frame()
+    )
     np.testing.assert_allclose(*(curve["faithfulness"] for curve in curves), atol=2e-3)
     assert (counts["replays"] > 40, caplog.messages) == (True, [])
 

@@ -95,7 +95,7 @@ def rankings(place):
             figures += ranking.to_frame().query("kind == 'head'")["importance"].tolist()
         with ranking.top(9).only(model, source=data[0]["counterfactual"]), torch.no_grad():
             cl.read_activations(model, [data[0]["input_ids"]], sites="*.ln_f", **QUIET)
-        zeroed = cl.rank_units(model, data, ablation="zero", **options)
+        zeroed = cl.rank_units(model, data[:1], ablation="zero", **options)
         curve = shown(cl.faithfulness(model, zeroed, data, **QUIET), folder / "curve")
         subroutines = {
             name: cl.Subroutine(*[[batch]] * 3) for name, batch in zip("ab", data, strict=True)

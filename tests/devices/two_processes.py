@@ -127,7 +127,8 @@ def rankings():
         ranking = cl.rank_units(model, data, ablation="mean", progress=False, **team)
         halves = {name: cl.Subroutine(data, data, data) for name in "ab"}
         test = cl.structural_test(model, halves, method="attribution", progress=False, **team)
-        zeroed = cl.faithfulness(model, ranking, data, ablation="zero", progress=False, **team)
+        others = [batch | {"input_ids": batch["counterfactual"]} for batch in data]
+        zeroed = cl.faithfulness(model, ranking, others, ablation="zero", progress=False, **team)
         return [result.to_frame() for result in (ranking, test, zeroed)]
 
     for ours, theirs in zip(tables(data[RANK::2], **TEAM), tables(data), strict=True):

@@ -65,6 +65,7 @@ class Ablator:
     Attributes:
         counts: The number of units at each tap.
         means: Under mean ablation, what `take_means` found.
+        on_counterfactual: What `run` gave on the counterfactual of the batch that is prepared.
     """
 
     def __init__(
@@ -84,6 +85,7 @@ class Ablator:
         self.counts, self._replays = counts, Replays(host)
         self._passes: Counter[str] = Counter()  # so far, on each shape of batch
         self.means: dict[str, Mean] = {}
+        self.on_counterfactual: Any = None
         self._recorded: Recorded = {}
         self._masks: dict[Any, tuple[Tensor | None, Mask]] = {}
         self._edit: UnitEdit | None = None
@@ -173,7 +175,7 @@ class Ablator:
         if pair.other is not None:
             if not (recorded := replays.run(run, partial(self._record, run), [pair.other])):
                 return None
-            (self._recorded,) = recorded
+            self._recorded, self.on_counterfactual = recorded
         # The graph reads the counterfactual's values in place.
         places = tuple(x.data_ptr() for calls in self._recorded.values() for x, _ in calls)
 
@@ -226,7 +228,7 @@ class Ablator:
                 part.copy_(choice[name])
         return joined.to(self.device, non_blocking=True)
 
-    def _record(self, run: Run, other: Any) -> list[Recorded]:
+    def _record(self, run: Run, other: Any) -> tuple[Recorded, Any]:
         """Keep the units' values on a counterfactual, if there is one."""
         recorded: Recorded = {}
 
@@ -235,9 +237,9 @@ class Ablator:
 
         self._recorded = recorded
         if other is not None:
-            self._read(run, other, record)
+            self.on_counterfactual = self._read(run, other, record)
             require_called(self._taps, recorded)
-        return [recorded]
+        return recorded, self.on_counterfactual
 
     def _has_positions(self, batch: Any) -> bool:
         assert self._positions
@@ -256,11 +258,11 @@ class Ablator:
             self._masks[key] = real, chosen  # held, so that no other tensor gets its id
         return self._masks[key][1]
 
-    def _read(self, run: Run, batch: Any, read: UnitEdit) -> None:
+    def _read(self, run: Run, batch: Any, read: UnitEdit) -> Any:
         self._edit = read
         try:
             with torch.no_grad():
-                run(self._host.model, batch)
+                return run(self._host.model, batch)
         finally:
             self._edit = None
 

@@ -8,10 +8,9 @@ from jaxtyping import Bool, Int
 from torch import Tensor
 
 from compolens.core.data.batches import is_text
+from compolens.core.data.examples import COUNTERFACTUAL, INPUT_KEYS
 from compolens.core.names import brief
-from compolens.hosts.adapters.base import INPUT_KEYS, Host
-
-KEY = "counterfactual"
+from compolens.hosts.adapters.base import Host
 
 Ids = Int[Tensor, "batch position"]
 Tokens = tuple[Ids | None, Bool[Tensor, "batch position"]]  # the ids, and which are not padding
@@ -19,18 +18,18 @@ Tokens = tuple[Ids | None, Bool[Tensor, "batch position"]]  # the ids, and which
 
 def has_counterfactual(batch: Any) -> bool:
     """Whether a batch brings counterfactuals."""
-    return isinstance(batch, Mapping) and KEY in batch
+    return isinstance(batch, Mapping) and COUNTERFACTUAL in batch
 
 
 def swapped(host: Host, batch: Any) -> dict[str, Any]:
     """The batch to run for the counterfactual values. Its tokens lie where the prompt's do."""
     if not has_counterfactual(batch):
         raise ValueError(
-            f"ablation='counterfactual' needs each batch to be a mapping with the key {KEY!r}: "
-            "for each prompt, one that differs from it in one respect. Without such prompts, "
-            "use ablation='mean'."
+            "ablation='counterfactual' needs each batch to be a mapping with the key "
+            f"{COUNTERFACTUAL!r}: for each prompt, one that differs from it in one respect. "
+            "Without such prompts, use ablation='mean'."
         )
-    other = batch[KEY]
+    other = batch[COUNTERFACTUAL]
     if "input_ids" in batch:
         return {**batch, "input_ids": _laid_out(host, batch, other)}
     key = _prompt_key(batch)
@@ -38,16 +37,16 @@ def swapped(host: Host, batch: Any) -> dict[str, Any]:
     if is_text(own) and is_text(other):
         _require_same_rows(own, other)
         if getattr(host.model, "tokenizer", None) is not None:
-            require_same_counts(host, _tokens(host, own), _tokens(host, other), KEY)
+            require_same_counts(host, _tokens(host, own), _tokens(host, other), COUNTERFACTUAL)
     elif not (isinstance(own, Tensor) and isinstance(other, Tensor)):
         raise TypeError(
             f"A counterfactual must be of its prompt's kind, but {key!r} holds a "
-            f"{type(own).__name__} and {KEY!r} a {type(other).__name__}. Give both as lists of "
-            "strings, or both as tensors."
+            f"{type(own).__name__} and {COUNTERFACTUAL!r} a {type(other).__name__}. Give both as "
+            "lists of strings, or both as tensors."
         )
     elif own.shape != other.shape:
         raise ValueError(
-            f"{KEY!r} has shape {list(other.shape)}, but {key!r} has {list(own.shape)}. "
+            f"{COUNTERFACTUAL!r} has shape {list(other.shape)}, but {key!r} has {list(own.shape)}. "
             "Give each input one counterfactual of its own shape."
         )
     return {**batch, key: other}
@@ -80,9 +79,9 @@ def _spelled(host: Host, tokens: Tokens, row: int) -> str:
 def _prompt_key(batch: Mapping[str, Any]) -> str:
     if known := [key for key in ("text", *INPUT_KEYS) if key in batch]:
         return known[0]
-    others = [key for key in batch if key not in (KEY, "correct", "incorrect")]
+    others = [key for key in batch if key not in (COUNTERFACTUAL, "correct", "incorrect")]
     if len(others) > 1:
-        others = [key for key in others if _form(batch[key]) == _form(batch[KEY])]
+        others = [key for key in others if _form(batch[key]) == _form(batch[COUNTERFACTUAL])]
     if len(others) != 1:
         raise ValueError(
             f"Cannot tell which of {brief(batch, 8)} the counterfactual stands in for. Call that "
@@ -98,8 +97,8 @@ def _form(value: Any) -> Any:
 def _tokens(host: Host, inputs: Any) -> tuple[Ids, Bool[Tensor, "batch position"]]:
     if (found := host.real_tokens(inputs)) is None:
         raise TypeError(
-            f"The prompts are tokens, so {KEY!r} must be a tensor of token ids, a mapping with "
-            "input_ids and attention_mask, or a list of strings."
+            f"The prompts are tokens, so {COUNTERFACTUAL!r} must be a tensor of token ids, a "
+            "mapping with input_ids and attention_mask, or a list of strings."
         )
     return found
 
@@ -116,7 +115,7 @@ def _laid_out(host: Host, batch: Mapping[str, Any], other: Any) -> Ids:
             real, other_real = real & _between(real & (ids != pad)), _between(other_ids != pad)
         elif other_ids.shape == ids.shape:
             other_real = real
-    require_same_counts(host, (ids, real), (other_ids, other_real), KEY)
+    require_same_counts(host, (ids, real), (other_ids, other_real), COUNTERFACTUAL)
     return ids.masked_scatter(real, other_ids[other_real].to(ids))
 
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from compolens.core.checks import require_integer
 from compolens.core.data.delimited import read_json_rows
+from compolens.core.data.examples import SIDES
 from compolens.core.results.saved import PathLike
-from compolens.hosts.running.sentences import SIDES
 
 _AFTER_PREFIX = ("one_prefix_prefix", "one_prefix_word_good", "one_prefix_word_bad")
 

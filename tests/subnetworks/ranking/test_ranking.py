@@ -100,7 +100,7 @@ def test_results_are_saved_whole_and_go_into_a_report(tmp_path):
     model, data = transformer(), [prompts(0), prompts(2)]
     ranking = rank(model, data, granularity=["head", "neuron"], positions=slice(-3, None))
     network_ranking = rank(network()[0], batches())
-    curve = cl.faithfulness(network()[0], network_ranking, batches(), progress=False)
+    curve = cl.faithfulness(network()[0], network_ranking, batches(seed=1), progress=False)
     for result in (ranking, curve, ranking.top(9)):
         result.save(tmp_path / type(result).__name__)
         loaded = type(result).load(tmp_path / type(result).__name__)
@@ -194,7 +194,7 @@ def test_what_would_mislead_is_refused():
         cl.faithfulness(model, own, data)
     same = [batch | {"counterfactual": batch["input"]} for batch in data]
     with pytest.raises(ValueError, match="nothing to be faithful"):
-        cl.faithfulness(model, rank(model, data), same, progress=False)
+        cl.faithfulness(model, rank(model, batches(seed=1)), same, progress=False)
     assert "means nothing" in rank(model, same).explanation
 
 

@@ -158,7 +158,7 @@ def test_a_split_keeps_groups_twins_and_copies_together_from_every_form_of_data(
         )
         assert all(other == first for other in others)
         parts = [rows(part) for part in first.values()]
-        assert list(map(len, parts)) == [72, 24, 24]
+        assert list(map(len, parts)) == ([72, 24, 24] if groups is None else [36, 12, 72])
         keys = [{t.replace("s", "") if groups is None else t[0] for t in part} for part in parts]
         assert sum(map(len, keys)) == len(set().union(*keys))
         assert first["test"][0]["correct"][0] == [" a", " b"]

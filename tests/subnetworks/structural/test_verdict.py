@@ -18,7 +18,9 @@ from compolens.subnetworks.structural.verdict import MASKED, Criteria, Evidence,
         ((1, 1), (0.3, 1), (1, 1), "specific"),
         ((1, 0.3), (0.3, 0.85), (1, 1), "specific"),  # the spill is right at the margin
         ((1, 0.3), (0.3, 1), (0.3, 1), "modular"),  # each has matrices of its own
-        ((0.6, 0.3), (0.3, 1), (1, 1), "inconclusive"),
+        ((0.6, 0.3), (0.3, 1), (1, 1), "specific"),  # a dissociation, though it fails alone
+        ((0.6, 0.3), (0.3, 0.3), (1, 1), "inconclusive"),
+        ((0.6, 0.3), (1, 1), (1, 1), "inconclusive"),
     ],
 )
 def test_the_verdict_on_given_accuracies(subnetwork, ablated, random_ablation, expected):

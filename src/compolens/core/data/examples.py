@@ -10,6 +10,9 @@ from torch.utils.data import Dataset
 
 from compolens.core.data.batches import as_tensor, is_text
 
+INPUT_KEYS = ("input", "input_ids", "tokens", "pixel_values", "images")
+COUNTERFACTUAL = "counterfactual"
+SIDES = ("sentence_good", "sentence_bad")
 _TOKEN_COLUMNS = ("input_ids", "attention_mask", "token_type_ids")
 
 
@@ -34,16 +37,22 @@ def examples_of(data: Any) -> list[Any]:
     return [_with_token_tensors(tuple(e) if isinstance(e, list) else e) for e in examples]
 
 
+def rows_of(batch: Any) -> list[Any]:
+    """The examples in one batch."""
+    return [_with_token_tensors(example) for example in _rows(batch, True)]
+
+
 def batched(examples: Sequence[Any], size: int) -> list[Any]:
     """Batches of at most `size`. Examples share one only if their tensors have the same shapes."""
-    alike: dict[Any, list[Any]] = {}
-    for example in examples:
-        alike.setdefault(_form(example), []).append(example)
-    return [
-        _collated(rows[start : start + size], True)
-        for rows in alike.values()
-        for start in range(0, len(rows), size)
-    ]
+    return [collated([examples[n] for n in rows]) for rows in batch_rows(examples, size)]
+
+
+def batch_rows(examples: Sequence[Any], size: int) -> list[list[int]]:
+    """Which examples go into each of the batches of `batched`."""
+    alike: dict[Any, list[int]] = {}
+    for number, example in enumerate(examples):
+        alike.setdefault(_form(example), []).append(number)
+    return [rows[n : n + size] for rows in alike.values() for n in range(0, len(rows), size)]
 
 
 def _has_single_value(item: Any) -> bool:
@@ -92,12 +101,12 @@ def _form(example: Any, outermost: bool = True) -> Any:
     return (example.shape, example.dtype) if isinstance(example, Tensor) else None
 
 
-def _collated(rows: list[Any], outermost: bool) -> Any:
+def collated(rows: list[Any], outermost: bool = True) -> Any:
     """Unlike torch's `default_collate`, it leaves a list of answers as one example's list."""
     if isinstance(first := rows[0], Mapping):
-        return {key: _collated([row[key] for row in rows], False) for key in first}
+        return {key: collated([row[key] for row in rows], False) for key in first}
     if outermost and isinstance(first, tuple):
-        return tuple(_collated(list(column), False) for column in zip(*rows, strict=True))
+        return tuple(collated(list(column), False) for column in zip(*rows, strict=True))
     if all(isinstance(row, int | float) for row in rows):
         return as_tensor(rows)
     return torch.stack(rows) if isinstance(first, Tensor) else rows

@@ -3,16 +3,18 @@
 Each source of variation gets its own bounds, and their distances from the value add in
 quadrature (the "method of variance estimates recovery", MOVER).
 Seeds get a Student t interval. Examples get a bound that is Clopper and Pearson's for right-or-
-wrong scores, so that a few examples that are all right still leave room for error.
+wrong scores, so that a few examples that are all right still leave room for error. Where examples
+come in groups, that bound is taken over the groups' means.
 """
 
 import math
 from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 TAIL = 0.025  # the chance that the truth lies beyond one given end of an interval
 
@@ -25,11 +27,13 @@ class Sample:
         scores: A row for each seed.
         test: Names the test set. Samples of one test set are paired by example.
         seeds: Names the seeds. Samples with the same name are paired by seed.
+        groups: The number of each example's group. By default all are independent.
     """
 
     scores: Float[np.ndarray, "seed example"]
     test: Hashable = None
     seeds: Hashable = None
+    groups: Int[np.ndarray, " example"] | None = None
 
     def mean(self) -> "Estimate":
         """The accuracy, over seeds and examples."""
@@ -82,11 +86,15 @@ class Estimate:
         by_example: dict[Hashable, np.ndarray] = defaultdict(lambda: np.zeros(()))
         by_seed: dict[Hashable, np.ndarray] = defaultdict(lambda: np.zeros(()))
         largest: dict[Hashable, float] = defaultdict(float)
+        groups = {s.test: s.groups for s in self.slopes if s.groups is not None}
         for sample, slope in self.slopes.items():
             by_example[sample.test] = by_example[sample.test] + slope * sample.scores.mean(0)
             by_seed[sample.seeds] = by_seed[sample.seeds] + slope * sample.scores.mean(1)
             largest[sample.test] += max(slope, 0)
-        distances = [_to_upper_bound(by_example[test], largest[test], tail) for test in by_example]
+        distances = [
+            _to_upper_bound(*group_means(values, groups.get(test)), largest[test], tail)
+            for test, values in by_example.items()
+        ]
         distances += [t_half_width(values, tail) for values in by_seed.values()]
         return self.value + math.hypot(*distances)
 
@@ -100,25 +108,58 @@ def known(value: float) -> Estimate:
     return Estimate(value, {})
 
 
-def t_half_width(values: Float[np.ndarray, " draw"], tail: float = TAIL) -> float:
+def group_means(
+    values: Float[np.ndarray, " example"], groups: Int[np.ndarray, " example"] | None
+) -> tuple[Float[np.ndarray, " group"], Int[np.ndarray, " group"]]:
+    """The mean and the size of each group."""
+    if groups is None:
+        return values, np.ones(len(values), np.int64)
+    sizes = np.bincount(groups)
+    return np.bincount(groups, values)[sizes > 0] / sizes[sizes > 0], sizes[sizes > 0]
+
+
+def t_half_width(
+    values: Float[np.ndarray, " draw"],
+    tail: float = TAIL,
+    *,
+    groups: Int[np.ndarray, " draw"] | None = None,
+) -> float:
     """Half the Student t interval for a mean. One value shows no spread, and gives 0."""
-    if (count := len(values)) < 2:
+    if len(values) < 2:
         return 0.0
-    return float(t_quantile(count, tail) * values.std(ddof=1) / math.sqrt(count))
+    means, sizes = group_means(values, groups)
+    return float(grouped_half_width(np.square(sizes * (means - values.mean())).sum(), sizes, tail))
 
 
-def t_quantile(count: int, tail: float = TAIL) -> float:
+def grouped_half_width(squares: Any, sizes: Int[np.ndarray, " group"], tail: float = TAIL) -> Any:
+    """The same, from the summed squares of each group's total deviation from the mean.
+
+    Groups of unequal size count as fewer (Kish, 1965). One group gives no bound at all.
+    """
+    if (count := sizes.sum() ** 2 / np.square(sizes).sum()) <= 1:
+        return squares * 0 + math.inf
+    return (
+        t_quantile(count, tail) * (squares * float(count / (count - 1))) ** 0.5 / int(sizes.sum())
+    )
+
+
+def t_quantile(count: float, tail: float = TAIL) -> float:
     """How many standard errors the interval for a mean of `count` values reaches to each side."""
     from scipy.special import stdtrit
 
     return float(stdtrit(count - 1, 1 - tail))
 
 
-def _to_upper_bound(values: Float[np.ndarray, " example"], largest: float, tail: float) -> float:
-    """How far the true mean can lie above that of these values, if none can exceed `largest`.
+def _to_upper_bound(
+    values: Float[np.ndarray, " group"],
+    sizes: Int[np.ndarray, " group"],
+    largest: float,
+    tail: float,
+) -> float:
+    """How far the true mean can lie above that of these groups, if none can exceed `largest`.
 
-    One more example is added at `largest`. The mean under uniformly random weights then has
-    about a beta distribution, whose quantile is the bound.
+    One more group, of an average example's size, is added at `largest`. The mean under random
+    weights then has about a beta distribution, whose quantile is the bound.
     """
     from scipy.special import betaincinv
 
@@ -126,7 +167,9 @@ def _to_upper_bound(values: Float[np.ndarray, " example"], largest: float, tail:
     if largest - smallest < 1e-12:
         return 0.0
     scaled = np.append((values - smallest) / (largest - smallest), 1)
-    mean, variance = scaled.mean(), scaled.var() / (len(scaled) + 1)
+    weights = np.append(sizes, np.average(sizes, weights=sizes))
+    mean, count = np.average(scaled, weights=weights), weights.sum() / weights[-1]
+    variance = np.average(np.square(scaled - mean), weights=weights) / (count + 1)
     size = mean * (1 - mean) / variance - 1
     bound = smallest + (largest - smallest) * betaincinv(mean * size, (1 - mean) * size, 1 - tail)
-    return float(bound - values.mean())
+    return float(bound - np.average(values, weights=sizes))

@@ -5,11 +5,12 @@ clearly above a threshold, and is it clearly below it? If neither, nothing is cl
 """
 
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any, NamedTuple
 
+from compolens.core.data.groups import Grouping
 from compolens.core.data.tables import frame
 from compolens.core.lazy_types import DataFrame
 from compolens.core.results.intervals import TAIL, Estimate, known
@@ -35,7 +36,7 @@ class Baseline:
         intact: The model's accuracy with no intervention.
         chance: The accuracy of guessing.
         margin: The smallest effect that counts, as a share of the lead over chance.
-        examples: The size of the test set.
+        examples: The size of the test set, without repeats.
     """
 
     intact: Estimate
@@ -77,7 +78,19 @@ def too_few(examples: int) -> str | None:
     """Why a test set of this size allows no verdict, if it does not."""
     if examples >= MIN_EXAMPLES:
         return None
-    return f"{examples} examples are too few to tell; it takes at least {MIN_EXAMPLES}"
+    return f"{examples} distinct examples are too few to tell; it takes at least {MIN_EXAMPLES}"
+
+
+def what_would_settle(grouping: Grouping, is_open: Callable[[int], bool]) -> str:
+    """How much more test data it takes, given whether the verdict `is_open` on n times as much."""
+    kind = "groups of test examples" if grouping.count < grouping.distinct else "test examples"
+    for copies in (2, 3, 5, 10, 30):
+        if not is_open(copies):
+            return (
+                f"With these scores, about {copies * grouping.count:,} {kind} would settle it, "
+                f"where there are {grouping.count:,}"
+            )
+    return f"More {kind} would hardly settle it: the scores lie at the margin, or the seeds differ"
 
 
 def require_shares(**values: float | None) -> None:

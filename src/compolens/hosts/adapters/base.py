@@ -13,6 +13,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
 from compolens.core.data.batches import cloned, to_device
+from compolens.core.data.examples import INPUT_KEYS
 from compolens.core.data.padding import LEFT_OUT, padded_tokens
 from compolens.core.names import brief
 from compolens.core.nested import map_leaves
@@ -25,7 +26,6 @@ _READS_ENCODER = re.compile(
 )
 _BEFORE_DECODER = re.compile(r"encoder|shared|(?<!un)embed")
 
-INPUT_KEYS = ("input", "input_ids", "tokens", "pixel_values", "images")
 _ALWAYS_READ = (*INPUT_KEYS, "attention_mask", "labels", "decoder_input_ids")
 _tokenized: ContextVar[dict[Any, Any] | None] = ContextVar("tokenized", default=None)
 

@@ -10,9 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from compolens.core.data.examples import INPUT_KEYS
 from compolens.core.runtime.cleanup import cleanup_stack, uninterrupted
 from compolens.core.runtime.torch_internals import forward_hooks, forward_pre_hooks
-from compolens.hosts.adapters.base import INPUT_KEYS, ROUTER, Host, encoded, parameter_names
+from compolens.hosts.adapters.base import ROUTER, Host, encoded, parameter_names
 from compolens.hosts.adapters.hugging_face import decoder_start, skips_left_padding
 
 # A fused layer, which a bridge keeps but never reads once it has split it.

@@ -10,6 +10,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from compolens.core.data.batches import count_examples, to_device
+from compolens.core.data.groups import Grouping, Groups, Identities, Identity, groups_by_set
 from compolens.core.runtime.linear import faster_products
 from compolens.core.runtime.processes import SINGLE_PROCESS, ProcessGroup
 from compolens.core.runtime.reuse import SharedProducts
@@ -34,6 +35,7 @@ class Scorer:
         reseed: Callable[..., None],
         processes: ProcessGroup = SINGLE_PROCESS,
         shared: SharedProducts | None = None,
+        groups: Groups | Mapping[str, Groups] = None,
     ) -> None:
         self._shared, self.pooled = shared, False
         self._host, self.score, self._reseed, self.processes = host, score, reseed, processes
@@ -41,6 +43,16 @@ class Scorer:
         reseed("scored data")
         with processes.fail_together():
             self.batches = {name: list(batches) for name, batches in data.items()}
+            self._groups = groups_by_set(groups, data)
+        self._identities: dict[str, list[list[Identity]]] = {}
+        self._groupings: dict[str, Grouping] = {}
+
+    def grouping(self, name: str) -> Grouping:
+        """The groups of a split's examples, in the order of its scores. Score it first."""
+        if name not in self._groupings:
+            parts = self.processes.interleave(self._identities[name])
+            self._groupings[name] = Grouping.of([own for part in parts for own in part])
+        return self._groupings[name]
 
     def __call__(
         self, block: AbstractContextManager[None] | None = None, *, only: str | None = None
@@ -79,7 +91,9 @@ class Scorer:
         return [run(self.score, to_device(b, self._host.device)) for b in self.batches[name]]
 
     def _checked(self, name: str, results: list[Any]) -> list[Float[np.ndarray, " example"]]:
-        parts = []
+        parts: list[np.ndarray] = []
+        reader, known = Identities(self._groups[name]), self._identities.setdefault(name, [])
+        first = not known
         for batch, result in zip(self.batches[name], results, strict=True):
             values = torch.as_tensor(result, device="cpu").detach().double().numpy()
             if not ((values >= 0) & (values <= 1 + 1e-6)).all() or not values.size:
@@ -95,7 +109,11 @@ class Scorer:
                     "over an example's tokens, as with .mean(1)."
                 )
             self.pooled |= not values.ndim and count != 1
-            parts.append(_per_example(values, count or 1, self._rng))
+            if first:
+                known.append(reader.of(batch, len(values) if values.ndim else count or 1))
+            parts.append(_per_example(values, known[len(parts)], self._rng))
+        if first:
+            reader.require_all_used()
         return parts
 
 
@@ -111,11 +129,13 @@ def _longest_axis(batch: Any) -> int:
 
 
 def _per_example(
-    values: np.ndarray, count: int, rng: np.random.Generator
+    values: np.ndarray, examples: list[Identity], rng: np.random.Generator
 ) -> Float[np.ndarray, " example"]:
     if values.ndim:
         return values.reshape(len(values), -1).mean(1)
     # A mean does not say which examples were right, so they are drawn at random. Putting them in
     # a fixed order would make the conditions look paired, and the intervals too narrow.
-    answers = np.clip(values * count - np.arange(count), 0, 1)
-    return rng.permutation(answers)
+    # They are drawn in whole groups, which is the worst case.
+    groups = Grouping.of(examples).groups
+    places = rng.permutation(groups.max() + 1)[groups].argsort(kind="stable").argsort()
+    return np.clip(values * len(examples) - places, 0, 1)

@@ -9,12 +9,12 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from compolens.core.data.batches import is_text, to_device
+from compolens.core.data.examples import SIDES
 from compolens.core.data.padding import LEFT_OUT, padded, padded_tokens
 from compolens.hosts.adapters.base import Host, encoded
 from compolens.hosts.running.chunked_logits import cross_entropies
 from compolens.hosts.running.logits import logits_of
 
-SIDES = ("sentence_good", "sentence_bad")
 _MASKED_ROWS = 64
 
 Tokens = dict[str, Tensor]

@@ -5,11 +5,20 @@ from typing import Any
 
 import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
+from torch import Tensor
 from tqdm.auto import tqdm
 
 from compolens.core.checks import require_integer
 from compolens.core.data.batches import Batches, to_device
+from compolens.core.data.groups import (
+    Grouping,
+    Groups,
+    Identities,
+    Identity,
+    as_numbers,
+    require_order,
+)
 from compolens.core.lazy_types import Axes, DataFrame
 from compolens.core.results.intervals import t_half_width
 from compolens.core.results.result import TableResult
@@ -58,12 +67,16 @@ class Faithfulness(TableResult):
         record, rows = self._record, self.to_frame().query("order == 'absolute'")
         cmd, cpr = (self._area("random", distance=distance) for distance in (True, False))
         near = rows[(rows["faithfulness"] - 1).abs() <= 0.1 + 1e-9].iloc[0]
+        tested = f"\nTested on {record['tested_on']}" if "tested_on" in record else ""
+        if record.get("left_out"):
+            tested += f", without {record['left_out']:,} that the ranking had seen"
+        tested += "." * bool(tested)
         return (
             f"The metric is {record['intact']:.3g} in the whole model, and {record['emptied']:.3g} "
             f"with all units ablated. The top {near['units']:,} units are the fewest tried that "
             "come within 10% of that gap.\n"
             f"CMD is {self.cmd:.2f} (0 is best) and CPR {self.cpr:.2f}. Random rankings give "
-            f"{cmd:.2f} and {cpr:.2f}."
+            f"{cmd:.2f} and {cpr:.2f}.{tested}"
         )
 
     def plot(self, *, ax: Axes | None = None) -> Axes:
@@ -101,6 +114,7 @@ def faithfulness(
     *,
     metric: Metric | None = None,
     ablation: Ablation | None = None,
+    groups: Groups = None,
     controls: int = 3,
     seed: int = 0,
     batch_size: int | None = None,
@@ -115,9 +129,10 @@ def faithfulness(
     Args:
         model: The model that was ranked.
         ranking: From `rank_units`.
-        data: As in `rank_units`. Use other examples than the ranking saw.
+        data: As in `rank_units`. Examples that the ranking saw are left out.
         metric: By default the ranking's, if that is a ready-made one.
         ablation: By default the ranking's.
+        groups: As in `rank_units`.
         controls: The number of random rankings.
         seed: Fixes them.
         batch_size: Cuts a dataset, a tensor or a list of strings into batches.
@@ -147,7 +162,9 @@ def faithfulness(
     choices = [by_group(~marks, counts) for marks in kept]
     settings = {"metric": metric_name(metric), "ablation": ablation, "controls": controls}
     settings |= {"seed": seed, "positions": ranked["positions"], **interventions(host)}
-    batches, parts = Batches(data, batch_size), []
+    batches, reader = Batches(data, batch_size), Identities(groups)
+    require_order(reader, batches)
+    parts, identities = [], []
     hidden = not (progress and processes.is_main)
     with frozen(host, seed), torch.no_grad(), ablator.open():
         ablator.take_means(metric, batches, processes)
@@ -155,14 +172,18 @@ def faithfulness(
             for batch in tqdm(batches, "Faithfulness", batches.count, disable=hidden, leave=False):
                 found = ablator.each(metric, to_device(batch, host.device), choices)
                 parts.append(torch.stack([per_example(values, batch) for values in found]))
-    values = torch.cat([part.cpu() for part in processes.interleave(parts)], 1).double()
+                identities.append(reader.of(batch, parts[-1].shape[1]))
+            reader.require_all_used()
+    examples = [own for part in processes.interleave(identities) for own in part]
+    unseen = _unseen(examples, ranking)
+    values = torch.cat([part.cpu() for part in processes.interleave(parts)], 1).double()[:, unseen]
     require_finite(values)
-    intact, emptied = values[:2].numpy()
-    _require_gap(intact, emptied)
+    (intact, emptied), grouping = values[:2].numpy(), Grouping.of(examples).where(unseen.numpy())
+    _require_gap(intact, emptied, grouping)
     curves = values[2:].view(len(orders), len(sizes), -1).numpy()
     rows = [
         {"order": order, "share": share / 1000, "units": size}
-        | _point(draws[:, index] - emptied, intact - emptied)
+        | _point(draws[:, index] - emptied, intact - emptied, grouping)
         for order, draws in (
             ("absolute", curves[:1]),
             ("signed", curves[1:2]),
@@ -171,13 +192,29 @@ def faithfulness(
         for index, (share, size) in enumerate(zip(_PER_MILLE, sizes, strict=True))
     ]
     ends = {"intact": float(intact.mean()), "emptied": float(emptied.mean())}
-    return Faithfulness._build({"rows": rows, "settings": settings, **ends})
+    tested = {"tested_on": str(grouping), "left_out": int((~unseen).sum())}
+    return Faithfulness._build({"rows": rows, "settings": settings, **ends, **tested})
 
 
-def _point(gains: Values, gap: Values) -> dict[str, float]:
-    """A ratio of means, with its interval over examples (the delta method) and over draws."""
+def _unseen(examples: list[Identity], ranking: Ranking) -> Bool[Tensor, " example"]:
+    """The examples that had no say in the order. On the others it would look too good."""
+    keys = as_numbers([own.key for own in examples])
+    unseen = ~torch.isin(keys, ranking._tensors.get("seen", keys[:0]))
+    if not unseen.any():
+        raise ValueError(
+            "The ranking was made on these very examples, so it would look more faithful than it "
+            "is. Use others, such as the test set of compolens.Subroutine.split."
+        )
+    return unseen
+
+
+def _point(gains: Values, gap: Values, grouping: Grouping) -> dict[str, float]:
+    """A ratio of means, with its interval over groups (the delta method) and over draws."""
     value = float(gains.mean() / gap.mean())
-    spreads = t_half_width(gains.mean(0) - value * gap), t_half_width(gains.mean(1))
+    spreads = (
+        t_half_width(gains.mean(0) - value * gap, groups=grouping.groups),
+        t_half_width(gains.mean(1)),
+    )
     error = math.hypot(*spreads) / abs(float(gap.mean()))
     return {"faithfulness": value, "low": value - error, "high": value + error}
 
@@ -190,10 +227,10 @@ def _metric_of(name: str) -> Metric:
     return getattr(metrics, name)
 
 
-def _require_gap(intact: Values, emptied: Values) -> None:
-    if abs((intact - emptied).mean()) <= t_half_width(intact - emptied):
+def _require_gap(intact: Values, emptied: Values, grouping: Grouping) -> None:
+    if abs((intact - emptied).mean()) <= t_half_width(intact - emptied, groups=grouping.groups):
         raise ValueError(
             f"The metric is {intact.mean():.3g} in the whole model and {emptied.mean():.3g} with "
-            "all units ablated. That is no clear difference, so there is nothing to be faithful "
-            "to. Use more examples, or counterfactuals that change the answer."
+            f"all units ablated. On {grouping} that is no clear difference, so there is nothing "
+            "to be faithful to. Use more examples, or counterfactuals that change the answer."
         )

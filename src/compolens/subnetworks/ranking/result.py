@@ -9,6 +9,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from compolens.core.checks import require_integer
+from compolens.core.data.groups import in_words
 from compolens.core.data.tables import frame
 from compolens.core.lazy_types import Axes, DataFrame
 from compolens.core.results.result import Record, Result, Tensors
@@ -60,8 +61,10 @@ class Ranking(Result):
         settings, count = self._record["settings"], len(self._tensors["effect"])
         units = {"head": "heads", "neuron": "neurons"}.get(self._record["granularity"], "units")
         how = "one at a time" if settings["method"] == "exact" else "by integrated gradients"
+        examples: int = self._record["examples"]
+        tested = in_words(examples, self._record.get("groups", examples))
         words = (
-            f"{count:,} {units}, ranked {how} on {self._record['examples']:,} examples. An effect "
+            f"{count:,} {units}, ranked {how} on {tested}. An effect "
             f"is how far the metric ({settings['metric']}) falls when {units} "
             f"{_ABLATED[settings['ablation']]}.\n"
         )
@@ -81,7 +84,7 @@ class Ranking(Result):
         """A row per unit, the most important first.
 
         After `kind`, `layer` and `unit` come `effect`, the mean fall of the metric, its 95%
-        interval over examples from `low` to `high`, and `importance`, the mean absolute fall.
+        interval from `low` to `high`, and `importance`, the mean absolute fall.
         """
         order = best_first(self._tensors["importance"]).numpy()
         return self._table().iloc[order].reset_index(drop=True)

@@ -3,12 +3,14 @@
 from numbers import Real
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from tqdm.auto import tqdm
 
 from compolens.core import names
 from compolens.core.checks import require_integer
 from compolens.core.data.batches import Batches, to_device
+from compolens.core.data.groups import Groups, as_numbers
 from compolens.core.runtime.linear import faster_products
 from compolens.core.runtime.processes import ProcessGroup
 from compolens.hosts.adapters.detect import host_of
@@ -19,6 +21,7 @@ from compolens.interventions.ablation import Ablation, Ablator
 from compolens.subnetworks.own_ablation import OwnAblation
 from compolens.subnetworks.patching import recorded_positions, select_units, taps_of
 from compolens.subnetworks.ranking import effects
+from compolens.subnetworks.ranking.census import Census
 from compolens.subnetworks.ranking.result import Ranking
 from compolens.subnetworks.ranking.totals import Totals
 from compolens.subnetworks.scoring import metrics
@@ -36,6 +39,7 @@ def rank_units(
     metric: Metric | None = None,
     weights: names.Patterns | None = None,
     positions: Any = None,
+    groups: Groups = None,
     steps: int = 3,
     opening: float = 0.5,
     seed: int = 0,
@@ -60,6 +64,8 @@ def rank_units(
             default the logit difference or, for lists of answers, that of their probabilities.
         weights: Rank only the units in the layers of these weights, named as in `find_subnetwork`.
         positions: Ablate only at these tokens: an index, a list of them, or a slice.
+        groups: Examples that are not independent, such as those about one noun: the name of a
+            column, a function of an example, or a label for each. Intervals count groups.
         steps: The number of points at which the gradient is taken.
         opening: How far all units are ablated at the end of those steps. Halfway, an effect is
             near that of ablating the unit alone. With 1, it is the unit's share of the effect of
@@ -90,32 +96,37 @@ def rank_units(
     settings |= {"steps": steps, "opening": opening} if method == "integrated" else {}
     batches, found_on = Batches(data, batch_size), fingerprint(host)
     processes.require_same(settings=settings, weights=found_on)
-    totals = Totals(sum(counts.values()), seed, processes)
     passes = 1 if method == "integrated" else sum(counts.values())
     hidden, total = not (progress and processes.is_main), batches.count and batches.count * passes
     with (
         torch.inference_mode(False),
-        frozen(host, seed),
+        frozen(host, seed) as reseed,
         ablator.open(),
         tqdm(desc="Ranking", total=total, disable=hidden, leave=False) as bar,
     ):
         metric = metric or metric_for(next(iter(batches)))
         ablator.take_means(metric, batches, processes)
+        reseed("batches")
+        census = Census(batches, groups, processes)
+        totals = Totals(sum(counts.values()), np.bincount(census.grouping.groups), seed, processes)
+        reseed("batches")  # so that a loader shuffles in the same way again
         with processes.fail_together(), faster_products(host.module):
-            for batch in batches:
-                batch = to_device(batch, host.device)
+            for given in batches:
+                batch = to_device(given, host.device)
                 if method == "integrated":
-                    totals.add(effects.integrated(ablator, metric, batch, steps, opening=opening))
+                    found = effects.integrated(ablator, metric, batch, steps, opening=opening)
+                    totals.add(found, census.groups_of(given, len(found)))
                     bar.update()
                     continue
                 columns = []
                 for column in effects.exact(ablator, metric, batch):
                     columns.append(column)
                     bar.update()
-                totals.add(torch.stack(columns, 1))
-    examples, figures = totals.result()
+                totals.add(torch.stack(columns, 1), census.groups_of(given, len(columns[0])))
+    figures = totals.result() | {"seen": as_numbers(census.keys).unique()}
     settings["metric"] = metric_name(metric)
-    record = {"settings": settings, "fingerprint": found_on, "examples": examples}
+    record = {"settings": settings, "fingerprint": found_on, "examples": len(census.keys)}
+    record |= {"groups": census.grouping.count}
     record |= {"granularity": selection.granularity, "shapes": selection.shapes()}
     return Ranking._of(record, figures, selection.units, OwnAblation.of(settings, ablator.means))
 

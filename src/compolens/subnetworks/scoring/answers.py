@@ -14,13 +14,13 @@ import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from compolens.core.data.examples import COUNTERFACTUAL
 from compolens.core.data.padding import padded
 from compolens.hosts.adapters.base import Forward, Host, last_real
 from compolens.hosts.adapters.detect import host_of
 from compolens.hosts.running.generation import continuing
 from compolens.hosts.running.logits import logits_at
 from compolens.hosts.running.shortcuts import on_needed_rows
-from compolens.interventions.counterfactuals import KEY
 from compolens.subnetworks.scoring import readouts
 
 Answer = tuple[int, ...]
@@ -65,7 +65,7 @@ def as_tensors(host: Host, batch: Any) -> tuple[Any, ...] | None:
 def _read(host: Host, batch: Any) -> tuple[Any, list[Tensor | Sets]]:
     inputs, given = readouts.inputs_and_answers(batch, _SIDES)
     if isinstance(inputs, Mapping):
-        inputs = {key: value for key, value in inputs.items() if key != KEY}
+        inputs = {key: value for key, value in inputs.items() if key != COUNTERFACTUAL}
     spell = cache(host.answer_ids)
     return inputs, [_parsed(side, spell) for side in given]
 

@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
+from compolens.core.data.examples import SIDES
 from compolens.hosts.adapters.base import Host
 from compolens.hosts.running import sentences
 from compolens.hosts.running.replay import replayable
-from compolens.hosts.running.sentences import SIDES
 from compolens.subnetworks.scoring import accuracy, answers, losses, metrics
 
 Metric = Callable[[Any, Any], Float[Tensor, " example"]]
@@ -53,6 +53,12 @@ def score_behind(given: Callable[..., Tensor] | None) -> Callable[..., Tensor]:
     if given is losses.minimal_pairs:
         return _pairs_score
     return accuracy.odd_one_out if given is losses.odd_one_out else score
+
+
+def margin_behind(given: Callable[..., Any]) -> Metric | None:
+    """The logit difference whose sign a ready-made score is; `None` for any other score."""
+    known = [(score, log_odds), (accuracy.logit_diff, metrics.logit_diff)]
+    return next((metric for ready, metric in known if ready is given), None)
 
 
 def metric_behind(given: Callable[..., Tensor]) -> Callable[..., Tensor]:

@@ -15,6 +15,7 @@ from tqdm.auto import tqdm
 from compolens.core import names
 from compolens.core.checks import require_integer
 from compolens.core.data.batches import to_device
+from compolens.core.data.groups import Grouping, Groups, Identities, Numbers
 from compolens.core.runtime import seeds
 from compolens.core.runtime.linear import faster_products
 from compolens.core.runtime.processes import ProcessGroup
@@ -62,6 +63,7 @@ class Attribution:
         self.effects: dict[str, Effects] = {}
         self.wordings: dict[str, list[Wording]] = {}
         self._means: Means = {}
+        self._groups: dict[str, Numbers] = {}
 
     @staticmethod
     def resolve(arguments: dict[str, Any]) -> RankedSettings:
@@ -98,6 +100,7 @@ class Attribution:
         processes: ProcessGroup,
         progress: bool,
         done: Progress,
+        groups: Groups,
     ) -> None:
         """Run the training examples of each subroutine."""
         host, self._means = self._host, ablator.means
@@ -106,21 +109,26 @@ class Attribution:
             return integrated(ablator, metric, to_device(batch, host.device), steps, pooled=True)
 
         for name, batches in data.items():
-            effects, wordings = [], []
+            effects, wordings, identities, reader = [], [], [], Identities(groups)
             with processes.fail_together(), ablator.open(), faster_products(host.module):
                 for batch in tqdm(
                     batches, f"Ranking for {name}", disable=not progress, leave=False
                 ):
                     effects.append(done.once(batch, partial(effects_on, batch)))
                     wordings.append(wordings_of(batch, len(effects[-1])))
+                    identities.append(reader.of(batch, len(effects[-1])))
             self.effects[name] = torch.cat(processes.interleave(effects))
             self.wordings[name] = [row for part in processes.interleave(wordings) for row in part]
+            examples = [own for part in processes.interleave(identities) for own in part]
+            self._groups[name] = Grouping.of(examples).groups
             require_finite(self.effects[name])
 
     def find(self, name: str, settings: RankedSettings, run: str, seed: int | str) -> Subnetwork:
-        """One subroutine's units, from a resample of every subroutine's examples."""
+        """One subroutine's units, from a resample of every subroutine's groups of examples."""
         means = {
-            own: _resampled_mean(effects, seeds.numpy_generator(settings.seed, name, own, seed))
+            own: _resampled_mean(
+                effects, self._groups[own], seeds.numpy_generator(settings.seed, name, own, seed)
+            )
             for own, effects in self.effects.items()
         }
         return self.specific(means.pop(name), list(means.values()), settings)
@@ -143,6 +151,9 @@ class Attribution:
         )
 
 
-def _resampled_mean(effects: Effects, rng: np.random.Generator) -> Float[Tensor, " unit"]:
-    drawn = np.bincount(rng.integers(len(effects), size=len(effects)), minlength=len(effects))
-    return torch.from_numpy(drawn / len(effects)).float() @ effects
+def _resampled_mean(
+    effects: Effects, groups: Numbers, rng: np.random.Generator
+) -> Float[Tensor, " unit"]:
+    count = groups.max() + 1
+    drawn = np.bincount(rng.integers(count, size=count), minlength=count)[groups]
+    return torch.from_numpy(drawn / drawn.sum()).float() @ effects

@@ -13,6 +13,7 @@ import torch
 from tqdm.auto import tqdm
 
 from compolens.core.data.batches import Batches, as_tensor, digest, to_device
+from compolens.core.data.groups import Groups
 from compolens.core.results.checkpoints import Checkpoint
 from compolens.core.results.verdicts import INCONCLUSIVE, Finding
 from compolens.core.runtime.reuse import SharedProducts
@@ -37,7 +38,7 @@ from compolens.subnetworks.structural.progress import Progress
 from compolens.subnetworks.structural.result import StructuralTest
 from compolens.subnetworks.structural.sham import Sham, checked
 from compolens.subnetworks.structural.states import MaskedWeights, PatchedUnits
-from compolens.subnetworks.structural.verdict import Criteria, Evidence
+from compolens.subnetworks.structural.verdict import Criteria
 from compolens.subnetworks.subnetwork import Subnetwork
 from compolens.subnetworks.training.job import Job, Loss
 from compolens.subnetworks.training.loop import require_reached
@@ -51,6 +52,7 @@ class Plan(NamedTuple):
     seeds: int
     stop_early: bool
     progress: bool
+    groups: Groups = None  # of the training examples
 
 
 @dataclass
@@ -58,15 +60,14 @@ class Outcome:
     """All that was measured. `shams` is `None` for learned masks."""
 
     experiment: Experiment
-    criteria: Criteria
     ablation: str
     check: AnswerCheck = field(default_factory=AnswerCheck)
     shams: dict[str, Any] | None = None
 
-    def result(self, settings: dict[str, Any]) -> StructuralTest:
-        """The verdict on it."""
+    def result(self, settings: dict[str, Any], left_out: dict[str, Finding]) -> StructuralTest:
+        """The verdict on it, beside those on the subroutines that were left out."""
         experiment, (obstacle, caveat), shams = self.experiment, self.check, self.shams
-        evidence = Evidence(experiment.scores, self.criteria)
+        evidence = experiment.evidence()
         finding = partial(evidence.finding, ablation=self.ablation, ranked=shams is not None)
         findings = {
             name: Finding(INCONCLUSIVE, obstacle)
@@ -77,8 +78,10 @@ class Outcome:
         result = StructuralTest._build(
             {
                 "settings": settings,
-                "findings": findings,
+                "findings": findings | left_out,
+                "left_out": list(left_out),
                 "caveats": [caveat] if caveat else [],
+                "tested_on": {name: str(own) for name, own in evidence.groupings.items()},
                 "scores": evidence.rows(),
                 "runs": experiment.runs(),
                 "overlap": experiment.overlaps(),
@@ -174,7 +177,7 @@ class Bench:
             host, self._selection, {"ablation": ablation} | interventions(host)
         )
         attribution.measure(
-            ablator, metric, train, settings.steps, test.processes, plan.progress, done
+            ablator, metric, train, settings.steps, test.processes, plan.progress, done, plan.groups
         )
         how = {"validate": len(plan.candidates) > 1, "retry": False}
         for name in train:
@@ -183,10 +186,14 @@ class Bench:
         scores = iter(
             experiment.measure([s for sham in shams.values() if sham for s in sham.states])
         )
+        criteria = self._criteria.for_gaps() if experiment.gaps else self._criteria
         pooled = any(test.processes.gather(test.pooled))  # a batch's mean hides its halves
         for name, sham in shams.items():
             found = sham and sham.record(
-                experiment.scores, [next(scores), next(scores)], self._criteria
+                experiment.gaps or experiment.scores,
+                [next(scores), next(scores)],
+                criteria,
+                test.grouping(name),
             )
             outcome.shams[name] = None if pooled else found
         if not plan.stop_early:
@@ -196,7 +203,7 @@ class Bench:
     def _outcome(self, states: Any, ablation: str) -> Outcome:
         scorers = self._validation, self._test
         experiment = Experiment(states, *scorers, self._criteria, self._magnitudes_from)
-        return Outcome(experiment, self._criteria, ablation)
+        return Outcome(experiment, ablation)
 
     def _ablator(
         self, ablation: Ablation, run: Any, mean_data: Any, positions: Any = None
@@ -239,7 +246,7 @@ class Bench:
     def _check(self, outcome: Outcome) -> str | None:
         """Why no subnetwork could lead to a verdict, if none could."""
         outcome.experiment.measure()
-        evidence = Evidence(outcome.experiment.scores, self._criteria)
+        evidence = outcome.experiment.evidence()
         outcome.check = AnswerCheck(evidence.obstacle(EMPTIED[outcome.ablation]))
         if not outcome.check.obstacle:
             with self._cached(), whole_vocabulary(), self._shared.keeping():

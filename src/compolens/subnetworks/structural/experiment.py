@@ -9,7 +9,7 @@ from typing import Any
 from compolens.core.runtime.seeds import derive
 from compolens.hosts.running.scoring import Scorer, Scores
 from compolens.subnetworks.structural.states import State, States
-from compolens.subnetworks.structural.verdict import MASKED, Criteria, Run
+from compolens.subnetworks.structural.verdict import MASKED, Criteria, Evidence, Run
 from compolens.subnetworks.subnetwork import Subnetwork, overlap
 
 # For a subroutine's name, its settings, a name for the run, and a seed.
@@ -23,6 +23,8 @@ class Experiment:
     Attributes:
         chosen: The settings of each subroutine.
         scores: On the test data, as far as `measure` has got.
+        gaps: For the same runs, the share of the gap between twin and prompt that is left. Empty
+            where that is not known.
     """
 
     def __init__(
@@ -40,6 +42,7 @@ class Experiment:
         self.search: list[dict[str, Any]] = []
         self.retrained: dict[str, list[int]] = {}
         self.scores: dict[Run, Scores] = {}
+        self.gaps: dict[Run, Scores] = {}
         self._waiting = {Run("intact"): State(), Run("emptied"): State(states.alive)}
 
     def add(
@@ -77,14 +80,21 @@ class Experiment:
             self._waiting |= zip((Run(c, name, seed) for c in MASKED), states, strict=True)
 
     def measure(self, also: Sequence[State] = ()) -> list[Scores]:
-        """Score all that waits on the test data. Returns the scores of some further states."""
-        runs, scores = (
-            list(self._waiting),
-            self._states.scores(self._test, [*self._waiting.values(), *also]),
+        """Score all that waits on the test data. Returns what is judged of some further states."""
+        runs, states = list(self._waiting), [*self._waiting.values(), *also]
+        scores, gaps = (
+            self._states.scores(self._test, states),
+            self._states.gaps(self._test, states),
         )
         self.scores |= zip(runs, scores, strict=False)
+        self.gaps |= zip(runs, gaps or (), strict=False)
         self._waiting.clear()
-        return scores[len(runs) :]
+        return (gaps or scores)[len(runs) :]
+
+    def evidence(self) -> Evidence:
+        """The scores so far, with the groups of their examples."""
+        groupings = {name: self._test.grouping(name) for name in self._test.batches}
+        return Evidence(self.scores, self._criteria, groupings, self.gaps)
 
     def runs(self) -> list[dict[str, Any]]:
         """The mean score of every run."""

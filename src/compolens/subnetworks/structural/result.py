@@ -1,16 +1,22 @@
 """The outcome of a structural test."""
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator
-from typing import Self
+from typing import Any, Self
 
 from compolens.core.data.tables import frame
 from compolens.core.lazy_types import Axes, DataFrame
 from compolens.core.results.result import Record, Tensors
 from compolens.core.results.verdicts import MIN_EXAMPLES, VerdictResult, crossed, overall
+from compolens.interventions.positions import Chosen
 from compolens.subnetworks import plots
+from compolens.subnetworks.patching import restored_positions
 from compolens.subnetworks.structural.verdict import MODULAR, PARTIAL, SPECIFIC
 from compolens.subnetworks.subnetwork import Subnetwork
+from compolens.subnetworks.unit_labels import layers_of
+
+_LAYERS = 6  # that a printout names
 
 
 class StructuralTest(VerdictResult):
@@ -28,8 +34,10 @@ class StructuralTest(VerdictResult):
 
         Each is `"modular"`, `"specific"`, `"partial"`, `"entangled"`, `"redundant"` or
         `"inconclusive"`. Beside a `"specific"` one, `"modular"` and `"partial"` count as that too.
+        A subroutine that the model cannot do does not count, if two others remain.
         """
-        verdicts = set(self.verdicts.values())
+        left_out = self._record.get("left_out", ())
+        verdicts = {verdict for name, verdict in self.verdicts.items() if name not in left_out}
         return overall(verdicts - {MODULAR, PARTIAL} if SPECIFIC in verdicts else verdicts)
 
     @property
@@ -50,6 +58,15 @@ class StructuralTest(VerdictResult):
             reasons.append(
                 "With one seed, each verdict is about that one mask. Another seed may find a mask "
                 "that behaves differently."
+            )
+        reasons += [
+            self._where(name)
+            for name, found in self.subnetworks.items()
+            if found and found[0]._units
+        ]
+        if sets := self._record.get("tested_on"):
+            reasons.append(
+                f"Tested on {'; '.join(f'{own} of {name}' for name, own in sets.items())}."
             )
         return "\n".join([*reasons, *self._sham_words(), *self._record.get("caveats", ())])
 
@@ -115,7 +132,8 @@ class StructuralTest(VerdictResult):
         """The test scores: `subroutine`, `condition`, `tested_on`, `score`, `low` and `high`.
 
         Scores are means over seeds, with 95% intervals over examples and seeds. The conditions
-        `"intact"` and `"emptied"` (all selected weights ablated) belong to no subroutine.
+        `"intact"` and `"emptied"` (all selected weights ablated) belong to no subroutine. Under
+        patching, `gap` is the share of the logit gap between twin and prompt that is left.
         """
         return frame(self._record["scores"])
 
@@ -166,6 +184,23 @@ class StructuralTest(VerdictResult):
     @property
     def _ablation(self) -> str:
         return self._record["settings"].get("ablation", "zero")
+
+    def _where(self, name: str) -> str:
+        counts: Counter[Any] = Counter()
+        for subnetwork in self.subnetworks[name]:
+            layers = layers_of(subnetwork._units)
+            for group, kept in subnetwork._kept_units().items():
+                counts[layers[group]] += int(kept.sum())
+        shares = [
+            f"{layer} ({n / counts.total():.0%})" for layer, n in (+counts).most_common(_LAYERS)
+        ]
+        more = f" and {len(+counts) - _LAYERS} more" * (len(+counts) > _LAYERS)
+        positions = restored_positions(self.subnetworks[name][0]._ablation.positions)
+        at = "all positions" if positions is None else Chosen.of(positions)
+        where = (
+            f"layer{'s' * (len(shares) > 1)} {', '.join(shares)}{more}" if shares else "no layer"
+        )
+        return f"The units of {name} lie in {where}, and are ablated at {at}."
 
     def _sham_words(self) -> Iterator[str]:
         shams = self._record.get("sham", {})

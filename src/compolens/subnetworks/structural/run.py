@@ -10,7 +10,9 @@ import torch
 from compolens.core import names
 from compolens.core.checks import require_integer
 from compolens.core.data.batches import Batches
+from compolens.core.data.groups import Groups, groups_by_set
 from compolens.core.results import saved
+from compolens.core.results.verdicts import INCONCLUSIVE, Finding
 from compolens.core.runtime.processes import ProcessGroup
 from compolens.core.runtime.reuse import SharedProducts
 from compolens.hosts.adapters.detect import host_of
@@ -24,7 +26,7 @@ from compolens.subnetworks.structural.bench import Bench, Plan
 from compolens.subnetworks.structural.learned import LearnedMasks
 from compolens.subnetworks.structural.result import StructuralTest
 from compolens.subnetworks.structural.subroutine import Subroutine
-from compolens.subnetworks.structural.verdict import Criteria
+from compolens.subnetworks.structural.verdict import Criteria, cannot_do
 from compolens.subnetworks.training.job import Job, Loss
 from compolens.subnetworks.training.settings import Search, grid
 
@@ -37,6 +39,7 @@ def structural_test(
     score: Score | None = None,
     ablation: Ablation | None = None,
     weights: names.Patterns | None = None,
+    groups: Groups | Mapping[str, Groups] = None,
     seeds: int = 3,
     seed: int = 0,
     search: Search | None = None,
@@ -68,6 +71,9 @@ def structural_test(
             data, or its value on each batch's `"counterfactual"`. By default zero for a learned
             mask; under attribution, the counterfactual if the data has one, and else the mean.
         weights: The weights to search, as in `find_subnetwork`.
+        groups: Examples that are not independent, such as those about one noun: the name of a
+            column, a function of an example, or each subroutine's labels for its test examples.
+            Intervals count groups. The batches of `Subroutine.split` bring their own.
         seeds: The number of masks per subroutine.
         seed: Fixes the result.
         search: Settings to try, such as `{"penalty": [0.3, 3], "weights": [...]}`. Each
@@ -127,11 +133,21 @@ def structural_test(
     with torch.inference_mode(False), frozen(host, seed) as reseed:
         shared = SharedProducts(host.module, cache_gb)
         scorer = partial(Scorer, host, score, reseed=reseed, processes=processes, shared=shared)
-        held_out = scorer(validation), scorer(test)
+        by_set = groups_by_set(groups, test)
+        left_out = _incompetent(scorer(test, groups=by_set), competence) if len(test) > 2 else {}
+        for name in left_out:
+            del train[name], validation[name], test[name], by_set[name]
+        held_out = scorer(validation), scorer(test, groups=by_set)
         bench = Bench(
             host, selection, *held_out, criteria, shared, cache_gb, control == "magnitude"
         )
-        plan = Plan(list(zip(changes, resolved, strict=True)), seeds, stop_early, progress)
+        plan = Plan(
+            list(zip(changes, resolved, strict=True)),
+            seeds,
+            stop_early,
+            progress,
+            None if isinstance(groups, Mapping) else groups,
+        )
         if ranked:
             outcome = bench.rank(train, loss, ablation, plan, folder)
         else:
@@ -151,6 +167,7 @@ def structural_test(
                     mean_data=list(train.values()),
                 )
                 for index, name in enumerate(subroutines)
+                if name in train
             }
             outcome = bench.learn(jobs, plan, retry=retry)
     first, *others = map(method.record, resolved)
@@ -160,7 +177,20 @@ def structural_test(
     record |= {"seeds": seeds, "seed": seed, **vars(criteria), "ablation": outcome.ablation}
     record |= {"control": control} | ({} if ranked else {"retry": retry, "accumulate": accumulate})
     record |= {"batch_size": batch_size, "search": changes if search else None}
-    return outcome.result(record | {"retrained": outcome.experiment.retrained} | open_blocks)
+    return outcome.result(
+        record | {"retrained": outcome.experiment.retrained} | open_blocks, left_out
+    )
+
+
+def _incompetent(scorer: Scorer, competence: float) -> dict[str, Finding]:
+    """The subroutines that the model cannot do, if at least two others remain to be compared."""
+    intact = {name: float(scores.mean()) for name, scores in scorer().items()}
+    failed = {
+        name: Finding(INCONCLUSIVE, f"{cannot_do(name, score, competence)} It is left out.")
+        for name, score in intact.items()
+        if score < competence
+    }
+    return failed if len(intact) - len(failed) >= 2 else {}
 
 
 def _require_subroutines(subroutines: Any) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from compolens.core.data.batches import count_examples
+from compolens.core.data.groups import Grouping
 from compolens.core.results.verdicts import INCONCLUSIVE, Finding
 from compolens.hosts.running.scoring import Scorer, Scores
 from compolens.subnetworks.structural.attribution import Attribution, RankedSettings
@@ -51,7 +52,11 @@ class Sham:
         return halves and cls(name, halves, attribution, settings)
 
     def record(
-        self, scores: Mapping[Run, Scores], ablated: list[Scores], criteria: Criteria
+        self,
+        scores: Mapping[Run, Scores],
+        ablated: list[Scores],
+        criteria: Criteria,
+        grouping: Grouping,
     ) -> dict[str, Any] | None:
         """Its scores, and whether the halves come apart; `None` if their scores could not tell."""
         whole = {run: scores[run] for run in (Run("intact"), Run("emptied"))}
@@ -62,7 +67,8 @@ class Sham:
             run: {half: own[self._name][sides == side] for side, half in enumerate(_HALVES)}
             for run, own in whole.items()
         }
-        evidence = Evidence(by_half, criteria)
+        groupings = {half: grouping.where(sides == side) for side, half in enumerate(_HALVES)}
+        evidence = Evidence(by_half, criteria, groupings)
         if any(baseline.lead.value <= 0 for baseline in evidence.baselines.values()):
             return None
         rows = [row for row in evidence.rows() if row["condition"] != "emptied"]

@@ -13,6 +13,7 @@ from torch import Tensor
 from compolens.core.data.batches import as_tensor, digest
 from compolens.hosts.running.scoring import Score, Scorer, Scores
 from compolens.interventions.ablation import Ablator, Choice
+from compolens.subnetworks.scoring.defaults import Metric, margin_behind
 from compolens.subnetworks.structural.progress import Progress
 from compolens.subnetworks.subnetwork import Subnetwork
 
@@ -35,6 +36,10 @@ class States(ABC):
     def __init__(self, alive: Subnetwork) -> None:
         self.alive = alive
         self._known: dict[tuple[Scorer, str, str], np.ndarray] = {}
+
+    def gaps(self, scorer: Scorer, states: Sequence[State]) -> list[Scores] | None:
+        """For states that were scored, the share of each gap from twin to prompt that is left."""
+        return None
 
     def scores(self, scorer: Scorer, states: Sequence[State]) -> list[Scores]:
         """The scores of each state."""
@@ -81,6 +86,20 @@ class PatchedUnits(States):
     def __init__(self, ablator: Ablator, alive: Subnetwork, done: Progress) -> None:
         super().__init__(alive)
         self._ablator, self._done = ablator, done
+        self._gaps: dict[tuple[Scorer, str, str], np.ndarray] = {}
+
+    def gaps(self, scorer: Scorer, states: Sequence[State]) -> list[Scores] | None:
+        """They are known for counterfactuals, if the score is the sign of a logit difference."""
+        if not self._margin(scorer.score):
+            return None
+        return [
+            {
+                name: self._gaps[scorer, name, key]
+                for name in scorer.batches
+                if state.only in (None, name)
+            }
+            for state, key in zip(states, map(_key, states), strict=True)
+        ]
 
     def _computed(self, scorer: Scorer, missing: Mapping[Any, State]) -> dict[Any, np.ndarray]:
         found: dict[Any, np.ndarray] = {}
@@ -88,18 +107,30 @@ class PatchedUnits(States):
             for name in scorer.batches:
                 if places := [place for place in missing if place[1] == name]:
                     choices = [self._ablated(missing[place]) for place in places]
-                    scores = scorer.several(
-                        name, partial(self._each, [p[2] for p in places], choices)
-                    )
-                    found |= zip(places, scores, strict=True)
+                    each = partial(self._each, [key for *_, key in places], choices)
+                    scores = scorer.several(name, each)
+                    found |= zip(places, scores, strict=False)
+                    self._gaps |= zip(places, scores[len(places) :], strict=False)
         return found
 
     def _each(self, keys: list[str], choices: list[Choice], score: Score, batch: Any) -> list[Any]:
+        """The score under each choice, and then the gap under each, if that is known."""
+
         def scores() -> Tensor:
-            found = self._ablator.each(score, batch, choices)
-            return torch.stack([as_tensor(values).cpu().double() for values in found])
+            if not (margin := self._margin(score)):
+                found = self._ablator.each(score, batch, choices)
+                return torch.stack([as_tensor(values).cpu().double() for values in found])
+            found = self._ablator.each(margin, batch, [{}, *choices])
+            margins = torch.stack([self._ablator.on_counterfactual, *found]).cpu().double()
+            whole, left = margins[1] - margins[0], margins[2:] - margins[0]
+            # A prompt that does no better than its twin has no gap to lose.
+            gaps = (left / whole).clamp(0, 1).where(whole > 0, 0)
+            return torch.cat([(margins[2:].sign() + 1) / 2, gaps])
 
         return list(self._done.once((keys, batch), scores))
+
+    def _margin(self, score: Score) -> Metric | None:
+        return margin_behind(score) if self._ablator.ablation == "counterfactual" else None
 
     def _ablated(self, state: State) -> Choice:
         if state.subnetwork is None:

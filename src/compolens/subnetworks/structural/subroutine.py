@@ -1,23 +1,20 @@
 """The data for one part of a task, and how one set is split into its three."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any, Self
 
 import numpy as np
 from jaxtyping import Int
-from torch import Tensor
 
-from compolens.core import names
 from compolens.core.checks import require_integer
-from compolens.core.data.batches import digest
-from compolens.core.data.examples import batched, examples_of
+from compolens.core.data.examples import SIDES, batch_rows, collated, examples_of
+from compolens.core.data.groups import Groups, Identities, Numbers, carrying, connected
 from compolens.core.runtime.seeds import derive
-from compolens.hosts.adapters.base import INPUT_KEYS
-from compolens.hosts.running.sentences import SIDES
-from compolens.interventions.counterfactuals import KEY
+
+_ENOUGH_GROUPS = 30  # to test on. With fewer, no interval can show that an effect is small.
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,8 +36,8 @@ class Subroutine:
         cls,
         data: Any,
         *,
-        groups: str | Iterable[Any] | Callable[[Any], Any] | None = None,
-        shares: Sequence[float] = (0.6, 0.2, 0.2),
+        groups: Groups = None,
+        shares: Sequence[float] | None = None,
         batch_size: int = 32,
         seed: int = 0,
     ) -> Self:
@@ -52,27 +49,54 @@ class Subroutine:
             data: Batches, a mapping of columns, a DataFrame, a dataset or a list of examples.
             groups: What else must stay on one side, such as a noun or a template: the name of a
                 column, a label for each example, or a function of an example. Two sets with the
-                same groups, in equal numbers, are split alike.
-            shares: Of the examples, for training, validation and test.
+                same groups, in equal numbers, are split alike. The batches keep the labels, so that
+                every interval on them counts groups.
+            shares: Of the examples, for training, validation and test. By default 0.6, 0.2 and
+                0.2; with under 150 groups, the test gets 30 of them, or at most 0.6.
             batch_size: The most examples in a batch.
             seed: Fixes the draw.
         """
         require_integer("batch_size", batch_size, minimum=1)
+        examples, reader = examples_of(data), Identities(groups)
+        identities = reader.of_examples(examples)
+        reader.require_all_used()
+        prompts = {prompt for own in identities for prompt in own.prompts}
+        owners = connected(
+            [
+                [
+                    *own.prompts,
+                    *prompts & {own.twin},
+                    *[("label", own.label)] * (groups is not None),
+                ]
+                for own in identities
+            ]
+        )
+        shares = _default_shares(owners, groups is not None) if shares is None else shares
         _require_shares(shares)
-        examples = examples_of(data)
-        prompts = [_prompt(example) for example in examples]
-        labels = prompts if groups is None else _labels(examples, groups)
-        owners = _connected(prompts, labels, [_counterfactual(example) for example in examples])
-        sides = _dealt(owners, [derive(seed, "split", label) for label in labels], shares)
-        train, *held_out = ([examples[i] for i in np.flatnonzero(sides == n)] for n in range(3))
-        # The order of scored examples does not matter, and prompts of one length need no padding.
-        parts = train, *(sorted(part, key=_words) for part in held_out)
-        return cls(*(batched(part, batch_size) for part in parts))
+        draws = [derive(seed, "split", own.label or own.prompts[-1]) for own in identities]
+        sides, parts = _dealt(owners, draws, shares), []
+        for side in range(3):
+            chosen = np.flatnonzero(sides == side).tolist()
+            if side:  # the order of scored examples is free, and equal lengths need no padding
+                chosen.sort(key=lambda n: _words(examples[n]))
+            batches = []
+            for rows in batch_rows([examples[n] for n in chosen], batch_size):
+                batch = collated([examples[chosen[n]] for n in rows])
+                labels = [identities[chosen[n]].label for n in rows]
+                batches.append(batch if groups is None else carrying(batch, labels))
+            parts.append(batches)
+        return cls(*parts)
 
 
-def _dealt(
-    owners: Int[np.ndarray, " example"], draws: list[int], shares: Sequence[float]
-) -> Int[np.ndarray, " example"]:
+def _default_shares(owners: Numbers, grouped: bool) -> tuple[float, float, float]:
+    """Intervals count groups. So if those are few and alike in size, most go to the test."""
+    sizes, test = np.bincount(owners), 0.2
+    if grouped and sizes.max() <= 0.3 * len(owners):
+        test = float(np.clip(_ENOUGH_GROUPS / len(sizes), 0.2, 0.6))
+    return 0.75 * (1 - test), 0.25 * (1 - test), test
+
+
+def _dealt(owners: Numbers, draws: list[int], shares: Sequence[float]) -> Numbers:
     """Each example's side. Groups line up by their lowest draw, and the line is cut twice."""
     if (count := owners.max() + 1) < 3:
         raise ValueError(
@@ -82,69 +106,34 @@ def _dealt(
         )
     lowest = np.full(count, max(draws))
     np.minimum.at(lowest, owners, draws)
-    order = np.argsort(lowest, kind="stable")
-    reached = np.bincount(owners)[order].cumsum() / len(owners)
+    order, sizes = np.argsort(lowest, kind="stable"), np.bincount(owners) / len(owners)
+    reached = sizes[order].cumsum()
     first = 1 + int(np.abs(reached[:-2] - shares[0]).argmin())
     second = 1 + first + int(np.abs(reached[first:-1] - shares[0] - shares[1]).argmin())
-    return np.searchsorted([first, second], np.argsort(order), side="right")[owners]
+    cut = np.searchsorted([first, second], np.argsort(order), side="right")
+    # A large group may lie across a cut.
+    packed = _largest_first(order, sizes, shares)
+    misses = [np.abs(np.bincount(sides, sizes, 3) - shares).max() for sides in (cut, packed)]
+    return (packed if misses[1] < misses[0] - 0.02 else cut)[owners]
 
 
-def _connected(
-    prompts: list[str], labels: list[str], counterfactuals: list[str | None]
-) -> Int[np.ndarray, " example"]:
-    """A number for each set of examples that must stay together."""
-    from scipy.sparse import coo_array
-    from scipy.sparse.csgraph import connected_components
-
-    by_prompt, by_label = ({key: n for n, key in enumerate(keys)} for keys in (prompts, labels))
-    links = [
-        (n, other)
-        for n, (prompt, label, twin) in enumerate(
-            zip(prompts, labels, counterfactuals, strict=True)
-        )
-        for other in (by_prompt[prompt], by_label[label], by_prompt.get(twin or prompt, n))
-    ]
-    graph = coo_array((np.ones(len(links)), np.array(links).T), shape=(len(prompts),) * 2)
-    return connected_components(graph, directed=False)[1]
-
-
-def _labels(examples: list[Any], groups: Any) -> list[str]:
-    if isinstance(groups, str):
-        if lacking := [e for e in examples if not isinstance(e, Mapping) or groups not in e]:
-            columns = names.brief(lacking[0], 10) if isinstance(lacking[0], Mapping) else "unnamed"
-            raise ValueError(f"groups={groups!r} names no column. The columns are {columns}.")
-        groups = [example[groups] for example in examples]
-    labels = list(map(groups, examples) if callable(groups) else groups)
-    if len(labels) != len(examples):
-        raise ValueError(f"groups has {len(labels)} labels for {len(examples)} examples.")
-    return [
-        repr(x.tolist() if isinstance(x, Tensor | np.generic | np.ndarray) else x) for x in labels
-    ]
-
-
-def _prompt(example: Any) -> str:
-    if isinstance(example, tuple):
-        return _prompt(example[0])
-    if not isinstance(example, Mapping):
-        return digest(example)
-    if "input_ids" in example and "attention_mask" in example:
-        return digest(example["input_ids"][example["attention_mask"] != 0])
-    known = [key for key in ("text", *INPUT_KEYS, SIDES[0]) if key in example]
-    return digest(example[known[0]] if known else dict(example))
+def _largest_first(
+    order: Int[np.ndarray, " group"], sizes: np.ndarray, shares: Sequence[float]
+) -> Int[np.ndarray, " group"]:
+    """Each group goes to the side with the most room. The last ones go to any that is empty."""
+    sides, room, empty = np.zeros(len(order), np.int64), list(shares), {0, 1, 2}
+    for left, group in zip(
+        range(len(order), 0, -1), sorted(order, key=lambda g: -sizes[g]), strict=True
+    ):
+        side = max(sorted(empty) if left <= len(empty) else range(3), key=room.__getitem__)
+        sides[group], room[side] = side, room[side] - sizes[group]
+        empty.discard(side)
+    return sides
 
 
 def _words(example: Any) -> int:
     keys = [key for key in ("text", SIDES[0]) if isinstance(example, Mapping) and key in example]
     return len(str(example[keys[0]]).split()) if keys else 0
-
-
-def _counterfactual(example: Any) -> str | None:
-    if not isinstance(example, Mapping) or KEY not in example:
-        return None
-    twin, own = example[KEY], example.get("input_ids")
-    if isinstance(twin, Tensor) and isinstance(own, Tensor) and twin.shape == own.shape:
-        return _prompt({**example, "input_ids": twin})  # padded as the prompt is
-    return _prompt(twin)
 
 
 def _require_shares(shares: Any) -> None:

@@ -9,8 +9,8 @@ from jaxtyping import Int
 from torch import Tensor
 
 from compolens.core.data.batches import is_text
+from compolens.core.data.examples import SIDES
 from compolens.core.results.verdicts import MIN_EXAMPLES
-from compolens.hosts.running.sentences import SIDES
 
 _FEWEST_TO_RANK, _FIRST_WORDS = 4, 8
 
