@@ -110,11 +110,13 @@ class Bench:
         shared: SharedProducts,
         cache_gb: float,
         match_magnitude: bool,
+        obstacle: str | None,
     ) -> None:
         self._host, self._selection, self._criteria = host, selection, criteria
         self._validation, self._test, self._shared = validation, test, shared
         self._cache_gb, self.cache = cache_gb, PrefixCache(host, cache_gb)
         self._cached = lambda: self.cache.around(selection.weights.values())
+        self._obstacle = obstacle  # one that the data shows, before anything has run
         self._magnitudes_from = host.model if match_magnitude else None
         self._alive = Subnetwork({name: w.read() != 0 for name, w in selection.weights.items()})
 
@@ -247,7 +249,7 @@ class Bench:
         """Why no subnetwork could lead to a verdict, if none could."""
         outcome.experiment.measure()
         evidence = outcome.experiment.evidence()
-        outcome.check = AnswerCheck(evidence.obstacle(EMPTIED[outcome.ablation]))
+        outcome.check = AnswerCheck(evidence.obstacle(EMPTIED[outcome.ablation]) or self._obstacle)
         if not outcome.check.obstacle:
             with self._cached(), whole_vocabulary(), self._shared.keeping():
                 outcome.check = check_answers(self._host, self._test, evidence.baselines)

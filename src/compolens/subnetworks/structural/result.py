@@ -196,7 +196,7 @@ class StructuralTest(VerdictResult):
         ]
         more = f" and {len(+counts) - _LAYERS} more" * (len(+counts) > _LAYERS)
         positions = restored_positions(self.subnetworks[name][0]._ablation.positions)
-        at = "all positions" if positions is None else Chosen.of(positions)
+        at = "all positions" if positions in (None, slice(None)) else Chosen.of(positions)
         where = (
             f"layer{'s' * (len(shares) > 1)} {', '.join(shares)}{more}" if shares else "no layer"
         )

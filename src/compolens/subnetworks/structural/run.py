@@ -15,6 +15,7 @@ from compolens.core.results import saved
 from compolens.core.results.verdicts import INCONCLUSIVE, Finding
 from compolens.core.runtime.processes import ProcessGroup
 from compolens.core.runtime.reuse import SharedProducts
+from compolens.core.runtime.seeds import fork_rng
 from compolens.hosts.adapters.detect import host_of
 from compolens.hosts.open_blocks import interventions
 from compolens.hosts.running.frozen import frozen
@@ -23,6 +24,7 @@ from compolens.interventions.ablation import Ablation
 from compolens.subnetworks.scoring import defaults
 from compolens.subnetworks.structural.attribution import Attribution
 from compolens.subnetworks.structural.bench import Bench, Plan
+from compolens.subnetworks.structural.cues import cue_comes_last, default_place
 from compolens.subnetworks.structural.learned import LearnedMasks
 from compolens.subnetworks.structural.result import StructuralTest
 from compolens.subnetworks.structural.subroutine import Subroutine
@@ -97,8 +99,9 @@ def structural_test(
         **settings: `steps`, `density`, `granularity`, `method`, `penalty`, `learning_rate`,
             `initial_score` or `magnitude_prior`, as in `find_subnetwork`. Without a density,
             the penalty is 0.01 by default. `method="attribution"` trains nothing, and ranks units
-            as `rank_units` does, with its `granularity` (here `"neuron"` by default), `steps` and
-            `positions`. `density` is then the share of the units: 0.01, or for heads 0.1.
+            as `rank_units` does, with its `granularity`, `steps` and `positions`. By default they are
+            heads and neurons at a causal language model's last token, and otherwise neurons at all
+            positions. `density` is then the share of the units: 0.01, or 0.1 of heads.
     """
     host, processes = host_of(model), ProcessGroup(accelerator, model)
     progress = progress and processes.is_main
@@ -115,7 +118,6 @@ def structural_test(
         )
     method: Any = Attribution if ranked else LearnedMasks
     changes = grid(search, method.searchable)
-    resolved = [method.resolve({"weights": weights, "seed": seed} | settings | c) for c in changes]
     batches = partial(Batches, batch_size=batch_size, may_be_batched=True)
     train, validation, test = (
         {
@@ -124,6 +126,13 @@ def structural_test(
         }
         for split in ("train", "validation", "test")
     )
+    given = {"weights": weights, "seed": seed} | settings
+    with fork_rng(seed), processes.fail_together():
+        place = default_place(host, test.values(), given) if ranked else {}
+        obstacle = cue_comes_last(host, train, test) if place else None
+    given |= {key: value for key, value in place.items() if given.get(key) is None}
+    obstacle = next(filter(None, processes.gather(obstacle)), None)
+    resolved = [method.resolve(given | change) for change in changes]
     folder = None if checkpoint is None else Path(checkpoint).expanduser()
     with processes.fail_together():
         if folder and processes.is_main:
@@ -139,7 +148,7 @@ def structural_test(
             del train[name], validation[name], test[name], by_set[name]
         held_out = scorer(validation), scorer(test, groups=by_set)
         bench = Bench(
-            host, selection, *held_out, criteria, shared, cache_gb, control == "magnitude"
+            host, selection, *held_out, criteria, shared, cache_gb, control == "magnitude", obstacle
         )
         plan = Plan(
             list(zip(changes, resolved, strict=True)),
