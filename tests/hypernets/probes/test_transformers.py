@@ -11,6 +11,7 @@ from compolens.tasks import teachers
 
 from cases import CASES, LENS, output, params, tokens
 from checks import assert_different, assert_same, untouched
+from dense import randn
 
 MASKS = teachers.all_masks(4, 3).float()
 QUIET = {"progress": False}
@@ -133,8 +134,9 @@ def test_the_verdicts_follow_how_the_model_was_built(tmp_path):
     assert (result.verdict, result.scores["composed"]) == ("composes", 1)
     assert (result.scores["nearest seen"], result.scores["prompted"]) == (0, 1)
     assert reader_test(model, repeats=2).verdict == "inconclusive"
-    lookup = reader_test(Reader(composes=False))
-    assert (lookup.verdict, lookup.scores["own vector"]) == ("does not", 1)
+    assert reader_test(model, prompted=False).verdict == "inconclusive"
+    table = reader_test(Reader(composes=False))
+    assert (table.verdict, table.scores["own vector"]) == ("does not", 1)
     assert reader_test(Reader(composes=False), prompted=False).verdict == "inconclusive"
 
     tasks, options = [torch.arange(14)[:, None]], {"true_codes": MASKS} | QUIET
@@ -150,6 +152,90 @@ def test_the_verdicts_follow_how_the_model_was_built(tmp_path):
     assert loaded.compose(MASKS).equal(vectors.compose(MASKS))
     random = vectors.control(kind="random")
     assert np.allclose(random.to_frame()["norm"], vectors.to_frame()["norm"])
+
+
+def lamps_test(table, read, modules, seed, answers=None, **options):
+    """A model that looks its task up in `table(codes, noise)`, and answers `read(x, ...)`."""
+    codes = (torch.arange(2**modules)[:, None] >> torch.arange(modules) & 1).float()
+    seen, answers = codes.sum(1) <= modules / 2, codes if answers is None else answers
+    rows = table(codes, randn(len(codes), 32, seed=seed))
+    model = nn.Sequential(nn.Embedding.from_pretrained(nn.functional.pad(rows, (0, 0, 0, 1))))
+    vectors = cl.fit_task_vectors(
+        model, [seen.nonzero()], true_codes=codes[seen], site="0", **QUIET
+    )
+    new = (~seen).nonzero()[:, 0].repeat(40)
+
+    def score(model, batch):
+        return (read(model(batch[0])[:, 0], rows, answers, seen) == batch[1]).all(1)
+
+    return cl.task_vector_test(
+        model,
+        [(torch.full((len(new), 1), len(codes)), answers[new])],
+        prompted=[(new[:, None], answers[new])],
+        **{"vectors": vectors, "true_codes": codes[new], "score": score, "seed": seed} | QUIET,
+        **options,
+    )
+
+
+def lookup(codes, noise):
+    return noise
+
+
+def additive(codes, noise):
+    return codes @ randn(codes.shape[1], 32, seed=99) + 0.1 * noise
+
+
+def linear_on_seen(x, rows, answers, seen):
+    return x @ torch.linalg.pinv(rows[seen]) @ answers[seen] > 0.5
+
+
+def linear_on_all(x, rows, answers, seen):
+    return linear_on_seen(x, rows, answers, seen | True)
+
+
+def nearest_row(x, rows, answers, seen):
+    return answers[torch.cdist(x, rows).argmin(1)]
+
+
+@pytest.mark.parametrize("replace", ["subspace", "all"])
+@pytest.mark.parametrize("modules", [2, 4])
+@pytest.mark.parametrize(
+    ("table", "read", "verdict", "reason"),
+    [
+        (lookup, linear_on_seen, "inconclusive", "Nothing shows that the model can do"),
+        (lookup, linear_on_all, "inconclusive", "explain nothing of them"),
+        (additive, linear_on_all, "composes", "the sums explain 9"),
+    ],
+)
+def test_sums_that_work_compose_only_if_they_are_the_models_own(
+    table, read, verdict, reason, modules, replace
+):
+    for seed in range(3):
+        result = lamps_test(table, read, modules, seed, replace=replace)
+        assert result.scores["composed"] == 1 or (table, replace) == (lookup, "subspace")
+        assert (result.verdict, reason in result.explanation) == (verdict, True), str(result)
+
+
+@pytest.mark.parametrize("controls", [3, 20])
+def test_an_exclusive_or_does_not_compose_though_shuffles_solve_it(controls):
+    same = torch.tensor([[1.0], [0], [0], [1]])
+
+    def table(codes, noise):
+        return (2 * same - 1) * noise[0] + 0.1 * noise
+
+    def read(x, rows, answers, seen):
+        return (x @ rows[0] > 0)[:, None]
+
+    result = lamps_test(table, read, 2, 0, same, controls=controls)
+    scores = [result.scores[name] for name in ("own vector", "composed", "shuffled")]
+    assert (result.verdict, scores) == ("does not", [1, 0, 1])
+
+
+def test_a_score_that_a_single_module_passes_settles_nothing():
+    either = torch.tensor([[0.0], [1], [1], [1]])
+    result = lamps_test(additive, nearest_row, 2, 0, either)
+    assert (result.verdict, result.scores["composed"]) == ("inconclusive", 1)
+    assert "nearest seen control does about as well" in result.explanation
 
 
 def test_a_site_where_no_vector_works_proves_nothing():

@@ -1,11 +1,13 @@
 """Does the sum of module vectors make the model do a task that it was never shown?"""
 
+import itertools
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from jaxtyping import Float
 from scipy.spatial.distance import cdist
 from torch import Tensor
 from tqdm.auto import tqdm
@@ -32,6 +34,8 @@ from compolens.interventions.positions import Chosen, OnePerRow, token_columns
 
 COMPOSES, _OWN = "composes", "own vector"
 _CONTROLS = ("unpatched", "nearest seen", "shuffled", "random")
+_DRAWS = 20
+_MIN_EXPLAINED = 0.25  # a lookup table gets 0 or less
 
 
 def task_vector_test(
@@ -58,8 +62,8 @@ def task_vector_test(
         vectors: From `fit_task_vectors`.
         true_codes: The task to patch into each example, `[example, module]`.
         score: `score(model, batch)` gives accuracies from 0 to 1, best one for each example.
-        prompted: The same examples with their task shown. Their activations are patched in too,
-            to tell whether any vector works here. Without them, the verdict cannot be `"does not"`.
+        prompted: The same examples with their task shown. They tell whether the model can do the
+            task, and how it holds it. Without them, the verdict is `"inconclusive"`.
         position: By default that of the fit.
         replace: As for `TaskVectors.applied`.
         margin: The accuracy by which the composed vectors must beat every control. Unlike the
@@ -89,12 +93,13 @@ def task_vector_test(
     # Each batch goes beside its number, so that the scorer moves the batch alone to the device.
     numbered = list(zip(batches, range(len(batches)), strict=True))
 
-    patches = [("composed", vectors, vectors._composed(true))]
-    patches.append(("nearest seen", vectors, _nearest(vectors, true)))
-    for kind in ("shuffled", "random"):
-        for index in range(controls):
-            control = vectors.control(kind=kind, seed=derive(seed, index))
-            patches.append((kind, control, control._composed(true)))
+    sums, nearest = vectors._composed(true), _nearest(vectors, true)
+    patches = [("composed", vectors, sums), ("nearest seen", vectors, nearest)]
+    for own_seed in (derive(seed, index) for index in range(controls)):
+        shuffled = _shuffled(vectors, true, (nearest - sums).norm(dim=1), own_seed)
+        random = vectors.control(kind="random", seed=own_seed)
+        patches.append(("shuffled", shuffled, shuffled._composed(true)))
+        patches.append(("random", random, random._composed(true)))
 
     def patched(source: TaskVectors, targets: Tensor, _: Any, item: Any) -> Any:
         batch, index = item
@@ -109,11 +114,12 @@ def task_vector_test(
                 raise ValueError(f"There are {len(true)} codes, but {len(found)} scores.")
             return found
 
-        runs = [("unpatched", scores(score, batches))]
+        runs, explained = [("unpatched", scores(score, batches))], None
         if shown:
             reader = _Reader(host, vectors, score)
             runs.append(("prompted", scores(reader, shown)))
-            patches.append((_OWN, vectors, reader.task_means(true)))
+            patches.append((_OWN, vectors, own := reader.task_means(true)))
+            explained = _explained(vectors, sums, own)
         for name, *patch in tqdm(patches, "Patching", leave=False, disable=not progress):
             runs.append((name, scores(partial(patched, *patch), numbered)))
     settings = {"site": site, "position": position, "replace": replace, "margin": margin}
@@ -123,8 +129,10 @@ def task_vector_test(
         {"condition": name, **accuracy.as_score(), "examples": len(true)}
         for name, accuracy in accuracies.items()
     ]
-    finding = _judge(accuracies, margin, len(true))
-    return TaskVectorTest._build({"rows": table, **finding._asdict(), "settings": settings})
+    record = {"rows": table, "explained": explained, "settings": settings}
+    return TaskVectorTest._build(
+        record | _judge(accuracies, explained, margin, len(true))._asdict()
+    )
 
 
 class TaskVectorTest(TableResult):
@@ -210,6 +218,35 @@ def _nearest(vectors: TaskVectors, codes: Codes) -> Tensor:
     return vectors._tensors["means"][distances.argmin(1)]
 
 
+def _shuffled(
+    vectors: TaskVectors, codes: Codes, steps: Float[Tensor, " example"], seed: int
+) -> TaskVectors:
+    """Shuffled vectors with other sums. Merely swapping a task's modules would be no control.
+
+    `steps` are the distances from each sum to its nearest seen task, as a scale.
+    """
+    sums, draws = vectors._composed(codes), []
+    for attempt in range(_DRAWS):
+        control = vectors.control(kind="shuffled", seed=derive(seed, attempt) if attempt else seed)
+        if not (same := int(((control._composed(codes) - sums).norm(dim=1) < steps / 10).sum())):
+            return control
+        draws.append((same, control))
+    return min(draws, key=lambda draw: draw[0])[1]
+
+
+def _explained(
+    vectors: TaskVectors, sums: Float[Tensor, "example width"], own: Float[Tensor, "example width"]
+) -> float:
+    """The R² of the sums for the new tasks' own activations, against the mean of the fit.
+
+    Scores cannot replace this. A linear readout that is right on the tasks of the fit is right on
+    their sums too, however the model holds the new tasks.
+    """
+    means, counts = vectors._tensors["means"], vectors._tensors["counts"].double()
+    total = float((own - counts @ means / counts.sum()).square().sum())
+    return 1 - float((own - sums).square().sum()) / total if total else 0.0
+
+
 def _accuracies(runs: list[tuple[str, np.ndarray]]) -> dict[str, Estimate]:
     """By condition. The runs of one condition are its seeds."""
     found = {}
@@ -219,24 +256,61 @@ def _accuracies(runs: list[tuple[str, np.ndarray]]) -> dict[str, Estimate]:
     return found
 
 
-def _judge(accuracies: dict[str, Estimate], margin: float, examples: int) -> Finding:
-    composed, rivals = accuracies["composed"], [accuracies[name] for name in _CONTROLS]
+def _judge(
+    accuracies: dict[str, Estimate], explained: float | None, margin: float, examples: int
+) -> Finding:
+    def beats(name: str, control: str, tries: int = 1) -> bool:
+        return clearly_above(accuracies[name] - accuracies[control], margin, tries=tries)
+
+    def falls_short(name: str, control: str, tries: int = 1) -> bool:
+        lead = accuracies[name] - accuracies[control]
+        low = clearly_above(known(margin), accuracies[name])
+        return low or clearly_above(known(margin), lead, tries=tries)
+
+    def unsettled(doubt: str) -> Finding:
+        return Finding(INCONCLUSIVE, f"{seen} {doubt}")
+
+    score = {name: f"{accuracy.value:.2f}" for name, accuracy in accuracies.items()}
     best = max(_CONTROLS, key=lambda name: accuracies[name].value)
-    scores = (
-        f"The composed vectors score {composed.value:.2f}, and the best control, {best}, "
-        f"{accuracies[best].value:.2f}."
+    seen = (
+        f"The composed vectors score {score['composed']}, and the best control, {best}, "
+        f"{score[best]}."
     )
     if reason := too_few(examples):
-        return Finding(INCONCLUSIVE, f"{scores} {reason}.")
-    if all(clearly_above(composed - rival, margin) for rival in rivals):
-        return Finding(COMPOSES, scores)
-    falls_short = clearly_above(known(margin), composed) or any(
-        clearly_above(rival - composed, -margin, tries=len(rivals)) for rival in rivals
-    )
-    if not falls_short:
-        doubt = f"The sample is too small to tell this lead from the margin of {margin:g}."
-    elif _OWN in accuracies and clearly_above(accuracies[_OWN] - accuracies[best], margin):
-        return Finding(DOES_NOT, scores)
-    else:
-        doubt = "Nothing shows that even the task's own vector, from prompted=, works here."
-    return Finding(INCONCLUSIVE, f"{scores} {doubt}")
+        return unsettled(f"{reason}.")
+    if explained is None:
+        return unsettled("Pass prompted=, to show that the model does these tasks, and how.")
+    seen += f"\nThe tasks' own vectors score {score[_OWN]}, and the sums explain "
+    seen += f"{explained:.0%} of them." if explained > 0 else "nothing of them."
+    if not beats("prompted", "unpatched"):
+        return unsettled(
+            f"Nothing shows that the model can do these tasks: it scores {score['prompted']} with "
+            f"the task shown, and {score['unpatched']} without."
+        )
+    if not beats(_OWN, "unpatched"):
+        return unsettled(
+            f"The own vectors do not clearly beat the unpatched {score['unpatched']}, so this "
+            "place may not hold the task. Try another site, position or replace=."
+        )
+    # A control that does as well as the own vector says nothing against the sum.
+    tries = len(_CONTROLS)
+    if any(beats(_OWN, c, tries) and falls_short("composed", c, tries) for c in _CONTROLS):
+        return Finding(DOES_NOT, seen)
+    if explained < _MIN_EXPLAINED:
+        return unsettled(
+            f"It takes {_MIN_EXPLAINED:.0%} to show that the model itself holds these tasks as "
+            "sums, since sums can work on a lookup table too. Try another site."
+        )
+    for name, control in itertools.product(("composed", _OWN, "prompted"), (best, *_CONTROLS)):
+        if beats(name, control):
+            continue
+        if falls_short(name, control):
+            return unsettled(
+                f"The {control} control does about as well as {name}. Use a score that only the "
+                "whole combination passes."
+            )
+        return unsettled(
+            f"The lead of {name} over {control} cannot be told from the margin of {margin:g}. "
+            "Add examples, or raise controls=."
+        )
+    return Finding(COMPOSES, seen)
