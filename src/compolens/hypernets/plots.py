@@ -64,7 +64,7 @@ def by_size(table: DataFrame, ax: Axes | None) -> Axes:
         table["modules"], table["other_task"], color=plots.NEUTRAL, marker="x"
     )
     ax.set(xlabel="Modules combined", ylabel="Loss, with 95% interval")
-    ax.set_yscale("log" if (table["low"] > 0).all() else "linear")
+    ax.set_yscale("log" if (table["low"].fillna(table["loss"]) > 0).all() else "linear")
     ax.set_xticks(sorted(set(table["modules"])))
     plots.legend(ax, entries)
     return ax
@@ -115,7 +115,7 @@ def expert_links(
     top = float(abs(values).max()) or 1
     ax = plots.heat_map(ax, values, experts, levels, label, cmap="RdBu", vmin=-top, vmax=top)
     ax.set(xlabel="Task factor", ylabel="Expert")
-    plots.legend(ax, {"beats shuffled tasks": _dots(ax, *linked.nonzero())})
+    plots.legend(ax, {"linked": _dots(ax, *linked.nonzero())})
     return ax
 
 

@@ -89,12 +89,14 @@ def test_a_module_without_an_expert_has_none_and_names_stay_text(tmp_path):
     assert [label.get_text() for label in ax.get_yticklabels()] == ["$a$", "<b> (missing)", "c"]
 
 
-def test_a_base_or_a_transposition_is_pointed_out():
+def test_a_base_or_a_transposition_is_refused_until_settled():
     true, base = modules(6, (9, 9)), 2 * modules(1, (9, 9), 3)[0]
-    with pytest.warns(UserWarning, match="pass it as base="):
+    with pytest.raises(ValueError, match="pass it as base="):
         cl.match_modules(true + base, true)
     assert cl.match_modules(true + base, true, base=base).score == pytest.approx(1)
-    with pytest.warns(UserWarning, match="1.00 transposed"):
+    assert cl.match_modules(true + base, true, base=0).score < 0.6
+    with pytest.raises(ValueError, match=r"1\.00 transposed"):
         cl.match_modules(true.swapaxes(1, 2), true)
+    assert cl.match_modules(true.swapaxes(1, 2).reshape(6, -1), true.reshape(6, -1)).score < 0.4
     with pytest.raises(ValueError, match="transposed"):
         cl.match_modules(modules().swapaxes(1, 2), modules())

@@ -15,6 +15,7 @@ from torch import nn
 import compolens as cl
 
 from checks import untouched
+from dense import randn
 from toys import Mixture
 
 QUIET = {"progress": False, "shuffles": 1999}
@@ -126,7 +127,7 @@ def test_each_trained_adapter_is_linked_to_its_own_map():
     for measure in ("use", "damage"):
         links = probe.to_frame().query(f"{measure}_linked")[["expert", "factor", "level"]]
         assert links.to_numpy().tolist() == [[str(k), "f", k] for k in range(4)]
-    with pytest.warns(UserWarning, match="'0', '1', '2' change nothing"):
+    with pytest.raises(ValueError, match="'0', '1', '2' change nothing"):
         cl.probe_experts(model, [BATCH], score=score, **options)
     model.merge_adapter()
     with pytest.raises(ValueError, match="unmerge_adapter"):
@@ -182,6 +183,85 @@ def test_experts_that_follow_the_task_but_no_factor_are_seldom_linked():
     draws = torch.rand(20, 15, 6, generator=torch.Generator().manual_seed(0))
     found = [probe_mixture(codes=codes, experts="bank").to_frame() for codes in draws]
     assert sum(table["use_linked"].any() for table in found) <= 3
+
+
+class Bank(nn.Module):
+    def __init__(self, bank):
+        super().__init__()
+        self.bank = nn.Parameter(bank)
+
+    def forward(self, x, gates):
+        return torch.einsum("ni,eio,ne->no", x, self.bank, gates)
+
+
+GRID = pandas.DataFrame(list(itertools.product(range(6), range(6))) * 10, columns=["a", "b"])
+A, B = torch.tensor(GRID.to_numpy()).T
+
+
+def links_of(bank, gates, factors=GRID, within=None):
+    """The links by use and by damage, where the level b=0 has inputs twice as large."""
+    model, x = Bank(bank), randn(len(GRID), 16, seed=1) * (1 + (B == 0))[:, None]
+
+    def score(model, batch):
+        error = (model(*batch[:2]) - batch[2]).square().mean(1)
+        return -error if within is None else error < within
+
+    options = {"factors": factors, "score": score, "experts": "bank"} | QUIET
+    batch = (x, gates, model(x, gates).detach())
+    table = cl.probe_experts(model, [batch], forward=lambda m, b: m(*b[:2]), **options).to_frame()
+    return [
+        table[table[f"{measure}_linked"]][["expert", "factor", "level"]].to_numpy().tolist()
+        for measure in ("use", "damage")
+    ]
+
+
+@pytest.mark.parametrize(
+    ("bank", "within"),
+    [
+        (randn(1, 16, 4).repeat(4, 1, 1), None),
+        (randn(1, 16, 4).repeat(4, 1, 1), 2),
+        (randn(4, 16, 4), None),
+        (randn(4, 16, 4) * torch.tensor([3, 1, 1, 0.3])[:, None, None], None),
+        (randn(4, 16, 4) * torch.tensor([3, 1, 1, 0.3])[:, None, None], 2),
+    ],
+)
+def test_a_level_that_raises_all_experts_alike_has_none_of_its_own(bank, within):
+    assert links_of(bank, torch.full((len(GRID), 4), 0.25), within=within) == [[], []]
+
+
+@pytest.mark.parametrize("own", [1, 6])
+def test_a_levels_own_expert_is_found_beside_a_shared_one(own):
+    gates = F.pad(F.one_hot(A)[:, :own].float(), (0, 1), value=0.5)
+    assert links_of(randn(own + 1, 16, 4), gates) == [[[e, "a", e] for e in range(own)]] * 2
+
+
+def test_experts_that_are_used_alike_are_linked_to_the_level_that_needs_them():
+    """Each expert writes an output of its own, and the level says which one is scored."""
+    model, gates = Bank(randn(6, 16, 6) * torch.eye(6)[:, None]), torch.ones(len(GRID), 6)
+    batch = (x := randn(len(GRID), 16, seed=1), gates, model(x, gates).detach())
+
+    def score(model, batch):
+        return (model(*batch[:2]) - batch[2])[torch.arange(len(A)), A].abs() < 0.1
+
+    options = {"factors": GRID, "score": score, "experts": "bank"} | QUIET
+    table = cl.probe_experts(model, [batch], forward=lambda m, b: m(*b[:2]), **options).to_frame()
+    links = table.query("damage_linked and not use_linked")[["expert", "factor", "level"]]
+    assert links.to_numpy().tolist() == [[e, "a", e] for e in range(6)]
+
+
+@pytest.mark.parametrize("factor", ["a", "half"])
+def test_an_expert_is_not_linked_to_a_level_that_merely_comes_with_its_own(factor):
+    factors = GRID.assign(half=GRID["a"] // 2)
+    gates = F.one_hot(torch.tensor(factors[factor].to_numpy())).float()
+    expected = [[e, factor, e] for e in range(gates.shape[1])]
+    assert links_of(randn(gates.shape[1], 16, 4), gates, factors) == [expected] * 2
+
+
+def test_links_that_cannot_be_told_apart_are_refused():
+    with pytest.raises(ValueError, match="a=5 and c=0 occur in the same tasks"):
+        links_of(randn(6, 16, 4), F.one_hot(A).float(), GRID.assign(c=5 - GRID["a"]))
+    with pytest.raises(ValueError, match="at least two with experts="):
+        links_of(randn(1, 16, 4), torch.ones(len(GRID), 1))
 
 
 def test_what_cannot_be_measured_is_refused_by_name():

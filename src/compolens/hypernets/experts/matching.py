@@ -1,6 +1,5 @@
 """Which expert is which module, where the true modules' weights are known."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -38,6 +37,7 @@ def match_modules(
         experts: The learned weights, `[expert, ...]`, or a dict of them by name. For LoRA, `B @ A`.
         true_modules: `[module, ...]` in the same layout, or a dict.
         base: Weights that every expert includes and the modules do not. They are subtracted.
+            0 says that there are none.
         threshold: The cosine from which a module counts as found.
         seed: Fixes the chance levels.
     """
@@ -49,7 +49,8 @@ def match_modules(
     )
     _require_same_layout(learned.shape[1:], true.shape[1:])
     if base is not None:
-        if (shared := as_array(base, "base")).shape != learned.shape[1:]:
+        shared = as_array(base, "base")
+        if shared.shape != learned.shape[1:] and (shared.ndim or shared):
             raise ValueError(f"base has shape {list(shared.shape)}, which is not an expert's.")
         learned = learned - shared
     if not (alive := true.reshape(len(true), -1).any(1)).all():
@@ -60,7 +61,7 @@ def match_modules(
     b[((np.abs(b @ b.T) > threshold) & (lengths[:, None] < _FADED * lengths)).any(1)] = 0
     cosines, rng = np.abs(a @ b.T).clip(max=1), numpy_generator(seed, "matching")
     matched, scores = _matching(cosines)
-    _warn_of_better_readings(learned, true, scores.mean())
+    _require_best_reading(learned, true, scores.mean(), base_known=base is not None)
 
     basis = orth(b.T, 1e-5)
     span = np.linalg.norm(a @ basis, axis=1).clip(max=1)
@@ -202,24 +203,26 @@ def _matching(cosines: Float[np.ndarray, "module expert"]) -> tuple[np.ndarray, 
     return matched, scores
 
 
-def _warn_of_better_readings(learned: np.ndarray, true: np.ndarray, score: float) -> None:
+def _require_best_reading(
+    learned: np.ndarray, true: np.ndarray, score: float, *, base_known: bool
+) -> None:
     def fit(experts: np.ndarray, modules: np.ndarray) -> float:
         return _matching(np.abs(_directions(modules) @ _directions(experts).T))[1].mean()
 
     readings = {}
-    if min(len(learned), len(true)) > 2:
-        fix = "without their mean. If they include a shared base, pass it as base="
+    if not base_known and min(len(learned), len(true)) > 2:
+        fix = "without their mean. If they include a shared base, pass it as base=, or else base=0"
         readings[fix] = fit(learned - learned.mean(0), true - true.mean(0))
     if len(shape := max(learned.shape[1:], true.shape[1:], key=len)) == 2:
         swapped = learned.reshape(len(learned), *shape[::-1]).swapaxes(1, 2)
         other = true.reshape(len(true), *shape[::-1]).swapaxes(1, 2)
-        fix = "transposed. A torch Linear keeps its weight as [out, in]"
+        fix = "transposed. A torch Linear keeps its weight as [out, in]. Transpose them, or "
+        fix += "flatten both experts and modules to compare them as they are"
         readings[fix] = max(fit(swapped, true), fit(learned, other))
     for fix, other_score in readings.items():
         if 1 - other_score < min((1 - score) / 2, 0.9 - score):
-            warnings.warn(
-                f"The experts score {score:.2f} as given, but {other_score:.2f} {fix}.",
-                stacklevel=3,
+            raise ValueError(
+                f"The experts score {score:.2f} as given, but {other_score:.2f} {fix}."
             )
 
 

@@ -1,14 +1,13 @@
 """Which expert serves which task factor, judged by behaviour alone."""
 
 import math
-import warnings
 from collections.abc import Mapping
 from typing import Any, Literal
 
 import numpy as np
 import pandas
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Shaped
 from scipy.stats import false_discovery_control
 from tqdm.auto import tqdm
 
@@ -26,13 +25,14 @@ from compolens.hosts.adapters.detect import host_of
 from compolens.hosts.open_blocks import interventions
 from compolens.hosts.running.frozen import frozen
 from compolens.hosts.running.scoring import Score
-from compolens.hosts.weights.expert_groups import ADAPTERS, find_experts
+from compolens.hosts.weights.expert_groups import ADAPTERS, Expert, find_experts
 from compolens.hypernets import plots
 from compolens.hypernets.experts.measures import Measures
 from compolens.hypernets.probes.reading import in_order
 
 MAX_LEVELS, _FALSE_DISCOVERIES = 256, 0.05
 _MEASURES = ("use", "damage")
+_NEGLIGIBLE = 1e-4  # of the largest value, so that rounding gives no expert a share
 
 
 def probe_experts(
@@ -51,7 +51,8 @@ def probe_experts(
 ) -> "ExpertProbe":
     """For each expert and level of a factor: is it used more there, and missed more if removed?
 
-    A task is a combination of levels. The control shuffles the levels among the tasks.
+    A task is a combination of levels. The control shuffles the levels among the tasks. An expert
+    must also gain on the others of its layer, since a level may raise the figures of all alike.
 
     Args:
         model: A mixture of experts, a peft model with several LoRA adapters, or your own.
@@ -75,7 +76,7 @@ def probe_experts(
     host, batches = host_of(model), in_order(data, batch_size)
     levels, has, tasks = _tasks(factors)
     found = find_experts(host, experts)
-    measures = Measures(host, found, score, forward)
+    peers, measures = _peers(found), Measures(host, found, score, forward)
     with frozen(host, seed), torch.no_grad():
         bar = tqdm(batches, "Removing experts", batches.count, leave=False, disable=not progress)
         parts = [measures(to_device(batch, host.device)) for batch in bar]
@@ -87,25 +88,24 @@ def probe_experts(
     use, damage, intact = (pandas.DataFrame(v).groupby(tasks).mean().to_numpy() for v in values)
     idle = [e for e, used in zip(found, use.any(0) | damage.any(0), strict=True) if not used]
     if any(expert.layer == ADAPTERS for expert in idle):
-        warnings.warn(
-            f"The adapters {names.brief(e.name for e in idle)} change nothing. To switch several "
-            "on, call model.base_model.set_adapter([...]).",
-            stacklevel=2,
+        raise ValueError(
+            f"The adapters {names.brief(e.name for e in idle)} change nothing. Switch them on with "
+            "model.base_model.set_adapter([...]), or remove them with model.delete_adapter(name)."
         )
-    both, rng = np.hstack([use, damage]), numpy_generator(seed, "experts")
-    columns = _contrasts(both, has, shuffles, rng)
+    by_use, by_damage = (
+        _compared(each, has, levels, peers, margin, shuffles, seed) for each in (use, damage)
+    )
+    # On a fragile level an accuracy suffers without small experts too, but their order stays.
+    overtakes = _overtakes(by_damage[""], by_damage["_without"], peers, margin)
+    by_damage["_linked"] &= by_use["_linked"] | overtakes
     rows = [
         {"layer": expert.layer, "expert": expert.name, "factor": factor, "level": level}
         for expert in found
         for factor, level in levels
     ]
-    for measure, part in zip(_MEASURES, np.split(columns, 2, 1), strict=True):
-        mean, without, shuffled, p = part.reshape(4, -1)
-        q = false_discovery_control(p)
-        linked = (q <= _FALSE_DISCOVERIES) & (mean - without > margin * max(mean.max(), 0))
-        named = {"": mean, "_without": without, "_shuffled": shuffled, "_q": q, "_linked": linked}
-        for suffix, column in named.items():
-            for row, value in zip(rows, column.tolist(), strict=True):
+    for measure, columns in zip(_MEASURES, (by_use, by_damage), strict=True):
+        for suffix, column in columns.items():
+            for row, value in zip(rows, column.ravel().tolist(), strict=True):
                 row[measure + suffix] = value
     # The p-value of a perfect link, for the typical level, if each level had one such expert.
     ways = np.median([min(math.comb(len(has), int(count)), shuffles + 1) for count in has.sum(0)])
@@ -124,8 +124,8 @@ class ExpertProbe(TableResult):
     `to_frame()` has a row for each `layer`, `expert`, `factor` and `level`. `use` is the mean over
     the tasks with that level, and `use_without` over the others. `use_shuffled` is the 95th
     percentile of `use` when the tasks are shuffled, `use_q` the q-value, and `use_linked` says
-    whether the expert is clearly used more there. `damage` is the score lost when the expert is
-    removed, and has the same five columns.
+    whether the expert is clearly used more there, also as a share of its layer. `damage` is the
+    score lost when the expert is removed, and has the same five columns.
     """
 
     @property
@@ -146,7 +146,7 @@ class ExpertProbe(TableResult):
             else:
                 silent.append(level)
         if silent:
-            lines.append(f"No expert beats shuffled tasks for {names.brief(silent, 8)}.")
+            lines.append(f"No expert stands out for {names.brief(silent, 8)}.")
         if record["powerless"]:
             lines.append(
                 "There are too few tasks or shuffles for so many experts: a level with one expert "
@@ -225,7 +225,93 @@ def _tasks(
             f"factors has {len(levels)} levels that some tasks have and others lack. It needs 1 "
             f"to {MAX_LEVELS}."
         )
+    first: dict[bytes, tuple[str, Any]] = {}
+    for level, column in zip(levels, columns, strict=True):
+        if (twin := first.setdefault(column.tobytes(), level)) != level:
+            raise ValueError(
+                f"{twin[0]}={twin[1]} and {level[0]}={level[1]} occur in the same tasks, so an "
+                "expert of one would pass for one of the other. Add tasks that have just one of "
+                "them, or leave a factor out."
+            )
     return levels, np.stack(columns, 1), tasks.ravel()
+
+
+def _peers(experts: list[Expert]) -> Bool[np.ndarray, "expert peer"]:
+    """The experts of each one's layer. One that is alone there is compared with all."""
+    if len(experts) < 2:
+        raise ValueError(
+            "With one expert, a level that needs it cannot be told from one that is merely harder. "
+            "Name at least two with experts=."
+        )
+    layers = np.array([expert.layer for expert in experts])
+    together = layers[:, None] == layers
+    return together | (together.sum(1, keepdims=True) == 1)
+
+
+def _compared(
+    values: Float[np.ndarray, "task expert"],
+    has: Bool[np.ndarray, "task level"],
+    levels: list[tuple[str, Any]],
+    peers: Bool[np.ndarray, "expert peer"],
+    margin: float,
+    shuffles: int,
+    seed: int,
+) -> dict[str, Shaped[np.ndarray, "expert level"]]:
+    """One measure's columns, by their suffix. A link must hold for values and shares alike."""
+    shares, rng = _shares(values, peers), numpy_generator(seed, "experts")
+    both = _contrasts(np.hstack([values, shares]), has, shuffles, rng)
+    (mean, without, shuffled, p), (share, _, _, p_of_share) = np.split(both, 2, 1)
+    q = false_discovery_control(np.maximum(p, p_of_share), axis=None).reshape(p.shape)
+    linked = q <= _FALSE_DISCOVERIES
+    linked &= _least_gaps(values, has, levels) > margin * max(mean.max(), 0)
+    linked &= _least_gaps(shares, has, levels) > margin * share
+    return {"": mean, "_without": without, "_shuffled": shuffled, "_q": q, "_linked": linked}
+
+
+def _shares(
+    values: Float[np.ndarray, "task expert"], peers: Bool[np.ndarray, "expert peer"]
+) -> Float[np.ndarray, "task expert"]:
+    """Each expert's share of the total of its peers. Where none matters, the shares are equal."""
+    values = values.clip(0) + (_NEGLIGIBLE * np.abs(values).max() or 1)
+    return values / (values @ peers.T)
+
+
+def _overtakes(
+    mean: Float[np.ndarray, "expert level"],
+    without: Float[np.ndarray, "expert level"],
+    peers: Bool[np.ndarray, "expert peer"],
+    margin: float,
+) -> Bool[np.ndarray, "expert level"]:
+    """Whether it is ahead of some peer by the margin with the level, and behind it without."""
+    least = margin * max(mean.max(), 0)
+    return np.stack(
+        [
+            ((mean[e] - mean[own] > least) & (without[e] < without[own])).any(0)
+            for e, own in enumerate(peers)
+        ]
+    )
+
+
+def _least_gaps(
+    values: Float[np.ndarray, "task column"],
+    has: Bool[np.ndarray, "task level"],
+    levels: list[tuple[str, Any]],
+) -> Float[np.ndarray, "column level"]:
+    """The mean with each level less that without, or what another factor's level leaves of it.
+
+    Levels that tend to occur together would share each other's experts. So each such rival in
+    turn is held fixed by regression, and the smallest gap counts.
+    """
+    centred, factors = has - has.mean(0), np.array([factor for factor, _ in levels])
+    along, together = values.T @ centred, centred.T @ centred
+    spread = together.diagonal()
+    gaps = along / spread
+    for rival, overlap in enumerate(together):
+        tied = (overlap > 1e-9) & (factors != factors[rival])
+        slope = overlap[tied] / spread[rival]
+        left = (along[:, tied] - along[:, [rival]] * slope) / (spread[tied] - overlap[tied] * slope)
+        gaps[:, tied] = np.minimum(gaps[:, tied], left)
+    return gaps
 
 
 def _contrasts(
