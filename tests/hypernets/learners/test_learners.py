@@ -174,6 +174,9 @@ def test_bad_input_is_refused():
         (lambda: train(cl.MAML(mlp()), method="joint"), "does not apply"),
         (lambda: train(learner, method="bilevel", shots=30), "Lower shots"),
         (lambda: cl.Hypernetwork(mlp(), generate="7.*"), "matches none"),
+        (lambda: cl.Hypernetwork(mlp(), generate=["0.*", "7.*"]), r"'7\.\*' matches none"),
+        (lambda: train(learner, method="bilevel", code_rate=0.1), "code_rate= has no effect"),
+        (lambda: cl.meta_train(learner, lambda *_: [(x, y)] * 2, shots=4), "shots= has no effect"),
         (lambda: cl.Hypernetwork(nn.LSTM(2, 2)), "recurrent"),
     ]:
         with pytest.raises((ValueError, TypeError), match=message):

@@ -46,7 +46,7 @@ def test_chance_is_what_random_students_of_that_size_get(hidden):
 
 
 def test_alignment_names_what_is_wrong():
-    with pytest.warns(UserWarning, match="rank 5"):
+    with pytest.raises(ValueError, match="rank 5"):
         alignment((MODULES, CODES[:5]), CODES[:5])
     with pytest.raises(ValueError, match="5 rows, but 126"):
         alignment((MODULES, CODES), CODES[:5])

@@ -40,11 +40,13 @@ def test_the_other_layout_is_taken_or_pointed_out(hidden):
     stored = weights.roll(1, 2).mT.contiguous()
     for learned in (stored, stored.flatten(1)):
         assert aligned(learned, true=true, layout="out_in") > 0.9999
+    with pytest.raises(ValueError, match="layout='out_in'"):
+        aligned(stored.view(-1, 8, hidden), true=true)
     with pytest.warns(UserWarning, match="layout='out_in'"):
-        assert aligned(stored.view(-1, 8, hidden), true=true) < 0.6
+        assert aligned(stored.view(-1, 8, hidden), true=true, layout="in_out") < 0.6
     with pytest.warns(UserWarning, match="layout='in_out'"):
         aligned(weights.flatten(1), true=true, layout="out_in")
-    with pytest.warns(UserWarning, match="transpose true_modules"):
+    with pytest.raises(ValueError, match="transpose true_modules"):
         aligned(stored, true=true.mT)
     with pytest.raises(ValueError, match="For flat weights"):
         aligned(stored.flatten(1), true=true)
@@ -110,6 +112,14 @@ def test_a_model_whose_code_is_not_named_is_refused(options, message):
         cl.combination_test(
             Mixture(4, 8, 3), tasks, true_codes=CODES[:2], trained_on=CODES, **options
         )
+
+
+def test_one_task_has_neither_an_interval_nor_a_control(tmp_path):
+    tasks, options = [(randn(9, 8), randn(9, 3))], {"true_codes": CODES[:1], "trained_on": CODES}
+    cl.combination_test(lambda x, y: lambda x: x[:, :3], tasks, **options).save(tmp_path)
+    test = cl.CombinationTest.load(tmp_path)
+    assert test.to_frame()[["low", "high", "other_task"]].isna().all(axis=None)
+    assert ("no control" in test.explanation, test.plot().has_data()) == (True, True)
 
 
 def one_output_tasks(teacher, noise=0.0):

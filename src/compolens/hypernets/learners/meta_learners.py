@@ -62,9 +62,11 @@ class Learner(HookedRootModule):
                 "recurrence with Linear layers."
             )
         require_integer("inner_steps", inner_steps, minimum=1)
-        chosen = {name for p in names.as_list(generate) for name in names.matching(list(own), p)}
-        if not chosen:
-            raise ValueError(f"generate={generate!r} matches none of {names.brief(own, 10)}.")
+        matches = [names.matching(list(own), pattern) for pattern in names.as_list(generate)]
+        if not (matches and all(matches)):
+            idle = names.as_list(generate)[matches.index([])] if matches else generate
+            raise ValueError(f"generate={idle!r} matches none of {names.brief(own, 10)}.")
+        chosen = set().union(*matches)
         self._shapes = {name: value.shape for name, value in own.items() if name in chosen}
         self.target = _trainable(target)
         self.loss, self.inner_steps, self.inner_rate = losses.resolve(loss), inner_steps, inner_rate

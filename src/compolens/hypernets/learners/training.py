@@ -35,9 +35,9 @@ def meta_train(
     method: Method | None = None,
     steps: int = 1000,
     batch_size: int = 32,
-    shots: int = 32,
+    shots: int | None = None,
     learning_rate: float = 3e-3,
-    code_rate: float = 0.03,
+    code_rate: float | None = None,
     weight_decay: float = 0.01,
     clip: float = 1.0,
     checkpoint: saved.PathLike | None = None,
@@ -57,8 +57,9 @@ def meta_train(
         steps: The number of outer steps.
         batch_size: Tasks in a step.
         shots: Examples of each task in a step; in a bilevel step, in its support and its query.
+            By default 32. A function that draws episodes chooses their size itself.
         learning_rate: The peak learning rate of the shared weights.
-        code_rate: The peak learning rate of the codes, in a joint fit.
+        code_rate: The peak learning rate of the codes, in a joint fit. By default 0.03.
         weight_decay: Applies to the shared weights only.
         clip: The gradient of the shared weights is clipped to this norm.
         checkpoint: A folder to save progress in. The same call on a new learner resumes from it.
@@ -67,6 +68,12 @@ def meta_train(
     """
     if not isinstance(learner, Learner):
         raise TypeError(f"learner must be a Hypernetwork, MAML or ANIL, not {type(learner)}.")
+    if shots is not None and callable(tasks):
+        raise ValueError(
+            "shots= has no effect when tasks is a function, whose episodes are used whole. Leave "
+            "it out, and have the function draw that many examples."
+        )
+    shots = 32 if shots is None else shots
     for name, value in {"steps": steps, "batch_size": batch_size, "shots": shots}.items():
         require_integer(name, value, minimum=1)
     require_integer("seed", seed, minimum=0)
@@ -79,6 +86,12 @@ def meta_train(
             f"method={method!r} does not apply. It is 'bilevel', 'first_order' or, for a list of "
             "tasks and a learner other than MAML, 'joint'."
         )
+    if code_rate is not None and method != "joint":
+        raise ValueError(
+            f"code_rate= has no effect with method={method!r}, which infers each code anew. Leave "
+            "it out, and set the learner's inner_rate."
+        )
+    code_rate = 0.03 if code_rate is None else code_rate
     settings: dict[str, Any] = {"method": method, "steps": steps, "batch_size": batch_size}
     settings |= {"learning_rate": learning_rate, "code_rate": code_rate, "clip": clip, "seed": seed}
     settings |= {"weight_decay": weight_decay, "inner_steps": learner.inner_steps}

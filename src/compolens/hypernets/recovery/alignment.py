@@ -41,7 +41,8 @@ def module_alignment(
         true_modules: `[module, input, hidden]`. The learner may have more modules and units.
         true_codes: `[task, module]`, for the same tasks in the same order.
         layout: The order of the learned weights: `"in_out"` as above, or `"out_in"` for torch's
-            `[hidden, input]`. With it, they may also be flat. It warns if another fits far better.
+            `[hidden, input]`. With it, they may also be flat. It is needed if another order fits
+            far better than the first.
         base: Whether the learner adds its mixture to weights that all tasks share, which are then
             left out. By default they are if that fits clearly better, and the result says so.
         seed: Fixes the chance level.
@@ -63,13 +64,12 @@ def module_alignment(
     if not (alive := truth.any((0, 1))).all():
         raise ValueError(f"Unit {alive.argmin()} of true_modules is all 0. Remove it.")
     if (rank := np.linalg.matrix_rank(true, 1e-6 * np.linalg.norm(true, 2))) < len(truth):
-        warnings.warn(
-            f"true_codes has rank {rank}, and {len(truth)} modules need rank {len(truth)}, so no "
-            "learner can align fully. compolens.check_support says which tasks to add.",
-            stacklevel=2,
+        raise ValueError(
+            f"true_codes has rank {rank}, and {len(truth)} modules need rank {len(truth)}, so even "
+            "the true modules would not align. compolens.check_support says which tasks to add."
         )
     best = _compare(truth, true, modules, codes, base)
-    _warn_of_other_layouts(best, truth, true, stored, codes, base, layout)
+    _check_other_layouts(best, truth, true, stored, codes, base, layout)
     truth, mapped = best.truth, best.mapped
     cosines, rng = _cosines(truth, mapped), numpy_generator(seed, "alignment")
     inputs = truth.shape[1]
@@ -121,7 +121,7 @@ def _compare(
     return _Comparison(_unit_length(truth), _unit_length(mapped), note)
 
 
-def _warn_of_other_layouts(
+def _check_other_layouts(
     given: _Comparison,
     truth: Modules,
     true: Codes,
@@ -145,11 +145,13 @@ def _warn_of_other_layouts(
     for fix, (other_truth, modules) in others.items():
         misfit = _compare(other_truth, true, modules, codes, base).misfit
         if misfit < min(given.misfit / 2, given.misfit - 0.1):
-            warnings.warn(
+            message = (
                 f"The learned weights fit far better in the other layout: a mean cosine of "
-                f"{1 - misfit:.2f}, against {1 - given.misfit:.2f}. If that is their order, {fix}.",
-                stacklevel=3,
+                f"{1 - misfit:.2f}, against {1 - given.misfit:.2f}. If that is their order, {fix}."
             )
+            if layout is None:
+                raise ValueError(f"{message} If not, pass layout='in_out'.")
+            warnings.warn(message, stacklevel=3)
             return
 
 

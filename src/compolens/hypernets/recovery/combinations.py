@@ -109,10 +109,12 @@ def combination_test(
             f"The loss of task {np.isfinite(found).all(0).argmin()} is not finite."
         )
 
+    if (true == true[0]).all():  # there is no other task to adapt to
+        found[1] = np.nan
     sizes, seen, rows = (true != 0).sum(1), np.isin(groups, trained), []
     for was_seen, size in sorted(set(zip(seen.tolist(), sizes.tolist(), strict=True))):
         values, control = found[:, (seen == was_seen) & (sizes == size)]
-        mean, half = float(values.mean()), t_half_width(values)
+        mean, half = float(values.mean()), t_half_width(values) if len(values) > 1 else np.nan
         low = max(mean - half, 0.0) if values.min() >= 0 else mean - half
         row = {"modules": size, "combination": "seen" if was_seen else "unseen"}
         row |= {"tasks": len(values), "loss": mean, "low": low}
@@ -135,7 +137,8 @@ class CombinationTest(TableResult):
 
     `to_frame()` has a row for each number of `modules` and kind of `combination`: the `tasks`,
     their mean `loss` with its 95% interval, and a control, `other_task`: the loss when the learner
-    is adapted to one task and scored on another.
+    is adapted to one task and scored on another. A single task has no interval, and if all tasks
+    have one code there is no control: these are NaN.
     """
 
     @property
@@ -156,11 +159,15 @@ class CombinationTest(TableResult):
     @property
     def explanation(self) -> str:
         """The losses beside their control."""
-        return "\n".join(
-            f"On {kind} combinations the loss is {self._mean(kind, 'loss'):.2g}. Adapted to the "
-            f"wrong task, the learner gets {self._mean(kind, 'other_task'):.2g}."
-            for kind in dict.fromkeys(row["combination"] for row in self._record["rows"])
-        )
+        lines = []
+        for kind in dict.fromkeys(row["combination"] for row in self._record["rows"]):
+            control = "All tasks have one code, so there is no control."
+            if not np.isnan(other := self._mean(kind, "other_task")):
+                control = f"Adapted to the wrong task, the learner gets {other:.2g}."
+            lines.append(
+                f"On {kind} combinations the loss is {self._mean(kind, 'loss'):.2g}. {control}"
+            )
+        return "\n".join(lines)
 
     def plot(self, *, ax: Axes | None = None) -> Axes:
         """Plot the loss by the number of modules combined."""
