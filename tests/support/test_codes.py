@@ -84,11 +84,13 @@ def test_components_and_the_repair_are_named(tmp_path):
     assert {text.get_text() for text in loaded.plot().texts} == {"a", "$b$", "c", "<d>", "e"}
 
 
-def test_a_result_that_hangs_on_noise_says_so():
+def test_a_result_that_hangs_on_noise_needs_a_tolerance():
     codes = teachers.masks_of("0 1 01 2 3 23", 4).numpy().astype(float)
     codes += 1e-3 * np.random.default_rng(0).normal(size=codes.shape)
-    with pytest.warns(UserWarning, match="depends on tol"):
-        assert cl.check_support(codes).hangs_on_tol
+    with pytest.raises(ValueError, match="depends on tol"):
+        cl.check_support(codes)
+    assert cl.check_support(codes, tol=1e-4).hangs_on_tol
+    assert not cl.check_support(codes, tol=0.01).connected
     assert not cl.check_support(codes.round(1)).hangs_on_tol
 
 

@@ -112,8 +112,19 @@ def test_whole_numbers_need_no_values_between_and_other_grids_must_be_named():
     assert cl.check_latent_support(steps).compositional
     (gap,) = cl.check_latent_support(steps[steps[:, 1, 0] != 7]).to_frame().itertuples()
     assert (gap.component, gap.interval) == ("1", "(6, 8)")
-    assert "see categorical=" in str(cl.check_latent_support(steps / 7))
+    for few in (steps / 7, steps * 15):
+        with pytest.raises(ValueError, match="name it in categorical="):
+            cl.check_latent_support(few)
+        assert cl.check_latent_support(few, test=few).compositional
     assert cl.check_latent_support(steps / 7, categorical=[(0, 0), (1, 0)]).compositional
+
+
+def test_a_row_of_totals_is_refused():
+    table = pandas.DataFrame({"shape": ["cube", "ball"] * 200, "x": np.linspace(0, 1, 400)})
+    summed = pandas.concat([table, pandas.DataFrame({"shape": ["Total"], "x": [200.0]})])
+    for latents, test in ((summed, None), (table, summed)):
+        with pytest.raises(ValueError, match="it is a total"):
+            cl.check_latent_support(latents, test=test)
 
 
 def test_what_was_not_judged_is_said():

@@ -1,6 +1,5 @@
 """Do the training tasks determine the modules? After Schug et al. (2024), arXiv 2312.15001."""
 
-import warnings
 from collections.abc import Sequence
 from numbers import Real
 from typing import Any
@@ -16,7 +15,7 @@ from compolens.core.results.result import TableResult
 from compolens.support import graph, lookalikes, plots
 
 MAX_MODULES = 1024
-_TOL_FACTOR = 100
+_TOL, _TOL_FACTOR = 1e-4, 100
 
 
 def check_support(
@@ -24,7 +23,8 @@ def check_support(
     *,
     continuous: bool = False,
     names: Sequence[str] | None = None,
-    tol: float = 1e-4,
+    tol: float | None = None,
+    as_modules: bool = False,
 ) -> "SupportReport":
     """Check whether the training tasks have compositional and connected support.
 
@@ -32,9 +32,12 @@ def check_support(
         codes: The true codes of the training tasks, `[task, module]`; not learned ones.
         continuous: Each row is the mask of a family of codes that vary freely over its modules.
         names: The names of the modules. By default a DataFrame's columns, or numbers.
-        tol: Codes are scaled to unit length, and values below this count as zero. It warns if a
-            `tol` 100 times larger or smaller would change the outcome.
+        tol: Codes are scaled to unit length, and values below this count as zero. By default 1e-4,
+            but it must be given if one 100 times larger or smaller would change the outcome.
+        as_modules: Says that any task may mix the columns, where they look like factors in
+            one-hot form. Factors are for `check_factors`.
     """
+    tol_given, tol = tol is not None, _TOL if tol is None else tol
     if not isinstance(tol, Real) or not 0 < tol <= 0.01:
         raise ValueError(f"tol must be above 0 and at most 0.01, not {tol!r}.")
     try:
@@ -49,12 +52,23 @@ def check_support(
             "[task, module]: is it transposed?"
         )
     named = module_names(codes, names, modules)
-    one_hot = [] if continuous else lookalikes.one_hot_groups(rows)
+    if not (continuous or as_modules) and (one_hot := lookalikes.one_hot_groups(rows)):
+        raise ValueError(
+            f"These codes look like {len(one_hot)} factors in one-hot form, the first with the "
+            f"levels {brief(named[m] for m in one_hot[0])}. Pass factors to check_factors. If they "
+            "are modules that any task may mix, pass as_modules=True."
+        )
     rows /= np.abs(rows).max(1, keepdims=True)
     rows /= np.linalg.norm(rows, axis=1, keepdims=True)
     tolerances = [float(tol), tol / _TOL_FACTOR, min(tol * _TOL_FACTOR, 0.02)]
     found, *others = (graph.of_families if continuous else graph.of_codes)(rows, tolerances)
-    rank, count = found.outcome
+    rank = found.outcome[0]
+    hangs_on_tol = any(other.outcome != found.outcome for other in others)
+    if hangs_on_tol and not tol_given:
+        raise ValueError(
+            "The result depends on tol: the codes are nearly dependent, or have entries near 0. "
+            f"Round off any noise, or set tol= above it. For exact codes, pass tol={tol:g}."
+        )
 
     links, table = np.full((modules, modules), -1), []
     order = found.components.argsort(kind="stable")
@@ -65,19 +79,12 @@ def check_support(
         spanned = int((found.basis_components == component).sum())
         row = {"component": component, "modules": [named[m] for m in np.flatnonzero(masks.any(0))]}
         table.append(row | {"tasks": len(tasks), "rank": spanned})
-    record = {"rows": table, "names": named, "rank": rank}
-    record |= {"hangs_on_tol": any(other.outcome != (rank, count) for other in others)}
-    record |= {"settings": {"continuous": bool(continuous), "names": named, "tol": float(tol)}}
-    if one_hot:
-        record |= {"one_hot": [[named[column] for column in group] for group in one_hot]}
+    record = {"rows": table, "names": named, "rank": rank, "hangs_on_tol": hangs_on_tol}
+    settings = {"continuous": bool(continuous), "names": named, "tol": float(tol)}
+    record |= {"settings": settings | {"as_modules": bool(as_modules)}}
     arrays = {"tasks": found.components, "links": links}
     arrays |= {"repair": graph.repair(found, tol, families=continuous)}
-    report = SupportReport._build(record, {k: torch.from_numpy(v) for k, v in arrays.items()})
-    if report.hangs_on_tol:
-        warnings.warn(report.explanation.splitlines()[-1], stacklevel=2)
-    if one_hot:
-        warnings.warn(report.explanation.splitlines()[0], stacklevel=2)
-    return report
+    return SupportReport._build(record, {k: torch.from_numpy(v) for k, v in arrays.items()})
 
 
 class SupportReport(TableResult):
@@ -131,7 +138,7 @@ class SupportReport(TableResult):
     def explanation(self) -> str:
         """What was found, and what to add."""
         names, count = self._record["names"], len(self._record["rows"])
-        if groups := self._record.get("one_hot"):
+        if groups := self._record.get("one_hot"):  # only in results that were saved by 0.2
             return (
                 f"These codes look like {len(groups)} factors in one-hot form, the first with the "
                 f"levels {brief(groups[0])}. This check does not apply to factors: pass them to "

@@ -1,6 +1,5 @@
 """Latents as users give them: an array, or a DataFrame of factors."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +16,7 @@ Column = Float[np.ndarray, " sample"]
 Components = Mapping[str, Sequence[Any]]
 Groups = dict[str, list[Any]]
 
-MAX_DIMENSIONS, _MAX_INTEGER_LEVELS = 32, 16
+MAX_DIMENSIONS, _MAX_INTEGER_LEVELS, _FEW_VALUES = 32, 16, 64
 
 
 @dataclass(frozen=True)
@@ -97,6 +96,8 @@ def read(
                 f"The factor {key!r} is constant, so it has no range to check. Leave it "
                 "out, or pass test= with the values that it will take."
             )
+        if key not in categorical:
+            _require_no_steps(train[key], key)
         drawn = rng.uniform(low, high + 1 if integer else high, draws)
         return Factor(name, values, np.floor(drawn) if integer else drawn, levels, integer)
 
@@ -105,6 +106,19 @@ def read(
         component: [factor(key, str(key[1] if plain and not components else key)) for key in keys]
         for component, keys in groups.items()
     }
+
+
+def _require_no_steps(column: pandas.Series, key: Any) -> None:
+    """Refuse a few repeated numbers, such as 0, 45 and 90: all between them would be gaps."""
+    if (column := column.infer_objects()).dtype.kind not in "iuf":
+        return
+    values = np.sort(column.unique().astype(float))
+    consecutive = (values == values.round()).all() and (np.diff(values) == 1).mean() >= 0.5
+    if len(values) <= min(_FEW_VALUES, len(column) / 2) and not consecutive:
+        raise ValueError(
+            f"The factor {key!r} has only the values {brief(values.round(6).tolist())}. If it can "
+            "take no others, name it in categorical=. If it can, pass test= with those to cover."
+        )
 
 
 def _table(values: Any, name: str) -> tuple[pandas.DataFrame, Groups]:
@@ -118,10 +132,7 @@ def _table(values: Any, name: str) -> tuple[pandas.DataFrame, Groups]:
         return pandas.DataFrame(array.reshape(len(array), -1), columns=keys), groups
     if values.empty or values.columns.astype(str).has_duplicates:
         raise ValueError(f"{name} needs at least one row, and a uniquely named column per factor.")
-    try:
-        require_well_read(values, name)
-    except ValueError as error:  # such a table still has a result, which version 0.1.0 gave
-        warnings.warn(str(error), stacklevel=4)
+    require_well_read(values, name)
     if len(gaps := np.argwhere(values.isna().to_numpy())):
         row, column = gaps[0]
         raise ValueError(

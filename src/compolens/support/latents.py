@@ -19,7 +19,7 @@ from compolens.support.factors import Components, Factor
 from compolens.support.gaps import MAX_GAPS, Gap, Search, between
 
 _COLUMNS = ["gap", "component", "dimension", "interval", "low", "high", "share"]
-_BINS, _PLOTTED_SAMPLES, _PRINTED_GAPS, _FEW_VALUES = 200, 2000, 6, 64
+_BINS, _PLOTTED_SAMPLES, _PRINTED_GAPS = 200, 2000, 6
 
 
 def check_latent_support(
@@ -159,10 +159,6 @@ class LatentSupport(TableResult):
             lines[_PRINTED_GAPS:] = [f"to_frame() has {len(lines) - _PRINTED_GAPS} more."]
         if (table.groupby("component")["gap"].nunique() == MAX_GAPS).any():
             lines.append(f"The search stops at {MAX_GAPS} gaps in a component.")
-        gapped = set(zip(table["component"], table["dimension"], strict=True))
-        few = [f for f in self._record["factors"] if (f["component"], f["name"]) in gapped]
-        if few := [f["name"] for f in few if f["few"] and not self.settings["test"]]:
-            lines.append(f"If {brief(few)} can take only the few values seen, see categorical=.")
         return lines
 
     def _limits(self) -> list[str]:
@@ -218,6 +214,5 @@ def _histogram(factor: Factor) -> tuple[np.ndarray, dict[str, Any]]:
     half = 0.5 if factor.integer or low == high else 0
     bins = int(min(_BINS, high - low + 1 if half else len(factor.train) / 20 + 1))
     counts = np.histogram(factor.train, bins, (low - half, high + half))[0]
-    few = not factor.levels and len(np.unique(factor.train[:4096])) <= _FEW_VALUES
-    record = {"name": factor.name, "low": low - half, "high": high + half, "few": few}
+    record = {"name": factor.name, "low": low - half, "high": high + half}
     return counts, record | {"levels": factor.levels}

@@ -184,8 +184,9 @@ def test_check_support_knows_factors_in_one_hot_form(gaps, shuffled):
         if shuffled
         else pandas.get_dummies(table)
     )
-    with pytest.warns(UserWarning, match="3 factors in one-hot form.*check_factors"):
-        assert "To repair" not in cl.check_support(codes).explanation
+    with pytest.raises(ValueError, match=r"3 factors in one-hot form.*check_factors"):
+        cl.check_support(codes)
+    assert "To repair" in cl.check_support(codes, as_modules=True).explanation
     with pytest.warns(UserWarning, match="one-hot form.*check_factors"):
         cl.check_latent_support(codes, progress=False)
 

@@ -62,10 +62,23 @@ def test_a_refusal_gives_its_reason():
     with pytest.raises(ValueError, match="f0=0 with f1=0"):
         cl.split_factors(table[3:])
     assert len(cl.split_factors(table[3:], impossible={"f0": 0, "f1": 0})[1]) == 5
-    with pytest.warns(UserWarning, match="1 rows have a missing value"):
-        assert (
-            0
-            in cl.split_factors(
-                table.mask(table.index.to_series() == 0, table.assign(f0=None), axis=0)
-            )[0].index
-        )
+
+
+def test_a_row_that_may_be_of_a_held_out_combination_is_refused():
+    table = factorial(3, 3, 3).assign(text="a sentence")
+    options = {"factors": ["f0", "f1", "f2"]}
+    for row in ({"f0": 1, "f2": 1}, {"text": "another"}):
+        partly = pandas.concat([table, pandas.DataFrame([row])], ignore_index=True)
+        for kind in (partly, datasets.Dataset.from_pandas(partly)):
+            with pytest.raises(ValueError, match="Row 27 has no value for 'f"):
+                cl.split_factors(kind, **options)
+    with_empty_row = cl.split_factors(table.reindex(range(28)), **options)
+    assert with_empty_row[1].index.equals(cl.split_factors(table, **options)[1].index)
+
+
+@pytest.mark.parametrize("call", [cl.check_factors, cl.split_factors])
+def test_bins_need_a_column_to_cut(call):
+    table = factorial(3, 90) / [1, 7]
+    call(table, bins=3)
+    with pytest.raises(ValueError, match="bins=3 has no effect"):
+        call(table, bins=3, categorical=["f1"])

@@ -14,7 +14,7 @@ from compolens.support.tables import covering, ties
 from compolens.support.tables.cells import Cells, Rows, read_rules, stacked
 from compolens.support.tables.result import KINDS, FactorReport
 
-_LISTED_UNSEEN = 1000
+_LISTED_UNSEEN, _BINS = 1000, 4
 
 
 def check_factors(
@@ -26,7 +26,7 @@ def check_factors(
     impossible: Any = None,
     thin: int = 5,
     categorical: Sequence[Any] = (),
-    bins: int = 4,
+    bins: int | None = None,
     seed: int = 0,
 ) -> FactorReport:
     """Find the combinations of levels that a training set lacks, and the factors that are tied.
@@ -41,17 +41,13 @@ def check_factors(
             or as rows of `missing`. They are neither missed nor offered.
         thin: A combination that occurs in fewer rows than this is thin.
         categorical: Columns whose every value is a level, however many there are.
-        bins: Other numbers with many values are cut into this many ranges of equal size.
+        bins: Other numbers with many values are cut into this many ranges of equal size. By
+            default 4.
         seed: Fixes the rows of the repair.
     """
-    for name, value, least in (
-        ("order", order, 1),
-        ("thin", thin, 0),
-        ("bins", bins, 2),
-        ("seed", seed, 0),
-    ):
+    for name, value, least in (("order", order, 1), ("thin", thin, 0), ("seed", seed, 0)):
         require_integer(name, value, minimum=least)
-    read = read_factors(as_table(table, factors, "table"), categorical, bins)
+    read = read_binned(as_table(table, factors, "table"), categorical, bins)
     if order > len(read):
         raise ValueError(f"order={order} needs as many factors, but the table has {len(read)}.")
     rows, sizes = stacked(read), [len(factor.values) for factor in read]
@@ -82,12 +78,28 @@ def check_factors(
     record["settings"] |= {"test": test is not None, "impossible": len(cells.rules), "thin": thin}
     record["settings"] |= {
         "categorical": list(map(str, np.ravel(categorical))),
-        "bins": bins,
+        "bins": bins or _BINS,
         "seed": seed,
     }
     report = FactorReport._build(record, {k: torch.from_numpy(v) for k, v in arrays.items()})
     report._columns = {factor.key: factor.values for factor in read}
     return report
+
+
+def read_binned(
+    table: pandas.DataFrame, categorical: Sequence[Any], bins: int | None
+) -> list[Factor]:
+    """The factors. `bins` is refused if no column is cut."""
+    if bins is None:
+        return read_factors(table, categorical, _BINS)
+    require_integer("bins", bins, minimum=2)
+    read = read_factors(table, categorical, bins)
+    if all(factor.edges is None for factor in read):
+        raise ValueError(
+            f"bins={bins} has no effect: no column has so many numbers that it is cut into ranges. "
+            "Leave it out, or cut a column yourself with pandas.qcut."
+        )
+    return read
 
 
 def _counts(cells: Cells, rows: Rows) -> np.ndarray:

@@ -1,6 +1,5 @@
 """A split that holds out whole combinations, while the training side keeps its support."""
 
-import warnings
 from collections.abc import Sequence
 from numbers import Real
 from typing import Any
@@ -9,12 +8,12 @@ import numpy as np
 from jaxtyping import Bool
 
 from compolens.core.checks import require_integer
-from compolens.core.data.levels import as_table, read_factors
+from compolens.core.data.levels import as_table
 from compolens.core.names import percent
 from compolens.core.runtime.seeds import numpy_generator
 from compolens.support.tables import ties
 from compolens.support.tables.cells import Cells, Rows, read_rules, stacked
-from compolens.support.tables.check import check_factors, combination_numbers
+from compolens.support.tables.check import check_factors, combination_numbers, read_binned
 
 _TRIES = 8
 
@@ -27,7 +26,7 @@ def split_factors(
     order: int | None = None,
     impossible: Any = None,
     categorical: Sequence[Any] = (),
-    bins: int = 4,
+    bins: int | None = None,
     seed: int = 0,
 ) -> tuple[Any, Any]:
     """Split into `(train, test)`, so that every test row is a new combination of seen levels.
@@ -47,10 +46,9 @@ def split_factors(
         seed: Chooses the combinations. The order of the rows does not matter.
     """
     require_integer("seed", seed, minimum=0)
-    require_integer("bins", bins, minimum=2)
     if not (isinstance(held_out, Real) and 0 < held_out < 1):
         require_integer("held_out, unless it is a share,", held_out, minimum=1)
-    read = read_factors(chosen := as_table(table, factors, "table"), categorical, bins)
+    read = read_binned(chosen := as_table(table, factors, "table"), categorical, bins)
     if len(read) < 2:
         raise ValueError("A combination needs at least two factors.")
     order = min(2, len(read) - 1) if order is None else order
@@ -62,6 +60,16 @@ def split_factors(
         )
     rows, sizes = stacked(read), [len(factor.values) for factor in read]
     cells, whole = Cells(sizes, order, read_rules(impossible, read, rows)), (rows >= 0).all(1)
+    unknown = ~whole
+    if unknown.any() and hasattr(table, "isna"):  # spreadsheets save empty rows, which are harmless
+        unknown &= ~table.isna().all(axis=1).to_numpy()
+    if unknown.any():
+        row = int(unknown.argmax())
+        raise ValueError(
+            f"Row {chosen.index[row]} has no value for {read[rows[row].argmin()].key!r}, so it may "
+            f"be of a held-out combination. Drop the rows with a missing value ({unknown.sum():,} "
+            "in all), or fill in a level such as 'none'."
+        )
     if ((empty := cells.counts(rows) == 0) & ~cells.impossible(empty)).any():
         options: Any = {"impossible": impossible, "categorical": categorical, "bins": bins}
         reason = check_factors(chosen, order=order, **options).explanation.splitlines()[0]
@@ -69,8 +77,6 @@ def split_factors(
             f"No such split exists, since the whole table fails the check. {reason} Add rows, "
             "pass impossible=, or lower order=."
         )
-    if not whole.any():
-        raise ValueError("Every row has a missing value, so there is no combination to hold out.")
     numbers = combination_numbers(rows[whole])
     distinct = rows[whole][np.unique(numbers, return_index=True)[1]]
     wanted = max(round(held_out * len(distinct)), 1) if held_out < 1 else int(held_out)
@@ -83,12 +89,6 @@ def split_factors(
             break
     if most < wanted:
         raise ValueError(_refusal(most, wanted, len(distinct), order))
-    if partial := int(((rows >= 0).any(1) & ~whole).sum()):
-        warnings.warn(
-            f"{partial:,} rows have a missing value. They stay in training, though they may be of "
-            "a held-out combination. To be sure of the split, drop them first.",
-            stacklevel=2,
-        )
     test = np.zeros(len(rows), bool)
     test[whole] = np.isin(numbers, held)
     take = table.select if hasattr(table, "select_columns") else type(chosen)(table).take
