@@ -1,6 +1,6 @@
 SHELL := bash
 PYTHON ?= python3
-BENCHMARKS ?= importing fingerprints mask_step time_to_mask ranking verdicts explain_neurons scrubbing recovery support growth
+BENCHMARKS ?= importing fingerprints mask_step launches time_to_mask ranking verdicts explain_neurons scrubbing recovery support growth
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --no-compile
 # Only what is imported gets compiled, and it must be kept: torch takes half a minute.
@@ -24,7 +24,8 @@ test-legacy: .venv/.dev $(LEGACY)/.installed
 	PYTHONPATH=$(LEGACY) $(PYTEST) tests --legacy
 
 test-simulated: .venv/.dev
-	$(PYTEST) tests/devices/test_instruments.py tests/devices/test_placement.py --device simulated
+	$(PYTEST) tests/devices/test_instruments.py tests/devices/test_placement.py \
+		tests/devices/test_graphs.py --device simulated
 
 # Without a GPU, DEVICE=simulated runs the same tests on a stand-in.
 test-gpu: .venv/.dev

@@ -40,6 +40,16 @@ def mask_steps(shape, batch=(8, 128)):
     return f"steps a second: {', '.join(rates)}"
 
 
+def graphed_steps(shape):
+    import logging
+
+    from measure import with_graphs
+
+    logging.basicConfig()
+    logging.getLogger("compolens").setLevel(logging.INFO)  # says why, if no graph is used
+    return with_graphs(mask_steps, shape)
+
+
 def bandwidth():
     import mask_step
     import torch
@@ -113,6 +123,7 @@ def control():
 
 FIGURES = {
     "Mask, GPT-2 small": partial(mask_steps, "GPT-2 small"),
+    "The same with CUDA graphs": partial(graphed_steps, "GPT-2 small"),
     "Mask, GPT-2 XL": partial(mask_steps, "GPT-2 XL"),
     "The update's bandwidth": bandwidth,
     "Ranking, 1B shape": ranking,

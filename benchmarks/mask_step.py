@@ -27,7 +27,7 @@ from measure import (
     reset_peak,
     table,
     timed,
-    without_graphs,
+    with_graphs,
 )
 
 import compolens as cl
@@ -99,7 +99,7 @@ def train(loss_at, parameters, data, steps, tick, **options):
 PEER = "NeuroSurgeon"
 BOTH = {PEER: neurosurgeon, "compolens": compolens}
 OURS = BOTH | (
-    {"compolens, no graphs": partial(without_graphs, compolens)}
+    {"compolens, CUDA graphs": partial(with_graphs, compolens)}
     if ON_GPU
     else {"compolens, oneDNN": partial(compolens, onednn=True)}
 )
@@ -176,8 +176,7 @@ def where_the_time_goes(shape, steps):
     }
     schedule = torch.profiler.schedule(wait=WARM_UP - 1, warmup=1, active=steps, repeat=1)
     with torch.profiler.profile(schedule=schedule) as profile:
-        # A graph's kernels belong to no operation.
-        without_graphs(compolens, logit_diff, *prepared(shape), WARM_UP + steps + 1, profile.step)
+        compolens(logit_diff, *prepared(shape), WARM_UP + steps + 1, profile.step)
     totals = collections.Counter()
     for event in profile.key_averages():
         if event.device_type == torch.autograd.DeviceType.CPU:

@@ -71,8 +71,8 @@ def gpt2(shape, **options):
         return transformers.GPT2LMHeadModel(config).eval()
 
 
-def without_graphs(function, *arguments, **options):
-    with mock.patch.dict(os.environ, COMPOLENS_GRAPHS="0"):
+def with_graphs(function, *arguments, **options):
+    with mock.patch.dict(os.environ, COMPOLENS_GRAPHS="1"):
         return function(*arguments, **options)
 
 

@@ -21,7 +21,7 @@ from compolens.core.runtime import graphs
 
 aten = torch.ops.aten
 NAME = "simulated"
-waits = Counter()
+waits, launches = Counter(), Counter()
 
 _COPIES = (aten.copy_, aten._to_copy)
 _INDEXING = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
@@ -108,8 +108,10 @@ def _run(operation, *args, **kwargs):
     args, kwargs = tree_map(lambda x: x.held if isinstance(x, OnDevice) else x, (args, kwargs))
     kwargs |= {"device": "cpu"} if "device" in kwargs else {}
     result = operation(*args, **kwargs)
-    if _captures and not (operation.is_view or torch.Tag.inplace_view in operation.tags):
-        _captures[-1].append((operation, *tree_map(_alias, (args, kwargs, result))))
+    if not (operation.is_view or torch.Tag.inplace_view in operation.tags):
+        launches[str(kind)] += 1
+        for operations in _captures[-1:]:
+            operations.append((operation, *tree_map(_alias, (args, kwargs, result))))
 
     def wrap(values):
         if not isinstance(values, torch.Tensor) or target.type != NAME:
@@ -145,6 +147,7 @@ class Graphs:
 
         @torch.no_grad()
         def replay():
+            launches["graph"] += 1
             for operation, args, kwargs, results in operations:
                 with torch.autocast("cpu", enabled=False):
                     found = operation(*args, **kwargs)

@@ -8,8 +8,8 @@ TUTORIALS = Path(__file__).parents[1] / "tutorials"
 # What each notebook's text claims, checked in its own kernel after its last cell.
 CLAIMS = {
     1: """
-assert result.verdict == "modular", str(result)
-assert list(chosen.values()) == [" are", " were", " is", " was"], chosen
+assert result.verdict == "specific", str(result)
+assert list(chosen.values()) == [" are", " were", " are"], chosen
 """,
     2: """
 assert len(found.heads) == len(ranked.heads) == 26
@@ -50,7 +50,7 @@ assert scores["intact"] > 0.9 and scores["subnetwork"] > scores["random subnetwo
     8: """
 assert (good.converged, bad.converged, support.connected) == (True, True, False)
 assert alignment > 0.99 and connected.unseen_loss < 1e-5
-assert result.scores["composed"] > 0.4 and result.verdict == "inconclusive", str(result)
+assert result.scores["composed"] > 0.4 and result.verdict == "composes", str(result)
 """,
     9: """
 assert covered.compositional and not holed.compositional
@@ -82,7 +82,7 @@ assert looks.loc["9.9 name mover"].idxmax() == "receiver" != looks.loc["8.6 S-in
     10: """
 assert uses_number.verdict == "relies on it", str(uses_number)
 assert counts.loc["plural"].idxmin() == "number erased too", counts
-assert adds_up.scores["composed"] > 0.5 and adds_up.verdict == "inconclusive", str(adds_up)
+assert adds_up.scores["composed"] > 0.5 and adds_up.verdict == "composes", str(adds_up)
 """,
 }
 # These take the place of a notebook's cell tagged "parameters", unless --release is given.

@@ -26,6 +26,7 @@ TEXTS = [f"the {noun} near the {other}" for noun in NOUNS for other in NOUNS]
 def _on_a_device(device, monkeypatch, caplog):
     if device.type not in GRAPHS:
         pytest.skip("needs --device simulated or cuda")
+    monkeypatch.setenv("COMPOLENS_GRAPHS", "1")
     monkeypatch.setattr(gates, "LARGE", 300)
     caplog.set_level(logging.INFO, "compolens")
 
@@ -235,8 +236,7 @@ def test_a_broken_capture_leaves_the_gpu_usable(device):
     if device.type != "cuda":
         pytest.skip("needs a GPU")
     model, x = mlp().to(device), torch.ones(9, device=device)
-    waiting = lambda x: [x + 1, torch.cuda.current_stream().query() and x]  # noqa: E731
-    breaking = lambda x: (torch.cuda.synchronize(), waiting(x))[1]  # noqa: E731
+    breaking = lambda x: [x + 1, torch.cuda.synchronize() or x]  # noqa: E731
     assert replay.Replays(host_of(model)).run("broken", breaking, [x]) is None
     assert torch.cuda.current_stream() == torch.cuda.default_stream()
     assert torch.cuda.get_sync_debug_mode() == 0

@@ -152,7 +152,7 @@ def test_spaces_and_empty_rows_change_nothing_and_letter_case_is_pointed_out():
     assert str(cl.check_factors(pandas.read_csv(io.StringIO(lines)))) == str(
         cl.check_factors(table)
     )
-    with pytest.warns(UserWarning, match="'red', 'Red'"):
+    with pytest.raises(ValueError, match="'red', 'Red'"):
         cl.check_factors(table.assign(colour=[*table["colour"][:-1], "Red"]))
 
 

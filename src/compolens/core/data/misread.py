@@ -1,6 +1,5 @@
 """Signs that a table was read wrongly from its file, each named with its cause and its fix."""
 
-import warnings
 from typing import Any
 
 import pandas
@@ -73,15 +72,13 @@ def require_not_numbers(distinct: Any, key: Any) -> None:
             f"{cause}. If they are categories, name it in categorical=."
         )
     if len(marks := odd[odd.str.lower().isin(_PLACEHOLDERS)]):
-        warnings.warn(
-            f"The column {key!r} has {brief(marks)}, which counts as a level. If it marks a "
-            "missing value, read the table with na_values=.",
-            stacklevel=2,
+        raise ValueError(
+            f"The column {key!r} has {brief(marks)}. If it marks a missing value, read the table "
+            "with na_values=. If it is a level, make the column a pandas category."
         )
     alike = text.str.normalize("NFKC").str.casefold().str.split().str.join(" ").str.rstrip(".")
     if len(twins := text[alike.duplicated(keep=False) & ~text.duplicated()]) > 1:
-        warnings.warn(
-            f"The column {key!r} has {brief(twins)}, which count as different levels. They differ "
-            "only in letter case, spaces, encoding or a full stop. If they are one, merge them.",
-            stacklevel=2,
+        raise ValueError(
+            f"The column {key!r} has {brief(twins)}, which differ only in letter case, spaces, "
+            "encoding or a full stop. Merge them. To keep both, make it a pandas category."
         )

@@ -79,7 +79,8 @@ class Replays:
 
     def __init__(self, host: Host) -> None:
         self._host, self._device = host, host.device
-        self.possible = self._device.type in GRAPHS and _is_known(host)
+        wanted = os.environ.get("COMPOLENS_GRAPHS") == "1"  # no default before it has run on a GPU
+        self.possible = wanted and self._device.type in GRAPHS and _is_known(host)
         self.capturing = False
         self._graphs: dict[Hashable, _Graph] = {}
         self._backend: Any = None
@@ -169,7 +170,7 @@ class Fixed(dict[str, Tensor]):
 
 def _is_known(host: Host) -> bool:
     modules = host.modules()
-    if os.environ.get("COMPOLENS_GRAPHS") == "0" or has_global_hooks() or open_on(modules):
+    if has_global_hooks() or open_on(modules):
         return False
     if any(host.foreign_hooks(module) or has_backward_hooks(module) for module in modules):
         return False

@@ -9,7 +9,7 @@ from torch import Tensor
 from compolens.core.runtime import seeds
 from compolens.hypernets.learners import losses
 from compolens.hypernets.task_set import Examples
-from compolens.studies.meta_learning.training import Masks, Split, TaskFamily
+from compolens.studies.meta_learning.training import Masks, Split, TaskFamily, check_modules
 from compolens.support.codes import check_support
 from compolens.tasks import teachers
 from compolens.tasks.grids import Goals, Preferences
@@ -91,7 +91,7 @@ def goals_split(kind: str, seed: int) -> Split:
     split = _at_random(kind, codes, 50, seed) if kind == "compositional" else split
     # Each factor is one-hot, so drop a redundant column of every factor but the first.
     free = [column for column in range(16) if column not in (4, 6, 11)]
-    return replace(split, check=lambda masks: check_support(masks[:, free]))
+    return replace(split, check=lambda masks: check_modules(masks[:, free]))
 
 
 def _at_random(name: str, masks: Masks, held: int, seed: int) -> Split:

@@ -24,6 +24,7 @@ from compolens.studies.common.output import Rows
 from compolens.support.codes import SupportReport, check_support
 
 Masks = Bool[Tensor, "task module"]
+check_modules = partial(check_support, tol=1e-4, as_modules=True)
 Metrics = Callable[[Tensor, Examples], dict[str, Float[Tensor, " task"]]]
 
 LEARNERS = ("ANIL", "MAML", "Linear", "Nonlinear")
@@ -96,7 +97,7 @@ class Split:
     name: str
     train: Masks
     tests: dict[str, Masks]
-    check: Callable[[Masks], SupportReport] = check_support
+    check: Callable[[Masks], SupportReport] = check_modules
     facts: dict[str, Any] = field(default_factory=dict)
 
     @property
@@ -193,8 +194,8 @@ class Trainer:
         meta_train(
             learner,
             self._pool if self._budget.pool else self._episodes,
-            shots=self._budget.shots,
-            code_rate=recipe.inner_rate / 2,
+            shots=self._budget.shots if self._budget.pool else None,
+            code_rate=recipe.inner_rate / 2 if recipe.method == "joint" else None,
             checkpoint=checkpoint,
             seed=self._seed,
             **{option: getattr(recipe, option) for option in options},

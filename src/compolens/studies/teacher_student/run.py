@@ -1,6 +1,7 @@
 """When does a student recover its teacher's modules? Schug et al. (2024), arXiv 2312.15001."""
 
 import itertools
+import math
 import time
 import warnings
 from dataclasses import asdict, dataclass
@@ -80,7 +81,7 @@ class Trial:
         started = time.monotonic()
         learner: Any
         with warnings.catch_warnings():  # the report's table shows these cases
-            warnings.filterwarnings("ignore", "Found .* modules|true_codes has rank")
+            warnings.filterwarnings("ignore", "Found .* modules")
             if self.method == "bilevel":
                 learner = self._bilevel(teacher, masks, preset, device, folder)
                 weights = learner.generate(learner.infer(x, y))["0.weight"].mT
@@ -97,9 +98,12 @@ class Trial:
                 )
                 row = {"modules": learner.n_modules, "fit_error": learner.error}
             row |= {"seconds": time.monotonic() - started}
-            alignment = module_alignment(weights, true_modules=teacher.modules, true_codes=true)
-        row |= {"alignment": float(alignment), "chance": alignment.chance}
-        row |= {"checker": check_support(true).connected}
+        support = check_support(true, tol=1e-4)
+        row |= {"checker": support.connected, "alignment": math.nan, "chance": math.nan}
+        if support.compositional:  # with a lower rank, even the true modules would not align
+            truth: dict[str, Any] = {"true_modules": teacher.modules, "true_codes": true}
+            alignment = module_alignment(weights, layout="in_out", **truth)
+            row |= {"alignment": float(alignment), "chance": alignment.chance}
 
         (count, size), every = preset.test, teachers.all_masks(6, 6)
         chances = (every.sum(1) == torch.arange(1, 7)[:, None]).float()

@@ -99,7 +99,7 @@ def structural_test(
         **settings: `steps`, `density`, `granularity`, `method`, `penalty`, `learning_rate`,
             `initial_score` or `magnitude_prior`, as in `find_subnetwork`. Without a density,
             the penalty is 0.01 by default. `method="attribution"` trains nothing, and ranks units
-            as `rank_units` does, with its `granularity`, `steps` and `positions`. By default they are
+            as `rank_units` does, with its `granularity`, `steps` and `positions`. The default is
             heads and neurons at a causal language model's last token, and otherwise neurons at all
             positions. `density` is then the share of the units: 0.01, or 0.1 of heads.
     """
