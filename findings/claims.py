@@ -19,6 +19,8 @@ class Claim:
         bound: It reproduces if the 95% interval over models lies wholly past this.
         smallest: It does not if the interval falls wholly short of this: half the published
             effect, where there is one. If both apply, this one decides.
+        control: The same measure where the claim's cause is absent, and `control_text` in words.
+        changed: What was changed after results had been seen.
     """
 
     paper: str
@@ -32,11 +34,16 @@ class Claim:
     published: str = ""
     competence: str = ""
     competent: Callable[[Run], bool] = lambda run: True
+    control: Callable[[Run], float] | None = None
+    control_text: str = ""
+    changed: str = ""
 
 
 LEPORI, KUMON, MU = "Lepori et al.", "Kumon and Yanaka", "Mu and Andreas"
 SCHUG, WIEDEMER, WANG = "Schug et al.", "Wiedemer et al.", "Wang et al."
 
+_MASKS = "mask settings, twice"
+_SEEN = "on seen combinations"
 JUDGED = "translation, iobj"  # the experiment for Kumon and Yanaka's claims
 
 
@@ -67,6 +74,9 @@ CLAIMS = [
         published="0.50",
         competence="0.9 on both subroutines, for the intact model",
         competent=lambda run: run["pretrained intact"] >= 0.9,
+        control=lambda run: run["untrained subnetwork"],
+        control_text="an untrained model",
+        changed=_MASKS,
     ),
     Claim(
         LEPORI,
@@ -80,6 +90,9 @@ CLAIMS = [
         published="-0.47",
         competence="the same, and 0.9 for each mask alone",
         competent=lambda run: _masks_work(run, "pretrained"),
+        control=lambda run: run["pretrained random ablation"],
+        control_text="a random mask",
+        changed=f"{_MASKS}. The registered run failed.",
     ),
     Claim(
         LEPORI,
@@ -90,6 +103,7 @@ CLAIMS = [
         smallest=0.235,
         competence="the same, for the pretrained model",
         competent=lambda run: _masks_work(run, "pretrained"),
+        changed=_MASKS,
     ),
     Claim(
         LEPORI,
@@ -101,6 +115,7 @@ CLAIMS = [
         published="0.21",
         competence="the same, for both models",
         competent=lambda run: _masks_work(run, "pretrained") and _masks_work(run, "random"),
+        changed=_MASKS,
     ),
     Claim(
         LEPORI,
@@ -113,6 +128,8 @@ CLAIMS = [
         published="-0.14",
         competence="three of its six subroutines count: 0.9 intact, and 0.85 for the mask alone",
         competent=lambda run: run["subroutines"] >= 3,
+        control=lambda run: run["random ablation"],
+        control_text="a random mask",
     ),
     Claim(
         KUMON,
@@ -123,6 +140,9 @@ CLAIMS = [
         smallest=0.1,
         competence="0.9 on the test set, and 0.1 on the generalization set",
         competent=lambda run: run["whole test"] >= 0.9 and run["whole"] >= 0.1,
+        control=lambda run: 1 - run["whole broad random"] / run["whole"],
+        control_text="a random erasure",
+        changed="the measure",
     ),
     Claim(
         KUMON,
@@ -146,6 +166,7 @@ CLAIMS = [
         competence="the same, 0.5 for the subnetwork, and the erasure leaves 90% of the score on "
         "sentences with no PP",
         competent=_erasure_counts,
+        changed="the bound",
     ),
     Claim(
         KUMON,
@@ -178,6 +199,8 @@ CLAIMS = [
         smallest=0.005,
         competence="an accuracy of 0.55 on SNLI's dev set; chance is 0.33",
         competent=lambda run: run["accuracy"] >= 0.55,
+        control=lambda run: run["shuffled gain"],
+        control_text="shuffled concepts",
     ),
     Claim(
         MU,
@@ -190,6 +213,9 @@ CLAIMS = [
         published="-0.60",
         competence="the same",
         competent=lambda run: run["accuracy"] >= 0.55,
+        control=lambda run: run["shuffled_correlation"],
+        control_text="shuffled concepts",
+        changed="how the embeddings start",
     ),
     Claim(
         MU,
@@ -211,6 +237,8 @@ CLAIMS = [
         published="0.04",
         competence="an accuracy of 0.5 for the trained head; chance is 0.17",
         competent=lambda run: run["accuracy"] >= 0.5,
+        control=lambda run: run["shuffled gain"],
+        control_text="shuffled concepts",
     ),
     Claim(
         MU,
@@ -222,6 +250,8 @@ CLAIMS = [
         published="0.31",
         competence="the same",
         competent=lambda run: run["accuracy"] >= 0.5,
+        control=lambda run: run["shuffled_correlation"],
+        control_text="shuffled concepts",
     ),
     Claim(
         MU,
@@ -271,6 +301,8 @@ CLAIMS = [
         published="0.16",
         competence="an accuracy of 0.6 on its training combinations; chance is 0.125",
         competent=lambda run: run["seen accuracy"] >= 0.6,
+        control=lambda run: run["hypernetwork, seen"] - run["baseline, seen"],
+        control_text=_SEEN,
     ),
     Claim(
         SCHUG,
@@ -282,6 +314,8 @@ CLAIMS = [
         smallest=-0.1,
         competence="the optimal action in 80% of the steps, on its training combinations",
         competent=lambda run: run["seen optimal"] >= 0.8,
+        control=lambda run: log10(run["hypernetwork, seen"] / run["baseline, seen"]),
+        control_text=_SEEN,
     ),
     Claim(
         SCHUG,
@@ -292,6 +326,8 @@ CLAIMS = [
         smallest=0.02,
         competence="40% of the episodes wholly right, on its training goals",
         competent=lambda run: run["seen episodes"] >= 0.4,
+        control=lambda run: run["hypernetwork, seen"] - run["baseline, seen"],
+        control_text=_SEEN,
     ),
     Claim(
         SCHUG,
@@ -302,6 +338,9 @@ CLAIMS = [
         smallest=0.1,
         competence="R² of 0.9 for its predictions, on its training combinations",
         competent=lambda run: run["seen"] >= 0.9,
+        control=lambda run: run["untrained"],
+        control_text="an untrained model",
+        changed="the prompts and the code",
     ),
     Claim(
         WIEDEMER,
@@ -361,6 +400,7 @@ CLAIMS = [
         published="0.87",
         competence="an accuracy of 0.9",
         competent=lambda run: run["accuracy"] >= 0.9,
+        changed="the ablation",
     ),
     Claim(
         WANG,

@@ -112,6 +112,9 @@ def learners(results):
     found = {name: rows[name, "unseen"][key] for name in seen}
     chosen = best(("Linear", "Nonlinear"), key=lambda name: seen[name][key])
     found |= {"hypernetwork": found[chosen], "baseline": best(found["ANIL"], found["MAML"])}
+    found |= {f"{name}, seen": row[key] for name, row in seen.items()}
+    baseline = best(("ANIL", "MAML"), key=found.__getitem__)
+    found |= {"hypernetwork, seen": seen[chosen][key], "baseline, seen": seen[baseline][key]}
     learned = seen[chosen].keys() & {"accuracy", "episodes", "optimal"}
     return found | {f"seen {name}": seen[chosen][name] for name in sorted(learned)}
 

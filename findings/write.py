@@ -7,6 +7,7 @@ import json
 import math
 import re
 import sys
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +18,9 @@ from ours import OURS
 from compolens.core.results.intervals import t_half_width
 
 RESULTS, DOCS = Path(__file__).parent / "results", Path(__file__).parents[1] / "docs"
+PAGES = [DOCS.parent / "README.md", *DOCS.glob("*.md")]
 FIRST_FRESH_SEED, FEWEST_MODELS = 200, 5
+REPRODUCES, CONTROL_TOO, DOES_NOT = "**reproduces**", "**the control passes too**", "**does not**"
 _BLOCK = re.compile(r"(<!-- findings/write.py: (.+?) -->\n).*?(<!-- end -->)", re.S)
 
 
@@ -54,9 +57,9 @@ def outcome(claim, values):
         return f"not tested: needs {FEWEST_MODELS} models that learn the task"
     sign, half = 1 if claim.above else -1, t_half_width(np.array(values))
     if sign * (np.mean(values) - claim.smallest) < -half:
-        return "**does not**"
+        return DOES_NOT
     if (lead := sign * (np.mean(values) - claim.bound)) > half:
-        return "**reproduces**"
+        return REPRODUCES
     # The number that gives 80% power for the smallest effect that counts, or else for the seen one.
     effect = abs(claim.smallest - claim.bound) or abs(lead)
     needed = math.ceil((2.8 * np.std(values, ddof=1) / effect) ** 2) + 2
@@ -76,16 +79,50 @@ def table(columns, rows):
     return "".join(f"| {' | '.join(row)} |\n" for row in [columns, ["---"] * len(columns), *rows])
 
 
+def measured(claim):
+    """The claim's measure on each competent model, and its control's."""
+    able = [run for run in runs(claim.study) if claim.competent(run)]
+    return list(map(claim.value, able)), list(map(claim.control, able)) if claim.control else []
+
+
+def controlled(claim, values, controls):
+    """A rule that the control passes as well does not test the claim."""
+    found = outcome(claim, values)
+    return CONTROL_TOO if found == outcome(claim, controls) == REPRODUCES else found
+
+
 def outcomes(paper):
     rows = []
     for number, claim in enumerate(CLAIMS, 1):
         if claim.paper == paper:
-            every = runs(claim.study)
-            values = [claim.value(run) for run in every if claim.competent(run)]
-            models = f"{len(values)} of {len(every)}" if every else ""
-            judged = outcome(claim, values), interval(values), claim.published, models
-            rows.append([f"{number}. {claim.text}", *judged])
-    return table(["Claim", "Outcome", "Ours", "Published", "Models"], rows)
+            values, controls = measured(claim)
+            found = controlled(claim, values, controls)
+            found += f", after a change: {claim.changed}" if claim.changed else ""
+            control = f"{claim.control_text}: {interval(controls)}" if controls else ""
+            models = f"{len(values)} of {len(runs(claim.study))}"
+            rows.append(
+                [
+                    f"{number}. {claim.text}",
+                    found,
+                    interval(values),
+                    control,
+                    claim.published,
+                    models,
+                ]
+            )
+    return table(["Claim", "Outcome", "Ours", "Control", "Published", "Models"], rows)
+
+
+def tally():
+    found = [(controlled(claim, *measured(claim)), bool(claim.changed)) for claim in CLAIMS]
+    counts = Counter(outcome for outcome, _ in found)
+    untested = len(found) - sum(counts[kind] for kind in (REPRODUCES, CONTROL_TOO, DOES_NOT))
+    return (
+        f"Of {len(found)} claims, {counts[REPRODUCES]} reproduce on our small models, "
+        f"{found.count((REPRODUCES, True))} of them only after a change to the trial. For "
+        f"{counts[CONTROL_TOO]} more, our control passes the same rule. {counts[DOES_NOT]} do not "
+        f"reproduce, and {untested} are not tested.\n"
+    )
 
 
 def rules():
@@ -107,10 +144,12 @@ def learners():
     names = ("ANIL", "MAML", "Linear", "Nonlinear")
     scores = {"hyperteacher": "accuracy", "grid-preferences": "loss", "grid-goals": "accuracy"}
     rows = [
-        [f"`{study}`: {score}", *(interval([run[name] for run in runs(study)]) for name in names)]
+        [f"`{study}`: {score}", part]
+        + [interval([run[name + suffix] for run in runs(study)]) for name in names]
         for study, score in scores.items()
+        for part, suffix in (("unseen", ""), ("seen", ", seen"))
     ]
-    return table(["On unseen combinations", *names], rows)
+    return table(["Study", "Combinations", *names], rows)
 
 
 def _means(every, *keys):
@@ -212,6 +251,7 @@ _WRITERS = {
     writer.__name__: writer
     for writer in (
         outcomes,
+        tally,
         rules,
         ours,
         learners,
@@ -237,5 +277,5 @@ def rewritten(page):
 if __name__ == "__main__":
     for folder in sys.argv[1:]:
         keep(Path(folder))
-    for page in DOCS.glob("*.md"):
+    for page in PAGES:
         page.write_text(rewritten(page), "utf-8")

@@ -13,7 +13,7 @@ write, claims = map(importlib.import_module, ("write", "claims"))
 
 
 def test_the_tables_are_current():
-    stale = [p.name for p in ROOT.glob("docs/*.md") if write.rewritten(p) != p.read_text("utf-8")]
+    stale = [p.name for p in write.PAGES if write.rewritten(p) != p.read_text("utf-8")]
     assert stale == [], "Run: python findings/write.py"
     page = (ROOT / "docs" / "findings.md").read_text("utf-8")
     assert [claim.text for claim in claims.CLAIMS if claim.text not in page] == []
@@ -33,6 +33,17 @@ def test_a_wrong_outcome_is_rare_at_either_bound(above, effect, wrong):
 def test_an_effect_too_small_to_count_does_not_reproduce():
     claim = claims.Claim("", "", smallest=1)
     assert write.outcome(claim, [0.1, 0.11, 0.12, 0.11, 0.1]) == "**does not**"
+
+
+def test_a_rule_that_the_control_passes_too_shows_nothing():
+    claim, clear, none = claims.Claim("", "", smallest=0.5), [1.0, 1.1, 1.2, 1.1, 1.0], [0.1] * 5
+    assert write.controlled(claim, clear, clear) == "**the control passes too**"
+    assert (
+        write.controlled(claim, clear, none)
+        == write.controlled(claim, clear, [])
+        == "**reproduces**"
+    )
+    assert write.controlled(claim, none, clear) == "**does not**"
 
 
 def test_too_few_competent_models_test_nothing():
