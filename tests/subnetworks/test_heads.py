@@ -1,4 +1,5 @@
 import itertools
+import math
 
 import pytest
 import torch
@@ -147,6 +148,34 @@ def test_the_pooled_overlap_of_entries_within_a_pruned_model():
     (row,) = cl.overlap(a, b, within=pool, pooled=True).itertuples()
     assert (row.shared, row.expected) == (counts[3], pytest.approx(hypergeom.mean(*counts[:3])))
     assert row.p_value == pytest.approx(hypergeom.sf(counts[3] - 1, *counts[:3]), abs=0.02)
+
+
+def test_masks_for_unrelated_tasks_do_not_overlap_significantly():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 2))
+
+    def mask(task, seed=0):
+        x = torch.randn(64, 8, generator=torch.Generator().manual_seed(100 * task + seed))
+        y = x @ torch.randn(8, 2, generator=torch.Generator().manual_seed(-task))
+        options = {"density": 0.3, "steps": 30, "learning_rate": 0.1, "progress": False}
+        return cl.find_subnetwork(
+            model, [(x, y)], loss=lambda m, b: (m(b[0]) - b[1]).square().mean(), **options
+        )
+
+    b, *others = map(mask, range(21))
+    tables = [
+        cl.overlap(a, b, pooled=True, unrelated=[*others[:n], *others[n + 1 :]])
+        for n, a in enumerate(others)
+    ]
+    assert sum(table["p_value"].item() <= 0.05 for table in tables) <= 1
+    (plain,) = cl.overlap(others[0], b, pooled=True).itertuples()
+    assert math.isnan(plain.p_value)
+    assert tables[0]["expected"].item() > 1.1 * plain.expected  # why random masks are no null
+    again = cl.overlap(mask(0, seed=1), b, pooled=True, unrelated=others[:19])
+    assert again["p_value"].item() == 0.05
+    by_weight = cl.overlap(others[0], b, unrelated=others[1:3])
+    expected = sum(cl.overlap(other, b)["iou"] for other in others[1:3]) / 2
+    assert by_weight["chance"].tolist() == pytest.approx(expected.tolist())
 
 
 def test_a_layer_whose_heads_cannot_be_placed_does_not_silently_stay_whole():

@@ -46,7 +46,9 @@ def section(
             Table.of(result.sham, "The sham split: each subroutine cut in two by wording.")
         )
     if len(result.overlap):
-        caption = "Overlap between masks, beside what independent masks of their sizes give."
+        caption = (
+            "Overlap between masks. Even those for unrelated tasks overlap more than random ones."
+        )
         parts.append(Figure.of(plot_overlap(result), caption))
     if len(search := result.search):
         settings = search.columns[1 : search.columns.get_loc("subnetwork_target")]

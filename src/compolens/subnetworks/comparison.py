@@ -13,7 +13,7 @@ from compolens.subnetworks.masking import Masks
 _COLUMNS, _DRAWS = ["weight", "iou", "chance"], 9999
 
 
-def overlap_table(masks: Sequence[Masks], *, pooled: bool) -> DataFrame:
+def overlap_table(masks: Sequence[Masks], *, pooled: bool, searched: bool) -> DataFrame:
     """The table of `overlap`, for two sets of masks and perhaps a third to count within."""
     counts = []
     for name in masks[0]:
@@ -25,12 +25,27 @@ def overlap_table(masks: Sequence[Masks], *, pooled: bool) -> DataFrame:
     table = frame({"either": p + q, "shared": shared, "expected": p * (q / totals.clip(1))})
     if pooled:
         table = frame([table.sum()]).astype({"shared": int})
-        table["p_value"] = _p_value(counts)
+        table["p_value"] = np.nan if searched else _p_value(counts)
     else:
         table["weight"] = list(masks[0])
     for column, part in (("iou", "shared"), ("chance", "expected")):
         table[column] = table[part] / (table["either"] - table[part])
     return table[["shared", "expected", "iou", "chance", "p_value"] if pooled else _COLUMNS]
+
+
+def against(table: DataFrame, unrelated: Sequence[DataFrame]) -> DataFrame:
+    """That table, with chance taken from the tables of unrelated subnetworks."""
+    import pandas
+
+    others = pandas.concat(unrelated)
+    if "weight" in table:
+        return table.assign(chance=table["weight"].map(others.groupby("weight")["iou"].mean()))
+    as_high = int((~(others["iou"] < table["iou"].item())).sum())
+    return table.assign(
+        expected=others["shared"].mean(),
+        chance=others["iou"].mean(),
+        p_value=(1 + as_high) / (1 + len(others)),
+    )
 
 
 def require_same_weights(a: Masks, b: Masks, *, where_shared: bool = False) -> None:

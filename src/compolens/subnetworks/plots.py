@@ -53,7 +53,8 @@ def head_grid(
     ax.grid(color=plots.GRID)
     ax.set(xlim=(-0.6, width - 0.4), xlabel="Head", ylabel="Layer")
     if pooled is not None:
-        caption = "Head\n{shared:.0f} shared; {expected:.1f} by chance (p = {p_value:.2g})"
+        caption = "Head\n{shared:.0f} shared; {expected:.1f} by chance"
+        caption += " (p = {p_value:.2g})" * bool(pooled["p_value"].notna().all())
         ax.set_xlabel(caption.format(**pooled.iloc[0]))
     if len(entries) > 1:
         plots.legend(ax, entries)
@@ -72,7 +73,7 @@ def overlap(frames: Mapping[str, DataFrame], ax: Axes | None) -> Axes:
         (entries[label],) = ax.plot(frame["iou"], rows, "o", color=plots.color(index), markersize=4)
         (ticks,) = ax.plot(frame["chance"], rows, "|", color=plots.NEUTRAL)
     ax.set(xlabel="Overlap (intersection over union)", xlim=(-0.02, 1.02))
-    plots.legend(ax, entries | {"chance": ticks})
+    plots.legend(ax, entries | {"random masks": ticks})
     return ax
 
 

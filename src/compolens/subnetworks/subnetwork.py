@@ -2,7 +2,7 @@
 
 import copy
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Literal, Self
@@ -23,7 +23,7 @@ from compolens.hosts.weights.naming import Weight, maskable_weights
 from compolens.interventions.head_means import ablation_of, requiring_means
 from compolens.interventions.patches import means_over
 from compolens.subnetworks import controls, plots
-from compolens.subnetworks.comparison import overlap_table, require_same_weights
+from compolens.subnetworks.comparison import against, overlap_table, require_same_weights
 from compolens.subnetworks.heads import Layer, kept_units, numbered
 from compolens.subnetworks.masking import OTHER_MODEL, Mask, masked, weights_for
 from compolens.subnetworks.own_ablation import OwnAblation
@@ -143,7 +143,8 @@ class Subnetwork(Result):
     def _of_listed(cls, host: Host, pairs: Any, weights: Any, granularity: Granularity) -> Self:
         selection = select(host, weights, granularity)
         masks = selection.masks(kept_units(selection.units, pairs))
-        return cls._of(masks, granularity, selection.units, fingerprint=fingerprint(host))
+        record: Any = {"fingerprint": fingerprint(host), "listed": True}
+        return cls._of(masks, granularity, selection.units, **record)
 
     @property
     def masks(self) -> dict[str, Mask]:
@@ -559,11 +560,16 @@ def _combine(
 
 
 def overlap(
-    a: Subnetwork, b: Subnetwork, *, within: Subnetwork | None = None, pooled: bool = False
+    a: Subnetwork,
+    b: Subnetwork,
+    *,
+    within: Subnetwork | None = None,
+    pooled: bool = False,
+    unrelated: Sequence[Subnetwork] = (),
 ) -> DataFrame:
     """How much two subnetworks share: a row per weight, with `weight`, `iou` and `chance`.
 
-    `chance` is what independent masks of the same densities p and q give, pq / (p + q - pq).
+    `chance` is what random masks of the same densities p and q give, pq / (p + q - pq).
     Both are NaN where neither subnetwork keeps anything.
 
     Args:
@@ -572,10 +578,18 @@ def overlap(
         within: Count only entries inside this subnetwork, as is fair in a pruned model.
         pooled: Give one row for all weights. It counts the `shared` units, or entries if the
             two differ in their units, beside the number `expected` of `a.control()`. Its
-            `p_value` is how often such a control shares as many, in 9,999 draws.
+            `p_value` is how often such a control shares as many, in 9,999 draws. It is NaN if
+            both were found in a model: searches favour the same units whatever their task.
+        unrelated: Subnetworks found as `a` was, for tasks that are unrelated to `b`'s. They take
+            the place of the random masks. It takes 19 for a `p_value` of 0.05.
     """
-    require_same_weights(a._masks, b._masks)
-    masks = [a._masks, b._covering(a._masks), *([within._covering(a._masks)] if within else [])]
-    if pooled and a._same_units(b):
-        masks = [a._kept_units(own) for own in masks]
-    return overlap_table(masks, pooled=pooled)
+
+    def with_b(own: Subnetwork) -> DataFrame:
+        require_same_weights(own._masks, b._masks)
+        masks = [own._masks, *(other._covering(own._masks) for other in (b, within) if other)]
+        if pooled and own._same_units(b):
+            masks = [own._kept_units(each) for each in masks]
+        searched = all(s._record["fingerprint"] and "listed" not in s._record for s in (own, b))
+        return overlap_table(masks, pooled=pooled, searched=searched)
+
+    return against(with_b(a), list(map(with_b, unrelated))) if unrelated else with_b(a)

@@ -58,6 +58,7 @@ def test_three_separate_routes_are_found_and_the_damage_is_diagonal(tmp_path):
     assert found == {"colour": [6, 7], "shape": [14, 15], "size": [18, 19]}
     assert result.damage["damage"].tolist() == torch.eye(3).flatten().tolist()
     assert "allows no sham split" in result.explanation
+    assert set(result.overlap["kind"]) == {"within"}
     assert len(result.plot_damage().texts) == 9
     result.save(tmp_path / "saved")
     assert str(cl.StructuralTest.load(tmp_path / "saved")) == str(result)

@@ -112,6 +112,8 @@ class Experiment:
         rows = []
         for a, b in itertools.combinations_with_replacement(self.found, 2):
             ours, theirs = self.found[a], self.found[b]
+            if a != b and ours[0].settings.get("method") == "attribution":
+                continue  # the units were selected for not being shared
             pairs = itertools.combinations(ours, 2) if a == b else itertools.product(ours, theirs)
             shared = [name for name in ours[0]._masks if name in theirs[0]._masks]
             frames = [

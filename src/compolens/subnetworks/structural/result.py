@@ -79,7 +79,8 @@ class StructuralTest(VerdictResult):
     def overlap(self) -> DataFrame:
         """Each weight's `iou` and `chance` between the masks of subroutines `a` and `b`.
 
-        `kind` is `"within"` for seeds of one subroutine, and otherwise `"between"`.
+        `kind` is `"within"` for seeds of one subroutine, and otherwise `"between"`. Ranked units
+        have only the first, since they are selected for differing between subroutines.
         """
         columns = ["kind", "a", "b", "weight", "iou", "chance"]
         return frame(self._record["overlap"], columns).astype({"iou": float, "chance": float})
