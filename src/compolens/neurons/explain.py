@@ -1,8 +1,10 @@
 """Explaining units, from their activations or from a model."""
 
 import tempfile
+from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import IO, Any
 
 import numpy as np
@@ -10,8 +12,10 @@ import torch
 from torch import Tensor
 
 from compolens.core.data.batches import Batches, digest
+from compolens.core.data.groups import as_numbers
 from compolens.core.names import Patterns, brief
 from compolens.core.runtime.processes import ProcessGroup
+from compolens.core.runtime.seeds import fork_rng
 from compolens.hosts.adapters.base import Forward, Host
 from compolens.hosts.adapters.detect import host_of
 from compolens.hosts.open_blocks import interventions
@@ -21,9 +25,15 @@ from compolens.hosts.weights.fingerprint import fingerprint
 from compolens.interventions.padding import by_example, real_tokens
 from compolens.neurons.activations.collector import Collector, Real, Values
 from compolens.neurons.activations.pooling import Pool, require_pool
+from compolens.neurons.activations.repeats import (
+    Keys,
+    activation_keys,
+    input_keys,
+    with_repeats_grouped,
+)
 from compolens.neurons.concepts.arrays import as_numpy
 from compolens.neurons.concepts.atoms import chunks
-from compolens.neurons.concepts.vocabulary import Concepts
+from compolens.neurons.concepts.vocabulary import Concepts, require_concepts
 from compolens.neurons.explanations import Explanations
 from compolens.neurons.inputs import IMAGE_BATCH, with_images
 from compolens.neurons.options import Options, Threshold, require_same_samples
@@ -65,7 +75,8 @@ def explain(
         held_out: The share of samples that is kept out of the fit and used to test the formulas.
             With 0, all samples are fitted and no control is run, as in the paper.
         groups: A label for each sample. Those that depend on each other, such as frames of one
-            video, need the same label: they are then held out and permuted together.
+            video, need the same label: they are then held out and permuted together. Repeats
+            of a sample are one group without it.
         top_fraction: A unit counts as active at this share of its values, the highest ones.
             The default is 0.005.
         threshold: Instead, a unit is active above this value. Give one for all units or one for
@@ -86,10 +97,12 @@ def explain(
             "activations must be a tensor or array [sample, unit, *position]. From a cache, "
             "pass one site: cache['blocks.0.mlp.hook_post'], with unit_dim=-1."
         )
+    require_concepts(concepts)
+    require_same_samples("activations", activations, concepts.shape[0])
+    require_same_samples("mask", mask, concepts.shape[0])
+    options = with_repeats_grouped(options, concepts, partial(activation_keys, activations))
     with tempfile.TemporaryFile() as file:
         collector = Collector(concepts, options, file)
-        require_same_samples("activations", activations, concepts.shape[0])
-        require_same_samples("mask", mask, concepts.shape[0])
         for part in chunks(activations.shape, _VALUES_AT_ONCE):
             values = _units_second(_tensor(activations[part]), unit_dim)
             real = None if mask is None else _tensor(mask[part])
@@ -166,7 +179,17 @@ def explain_neurons(
             "shuffle=False, or have each batch carry its indices and pass index=lambda batch: ..."
         )
     require_pool(pool)
-    done, leading = 0, leading_tokens(host)
+    require_concepts(concepts)
+    done, leading, seen = 0, leading_tokens(host), dict[int, str]()
+
+    def keys_of(samples: list[int]) -> Keys:
+        if isinstance(data, ImageFiles) and index is None:  # spare reading the others twice
+            return {n: digest(data[n]) for n in samples if n < len(data)}
+        with fork_rng(seed), processes.fail_together():
+            own = input_keys(batches, index, forward is not None)
+        return ChainMap(*processes.gather(own))
+
+    options = with_repeats_grouped(options, concepts, keys_of)
 
     def visit(batch: Any, activations: dict[str, Tensor]) -> None:
         nonlocal done
@@ -182,6 +205,8 @@ def explain_neurons(
             # A site with as many tokens as a convolution has pixels comes before the leading ones.
             own.collector.leading = 0 if values.shape[2:].numel() in own.axes.map_sizes else leading
             _add(own.collector, values, samples, real, ids, pool)
+        keys = input_keys([batch], lambda _: samples, forward is not None)
+        seen.update(keys)
         done += len(values)
 
     @contextmanager
@@ -204,7 +229,7 @@ def explain_neurons(
         how: dict[str, Any] = {"forward": forward, "seed": seed, "progress": progress}
         with processes.fail_together():
             stream(host, batches, names, visit, stop_early=True, first_pass=first_pass(), **how)
-        source, found = concepts._source, {}
+        source, found, inputs = concepts._source, {}, ChainMap(*processes.gather(seen))
         settings["masks_as_given"] = (
             len(source.position) == 2 and not source.frames and hasattr(model, "preprocess")
         )
@@ -231,6 +256,8 @@ def explain_neurons(
             described = {"site": name, "unit_shape": own.unit_shape} | interventions(host)
             tokenizer = getattr(model, "tokenizer", None)
             found[name] = search(own.collector, settings | described, processes, tokenizer)
+            fitted = [key for n, key in sorted(inputs.items()) if own.collector.fit[n]]
+            found[name]._tensors["seen"] = as_numbers(fitted)
     return found[names[0]] if sites is None else SiteExplanations._of(found)
 
 

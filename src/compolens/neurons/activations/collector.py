@@ -52,11 +52,6 @@ class Collector:
     _sieve: Sieve
 
     def __init__(self, concepts: Concepts, options: Options, file: IO[bytes]) -> None:
-        if not isinstance(concepts, Concepts):
-            raise TypeError(
-                f"concepts must be a Concepts, not a {type(concepts).__name__}. "
-                "Build one with Concepts.from_masks or another from_ method."
-            )
         self.concepts, self.options, self._file = concepts, options, file
         self._count, self._position = concepts.shape[0], concepts.shape[1:]
         self.groups = splits.group_ids(options.groups, self._count)

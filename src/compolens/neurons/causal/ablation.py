@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 from tqdm.auto import tqdm
 
 from compolens.core.checks import require_integer
 from compolens.core.data.batches import Batches, count_examples, to_device
+from compolens.core.data.groups import Grouping, Groups, Identities, Identity, as_numbers
 from compolens.core.results.intervals import Sample
 from compolens.core.results.verdicts import require_shares
 from compolens.core.runtime.seeds import numpy_generator
@@ -22,6 +23,7 @@ from compolens.hosts.open_blocks import interventions
 from compolens.hosts.running.frozen import frozen
 from compolens.hosts.running.scoring import Score, Scorer
 from compolens.interventions.silencing import silenced
+from compolens.neurons.activations.repeats import input_key
 from compolens.neurons.causal.result import CONDITIONS, PARTS, ConceptTest
 from compolens.neurons.concepts.vocabulary import Concepts
 from compolens.neurons.explanations import Explanations
@@ -41,6 +43,7 @@ def concept_test(
     explanations: Explanations,
     concept: str | list[str],
     score: Score | None = None,
+    groups: Groups = None,
     chance: float = 0.0,
     margin: float = 0.02,
     controls: int = 5,
@@ -56,13 +59,15 @@ def concept_test(
 
     Args:
         model: The model that was explained.
-        data: As in `explain_neurons`. Best are samples that the explanations have not seen.
+        data: As in `explain_neurons`. Samples that the formulas were fitted on are left out.
         concepts: The concepts of the same samples.
         explanations: The result of `explain_neurons` at one site.
         concept: A name, a glob or a list of them. The units are `explanations.units(concept)`.
         score: `score(model, batch)` gives each example's accuracy. The default needs no labels:
             it is the share of the intact model's predicted probability that stays in place. For
             a language model, that is taken over the tokens with the concept, and over the others.
+        groups: Samples that are not independent: a label for each, a column's name or a function
+            of an example. Intervals count groups.
         chance: The score of guessing.
         margin: The smallest damage that counts, as a share of the lead over chance.
         controls: How many sets of random units to silence.
@@ -87,10 +92,12 @@ def concept_test(
     chosen = [units, *(_random_units(units, seed, draw) for draw in range(controls))]
     blocks: Blocks = [partial(silenced, host, site, marks, shape) for marks in chosen]
     parts, done, scoring = [], 0, _Scoring(host, concepts, holds, blocks, forward)
+    reader, examples = Identities(groups), []
     with frozen(host, seed) as reseed, torch.no_grad():
         for batch in tqdm(batches, "Silencing", batches.count, leave=False, disable=not progress):
             rows = np.arange(done, done := done + (count_examples(batch) or 0))
             if done <= concepts.shape[0]:
+                examples += reader.of(batch, len(rows))
                 batch = to_device(batch, host.device)
                 scorer = score and Scorer(host, score, {"data": [batch]}, reseed)
                 parts.append(
@@ -98,20 +105,37 @@ def concept_test(
                 )
     if done != concepts.shape[0]:
         raise ValueError(f"The data has {done} samples, but the concepts {concepts.shape[0]}.")
-    scores, samples = np.concatenate(parts, 2), {}
+    reader.require_all_used()
+    unseen, grouping = _unseen(examples, explanations, forward), Grouping.of(examples)
+    scores, samples, groupings = np.concatenate(parts, 2), {}, {}
     for index, part in enumerate(PARTS):
-        own = scores[:, index, ~np.isnan(scores[0, index])]
+        counted = unseen & ~np.isnan(scores[0, index])
+        own, groupings[part] = scores[:, index, counted], grouping.where(counted)
         if not own.size:
-            raise ValueError(f"No sample is {part}, {concept!r}. Use data with both kinds.")
+            raise ValueError(f"No sample is {part}, {concept!r}. Use new data with both kinds.")
         for condition, rows in zip(CONDITIONS, np.split(own, [1, 2]), strict=True):
-            samples[condition, part] = Sample(rows, part, condition)
+            samples[condition, part] = Sample(rows, part, condition, groupings[part].groups)
     settings: dict[str, Any] = {"model": type(host.module).__name__, "site": site}
     settings |= {"concept": concept}
     settings |= {"units": units.nonzero()[:, 0].tolist(), "chance": chance, "margin": margin}
     settings |= {"controls": controls, "batch_size": batch_size, "seed": seed}
     functions = {"score": score, "preprocess": preprocess, "forward": forward}
     settings |= {name: function is not None for name, function in functions.items()}
-    return ConceptTest._judged(samples, settings | interventions(host))
+    left_out = int((~unseen).sum())
+    return ConceptTest._judged(samples, groupings, left_out, settings | interventions(host))
+
+
+def _unseen(
+    examples: list[Identity], explanations: Explanations, forward: Forward | None
+) -> Bool[np.ndarray, " sample"]:
+    keys = as_numbers([input_key(example, forward is not None) for example in examples])
+    unseen = ~torch.isin(keys, explanations._tensors.get("seen", keys[:0]))
+    if not unseen.any():
+        raise ValueError(
+            "The formulas were fitted on all of these samples, so the units were chosen for them. "
+            "Use other samples, or explain with held_out= above 0."
+        )
+    return unseen.numpy()
 
 
 def _random_units(units: Tensor, seed: int, draw: int) -> Tensor:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, Self
 
+from compolens.core.data.groups import Grouping
 from compolens.core.lazy_types import Axes, DataFrame
 from compolens.core.results import plots
 from compolens.core.results.intervals import Estimate, Sample, known
@@ -32,7 +33,13 @@ class ConceptTest(VerdictResult, TableResult):
     """
 
     @classmethod
-    def _judged(cls, samples: Mapping[tuple[str, str], Sample], settings: dict[str, Any]) -> Self:
+    def _judged(
+        cls,
+        samples: Mapping[tuple[str, str], Sample],
+        groupings: Mapping[str, Grouping],
+        left_out: int,
+        settings: dict[str, Any],
+    ) -> Self:
         scores = {key: sample.mean() for key, sample in samples.items()}
         if not settings["score"]:  # a model agrees with itself for certain
             scores |= {(INTACT, part): known(1.0) for part in PARTS}
@@ -42,9 +49,14 @@ class ConceptTest(VerdictResult, TableResult):
             for (condition, part), score in scores.items()
         ]
         chance, margin = known(settings["chance"]), settings["margin"]
-        baselines = [Baseline(scores[INTACT, p], chance, margin, sizes[p]) for p in PARTS]
+        baselines = [
+            Baseline(scores[INTACT, p], chance, margin, groupings[p].distinct) for p in PARTS
+        ]
         finding = _judge(scores, *baselines)
-        return cls._build({"rows": rows, "settings": settings, **finding._asdict()})
+        tested = " and ".join(f"{own} {part}" for part, own in groupings.items())
+        tested += f", leaving out {left_out:,} that the formulas were fitted on" * (left_out > 0)
+        record = {"rows": rows, "settings": settings, "tested_on": tested}
+        return cls._build(record | finding._asdict())
 
     @property
     def verdict(self) -> str:
@@ -65,7 +77,7 @@ class ConceptTest(VerdictResult, TableResult):
             f"Silencing the {len(settings['units'])} units of {settings['concept']} lowers "
             f"{measure} by {ours[0]:.3f} with the concept and {ours[1]:.3f} without it; random "
             f"units, by {random[0]:.3f} and {random[1]:.3f}. {self._record['reason']}."
-        )
+        ) + (f"\nTested on {tested}." if (tested := self._record.get("tested_on")) else "")
 
     def plot(self, *, ax: Axes | None = None) -> Axes:
         """Plot the score under each condition, with the concept and without it."""

@@ -377,3 +377,12 @@ class Concepts:
 
     def _coverage(self, formula: Formula) -> Int[np.ndarray, " sample"]:
         return self._atoms.per_sample(self._truth(formula))
+
+
+def require_concepts(concepts: Any) -> None:
+    """Refuse anything else in their place."""
+    if not isinstance(concepts, Concepts):
+        raise TypeError(
+            f"concepts must be a Concepts, not a {type(concepts).__name__}. "
+            "Build one with Concepts.from_masks or another from_ method."
+        )
