@@ -108,7 +108,7 @@ def test_a_padded_generation_is_patched_as_each_prompt_alone(cache):
     options = {"max_new_tokens": 3, "min_new_tokens": 3, "do_sample": False}
     options |= {"output_logits": True, "return_dict_in_generate": True}
     ablation = fit(model, tagged(), sites="*.h.0").mean_ablation()
-    with ablation.applied(model, positions=[0, -2, 4], count_padding=False):
+    with ablation.applied(model, positions=[0, -2, 4]):
         together = torch.stack(model.generate(**batch, **options, **cache).logits, 1)
         for row, ids, kept in zip(together, tokens(), real, strict=True):
             assert_same(row, torch.cat(model.generate(ids[kept][None], **options).logits))
@@ -140,15 +140,28 @@ def test_without_a_mask_the_tokenizer_tells_the_padding(side, ids, expected):
     assert host_of(model).real_tokens(torch.tensor([ids]))[1].tolist() == [expected]
 
 
-def test_an_index_beyond_all_left_padding_is_still_a_column_and_says_so():
+def test_an_index_beyond_all_left_padding_counts_tokens_unless_told_otherwise():
     model, (batch, _) = cases.transformer(), padded("left")
     ablation = fit(model, tagged(), sites="*.h.0").mean_ablation()
-    with ablation.applied(model, positions=torch.arange(7) == 5):
-        expected = logits(model, batch)
-    with pytest.warns(match="count_padding=False"), ablation.applied(model, positions=5):
-        assert torch.equal(logits(model, batch), expected)
-    with ablation.applied(model, positions=5, count_padding=True):
-        assert torch.equal(logits(model, batch), expected)
+    fifth = torch.arange(7) == (7 - LENGTHS[:, None]) + 4
+    for mask, options in [(fifth, {}), (torch.arange(7) == 4, {"count_padding": True})]:
+        with ablation.applied(model, positions=mask):
+            expected = logits(model, batch)
+        with ablation.applied(model, positions=4, **options):
+            assert torch.equal(logits(model, batch), expected)
+    for positions in (None, fifth):
+        with pytest.raises(ValueError, match="positions= gives none"):
+            ablation.applied(model, positions=positions, count_padding=True).__enter__()
+
+
+def test_an_interchange_refuses_a_source_that_padding_has_shifted():
+    model, (left, real), (right, _) = cases.transformer(), padded("left"), padded("right")
+    swap = fit(model, tagged(), sites="*.h.0").interchange(model, left)
+    expected = logits(model, left)
+    with swap.applied(model):
+        assert_same(logits(model, left)[real], expected[real])
+    with pytest.raises(ValueError, match="do not line up"), swap.applied(model):
+        logits(model, right)
 
 
 @pytest.mark.parametrize("side", ["left", "right"])

@@ -4,7 +4,6 @@ An index counts a row's own tokens: 0 is its first token, -1 the last of its pro
 skipped. Indices run on through a generation. A bool mask names the columns of the padded batch.
 """
 
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Integral
@@ -31,10 +30,12 @@ class Chosen:
     Attributes:
         given: Indices, a slice, or a mask on the CPU.
         count_padding: Whether indices count columns instead. See `Intervention.applied`.
+        source: Where the tokens are of a batch that gives its values column by column.
     """
 
     given: list[int] | slice | Mask
     count_padding: bool | None = False
+    source: Mask | None = None
 
     @classmethod
     def of(cls, positions: Any, count_padding: bool | None = False) -> "Chosen":
@@ -63,16 +64,17 @@ class Chosen:
     def mask(self, real: Mask, width: int) -> Bool[Tensor, "batch width"]:
         """The chosen ones of `width` columns, for a prompt whose tokens are where `real` is."""
         given = self.given
+        if self.source is not None:
+            _require_lined_up(real, self.source)
         if isinstance(given, Tensor):
             return widened(given, width)
         if self.count_padding:
             real = torch.ones_like(real)
         first, end = first_real(real)[:, None], last_real(real)[:, None] + 1
-        origin = torch.zeros_like(first) if self._means_columns(first) else first
         columns = torch.arange(width, device=real.device)
 
         def column(index: int) -> Int[Tensor, "batch 1"]:
-            return index + (origin if index >= 0 else end)
+            return index + (first if index >= 0 else end)
 
         if isinstance(given, slice):
             start = torch.maximum(column(given.start or 0), first)
@@ -81,23 +83,6 @@ class Chosen:
         else:
             chosen = torch.stack([columns == column(index) for index in given]).any(0)
         return chosen & (columns >= first)
-
-    def _means_columns(self, first: Int[Tensor, "batch 1"]) -> bool:
-        """Indices used to count left padding. Those that named a token in every row still do."""
-        if self.count_padding is not None or not first.any():
-            return False
-        given = self.given
-        indices = (given.start, given.stop) if isinstance(given, slice) else given
-        from_start = [index for index in indices if index is not None and index >= 0]
-        if not from_start or min(from_start) < first.max():
-            return False
-        warnings.warn(
-            f"The batch is padded on the left, and position {min(from_start)} is taken as a column "
-            "of it, padding included. Pass count_padding=False to count each row's own tokens, or "
-            "count_padding=True to keep this.",
-            stacklevel=2,
-        )
-        return True
 
 
 @dataclass(frozen=True)
@@ -123,6 +108,19 @@ class OnePerRow:
             tokens = (columns - first_real(self.real)).repeat_interleave(len(real) // rows)
             columns = tokens + first_real(real)
         return torch.arange(width, device="cpu") == columns[:, None]
+
+
+def _require_lined_up(real: Mask, source: Mask) -> None:
+    """Refuse rows in which the padding alone would decide which token meets which."""
+    rows = max(len(real), len(source))
+    if rows % len(real) or rows % len(source):
+        return  # the editor names that fault
+    real, source = (mask.repeat_interleave(rows // len(mask), 0) for mask in (real, source))
+    if ((first_real(real) != first_real(source)) & (last_real(real) != last_real(source))).any():
+        raise ValueError(
+            "A row and its source are padded differently on the left, so their tokens do not line "
+            "up. Pad both on the right, or give positions= to both interchange and applied."
+        )
 
 
 def widened(mask: Mask, width: int) -> Bool[Tensor, "batch width"]:

@@ -252,8 +252,8 @@ def test_all_kinds_are_saved_and_loaded(tmp_path):
     for (change, at), (derived, _) in zip(
         variants(scrubber, model), variants(again, model), strict=True
     ):
-        change.save(tmp_path / "change")
-        loaded = type(change).load(tmp_path / "change")
+        change.save(tmp_path / type(change).__name__)
+        loaded = type(change).load(tmp_path / type(change).__name__)
         assert (repr(loaded), loaded.settings) == (repr(change), change.settings)
         assert loaded.plot().get_yticklabels()[0].get_text() == "transformer.h.0"
         results = []

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, Self
 
 from torch import Tensor
@@ -55,7 +56,7 @@ class Intervention(Result):
 
     @contextmanager
     def applied(
-        self, model: Any, *, positions: Positions | None = None, count_padding: bool | None = None
+        self, model: Any, *, positions: Positions | None = None, count_padding: bool = False
     ) -> Iterator[None]:
         """A block in which the model's activations are changed.
 
@@ -64,11 +65,15 @@ class Intervention(Result):
             positions: An index, a list, a slice or a bool tensor `[batch, position]`; by default
                 all. Indices count each row's tokens, special ones too, and run on through a
                 generation. -1 is the last token of the prompt that is not padding.
-            count_padding: `True` makes indices count the columns of the padded batch, and `False`
-                each row's tokens. By default they count tokens, with one exception, which warns:
-                in a batch padded on the left, an index beyond all the padding is a column.
+            count_padding: Makes indices count the columns of the padded batch instead.
         """
-        host, editors = host_of(model), self._editors(self.sites, positions, count_padding)
+        chosen = None if positions is None else Chosen.of(positions, count_padding)
+        if count_padding and (chosen is None or isinstance(chosen.given, Tensor)):
+            raise ValueError(
+                "count_padding= says how indices are counted, but positions= gives none. Leave it "
+                "out, or pass an index, a list or a slice."
+            )
+        host, editors = host_of(model), [self._editor(site, chosen) for site in self.sites]
         self._require_sites(host)
         warn_if_different(self._record["fingerprint"], host, OTHER_MODEL)
         words = f"{self._record['operation']} of {names.brief(self._record['names'], 3)}"
@@ -95,7 +100,8 @@ class Intervention(Result):
                 f"activation must be a tensor, not a {type(activation).__name__}. If the module "
                 "returns several, pass the first."
             )
-        (editor,) = self._editors([site], positions, count_padding=True)
+        chosen = None if positions is None else Chosen.of(positions, count_padding=True)
+        editor = Editor(Place(site, chosen), self._replacements[site], moves=self._moves)
         changed = editor(activation, Call())
         require_reached([editor])
         return changed
@@ -141,12 +147,15 @@ class Intervention(Result):
         span = "" if self._record["operation"] == "mean ablation" else f", rank={rank}"
         return f"{type(self).__name__}({self._record['operation']}, sites={len(self.sites)}{span})"
 
-    def _editors(
-        self, sites: list[str], positions: Positions | None, count_padding: bool | None
-    ) -> list[Editor]:
-        chosen = None if positions is None else Chosen.of(positions, count_padding)
-        moves = self._record["settings"].get("chosen_positions", False)
-        return [Editor(Place(s, chosen), self._replacements[s], moves=moves) for s in sites]
+    @property
+    def _moves(self) -> bool:
+        return self._record["settings"].get("chosen_positions", False)
+
+    def _editor(self, site: str, chosen: Chosen | None) -> Editor:
+        new = self._replacements[site]
+        if new.given is not None and not self._moves:
+            chosen = replace(chosen or Chosen(slice(None)), source=new.given)
+        return Editor(Place(site, chosen), new, moves=self._moves)
 
     def _require_sites(self, host: Host) -> None:
         """Refuse a model with other sites or shapes."""

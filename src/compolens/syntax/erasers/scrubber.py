@@ -145,7 +145,7 @@ class Scrubber(Intervention):
                 there, from left to right. By default every position serves the same index.
             forward: `forward(model, batch)` runs the model, where the default would not.
         """
-        host, chosen = host_of(model), None if positions is None else Chosen.of(positions, None)
+        host, chosen = host_of(model), None if positions is None else Chosen.of(positions)
         self._require_sites(host)
         warn_if_different(self._record["fingerprint"], host, OTHER_MODEL)
         changes = {}
