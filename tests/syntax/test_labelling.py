@@ -7,6 +7,7 @@ from nltk import Tree
 
 import compolens as cl
 from compolens import features
+from compolens.syntax import labelling
 from compolens.text.parses import as_sentence
 
 CONLLU = """
@@ -212,3 +213,10 @@ def test_bad_input_is_explained(sentence, feature, error, message):
     tokenizer = transformers.AutoTokenizer.from_pretrained(TOKENIZERS[1])
     with pytest.raises(error, match=message):
         cl.label_tokens([sentence], feature, tokenizer=tokenizer)
+
+
+def test_an_option_without_effect_is_refused():
+    with pytest.raises(ValueError, match="Leave out names="):
+        labelling.batches([[1, 2]], [[0.5, 1.5]], 1, 0, names=["depth"])
+    with pytest.raises(ValueError, match="limit"):
+        features.head(limit=0)

@@ -12,7 +12,7 @@ from compolens.hosts.adapters.base import main_output
 from compolens.hosts.adapters.detect import host_of
 from compolens.hosts.running.generation import generate
 
-from cases import output, tokens
+from cases import output, tokens, transformer
 from scrubbing import SEQUENCE_TO_SEQUENCE
 
 GOOD = ["The dogs are barking.", "She likes herself.", "These books were sold today."]
@@ -106,6 +106,17 @@ def test_real_models_prefer_grammatical_sentences(kind, name):
             1,
             0,
         ]
+
+
+def test_an_option_for_text_is_refused_for_tokens():
+    model, ids = transformer(), tokens()
+    for name in ("tokenizer", "stop"):
+        with pytest.raises(ValueError, match=f"{name}= has no effect"):
+            cl.accuracy.exact_match(model, {"input_ids": ids, "labels": ids}, **{name: "."})
+    with pytest.raises(ValueError, match="stop must be some text"):
+        cl.accuracy.exact_match(model, (GOOD, BAD), stop="")
+    with pytest.raises(ValueError, match="leave out tokenizer="):
+        cl.accuracy.minimal_pairs(model, (ids, ids), tokenizer=object())
 
 
 def test_blimp_files_load_as_they_are(tmp_path):

@@ -12,6 +12,7 @@ import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
+from compolens.core.checks import require_integer
 from compolens.core.names import Patterns, as_list
 from compolens.text.parses import Phrase, Sentence, Word
 
@@ -52,6 +53,7 @@ def head(
     *, relation: Patterns | None = None, phrase: Patterns | None = None, limit: int = 5
 ) -> Feature:
     """Where a word's head is: `"root"`, or a distance in words such as `"-2"`, up to `limit`."""
+    require_integer("limit", limit, minimum=1)
 
     def offset(word: Word, index: int) -> str | None:
         if not word.head:

@@ -117,6 +117,8 @@ def _encoded(
     if odd := [repr(value) for value in values if not isinstance(value, kind)]:
         raise TypeError(f"A feature gives classes, sets or floats, not a mix: {brief(odd)}.")
     if numeric:
+        if names is not None:
+            raise ValueError("This feature gives numbers, which have no names. Leave out names=.")
         return as_tensor([torch.nan, *values]).float()[:, None], ("value",), rows
     seen = {str(name) for value in values for name in (value if marks else [value])}
     found = tuple(sorted(seen) if names is None else map(str, names))

@@ -9,6 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from compolens.core.checks import require_integer
+from compolens.core.data.batches import is_text
 from compolens.core.data.padding import LEFT_OUT
 from compolens.hosts.adapters.base import Host, main_output
 from compolens.hosts.adapters.detect import host_of
@@ -31,8 +32,10 @@ def minimal_pairs(model: Any, batch: Any, *, tokenizer: Any = None) -> Float[Ten
         model: A language model of any host.
         batch: `(good, bad)`, or a mapping with `sentence_good` and `sentence_bad`, as from
             `read_blimp`. Each is a list of strings or, for a causal model, a batch of tokens.
-        tokenizer: For a model that holds none.
+        tokenizer: For text, if the model holds none.
     """
+    if tokenizer is not None and not any(map(is_text, sentences._sides(batch))):
+        raise ValueError("These pairs are tokens already, so leave out tokenizer=, or pass text.")
     difference = sentences.log_odds(host_of(model), batch, tokenizer)
     return ((difference.sign() + 1) / 2).where(difference.isfinite(), torch.nan)
 
@@ -48,17 +51,28 @@ def exact_match(
         batch: `(inputs, targets)`, or a mapping with `target` beside `text` or `input_ids`.
             Targets are strings, and outer white space does not count. Or the batch has `labels`,
             as for training: token ids that end with the end token, and -100 elsewhere.
-        tokenizer: For a model that holds none.
+        tokenizer: For text, if the model holds none. Its end token also ends an encoder-decoder's
+            `labels`.
         beams: The width of the beam search. With 1 and `labels`, one forward pass is enough:
             greedy decoding gives the target exactly when each of its tokens is the likeliest.
         stop: Text at which an output ends, such as a line break, besides the end token.
     """
     require_integer("beams", beams, minimum=1)
+    if stop is not None and not (isinstance(stop, str) and stop):
+        raise ValueError(f"stop must be some text, such as a line break, not {stop!r}.")
     host = host_of(model)
     if host.causal is False and not host.encoder_decoder:
         raise ValueError("exact_match needs a model that generates. Try minimal_pairs.")
     if isinstance(batch, Mapping) and "labels" in batch and "target" not in batch:
-        return _matches_labels(host, host.tokens(batch), beams)
+        if stop is not None or (tokenizer is not None and not host.encoder_decoder):
+            raise ValueError(
+                f"{'stop' if stop else 'tokenizer'}= has no effect on a batch with 'labels', which "
+                "is compared token by token. Leave it out, or give text under 'target'."
+            )
+        ending = tokenizer or getattr(host.generator, "config", None)
+        return _matches_labels(
+            host, host.tokens(batch), beams, getattr(ending, "eos_token_id", None)
+        )
     if isinstance(batch, Sequence) and len(batch) == 2 and not isinstance(batch[0], str):
         inputs, targets = batch
     else:
@@ -83,10 +97,9 @@ def exact_match(
 CHANCE = {minimal_pairs: 0.5, exact_match: 0.0}
 
 
-def _matches_labels(host: Host, tokens: Tokens, beams: int) -> Float[Tensor, " batch"]:
+def _matches_labels(host: Host, tokens: Tokens, beams: int, end: Any) -> Float[Tensor, " batch"]:
     labels = tokens["labels"]
     ids, real = ids_and_mask(host, tokens)
-    end = getattr(getattr(host.generator, "config", None), "eos_token_id", None)
     if not host.encoder_decoder:
         labels = labels.masked_fill(real == 0, LEFT_OUT)
     elif end is not None:
