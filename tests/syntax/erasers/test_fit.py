@@ -132,8 +132,11 @@ def test_each_block_runs_a_few_times_however_many_sites_there_are(sites, budget,
     model, calls = cases.transformer(num_hidden_layers=6), Counter()
     for block in model.transformer.h:
         block.ln_1.register_forward_hook(lambda *_: calls.update(["blocks"]))
-    fit(model, tagged(10), sites=sites, memory_budget=budget)
-    assert calls["blocks"] <= 6 * (10 * passes + 2)
+    data, options = tagged(10), {"sites": sites, "memory_budget": budget}
+    fit(model, data[:8], validation=data[8:], **options)
+    assert calls.pop("blocks") <= 6 * (10 * passes + 2)
+    fit(model, data, **options)  # once for the probe, and once on all the data
+    assert calls["blocks"] <= 2 * 6 * (10 * passes + 2)
 
 
 class Dense(nn.Module):
@@ -251,7 +254,7 @@ def test_the_area_under_the_curve_counts_pairs():
         (s[t][:, None] - s[~t]).sign().mean() / 2 + 0.5
         for s, t in zip(scores.T, truth.T, strict=True)
     ]
-    assert probe._area(scores, truth) == pytest.approx(float(sum(pairs) / 2))
+    assert probe._areas(scores, truth).tolist() == pytest.approx(list(map(float, pairs)))
 
 
 def test_float_labels_leave_out_nan_and_columns_that_never_vary():
@@ -317,15 +320,15 @@ def test_an_interrupted_fit_leaves_the_model_whole(language):
         fit(model, tagged(), sites=sites_of(language), forward=forward)
 
 
-def test_a_huge_token_without_a_label_is_warned_of_and_can_be_spared(tmp_path):
+def test_a_huge_token_without_a_label_is_spared(tmp_path):
     z = torch.arange(1000) % 2
     x = randn(1000, 8) + z[:, None]
     x[::10], z[::10] = 300.0, -100
-    with pytest.warns(UserWarning, match="spare_outliers=True"):
-        plain = fit_plain(x, z)
+    with pytest.warns(UserWarning, match="spare_outliers=False"):
+        plain = fit_plain(x, z, spare_outliers=False)
     assert_different(erased(plain, x)[z < 0], x[z < 0])
     with warnings.catch_warnings(action="error"):
-        fit_plain(x, z, spare_outliers=True).save(tmp_path)
+        fit_plain(x, z).save(tmp_path)
     sparing = cl.Scrubber.load(tmp_path)
     assert_same(erased(sparing, x)[z >= 0], erased(plain, x)[z >= 0])
     for change in (sparing, sparing.control(), sparing.counterfactual(1)):
@@ -337,12 +340,18 @@ def test_massive_tokens_with_a_label_are_left_out_and_left_alone(every, tmp_path
     z = torch.arange(1000) % 2
     x, massive = randn(1000, 8) + z[:, None], torch.arange(1000) % every == 1
     x[massive] += 400 * torch.eye(8)[0]
-    with pytest.warns(UserWarning, match="spare_outliers=True"):
-        fit_plain(x, z)
-    fit_plain(x, z, spare_outliers=True).save(tmp_path)
+    with pytest.warns(UserWarning, match="spare_outliers=False"):
+        fit_plain(x, z, spare_outliers=False)
+    fit_plain(x, z).save(tmp_path)
     sparing, without = cl.Scrubber.load(tmp_path), fit_plain(x[~massive], z[~massive])
     assert sparing.to_frame()["spared"].item() == massive.sum()
     for change in (lambda s: s, lambda s: s.counterfactual(1)):
         ours = erased(change(sparing), x)
         assert torch.equal(ours[massive], x[massive])
         torch.testing.assert_close(ours[~massive], erased(change(without), x)[~massive])
+
+
+def test_where_nothing_is_massive_larger_activations_are_erased_too():
+    z = torch.arange(1000) % 2
+    x = randn(1000, 8) + z[:, None]
+    assert class_gap(erased(fit_plain(x, z), 4 * x), z) < 1e-5

@@ -26,8 +26,8 @@ from compolens.interventions.padding import by_example
 from compolens.syntax.erasers import probe
 from compolens.syntax.erasers.leace import Fit, Fitter
 from compolens.syntax.erasers.outliers import NormScreen, divided, norms_of
-from compolens.syntax.erasers.scrubber import Scrubber
-from compolens.syntax.erasers.targets import Labels, Targets, default_labels, mismatch
+from compolens.syntax.erasers.scrubber import NOT_VERIFIED, Scrubber
+from compolens.syntax.erasers.targets import PROBE_FOLDS, Labels, Targets, default_labels, mismatch
 
 _COVARIANCE_LEFT = 0.01
 
@@ -40,7 +40,7 @@ def fit_scrubber(
     labels: Labels | None = None,
     forward: Forward | None = None,
     validation: Any = None,
-    spare_outliers: bool = False,
+    spare_outliers: bool = True,
     batch_size: int | None = None,
     memory_budget: float = 2**31,
     seed: int = 0,
@@ -57,9 +57,10 @@ def fit_scrubber(
             token out, or floats `[batch, position, k]`, with NaN. By default, `batch["tags"]`.
             Padding is always left out.
         forward: `forward(model, batch)` runs the model, where the default would not.
-        validation: Labelled data for the probe alone. By default it uses a fifth of `data`.
+        validation: Labelled data for the probe alone. By default the probe checks erasers that
+            are fitted on four fifths of `data`, which for several sites takes a second pass.
         spare_outliers: Leave massive activations out of the fit and untouched, such as that of
-            GPT-2's BOS token or SmolLM2's first word. The fit warns where this is needed.
+            GPT-2's BOS token or SmolLM2's first word.
         batch_size: Cuts a dataset, a tensor or a list of strings into batches.
         memory_budget: Bytes in which to keep one layer's activations on the model's device, so
             that no block runs again for a later site. Less is slower, with the same result.
@@ -131,6 +132,30 @@ class FitArguments:
         return self._attempt(host, stacked, 0)
 
     def _attempt(self, host: Host, stacked: bool, budget: float) -> dict[str, "_SiteFit"]:
+        """Probe erasers that saw none of the probe's examples, and fit the final ones on all."""
+        fits = self._chain(host, stacked, budget, fold=0)
+        rounds = {site: [fit.figures] for site, fit in fits.items()}
+        for fold in range(1, 1 if self.validation else PROBE_FOLDS):
+            sites = [probe.pooled(rows) for rows in rounds.values()]
+            more = PROBE_FOLDS / fold
+            if not any(probe.undecided(row, sites if stacked else [row], more) for row in sites):
+                break
+            for site, fit in self._chain(host, stacked, budget, fold).items():
+                rounds[site].append(fit.figures)
+        if self._holds_out(stacked, len(fits)):
+            fits = self._chain(host, stacked, budget, fold=None)
+        return {
+            site: replace(fit, figures=probe.pooled(rounds[site])) for site, fit in fits.items()
+        }
+
+    def _holds_out(self, stacked: bool, sites: int) -> bool:
+        """Whether the probe's examples cannot join the fit, as a later site's probe needs them."""
+        return stacked and sites > 1 and not self.validation
+
+    def _chain(
+        self, host: Host, stacked: bool, budget: float, fold: int | None
+    ) -> dict[str, "_SiteFit"]:
+        """One fit of all the sites, with a probe on this fold, if any."""
         every = [*self.batches, *self.validation]
         passes = Passes(host, every, self.sites, self.forward, budget)
         fits: dict[str, _SiteFit] = {}
@@ -141,18 +166,21 @@ class FitArguments:
                 site: by_example(host, every[0], site, torch.empty(shape, device="meta")).shape
                 for site, shape in passes.shapes.items()
             }
-            targets = self._targets(host, shapes)
+            targets = self._targets(host, shapes, fold)
+            joins = fold == 0 and not (self.validation or self._holds_out(stacked, len(shapes)))
             for site in tqdm(passes.shapes, "Fitting", leave=False, disable=not self.progress):
                 pairs = zip(every, passes.read(site), strict=True)
                 read = (by_example(host, batch, site, x) for batch, x in pairs)
-                fits[site] = _fit_site(site, read, targets[site], self)
+                fits[site] = _fit_site(site, read, targets[site], self, joins)
                 if stacked:
                     passes.edit(site, fits[site].erase)
             with self.processes.fail_together(SkippingFailed):
                 passes.confirm()
         return fits
 
-    def _targets(self, host: Host, shapes: dict[str, torch.Size]) -> dict[str, Targets]:
+    def _targets(
+        self, host: Host, shapes: dict[str, torch.Size], fold: int | None
+    ) -> dict[str, Targets]:
         """Every site is checked before the first is fitted."""
         built: dict[tuple[bool, int], Targets] = {}
         found: dict[str, Targets] = {}
@@ -168,6 +196,7 @@ class FitArguments:
                     )
                 options: dict[str, Any] = {"site": site, "axes": axes, "seed": self.seed}
                 options["processes"] = self.processes
+                options["fold"] = None if fold is None else (fold, PROBE_FOLDS)
                 built[key] = Targets(host, self.batches, self.validation, self.labels, **options)
             found[site] = targets = built[key]
             with self.processes.fail_together():
@@ -184,24 +213,20 @@ class FitArguments:
     def _scrubber(
         self, host: Host, sites: dict[str, "_SiteFit"], arguments: "FitArguments | None"
     ) -> Scrubber:
-        rows = [dict(site.checks) for site in sites.values()]
-        probe.judge(rows)
-        for row in rows:
-            row["verified"] = row.pop("erased") and row["covariance_left"] <= _COVARIANCE_LEFT
-            del row["probe_noise"], row["auc_noise"]
+        figures, rows = [site.figures for site in sites.values()], []
+        for site in sites.values():
+            exact = site.checks["covariance_left"] <= _COVARIANCE_LEFT
+            row = site.checks | {name: site.figures[name] for name in probe.MEASURES}
+            row["decodable"] = probe.decodable(site.figures)
+            rows.append(row | {"verified": exact and probe.erased(site.figures, figures)})
         if failed := [row["site"] for row in rows if not row["verified"]]:
-            warnings.warn(
-                f"The erasure is not verified at {names.brief(failed, 3)}: a probe on held-out "
-                "tokens still finds the feature, or has too few of them to tell. Fit on more "
-                "data. to_frame() has the figures.",
-                stacklevel=4,
-            )
+            warnings.warn(NOT_VERIFIED.format(names.brief(failed, 3)), stacklevel=4)
         if not self.spare_outliers and (far := [n for n, s in sites.items() if s.outlier]):
             warnings.warn(
                 f"At {names.brief(far, 3)}, a token, such as the BOS or a first word, is up to "
                 f"{max(sites[name].outlier for name in far):.0f} times as large as any ordinary "
                 "one. The eraser and its controls would distort it, and harm the model for that "
-                "reason alone. Pass spare_outliers=True.",
+                "reason alone. Leave out spare_outliers=False.",
                 stacklevel=4,
             )
         targets = next(iter(sites.values())).targets
@@ -218,7 +243,7 @@ class FitArguments:
         labels = {"label_mean": targets.mean, "label_covariance": targets.covariance}
         scrubber = Scrubber._from_fits(record, fits, labels)
         scrubber._arguments, scrubber._fitted_state = arguments, live_state(host)
-        scrubber._device = host.device
+        scrubber._device, scrubber._labelled = host.device, targets.labelled
         return scrubber
 
 
@@ -226,6 +251,7 @@ class FitArguments:
 class _SiteFit:
     fit: Fit
     checks: dict[str, Any]
+    figures: probe.Figures
     targets: Targets
     outlier: float
 
@@ -248,7 +274,7 @@ def _read_site(
         if x.shape[1] != fitter.x_dim:
             raise ValueError(f"{site!r} differs in width between batches. Choose another site.")
         fitted, probed = to_device((fitted, probed), x.device)
-        held.append((x[probed.places], targets.columns(probed.values), probed.halves))
+        held.append((x[probed.places], targets.columns(probed.values), probed.examples))
         in_fit = torch.cat([fitted.places, probed.places[: 0 if arguments.validation else None]])
         norms = norms_of(x)
         screen.note(norms[in_fit], norms[left_out.to(x.device)])
@@ -259,9 +285,13 @@ def _read_site(
 
 
 def _fit_site(
-    site: str, activations: Iterator[Activation], targets: Targets, arguments: FitArguments
+    site: str,
+    activations: Iterator[Activation],
+    targets: Targets,
+    arguments: FitArguments,
+    joins: bool,
 ) -> _SiteFit:
-    """Probe an eraser that was fitted without the probe's tokens, then add them to the fit."""
+    """Probe an eraser that was fitted without the probe's tokens. With `joins`, then add them."""
     with (processes := arguments.processes).fail_together(SkippingFailed):
         fitter, held, screen = _read_site(site, activations, targets, arguments)
     outliers, waiting = screen.finish(processes)
@@ -275,18 +305,19 @@ def _fit_site(
         gathered = zip(*processes.gather([*held, torch.cat(spared)]), strict=True)
         *held, of_all = (torch.cat(parts).to(fitter.n.device) for parts in gathered)
         spared = [of_all]
-    (x, labels, halves), massive = divided(tuple(held), limit)
+    (x, labels, examples), massive = divided(tuple(held), limit)
     spared += [] if arguments.validation else [massive[1]]
     if not (
         fitter.mean_x.isfinite().all() and held[0].isfinite().all() and outliers.ratio < math.inf
     ):
         raise ValueError(f"The activations at {site!r} are NaN or infinite at labelled tokens.")
-    reach = outliers.reach if arguments.spare_outliers else None
+    reach = outliers.reach if arguments.spare_outliers and outliers.reach < math.inf else None
     trial = replace(fitter.subspace(), reach=reach).like(x)
     after = trial.set(x.view(-1, *trial.shape)).flatten(1).to(trial.mean)
-    truth = labels > targets.mean.where(~targets.binary, 0.5).to(labels)
-    checks = probe.compare(x.to(after), after, truth, halves, classes=targets.classes)
-    if not arguments.validation:
+    figures = probe.compare(
+        x.to(after), after, targets.truth(labels), examples, classes=targets.classes
+    )
+    if joins:
         fitter.add(x, labels)
     fit, left = fitter.finish()
     row = {"site": site, "rank": fit.subspace.rank, "tokens": fit.tokens, "covariance_left": left}
@@ -294,4 +325,4 @@ def _fit_site(
     if count := sum(map(len, spared)):
         fit = replace(fit, labels=targets.statistics_without(torch.cat(spared)))
     row |= {"spared": count} if arguments.spare_outliers else {}
-    return _SiteFit(fit, row | checks, targets, outliers.ratio)
+    return _SiteFit(fit, row, figures, targets, outliers.ratio)

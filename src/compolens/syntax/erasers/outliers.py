@@ -73,6 +73,8 @@ class NormScreen:
         far = ordinary and (len(massive) or largest > _FAR * ordinary)
         # What is left out of the fit is also left alone.
         reach = min(_REACH * ordinary, limit) if len(massive) else _REACH * ordinary
+        if largest <= reach:  # nothing here needs sparing, and other data may be a little larger
+            reach = max(reach, limit)
         return Outliers(limit, reach, largest / ordinary if far else 0), self._waiting
 
 

@@ -2,51 +2,66 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from statistics import fmean
 
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from compolens.core.runtime.precision import full_precision
 
 MIN_TOKENS, _MIN_POSITIVES = 20, 3
-_ALLOWED_SHARE, _STANDARD_ERRORS = 1 / 3, 3
+_ALLOWED_SHARE = 1 / 3  # of the probe's best lead over chance, after the erasure
+_UNSCORED = 0.1  # the share of all marks that labels too rare to score may have
+_CLEAR, _BOUND = 3, 1.645  # standard errors: to find the feature, and to bound what is left
 MEASURES = ("majority", "probe_before", "probe_after", "auc_before", "auc_after")
+_NOISES = ("probe_noise", "auc_noise")
 
 Features = Float[Tensor, "token width"]
 Truth = Bool[Tensor, "token label"]
+Figures = dict[str, float]  # of one site
 
 
 def compare(
     before: Features,
     after: Features,
     truth: Truth,
-    halves: Bool[Tensor, " token"],
+    examples: Int[Tensor, " token"],
     *,
     classes: bool,
-) -> dict[str, float]:
+) -> Figures:
     """The probe's accuracy and mean area under the ROC curve, before and after an erasure.
 
     The area is needed for a rare label, where always guessing the majority is already accurate.
+    `examples` numbers each token's example: odd ones are one half. Tokens of one example are not
+    independent, so the noise counts examples.
     """
+    halves, marks = examples % 2 == 1, truth.cpu()
     sides = (halves, ~halves)
-    fewest = torch.stack([t[side].sum(0) for t in (truth, ~truth) for side in sides]).amin(0)
-    if len(truth) < MIN_TOKENS or not (scored := fewest >= _MIN_POSITIVES).any():
-        return dict.fromkeys((*MEASURES, "probe_noise", "auc_noise"), math.nan)
+    numbers, examples = examples.cpu().unique(return_inverse=True)
+    empty = torch.zeros(len(numbers), marks.shape[1], device="cpu")
+    has = torch.stack([empty.index_add(0, examples, t.float()) > 0 for t in (marks, ~marks)])
+    fewest = torch.cat([has[:, numbers % 2 == half].sum(1) for half in (0, 1)]).amin(0)
+    scored, rarer = fewest >= _MIN_POSITIVES, torch.minimum(marks.sum(0), (~marks).sum(0))
+    if len(truth) < MIN_TOKENS or not scored.any():
+        return dict.fromkeys((*MEASURES, *_NOISES, "auc_worst", "unscored"), math.nan)
     # Scale both by the spread before erasure. Its own would magnify an erased dimension's noise.
     scale = before.std(0)
     scale = scale + 1e-3 * scale.mean() + 1e-30
-    row = {"majority": float(truth.unique(dim=0, return_counts=True)[1].max() / len(truth))}
+    row = {"majority": float(marks.unique(dim=0, return_counts=True)[1].max() / len(marks))}
     for name, features in (("before", before), ("after", after)):
         scores = predict(features / scale, truth, halves)
         row[f"probe_{name}"] = accuracy(scores, truth, classes=classes)
-        areas = [_area(scores[side][:, scored], truth[side][:, scored]) for side in sides]
-        row[f"auc_{name}"] = sum(areas) / 2
-    positives = torch.minimum(truth.sum(0), (~truth).sum(0))[scored]
-    row["auc_noise"] = float((1 / (6 * positives)).sum().sqrt() / len(positives))
-    row["probe_noise"] = math.sqrt(row["majority"] * (1 - row["majority"]) / len(truth))
-    return row
+        by_half = [_areas(scores[side].cpu(), truth[side].cpu()) for side in sides]
+        areas = torch.stack(by_half).mean(0)[scored]
+        row[f"auc_{name}"] = float(areas.mean())
+    # That of one half's area: each half is scored by a probe of the other, so the two err alike.
+    noise = ((1 / has.sum(1)).sum(0) / 6).sqrt()[scored]
+    alike = torch.atleast_2d(marks[:, scored].T.float().corrcoef()).square()
+    row["auc_noise"] = float((noise @ alike @ noise).sqrt() / len(noise))
+    row["probe_noise"] = math.sqrt(2 * row["majority"] * (1 - row["majority"]) / len(numbers))
+    row["auc_worst"] = float((areas - _CLEAR * noise).max())  # the mean can hide one label
+    return row | {"unscored": float(rarer[~scored].sum() / rarer.sum())}
 
 
 def predict(x: Features, truth: Truth, halves: Bool[Tensor, " token"]) -> Float[Tensor, "token k"]:
@@ -55,14 +70,19 @@ def predict(x: Features, truth: Truth, halves: Bool[Tensor, " token"]) -> Float[
     It equals scikit-learn's `Ridge(alpha=width)`, but runs on the model's device.
     """
     scores = x.new_zeros(truth.shape)
-    with full_precision(x):
-        for side in (halves, ~halves):
-            mean, y = x[side].mean(0), truth[side].to(x)
-            gram = (centered := x[side] - mean).T @ centered
-            gram.diagonal().add_(len(gram))
-            weights = torch.linalg.solve(gram, centered.T @ (y - y.mean(0)))
-            scores[~side] = (x[~side] - mean) @ weights + y.mean(0)
+    for side in (halves, ~halves):
+        mean, y = x[side].mean(0), truth[side].to(x)
+        with full_precision(x):
+            scores[~side] = (x[~side] - mean) @ ridge(x[side], y) + y.mean(0)
     return scores
+
+
+def ridge(x: Features, y: Float[Tensor, "token k"]) -> Float[Tensor, "width k"]:
+    """The weights, with both sides centred."""
+    with full_precision(x):
+        gram = (centered := x - x.mean(0)).T @ centered
+        gram.diagonal().add_(len(gram))
+        return torch.linalg.solve(gram, centered.T @ (y - y.mean(0)))
 
 
 def accuracy(scores: Float[Tensor, "token label"], truth: Truth, *, classes: bool) -> float:
@@ -72,28 +92,51 @@ def accuracy(scores: Float[Tensor, "token label"], truth: Truth, *, classes: boo
     return float(((scores > 0.5) == truth).all(1).float().mean())
 
 
-def judge(rows: Sequence[dict[str, Any]]) -> None:
-    """Add to each site's row whether the feature was `decodable` there, and is `erased`.
+def pooled(rounds: Sequence[Figures]) -> Figures:
+    """One site's figures, over probes that had different examples."""
+    rounds = [row for row in rounds if not math.isnan(row["majority"])] or rounds
+    row = {name: fmean(row[name] for row in rounds) for name in rounds[0]}
+    return row | {name: row[name] / math.sqrt(len(rounds)) for name in _NOISES}
 
-    After erasure, a probe may beat chance by a third of its best lead at any site. A site's own
+
+def decodable(row: Figures, *, more_data: float = 1) -> bool:
+    """Whether the probe clearly found the feature before the erasure."""
+    errors = _CLEAR / math.sqrt(more_data)
+    return (
+        row["auc_before"] - 0.5 > errors * row["auc_noise"]
+        or row["probe_before"] - row["majority"] > errors * row["probe_noise"]
+    )
+
+
+def undecided(row: Figures, sites: Sequence[Figures], more_data: float) -> bool:
+    """Whether so many times the examples, with the same figures, would change what they show."""
+    found = any(map(decodable, sites)) != any(decodable(s, more_data=more_data) for s in sites)
+    return found or erased(row, sites) != erased(row, sites, more_data=more_data)
+
+
+def erased(row: Figures, sites: Sequence[Figures], *, more_data: float = 1) -> bool:
+    """Whether the probe shows that the feature was there, and is gone from this site.
+
+    Its lead over chance must lie clearly below a third of the best at any site before. A site's own
     lead would be too strict: earlier erasers have removed most of the feature from later sites.
+    With `more_data`, it says whether so many times the examples would show that.
     """
-    for row in rows:
-        found, lost = [], []
-        for measure in ("probe", "auc"):
-            chance = row["majority"] if measure == "probe" else 0.5
-            best = max(other[f"{measure}_before"] for other in rows) - chance
-            noise = _STANDARD_ERRORS * row[f"{measure}_noise"]
-            found.append(row[f"{measure}_before"] - chance > noise)
-            lost.append(row[f"{measure}_after"] - chance <= max(noise, _ALLOWED_SHARE * best))
-        row["decodable"], row["erased"] = any(found), all(lost)
+    allowed = 0.5 + _ALLOWED_SHARE * (max(site["auc_before"] for site in sites) - 0.5)
+    lead = max(site["probe_before"] for site in sites) - row["majority"]
+    return (
+        any(map(decodable, sites))
+        and row["auc_after"] + _BOUND * row["auc_noise"] / math.sqrt(more_data) <= allowed
+        and row["auc_worst"] <= allowed
+        and row["unscored"] <= _UNSCORED
+        and row["probe_after"] - row["majority"]
+        <= max(_CLEAR * row["probe_noise"], _ALLOWED_SHARE * lead)
+    )
 
 
-def _area(scores: Float[Tensor, "token label"], truth: Truth) -> float:
+def _areas(scores: Float[Tensor, "token label"], truth: Truth) -> Float[Tensor, " label"]:
     """Mann and Whitney's form, for all labels at once."""
     from scipy.stats import rankdata
 
-    ranks, positive = rankdata(scores.cpu().double().numpy(), axis=0), truth.cpu().numpy()
-    count = positive.sum(0)
-    wins = (ranks * positive).sum(0) - count * (count + 1) / 2
-    return float((wins / (count * (len(ranks) - count))).mean())
+    ranks, count = torch.from_numpy(rankdata(scores.double().numpy(), axis=0)), truth.sum(0)
+    wins = (ranks * truth).sum(0) - count * (count + 1) // 2
+    return wins / (count * (len(ranks) - count))

@@ -28,6 +28,11 @@ from compolens.syntax.erasers.intervention import OTHER_MODEL, Intervention
 from compolens.syntax.erasers.leace import Fit
 
 _LABEL_STATISTICS = ("label_mean", "label_covariance")
+NOT_VERIFIED = (
+    "The erasure is not verified at {}: a probe on held-out examples still finds the feature, did "
+    "not find it before, or has too few different examples to tell. Fit on more data. to_frame() "
+    "has the figures."
+)
 
 
 class Scrubber(Intervention):
@@ -35,8 +40,9 @@ class Scrubber(Intervention):
 
     _fits: dict[str, Fit]
     # Its tensors are the `label_mean` and `label_covariance` of the fit.
-    # These two are not saved: the data and arguments of the fit, and the model as it then was.
+    # These are not saved: the data and arguments of the fit, and the model as it then was.
     _arguments: Any = None
+    _labelled: Sequence[Mask] = ()  # which tokens of each batch have a label
     _device = torch.device("cpu")  # where it was fitted, if in this process
     _fitted_state: Any = None
 
@@ -55,7 +61,7 @@ class Scrubber(Intervention):
 
     @property
     def verified(self) -> bool:
-        """Whether every site passed both checks: the covariance left, and the held-out probe."""
+        """Whether the checks show, at every site, that the feature was there and is gone."""
         return all(row.get("verified", False) for row in self._record["checks"])
 
     @property
@@ -65,11 +71,10 @@ class Scrubber(Intervention):
             return f"{super().explanation} It is the control for erasing {brief(self.names)}."
         lines = [f"Erases {brief(self.names)} at {brief(self.sites, 3)}."]
         if failed := [row["site"] for row in self._checks if not row["verified"]]:
-            lines.append(
-                f"The erasure is not verified at {brief(failed, 3)}: a probe on held-out tokens "
-                "still finds the feature, or has too few of them to tell. Fit on more data."
-            )
-        elif any(row["decodable"] for row in self._checks):
+            lines.append(NOT_VERIFIED.format(brief(failed, 3)))
+        if not any(row["decodable"] for row in self._checks):
+            lines.append("No linear probe found the feature there in the first place.")
+        elif not failed:
             before, after = (
                 max(row[f"auc_{at}"] for row in self._checks) for at in ("before", "after")
             )
@@ -79,8 +84,6 @@ class Scrubber(Intervention):
             )
             if all(row["probe_before"] < row["majority"] + 0.05 for row in self._checks):
                 lines.append("The AUC decides here: for rare labels, accuracy tells little.")
-        else:
-            lines.append("No linear probe found the feature there in the first place.")
         if spared := max(row.get("spared", 0) for row in self._checks):
             lines.append(
                 f"Up to {spared:,} labelled tokens at a site have massive activations. They are "

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 
-from compolens.core.data.batches import to_device
+from compolens.core.data.batches import as_tensor, digest, leaves, to_device
 from compolens.core.data.padding import LEFT_OUT
 from compolens.core.names import brief
 from compolens.core.runtime.processes import ProcessGroup
@@ -23,16 +23,17 @@ TokenMask = Bool[Tensor, "batch *position"]
 
 MAX_LABELS = 10_000
 RARE = 10
-PROBE_SHARE, PROBE_TOKENS = 0.2, 8192
+_NOT_READ = ("labels", "decoder_input_ids", "decoder_attention_mask", "tag_names")
+PROBE_FOLDS, PROBE_TOKENS = 5, 8192
 
 
 @dataclass(frozen=True)
 class TokenGroup:
-    """Some tokens of one batch: where they are, their labels, and each one's half of the probe."""
+    """Some tokens of one batch: where they are, their labels, and their examples' numbers."""
 
     places: Int[Tensor, " token"]
     values: Shaped[Tensor, "token ..."]
-    halves: Bool[Tensor, " token"]
+    examples: Int[Tensor, " token"]
 
 
 class _BatchLabels(NamedTuple):
@@ -40,10 +41,14 @@ class _BatchLabels(NamedTuple):
     values: Shaped[Tensor, "token ..."]
     counts: Int[Tensor, " example"]
     names: list[str] | None
+    inputs: list[str]
 
 
 class Targets:
     """The labels to erase, for the sites that share one sequence of positions.
+
+    The probe gets the examples of `validation` that `batches` lacks. Without any, it gets the part
+    of `batches` that `fold` names: `(0, 5)` is the first of five.
 
     Attributes:
         names: Of the classes or columns that vary.
@@ -51,6 +56,7 @@ class Targets:
         fitted: Each batch's tokens that are used for the fit alone.
         probed: Each batch's tokens that are held out for the probe.
         left_out: Where each batch's tokens are that have no label, and are not padding.
+        labelled: Which tokens of each batch of the fit have a label.
     """
 
     def __init__(
@@ -63,20 +69,27 @@ class Targets:
         site: str,
         axes: int,
         seed: int,
+        fold: tuple[int, int] | None,
         processes: ProcessGroup,
     ) -> None:
         every = [*batches, *validation]
         with processes.fail_together():
             masked = [_read(host, labels, batch, site, axes) for batch in every]
+            inputs = [
+                _input_digests(host, batch, site, *masks)
+                for batch, (_, *masks) in zip(every, masked, strict=True)
+            ]
         read = [(values, kept) for values, kept, _ in masked]
         self.left_out = [
             (real & ~kept).flatten().nonzero()[:, 0].to(host.device) for _, kept, real in masked
         ]
         self.layouts = [kept.shape for _, kept in read]
+        sizes = [kept.reshape(len(kept), -1).sum(1) for _, kept in read]
+        self.labelled = [kept.reshape(len(kept), -1) for _, kept in read[: len(batches)]]
         # Labels are small, so every process sees them all, in the order of the global batches.
         summaries = [
-            _BatchLabels(processes.rank, values, kept.reshape(len(kept), -1).sum(1), _names(batch))
-            for (values, kept), batch in zip(read, every, strict=True)
+            _BatchLabels(processes.rank, values, size, _names(batch), digests)
+            for (values, _), size, batch, digests in zip(read, sizes, every, inputs, strict=True)
         ]
         of_fit, of_validation = (
             [_BatchLabels(*summary) for summary in processes.interleave(part)]
@@ -97,8 +110,9 @@ class Targets:
 
         first = sum(len(summary.counts) for summary in of_fit) if validation else 0
         counts = torch.cat([summary.counts for summary in summaries])
-        halves = _probe_halves(counts, first, 1.0 if validation else PROBE_SHARE, seed)
-        parts = halves.split([len(summary.counts) for summary in summaries])
+        digests = [key for summary in summaries for key in summary.inputs]
+        numbers = _probe_numbers(counts, digests, first, (0, 1) if validation else fold, seed)
+        parts = numbers.split([len(summary.counts) for summary in summaries])
         own = [
             part
             for part, summary in zip(parts, summaries, strict=True)
@@ -106,13 +120,13 @@ class Targets:
         ]
         self.fitted: list[TokenGroup] = []
         self.probed: list[TokenGroup] = []
-        for index, half in enumerate(own):
+        for index, number in enumerate(own):
             values, kept = read[index]
             places = kept.flatten().nonzero()[:, 0]
-            half = half[places // kept[0].numel()]
-            unprobed = (half < 0) & (index < len(batches))
-            for rows, chosen in ((self.fitted, unprobed), (self.probed, half >= 0)):
-                part = TokenGroup(places[chosen], self._compact(values[chosen]), half[chosen] == 1)
+            number = number[places // kept[0].numel()]
+            unprobed = (number < 0) & (index < len(batches))
+            for rows, chosen in ((self.fitted, unprobed), (self.probed, number >= 0)):
+                part = TokenGroup(places[chosen], self._compact(values[chosen]), number[chosen])
                 rows.append(to_device(part, host.device))
 
     def columns(self, values: Shaped[Tensor, "token ..."]) -> Float[Tensor, "token label"]:
@@ -120,6 +134,10 @@ class Targets:
         if not self.classes:
             return values
         return F.one_hot(values, len(self.names) + 1)[:, :-1].float()
+
+    def truth(self, columns: Float[Tensor, "token label"]) -> Bool[Tensor, "token label"]:
+        """What the probe must tell. A number is split at its mean."""
+        return columns > self.mean.where(~self.binary, 0.5).to(columns)
 
     def statistics_without(self, labels: Float[Tensor, "token label"]) -> tuple[Tensor, Tensor]:
         """The labels' mean and covariance, with these tokens taken out."""
@@ -160,7 +178,7 @@ class Targets:
             warnings.warn(
                 f"Fewer than {RARE} tokens tell {brief(rare, 20)} from the rest. These labels are "
                 "erased from this data, but will not be from other sentences. Add examples.",
-                stacklevel=8,
+                stacklevel=9,
             )
 
     def _compact(self, values: Shaped[Tensor, "token ..."]) -> Shaped[Tensor, "token ..."]:
@@ -228,15 +246,56 @@ def _common_names(summaries: Sequence[_BatchLabels]) -> Sequence[str] | None:
     return next(iter(named), None)
 
 
-def _probe_halves(
-    counts: Int[Tensor, " example"], first: int, share: float, seed: int
+def _input_digests(
+    host: Host, batch: Any, site: str, kept: TokenMask, real: TokenMask
+) -> list[str]:
+    """For each example, a hash of all that its labelled tokens can depend on."""
+    try:
+        inputs = host.model_inputs(batch)
+    except (TypeError, ValueError):  # text that only the user's forward= can tokenize
+        inputs = batch
+    inputs = inputs if leaves(inputs) else batch  # with keys that only their forward= knows
+    if isinstance(inputs, Mapping) and not host.on_decoder(site):
+        inputs = {key: x for key, x in inputs.items() if key not in _NOT_READ}
+    if host.causal and not host.encoder_decoder and kept.ndim == 2:
+        real = real & (kept.flip(1).cumsum(1).flip(1) > 0)
+    rows, parts = len(kept), leaves(to_device(inputs, torch.device("cpu")))
+    texts = [part for part in parts if isinstance(part, str)]
+    texts = [] if len(texts) % rows else texts
+    columns = [as_tensor(x) for x in parts if getattr(x, "shape", ())[:1] == (rows,)]
+    if not (texts or columns):  # we cannot read this batch, so its examples all count as different
+        return [f"{id(batch)}/{row}" for row in range(rows)]
+    return [
+        digest(
+            [x[row][real[row]] if x.shape[:2] == real.shape else x[row] for x in columns]
+            + texts[row::rows]
+        )
+        for row in range(rows)
+    ]
+
+
+def _probe_numbers(
+    counts: Int[Tensor, " example"],
+    inputs: Sequence[str],
+    first: int,
+    fold: tuple[int, int] | None,
+    seed: int,
 ) -> Int[Tensor, " example"]:
-    """Each example's half of the probe, or -1. Batching and padding do not change it."""
-    order = first + torch.from_numpy(
-        numpy_generator(seed, "probe").permutation(len(counts) - first)
-    )
-    order = order[counts[order] > 0]
-    order = order[counts[order].cumsum(0) <= min(PROBE_TOKENS, share * int(counts[first:].sum()))]
-    halves = torch.full_like(counts, -1)
-    halves[order] = torch.arange(len(order), device="cpu") % 2
-    return halves
+    """Each example's number in the probe, or -1. Batching and padding do not change it.
+
+    Equal examples share a number. Those equal to one before `first`, which is fitted, have none.
+    """
+    if fold is None:
+        return torch.full_like(counts, -1)
+    distinct: dict[str, int] = {}
+    groups = as_tensor([distinct.setdefault(key, len(distinct)) for key in inputs])
+    sizes = counts.new_zeros(len(distinct)).index_add(0, groups, counts)
+    start = len(set(inputs[:first]))
+    order = start + torch.from_numpy(numpy_generator(seed, "probe").permutation(len(sizes) - start))
+    order = order[sizes[order] > 0]
+    (index, folds), ends = fold, sizes[order].cumsum(0)
+    budget = min(PROBE_TOKENS, int(sizes[start:].sum()) / folds)
+    order = order[(ends > index * budget) & (ends <= (index + 1) * budget)]
+    numbers = torch.full_like(sizes, -1)
+    numbers[order] = torch.arange(len(order), device="cpu")
+    return numbers[groups]
