@@ -53,7 +53,8 @@ def causal(rng, controls, examples, damage, control_damage, world):
     random = scores(rng, difficulty, control_damage, spread, seeds=controls, shared=shared)
     baseline = Baseline(Sample(np.ones((1, examples))).mean(), known(CHANCE), 0.1, examples)
     control = Sample(random, seeds="controls").mean()
-    return judge(baseline, erased.mean(), control, None).verdict
+    # Another example's value does the same damage: the hardest case for a false verdict.
+    return judge(baseline, erased.mean(), control, erased.mean(), lambda: None).verdict
 
 
 def rate(verdicts, simulate, *arguments, runs):

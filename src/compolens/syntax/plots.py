@@ -9,7 +9,13 @@ import numpy as np
 from compolens.core.lazy_types import Axes, DataFrame
 from compolens.core.results import plots
 
-_LINES = {"intact": "-", "erased": "-", "random": "--", "mean-ablated": ":"}
+_LINES: dict[str, Any] = {
+    "intact": "-",
+    "erased": "-",
+    "random": "--",
+    "swapped": (0, (3, 1, 1, 1, 1, 1)),
+    "mean-ablated": ":",
+}
 
 
 def ranks(table: DataFrame, ax: Axes | None) -> Axes:
@@ -65,16 +71,17 @@ def curves(table: DataFrame, along: str, chance: float | None, ax: Axes | None) 
         x = part[along] if numeric else [points.index(point) for point in part[along]]
         color = "black" if condition == "intact" else plots.color(features.index(feature))
         marker = "o" if _LINES[condition] == "-" else "."
-        (line,) = ax.plot(x, part["score"], _LINES[condition], color=color, marker=marker, ms=4)
+        (line,) = ax.plot(x, part["score"], ls=_LINES[condition], color=color, marker=marker, ms=4)
         ax.fill_between(x, part["low"], part["high"], color=color, alpha=0.12, linewidth=0)
         if _LINES[condition] == "-":
             entries[state_label(feature, condition)] = line
     for condition, name in (
         ("random", "its random control"),
+        ("swapped", "another example's value"),
         ("mean-ablated", "its sites at mean"),
     ):
         if (table["condition"] == condition).any():
-            (entries[name],) = ax.plot([], [], _LINES[condition], color=plots.NEUTRAL)
+            (entries[name],) = ax.plot([], [], ls=_LINES[condition], color=plots.NEUTRAL)
     if chance:
         entries["chance"] = ax.axhline(chance, color=plots.NEUTRAL, linestyle="-.", linewidth=1)
     label = "Training step" if along == "step" else "Site"
@@ -94,6 +101,7 @@ def curves(table: DataFrame, along: str, chance: float | None, ax: Axes | None) 
 def state_label(feature: str | None, condition: str) -> str:
     """What a row of the causal test's table stands for."""
     endings = {"erased": " erased", "random": ": random control", "mean-ablated": ": sites at mean"}
+    endings["swapped"] = " swapped"
     return "no erasure" if condition == "intact" else f"{feature}{endings[condition]}"
 
 

@@ -72,7 +72,7 @@ def test_the_table_holds_the_models_own_scores():
     model = Reader(0.8)
     erasers = scrubbers(model)
     table = causal(model, scrubbers=erasers, chance=0.5).to_frame().query("split == 'test'")
-    assert list(table["condition"]) == ["intact", "erased", "random", "erased", "random"]
+    assert list(table["condition"]) == ["intact", *["erased", "random", "swapped"] * 2]
     intact = score(model, data(400, 2)[0]).mean().item()
     with erasers["used"].applied(model):
         erased = score(model, data(400, 2)[0]).mean().item()
@@ -122,7 +122,8 @@ def test_the_subnetwork_gets_erasers_of_its_own(tmp_path):
 
     erasers["unused"].save(tmp_path)
     loaded = causal(model, scrubbers=cl.Scrubber.load(tmp_path), subnetwork=subnet, chance=0.5)
-    assert list(loaded.findings["verdict"]) == ["does not"] * 2 + ["inconclusive"] * 2
+    assert loaded.verdict == "inconclusive"
+    assert "cannot be verified on this split" in loaded.explanation
     with pytest.raises(ValueError, match="has no data"):
         causal(model, scrubbers=cl.Scrubber.load(tmp_path), run=cl.layer_sweep)
 

@@ -10,6 +10,10 @@ from compolens.core.results.verdicts import VerdictResult, crossed, overall
 from compolens.syntax import plots
 
 _TABLES = ("scores", "findings", "checks")
+_MOVES = (
+    " The erasure moves the activations by {erased:.2f} of their spread, the swap by "
+    "{swapped:.2f}, and the control by {random:.2f}."
+)
 
 
 class CausalTest(VerdictResult):
@@ -42,7 +46,7 @@ class CausalTest(VerdictResult):
         """The findings in words, a line each."""
         lines = [
             f"{row['feature']}, {self._place(row)}on {row['split']}: {row['verdict']}. "
-            f"{row['reason'][0].upper()}{row['reason'][1:]}."
+            f"{row['reason'][0].upper()}{row['reason'][1:]}.{self._moves(row)}"
             for row in self._record["findings"]
         ]
         if self._record["settings"]["controls"] == 1:
@@ -69,8 +73,10 @@ class CausalTest(VerdictResult):
         """The table: `model`, `feature`, `condition`, `split`, `score`, `low`, `high`, `examples`.
 
         `model` is `"whole"` or `"subnetwork"`. `condition` is `"intact"`, which has no feature,
-        `"erased"`, `"random"`, or `"mean-ablated"` where that stands for chance. The 95% intervals
-        are over examples and, for `"random"`, over its draws.
+        `"erased"`, `"random"`, `"swapped"` for another example's value, or `"mean-ablated"` where
+        that stands for chance. The 95% intervals are over examples and, for `"random"`, over its
+        draws. `moved` is how far the edit moves a token, where the tokens of the fit lie 1 from
+        their mean: both as root mean squares, at the site that moves most.
         """
         return frame(self._record["scores"])
 
@@ -105,6 +111,16 @@ class CausalTest(VerdictResult):
 
     def _summary(self) -> DataFrame:
         return crossed("erasure", ((self._label(r), r["split"], r) for r in self._record["scores"]))
+
+    def _moves(self, finding: dict[str, Any]) -> str:
+        """How far the edits behind a finding move the activations. Early results do not say."""
+        place = [name for name in ("step", "site", "model", "feature", "split") if name in finding]
+        moved = {
+            row["condition"]: row["moved"]
+            for row in self._record["scores"]
+            if "moved" in row and all(row[name] == finding[name] for name in place)
+        }
+        return _MOVES.format(**moved) if moved else ""
 
     def _plots(self) -> Iterator[Axes]:
         if not self._record["settings"]["along"]:

@@ -2,9 +2,11 @@
 
 import gc
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from statistics import fmean
+from typing import Any, NamedTuple
 
 import numpy as np
 from tqdm.auto import tqdm
@@ -13,16 +15,20 @@ from compolens.core.checks import require_integer
 from compolens.core.data.batches import Batches
 from compolens.core.results.intervals import Sample, known
 from compolens.core.results.verdicts import Baseline
-from compolens.core.runtime.processes import ProcessGroup
+from compolens.core.runtime.processes import SINGLE_PROCESS, ProcessGroup
 from compolens.core.runtime.seeds import derive, fork_rng
 from compolens.hosts.adapters.base import Host
 from compolens.hosts.adapters.detect import host_of
 from compolens.hosts.open_blocks import interventions
 from compolens.hosts.running.frozen import frozen
 from compolens.hosts.running.scoring import Score, Scorer, Scores
-from compolens.syntax.causal import verdict
+from compolens.syntax.causal import verdict, verification
+from compolens.syntax.causal.distance import Distance
 from compolens.syntax.causal.result import CausalTest
+from compolens.syntax.causal.swap import Source, Swap
+from compolens.syntax.erasers.fit import FitArguments
 from compolens.syntax.erasers.scrubber import Scrubber
+from compolens.syntax.erasers.targets import default_labels
 from compolens.syntax.scores import CHANCE
 
 Scrubbers = Scrubber | Mapping[str, Scrubber]
@@ -43,14 +49,15 @@ def causal_test(
     accelerator: Any = None,
     progress: bool = True,
 ) -> CausalTest:
-    """Score a model, and its subnetwork, with each feature erased and with random erasures.
+    """Score a model, and its subnetwork, with each feature erased or swapped, and with controls.
 
     Args:
         model: A model of any host. It is not changed.
-        data: Batches for each split, such as `{"test": ..., "generalization": ...}`.
+        data: Batches for each split, such as `{"test": ..., "generalization": ...}`. `does not`
+            needs batches that also have the inputs and labels that the scrubber was fitted on.
         scrubbers: `{feature name: Scrubber}`, or one scrubber. Each is fitted again for weights
             other than its own, such as the subnetwork's. A loaded one has no data for that: it
-            is applied as it is, and cannot then show that a feature is unused.
+            is applied as it is, and takes the labels of a split from its `tags`.
         score: `score(model, batch)` gives accuracies from 0 to 1, best one for each example.
         subnetwork: A `Subnetwork`, to repeat the table inside `subnetwork.only(model)`.
         chance: What guessing scores. It is known for `exact_match` and `minimal_pairs`. For other
@@ -138,6 +145,23 @@ def checkpoint_sweep(
     return test.result("step")
 
 
+class _Eraser(NamedTuple):
+    """A scrubber for the model as it is now, or a `borrowed` one that was fitted on another."""
+
+    feature: str
+    site: str
+    scrubber: Scrubber
+    fit: FitArguments | None
+    borrowed: bool
+
+
+class _Edited(NamedTuple):
+    """By split, the scores under one edit and how far it moved the activations."""
+
+    scores: Scores
+    moved: dict[str, float]
+
+
 class _CausalRun:
     """Collects the rows of the tables, model by model."""
 
@@ -198,19 +222,21 @@ class _CausalRun:
             scorer = Scorer(host, self._score, self._data, reseed, self._processes)
             for state, block in blocks.items():
                 with block:
-                    intact, listed = scorer(), []
-                    for feature, site, scrubber, doubt in tqdm(
+                    intact, listed = {split: scorer(only=split)[split] for split in self._data}, []
+                    for eraser in tqdm(
                         self._fitted(host, by_site, refit="step" in at),
                         "Erasing in the " + ("whole model" if state == "whole" else state),
                         sum(len(s.sites) if by_site else 1 for s in self._scrubbers.values()),
                         leave=False,
                         disable=not self._progress,
                     ):
-                        key = at | ({"site": site} if by_site else {}) | {"model": state}
-                        others = self._erased_scores(model, scorer, scrubber)
-                        self._add(key, feature, [intact, *others], doubt, first=key not in listed)
+                        key = at | ({"site": eraser.site} if by_site else {}) | {"model": state}
+                        edited = self._edited(host, scorer, eraser)
+                        for split in self._data:
+                            self._add(host, key, eraser, split, intact, edited, key not in listed)
                         listed.append(key)
-                        checks = [key | {"feature": feature} | row for row in scrubber._checks]
+                        named = key | {"feature": eraser.feature}
+                        checks = [named | row for row in eraser.scrubber._checks]
                         self._tables["checks"] += checks
 
     def result(self, along: str | None) -> CausalTest:
@@ -218,10 +244,8 @@ class _CausalRun:
         settings |= {"controls": self._controls, "seed": self._seed, "batch_size": self._batch_size}
         return CausalTest._build(self._tables | {"settings": settings | self._open})
 
-    def _fitted(
-        self, host: Host, by_site: bool, refit: bool
-    ) -> Iterator[tuple[str, str, Scrubber, str | None]]:
-        """Each feature's scrubbers for the model as it is now, and any doubt about them."""
+    def _fitted(self, host: Host, by_site: bool, refit: bool) -> Iterator[_Eraser]:
+        """Each feature's scrubbers for the model as it is now."""
         for feature, given in self._scrubbers.items():
             own = all(self._processes.gather(given._was_fitted_on(host))) and not refit
             fit = given._arguments and replace(given._arguments, progress=self._progress)
@@ -235,46 +259,77 @@ class _CausalRun:
             else:
                 found = {"": given if own or fit is None else fit.stacked(host.model)}
             for site, scrubber in found.items():
-                doubt = None
-                if not (own or fit):
-                    doubt = (
-                        "the scrubber was fitted on another model, and may miss the feature here"
-                    )
-                elif not scrubber.verified:
-                    doubt = "the erasure is not verified"
-                elif not any(row["decodable"] for row in scrubber._checks):
-                    doubt = "no linear probe found the feature there in the first place"
-                yield feature, site, scrubber, doubt
+                yield _Eraser(feature, site, scrubber, fit, borrowed=not (own or fit))
 
-    def _erased_scores(self, model: Any, scorer: Scorer, scrubber: Scrubber) -> list[Scores]:
-        """Scores under the erasure, under mean ablation if chance is unknown, and each control."""
+    def _edited(self, host: Host, scorer: Scorer, eraser: _Eraser) -> dict[str, list[_Edited]]:
+        """The runs of each condition. Mean ablation stands for chance, if that is unknown."""
+        model, scrubber = host.model, eraser.scrubber
+        distance = Distance(host, scrubber._fits, self._processes)
+
+        def under(edit: AbstractContextManager[None], each: Any = None) -> _Edited:
+            def scored(score: Score, batch: Any) -> list[Any]:
+                if each:
+                    each(batch)
+                return [score(model, batch)]
+
+            found = _Edited({}, {})
+            with distance.around(edit):
+                for split in self._data:
+                    (found.scores[split],) = scorer.several(split, scored)
+                    found.moved[split] = distance.take()
+            return found
+
         seeds = [derive(self._seed, "control", index) for index in range(self._controls)]
-        floor = [scrubber.mean_ablation()] if self._chance is None else []
-        device = host_of(model).device
-        changes = [scrubber, *floor, *(scrubber._control(seed, device) for seed in seeds)]
-        return [scorer(change.applied(model)) for change in changes]
+        edited = {"erased": [under(scrubber.applied(model))]}
+        edited["random"] = [under(scrubber._control(s, host.device).applied(model)) for s in seeds]
+        swap = Swap(host, scrubber._subspaces, self._other_examples(host, eraser), self._seed)
+        edited["swapped"] = [under(swap.applied(), swap.draw)]
+        if self._chance is None:
+            edited["mean-ablated"] = [under(scrubber.mean_ablation().applied(model))]
+        return edited
+
+    def _other_examples(self, host: Host, eraser: _Eraser) -> Source:
+        """Those of the fit, since the feature need not vary within a split."""
+        if (fit := eraser.fit) is None:
+            batches = [batch for split in self._data.values() for batch in split]
+            return Source(batches, (), partial(self._score, host.model), self._processes)
+        processes = fit.processes if self._processes.size > 1 else SINGLE_PROCESS
+        run = partial(host.call, forward=fit.forward)
+        return Source(fit.batches, eraser.scrubber._labelled, run, processes)
 
     def _add(
-        self, key: dict[str, Any], feature: str, runs: list[Scores], doubt: str | None, first: bool
+        self,
+        host: Host,
+        key: dict[str, Any],
+        eraser: _Eraser,
+        split: str,
+        intact: Scores,
+        edited: dict[str, list[_Edited]],
+        first: bool,
     ) -> None:
-        for split in self._data:
-            scores = np.stack([run[split] for run in runs])
-            intact, erased, at_mean = (Sample(scores[[index]]).mean() for index in range(3))
-            control = Sample(scores[-self._controls :], seeds="controls").mean()
-            conditions = {"intact": intact} if first else {}
-            conditions |= {"erased": erased, "random": control}
-            conditions |= {"mean-ablated": at_mean} if self._chance is None else {}
-            count = scores.shape[1]
-            for condition, score in conditions.items():
-                row = key | {"feature": None if condition == "intact" else feature}
-                row |= {"condition": condition, "split": split, **score.as_score()}
-                self._tables["scores"].append(row | {"examples": count})
-            chance = at_mean if self._chance is None else known(self._chance)
-            baseline = Baseline(intact, chance, self._margin, count)
-            finding, effect = verdict.judge(baseline, erased, control, doubt), control - erased
-            row = key | {"feature": feature, "split": split, "verdict": finding.verdict}
-            row |= {"effect": effect.value, "low": effect.lower(), "high": effect.upper()}
-            self._tables["findings"].append(row | {"reason": finding.reason})
+        count, scores = len(intact[split]), {"intact": Sample(intact[split][None]).mean()}
+        moved = {"intact": 0.0}
+        for condition, runs in edited.items():
+            seeds = "controls" if condition == "random" else None
+            rows = np.stack([run.scores[split] for run in runs])
+            scores[condition] = Sample(rows, seeds=seeds).mean()
+            moved[condition] = fmean(run.moved[split] for run in runs)
+        for condition in scores if first else edited:
+            row = key | {"feature": None if condition == "intact" else eraser.feature}
+            row |= {"condition": condition, "split": split, **scores[condition].as_score()}
+            self._tables["scores"].append(row | {"examples": count, "moved": moved[condition]})
+        chance = scores["mean-ablated"] if self._chance is None else known(self._chance)
+        baseline = Baseline(scores["intact"], chance, self._margin, count)
+        fit = eraser.fit
+        reading = (fit.labels, fit.forward) if fit else (default_labels, None)
+        arguments = (eraser.scrubber, self._data[split], *reading, self._seed, self._processes)
+        erased, control, swapped = (scores[name] for name in ("erased", "random", "swapped"))
+        doubt = partial(verification.doubt, host, *arguments)
+        finding = verdict.judge(baseline, erased, control, swapped, doubt, borrowed=eraser.borrowed)
+        row = key | {"feature": eraser.feature, "split": split, "verdict": finding.verdict}
+        effect = control - erased
+        row |= {"effect": effect.value, "low": effect.lower(), "high": effect.upper()}
+        self._tables["findings"].append(row | {"reason": finding.reason})
 
 
 def _is_named(value: Any) -> bool:

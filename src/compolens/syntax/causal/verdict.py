@@ -1,5 +1,7 @@
 """The verdict of the causal test on one feature and one split."""
 
+from collections.abc import Callable
+
 from compolens.core.results.intervals import Estimate
 from compolens.core.results.verdicts import (
     DOES_NOT,
@@ -14,14 +16,24 @@ RELIES = "relies on it"
 _MIN_LEAD = 0.1
 
 
-def judge(baseline: Baseline, erased: Estimate, control: Estimate, doubt: str | None) -> Finding:
+def judge(
+    baseline: Baseline,
+    erased: Estimate,
+    control: Estimate,
+    swapped: Estimate,
+    doubt: Callable[[], str | None],
+    *,
+    borrowed: bool = False,
+) -> Finding:
     """Whether the model relies on a feature.
 
     Args:
         baseline: The intact model's accuracy, chance, and the margin.
         erased: The accuracy with the feature erased.
         control: The accuracy with random directions erased.
-        doubt: Why a missing effect would prove nothing, if it would not.
+        swapped: The accuracy with the feature's value taken from other examples.
+        doubt: Says why the feature may not be erased on this split. It is asked only if needed.
+        borrowed: Whether the eraser is another model's, and so may remove anything here.
     """
     intact, chance, threshold = baseline.intact, baseline.chance, baseline.threshold
     if reason := too_few(baseline.examples):
@@ -34,16 +46,33 @@ def judge(baseline: Baseline, erased: Estimate, control: Estimate, doubt: str | 
             f"{chance.value:.2f}{measured}",
         )
     change = (
-        f"erasing it takes the score from {intact.value:.2f} to {erased.value:.2f}, and a random "
-        f"erasure to {control.value:.2f}"
+        f"erasing it takes the score from {intact.value:.2f} to {erased.value:.2f}, another "
+        f"example's value to {swapped.value:.2f}, and a random erasure to {control.value:.2f}"
     )
     if baseline.clearly_hurts(erased):
-        if clearly_above(control - erased, threshold):
-            return Finding(RELIES, change)
-        return Finding(INCONCLUSIVE, f"{change}, which is not clearly different")
+        if not clearly_above(control - erased, threshold):
+            return Finding(INCONCLUSIVE, f"{change}, which is not clearly different")
+        if not baseline.clearly_hurts(swapped):
+            return Finding(
+                INCONCLUSIVE,
+                f"{change}. A real value does no clear harm, so the erasure may hurt only by "
+                "making activations that never occur",
+            )
+        if borrowed and (reason := doubt()):
+            return Finding(
+                INCONCLUSIVE, f"{change}, but the scrubber is another model's, and {reason}"
+            )
+        return Finding(RELIES, change)
     if baseline.clearly_spares(erased) and clearly_above(threshold, erased - intact):
-        return (
-            Finding(INCONCLUSIVE, f"{change}, but {doubt}") if doubt else Finding(DOES_NOT, change)
+        if reason := doubt():
+            return Finding(INCONCLUSIVE, f"{change}, but {reason}")
+        if baseline.clearly_hurts(swapped):
+            return Finding(
+                INCONCLUSIVE, f"{change}: the model can do without the feature, but reads it"
+            )
+        return Finding(
+            DOES_NOT,
+            f"{change}. A probe on this split finds it at these sites before, and not after",
         )
     if clearly_above(erased - intact, threshold):
         return Finding(INCONCLUSIVE, f"{change}: the erasure helps")

@@ -1,0 +1,165 @@
+"""Giving the feature the value that it has in another example.
+
+An erasure moves a feature to its mean, which may be a value that never occurs. That can harm a
+model that ignores the feature. A real value cannot.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from compolens.core.data.batches import count_examples, digest, to_device
+from compolens.core.runtime.precision import full_precision
+from compolens.core.runtime.processes import ProcessGroup
+from compolens.core.runtime.seeds import derive, generator
+from compolens.hosts.adapters.base import Host
+from compolens.hosts.running.activations import editing
+from compolens.interventions.padding import by_example, real_or_all, real_tokens
+from compolens.interventions.positions import Mask
+from compolens.interventions.subspace import Activation, Subspace
+from compolens.syntax.erasers.probe import ridge
+
+_DONORS = 64
+
+# One example's activations by site, and which of these tokens have a label.
+Tokens = tuple[Float[Tensor, "token width"], Bool[Tensor, " token"]]
+Donor = dict[str, Tokens]
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where the other examples come from.
+
+    Attributes:
+        labelled: Which tokens of each batch have a label, if that is known.
+        run: Runs the model on a batch.
+        processes: Those that the batches are spread over.
+    """
+
+    batches: Sequence[Any]
+    labelled: Sequence[Mask]
+    run: Callable[[Any], Any]
+    processes: ProcessGroup
+
+
+class Swap:
+    """Each row gets a donor. Each token takes the feature from the donor's most similar token.
+
+    So sentences need not line up. If only nouns have labels, a noun gets a noun's value, and no
+    other word does.
+    """
+
+    def __init__(
+        self, host: Host, subspaces: dict[str, Subspace], source: Source, seed: int
+    ) -> None:
+        self._host, self._subspaces, self._seed, self._draw = host, subspaces, seed, seed
+        with source.processes.fail_together(), torch.no_grad():
+            own = self._donors(source)
+        found = {key: donor for part in source.processes.gather(own) for key, donor in part.items()}
+        donors = [found[key] for key in sorted(found)[:_DONORS]]
+        self._sites = {
+            site: _Donors([donor[site] for donor in donors], subspace)
+            for site, subspace in subspaces.items()
+        }
+
+    def applied(self) -> AbstractContextManager[None]:
+        """A block in which the feature is swapped. Call `draw` before each batch."""
+        return editing(self._host, list(self._sites), self._edit, copies=False)
+
+    def draw(self, batch: Any) -> None:
+        """Choose the donors by the batch's content, so that they do not depend on its process."""
+        self._draw = derive(self._seed, digest(batch))
+
+    def _edit(self, x: Activation, site: str) -> Activation:
+        donors, subspace = self._sites[site], self._subspaces[site].like(x)
+        drawn = generator(self._draw, "donors")
+        rows = torch.randint(len(donors), (len(x),), generator=drawn, device="cpu")
+        return subspace.set(x, donors.nearest(x, rows, subspace))
+
+    def _donors(self, source: Source) -> dict[tuple[int, str, int], Donor]:
+        """A random few of this process's examples, as the model runs them now."""
+        ranked: dict[tuple[int, str, int], int] = {}
+        for index, batch in enumerate(source.batches):
+            name, rows = digest(batch), list(range(count_examples(batch) or 1))
+            if source.labelled:
+                rows = source.labelled[index].any(1).nonzero()[:, 0].tolist()
+            ranked |= {(derive(self._seed, "donor", name, row), name, row): index for row in rows}
+        chosen, found = sorted(ranked)[:_DONORS], dict[tuple[int, str, int], Donor]()
+        for index in sorted({ranked[key] for key in chosen}):
+            keys = [key for key in chosen if ranked[key] == index]
+            for site, (x, real) in self._read(source.batches[index], source).items():
+                labelled = source.labelled[index] if source.labelled else real
+                for key in keys:
+                    row = key[2] % len(x)  # a score may run the model on fewer rows
+                    found.setdefault(key, {})[site] = x[row][real[row]], labelled[row][real[row]]
+        return found
+
+    def _read(self, batch: Any, source: Source) -> dict[str, tuple[Tensor, Tensor]]:
+        """Each site's activations by row and position, and which of them are not padding."""
+        host, seen = self._host, dict[str, Tensor]()
+        batch = to_device(batch, host.device)
+
+        def keep(x: Activation, site: str) -> None:
+            if site not in seen:  # a score may run the model again
+                seen[site] = x.to("cpu", copy=True)
+
+        with editing(host, list(self._subspaces), keep, copies=False):
+            source.run(batch)
+        read = {}
+        for site, x in seen.items():
+            x = by_example(host, batch, site, x) if source.labelled else x
+            x = x.reshape(len(x), -1, len(self._subspaces[site].mean))
+            read[site] = x, real_or_all(real_tokens(host, batch, site), x.shape[:2])
+        return read
+
+
+class _Donors:
+    """One site's donors, with each token split into the feature's coordinates and the rest."""
+
+    def __init__(self, examples: list[Tokens], subspace: Subspace) -> None:
+        x, labelled = (pad_sequence(list(part), True) for part in zip(*examples, strict=True))
+        real = pad_sequence([torch.ones_like(marks) for _, marks in examples], True)
+        subspace = subspace.like(x)
+        if subspace.reach is not None:  # the coordinates of a massive token mean nothing
+            ordinary = real & (x.to(subspace.mean).norm(dim=2) <= subspace.reach)
+            real = ordinary if ordinary.any() else real
+        x, labelled, real = (part[real.any(1)] for part in (x, labelled, real))
+        x = x.unflatten(2, subspace.shape)
+        rest = _rest(x, subspace)
+        # Or a few large dimensions would decide what is similar.
+        scale = rest[real].std(0, correction=0)
+        scale = scale + 0.1 * scale.mean() + 1e-12
+        rest, marks = rest / scale, labelled[real]
+        # A linear probe tells which other tokens are of the kind that has a label.
+        kind = ridge(rest[real], marks[:, None].to(rest))[:, 0]
+        scores = rest[real] @ kind
+        self._cut = float((scores[marks].mean() + scores[~marks].mean()).nan_to_num(-torch.inf) / 2)
+        self._parts = [subspace.coordinates(x), rest, labelled, real, scale, kind]
+
+    def __len__(self) -> int:
+        return len(self._parts[0])
+
+    def nearest(
+        self, x: Activation, rows: Int[Tensor, " batch"], subspace: Subspace
+    ) -> Float[Tensor, "batch *position rank"]:
+        """For each token, the coordinates of the most similar one of its kind in its donor."""
+        *tables, scale, kind = self._parts = [part.to(x.device) for part in self._parts]
+        coordinates, rest, labelled, real = (table[rows.to(x.device)] for table in tables)
+        own = (_rest(x, subspace).to(rest) / scale).reshape(len(x), -1, len(scale))
+        with full_precision(x):
+            distances = rest.square().sum(2)[:, None] - 2 * own @ rest.mT
+            alike = real[:, None] & ((own @ kind > self._cut)[..., None] == labelled[:, None])
+        allowed = alike.where(alike.any(2, keepdim=True), real[:, None])
+        best = distances.where(allowed, torch.inf).argmin(2, keepdim=True)
+        found = coordinates.take_along_dim(best, 1).to(subspace.mean)
+        return found.view(*x.shape[: -len(subspace.shape)], subspace.rank)
+
+
+def _rest(x: Activation, subspace: Subspace) -> Float[Tensor, "batch *position width"]:
+    return subspace.set(x.to(subspace.mean)).flatten(-len(subspace.shape)) - subspace.mean

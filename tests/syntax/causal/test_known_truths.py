@@ -1,0 +1,157 @@
+"""Each verdict on networks that are built to deserve it, and on the nearest ones that do not."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import compolens as cl
+
+import cases
+from cases import tokens
+from dense import randn
+from scrubbing import fit, tagged
+
+WIDTH, LENGTH = 64, 4
+CODES = {"opposite": (-20, 20), "marked": (0, 40)}
+
+
+class Normed(nn.Module):
+    """Tells whether dimension 0 is large at each token, after a norm that it compensates for.
+
+    Dimension 1 marks nouns, and 2 holds their number. The answer never depends on which of its two
+    values that has, but any other value upsets the norm.
+    """
+
+    def __init__(self, code):
+        super().__init__()
+        self.site, self.code = nn.Identity(), torch.tensor(CODES[code])
+
+    def forward(self, x):
+        x = self.site(x)
+        sizes = torch.where(x[..., 1:2] > 5, self.code.abs(), 0)
+        error = (x[..., 2:3].abs() - sizes).abs().amin(-1)
+        return x[..., 0] - error.where(error > 14, 0)
+
+
+def sentences(count, code, seed):
+    """The noun is at any position, and only it has a label."""
+    x, number = randn(count, LENGTH, WIDTH, seed=seed), (randn(count, seed=seed + 100) > 0).long()
+    noun = F.one_hot(randn(count, LENGTH, seed=seed + 200).argmax(1), LENGTH).bool()
+    x[..., 0] = x[..., 0].sign() + 0.1 * x[..., 0]
+    x[..., 1] = x[..., 1] + 10 * noun
+    x[..., 2] = 0.3 * x[..., 2] + noun * torch.tensor(CODES[code])[number, None]
+    return [{"input": x, "tags": torch.where(noun, number[:, None], -100)}]
+
+
+def judged(model, scrubber, score, **splits):
+    options = {"score": score, "chance": 0.5, "controls": 6, "progress": False}
+    return cl.causal_test(model, splits, scrubbers=scrubber, **options)
+
+
+@pytest.mark.parametrize("code", CODES)
+def test_a_large_feature_is_relied_on_only_if_its_value_matters(code):
+    def ignores(model, batch):
+        return ((model(batch["input"]) > 0) == (batch["input"][..., 0] > 0)).all(1)
+
+    def reads(model, batch):
+        number = model.site(batch["input"])[..., 2][batch["tags"] >= 0]
+        return (number > sum(CODES[code]) / 2) == batch["tags"].amax(1)
+
+    model, test = Normed(code), sentences(400, code, 1)
+    scrubber = fit(model, sentences(2000, code, 0), sites="site")
+    unused = judged(model, scrubber, ignores, test=test)
+    scores = unused.to_frame().set_index("condition")["score"]
+    assert scores["erased"] < 0.6 < 0.95 < scores["swapped"]
+    assert unused.verdict == "inconclusive"
+    assert "activations that never occur" in unused.explanation
+    assert judged(model, scrubber, reads, test=test).verdict == "relies on it"
+
+
+class Sum(nn.Sequential):
+    """Reads a class along dimension 0 and along 1, and has no other path."""
+
+    def __init__(self):
+        super().__init__(nn.Identity())
+
+    def forward(self, input):
+        return self[0](input)[:, :2].sum(1) > 0
+
+
+def coded(axes, count=600, seed=1, plural=0.5):
+    z = (torch.rand(count, generator=torch.Generator().manual_seed(seed)) < plural).long()
+    x = 0.2 * randn(count, WIDTH, seed=seed + 100)
+    x[:, axes] += 2.0 * z[:, None] - 1
+    return [{"input": x, "tags": z, "answer": z}]
+
+
+def right(model, batch):
+    return model(batch["input"]) == batch["answer"]
+
+
+def unrelated(count=600, seed=1):
+    """The label lies along dimension 5, and the answer is another."""
+    (batch,), (other,) = coded([5], count, seed), coded([0], count, seed + 7)
+    return [batch | {"input": batch["input"] + other["input"], "answer": other["answer"]}]
+
+
+def test_a_split_in_which_the_feature_never_varies_takes_values_from_the_fit():
+    model, test = Sum(), coded([0], plural=1)
+    scrubber = fit(model, coded([0], 2000, 0), sites="0")
+    assert judged(model, scrubber, right, plural=test).verdict == "relies on it"
+
+
+@pytest.mark.parametrize("axes", [[1], [0, 1]])
+def test_a_split_that_codes_the_feature_elsewhere_is_not_cleared(axes):
+    model = Sum()
+    scrubber = fit(model, coded([0], 2000, 0), sites="0")
+    result = judged(model, scrubber, right, test=coded([0]), moved=coded(axes))
+    assert scrubber.verified
+    assert list(result.findings["verdict"]) == ["relies on it", "inconclusive"]
+    assert "not verified on this split" in result.explanation
+
+
+def test_does_not_needs_a_probe_on_the_split_itself():
+    model, (batch,) = Sum(), unrelated()
+    scrubber = fit(model, unrelated(2000, 0), sites="0")
+    massive = batch["input"] * torch.where(torch.arange(600) % 10 == 0, 100, 1)[:, None]
+    splits = {
+        "A probe on this split finds it": [batch],
+        "cannot be verified": [{key: batch[key] for key in ("input", "answer")}],
+        "single class": [batch | {"tags": 0 * batch["tags"]}],
+        "too few different examples": [{key: x[:90] for key, x in batch.items()}] * 3,
+        "are massive": [batch | {"input": massive}],
+    }
+    findings = judged(model, scrubber, right, **splits).findings
+    assert list(findings["verdict"]) == ["does not"] + ["inconclusive"] * 4
+    for row in findings.itertuples():
+        assert row.split in row.reason
+
+
+def test_a_loaded_scrubber_must_erase_the_feature_from_the_model_at_hand(tmp_path):
+    """In the other model, the direction that held the feature holds the answer."""
+    model, other = Sum(), Sum()
+    fit(model, unrelated(2000, 0), sites="0").save(tmp_path / "unused")
+    fit(model, coded([0], 2000, 0), sites="0").save(tmp_path / "used")
+    used, unused = (cl.load(tmp_path / name) for name in ("used", "unused"))
+    assert judged(model, used, right, test=coded([0])).verdict == "relies on it"
+    assert judged(model, unused, right, test=unrelated()).verdict == "does not"
+    with cl.edited(other, sites="0", edit=lambda x, _: x):
+        assert judged(other, used, right, test=coded([0])).verdict == "relies on it"
+        assert "another model's" in judged(other, used, right, test=unrelated()).explanation
+
+
+@pytest.mark.filterwarnings("ignore:The erasure is not verified")
+def test_the_distance_is_that_of_the_tokens_and_leaves_padding_out():
+    model, ids, site = cases.transformer(), tokens(20, (30, 5)), "transformer.h.0"
+    scrubber = fit(model, tagged(), sites=site)
+    fitted, x = (
+        cl.read_activations(model, d, sites=site, progress=False)[site] for d in (tagged(), [ids])
+    )
+    spread = fitted.flatten(0, 1).var(0, correction=0).sum()
+    expected = ((scrubber.edit(x, site) - x).square().sum(-1).mean() / spread).sqrt().item()
+    padded = {"input_ids": F.pad(ids, (0, 4)), "attention_mask": F.pad(ids * 0 + 1, (0, 4))}
+    result = judged(model, scrubber, lambda m, b: m(**b).logits[:, 4, 0] > 0, test=[padded])
+    moved = result.to_frame().set_index("condition")["moved"]
+    assert (moved["intact"], moved["erased"]) == (0, pytest.approx(expected, rel=1e-3))
+    assert f"moves the activations by {expected:.2f}" in str(result)
