@@ -3,12 +3,13 @@
 from dataclasses import replace
 
 import pytest
+import torch
 
 import compolens as cl
 from compolens import cli
 from compolens.studies.syntax import corpus
 from compolens.studies.syntax.findings import judge
-from compolens.studies.syntax.one_seed import Outcome
+from compolens.studies.syntax.one_seed import Outcome, SeedRun
 from compolens.tasks import grammar
 
 from small_studies import SYNTAX, run_study
@@ -19,7 +20,7 @@ def test_the_study_on_our_grammar_reports_and_resumes(tmp_path, browse):
     arguments = ("syntax", replace(SYNTAX, resumes=True), tmp_path, *options)
     (record,) = run_study(*arguments)["experiments"]
     sweep = cl.CausalTest.load(tmp_path / "parsing-subj-0" / "sweep")
-    assert sweep.to_frame().groupby(["step", "model", "split"]).size().tolist() == [9] * 8
+    assert sweep.to_frame().groupby(["step", "model", "split"]).size().tolist() == [13] * 8
     assert list(sweep.checks.query("feature == 'narrow dependency'")["rank"].unique()) == [2]
     words = {row["condition"]: row["accuracy"] for row in record["seeds"][0]["word_control"]}
     assert words["narrow dependency"] > 2 * words["commonest word"]
@@ -98,6 +99,17 @@ def test_the_study_on_parallel_text_with_parses(tmp_path):
         "mask validation": 20,
         "generalization": 30,
     }
+
+
+def test_scored_sentences_carry_the_labels_that_verify_an_erasure(tmp_path):
+    data = corpus.generated("translation", "iobj", SYNTAX.sizes, 0)
+    run = SeedRun(data, SYNTAX, 0, torch.device("cpu"), tmp_path)
+    (test, *_), (novel, *_) = run._data["test"], run._data["generalization"]
+    assert "broad dependency" in test
+    assert "narrow dependency" not in test
+    marked = novel["narrow dependency"].nan_to_num().any(2)
+    assert marked.any(1).all()
+    assert not (marked & (novel["attention_mask"] == 0)).any()
 
 
 def assert_scored_apart(data):

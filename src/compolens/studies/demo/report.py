@@ -110,7 +110,10 @@ def _erased(test: CausalTest) -> list[object]:
     return [
         "After each block but the first, we erased the one direction from which the subject's "
         "number can be read. If the two are separate parts, number falls to guessing and tense "
-        "stays. The control erases a random direction.",
+        "stays. The control erases a random direction, and the swap takes the number from another "
+        "prompt.",
         *test.explanation.splitlines(),
-        Figure.of(test.plot(), "Both subroutines, with number erased and under the control."),
+        Figure.of(
+            test.plot(), "Both subroutines, with number erased, swapped, and under the control."
+        ),
     ]

@@ -63,12 +63,17 @@ class Steps:
     def erase_number(self) -> tuple[Scrubber, CausalTest]:
         """Erase the subject's number after each later block, and score both subroutines."""
         train = [self._tagged(b) for b in self._labelled.train + self._labelled.validation]
-        options: Any = {"spare_outliers": True, "seed": self._seed}
         # Right after the first block, the erasure does not pass its held-out probe.
         sites = ["blocks.*.hook_resid_post", "!blocks.0.*"]
-        scrubber = fit_scrubber(self._model, train, sites=sites, **options)
-        tests = {name: self._split(name, self._preset.erased_per_noun).test for name in self._data}
-        options = {"score": accuracy.logit_diff, "chance": 0.5, "seed": self._seed}
+        scrubber = fit_scrubber(self._model, train, sites=sites, seed=self._seed)
+        # With tags, the erasure is verified on the prompts that are scored.
+        tests = {
+            name: [
+                b | self._tagged(b) for b in self._split(name, self._preset.erased_per_noun).test
+            ]
+            for name in self._data
+        }
+        options: Any = {"score": accuracy.logit_diff, "chance": 0.5, "seed": self._seed}
         return scrubber, causal_test(self._model, tests, scrubbers={"number": scrubber}, **options)
 
     def _split(self, name: str, per_noun: int) -> Subroutine:
@@ -78,8 +83,14 @@ class Steps:
 
     def _tagged(self, batch: dict[str, Any]) -> dict[str, Any]:
         """The subject and all that follows it are tagged with its number."""
-        own, other = (self._host.tokens(batch[key]) for key in ("text", "counterfactual"))
+        twins = list(map(_other_number, batch["text"], batch["noun"]))
+        own, other = self._host.tokens(batch["text"]), self._host.tokens(twins)
         from_subject = (own["input_ids"] != other["input_ids"]).cumsum(1) > 0
         plural: Tensor = batch["plural"].to(own["input_ids"])[:, None]
         tags = torch.where(from_subject, plural, LEFT_OUT)
         return own | {"tags": tags, "tag_names": ["singular", "plural"]}
+
+
+def _other_number(text: str, noun: str) -> str:
+    forms = {noun: copulas.plural_of(noun), copulas.plural_of(noun): noun}
+    return " ".join(forms.get(word, word) for word in text.split(" "))

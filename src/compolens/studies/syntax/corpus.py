@@ -1,7 +1,7 @@
 """The data of one syntax experiment: generated, or read from a folder."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -43,11 +43,13 @@ class Corpus:
             `mask validation` and `generalization`.
         features: The sentences on which to fit each eraser, with a label for each word.
         glosses: Sentences with each word's translation, for the word-level control.
+        scored: Each feature's labels for the scored sentences, where their parses are known.
     """
 
     splits: dict[str, list[Pair]]
     features: dict[str, Labelled]
     glosses: Labelled
+    scored: dict[str, Labelled] = field(default_factory=dict)
 
 
 def generated(
@@ -80,7 +82,10 @@ def generated(
     splits |= _split_novel(pairs[1], sizes)
     glosses: Labelled = [(_words(e.sentence), [g or NO_GLOSS for g in e.glosses]) for e in labelled]
     marked = _from_parses([e.sentence for e in labelled], pattern, scopes)
-    return Corpus(splits, _with_contrasts(marked, splits, sizes), glosses)
+    tested = {pair.source for pair in test + splits["generalization"]}
+    parses = [e.sentence for e in usual + novel if _words(e.sentence) in tested]
+    scored = _from_parses(parses, pattern, scopes)
+    return Corpus(splits, _with_contrasts(marked, splits, sizes), glosses, scored)
 
 
 def from_folder(

@@ -111,7 +111,7 @@ class SeedRun:
         self._longest = max(map(len, rows)) + 8
         sizes = {"train": preset.batch_size, "mask": preset.batch_size}
         self._data = {
-            name: self._batches(pairs, sizes.get(name, _EVAL_BATCH))
+            name: self._batches(pairs, sizes.get(name, _EVAL_BATCH), tagged=name in _SCORED)
             for name, pairs in corpus.splits.items()
         }
         self._score = partial(exact_match, beams=preset.beams)
@@ -135,10 +135,11 @@ class SeedRun:
             controls=self._preset.controls,
             seed=self._seed,
         )
+        fit = partial(fit_scrubber, model, sites=_SITES, progress=False)
         with warnings.catch_warnings():  # the report shows the outcome of every check
             warnings.filterwarnings("ignore", "The erasure is not verified|Fewer than")
             scrubbers = {
-                name: fit_scrubber(model, self._tagged(rows), sites=_SITES, progress=False)
+                name: fit(self._tagged(rows), labels=partial(_tags, name))
                 for name, rows in self._corpus.features.items()
             }
             some = {k: s for k, s in scrubbers.items() if k.startswith(self._preset.early_scopes)}
@@ -264,15 +265,22 @@ class SeedRun:
         return [*(self._ids[word] for word in words), _END]
 
     def _tagged(self, rows: Labelled) -> list[dict[str, Any]]:
-        rows = sorted(rows, key=lambda row: len(row[0]))
+        return self._tagged_in_order(sorted(rows, key=lambda row: len(row[0])))
+
+    def _tagged_in_order(self, rows: Labelled) -> list[dict[str, Any]]:
         # As in the paper, the erasers are also fitted on the end token, which has no label.
         labels: list[list[Any]] = [
             [*row, set() if isinstance(row[0], set) else None] for _, row in rows
         ]
         return labelling.batches([self._encoded(w) for w, _ in rows], labels, _EVAL_BATCH, _PAD)
 
-    def _batches(self, pairs: list[Pair], size: int) -> list[dict[str, Tensor]]:
-        """Batches of sentences of about one length, so that they need little padding."""
+    def _batches(
+        self, pairs: list[Pair], size: int, tagged: bool = False
+    ) -> list[dict[str, Tensor]]:
+        """Batches of sentences of about one length, so that they need little padding.
+
+        `tagged` adds each feature's labels under its name, to verify its erasure on them.
+        """
         jitter = numpy_generator(self._seed, "batches").uniform(0.7, 1.3, len(pairs))
         order = sorted(
             range(len(pairs)), key=lambda index: len(pairs[index].target) * jitter[index]
@@ -282,4 +290,15 @@ class SeedRun:
             part = [pairs[index] for index in order[start : start + size]]
             ids, labels = ([self._encoded(pair[side]) for pair in part] for side in (0, 1))
             batches.append(padded_tokens(ids, _PAD) | {"labels": padded(labels, -100)})
+        for name, known in self._corpus.scored.items() if tagged else ():
+            marks = dict(known)
+            rows = [(pairs[index].source, marks[pairs[index].source]) for index in order]
+            if any(any(labels) for _, labels in rows):
+                for batch, own in zip(batches, self._tagged_in_order(rows), strict=True):
+                    batch[name] = own["tags"]
         return batches
+
+
+def _tags(feature: str, batch: dict[str, Any]) -> Tensor:
+    """A fit's batch has the labels of one feature, and a scored batch those of several."""
+    return batch["tags" if "tags" in batch else feature]

@@ -31,7 +31,7 @@ def run(output: Output, name: str, treebank: Path, pairs: Path) -> None:
     data = label_tokens(sentences, _number, tokenizer=model, subwords="last")
     # Every fifth batch is kept out of the fit, so that the probe checks each site on new tokens.
     fitted = [batch for index, batch in enumerate(data) if index % 5 != 4]
-    options: Any = {"validation": data[4::5] or None, "spare_outliers": True, "seed": seed}
+    options: Any = {"validation": data[4::5] or None, "seed": seed}
     scrubber = fit_scrubber(model, fitted, sites="blocks.*.hook_resid_post", **options)
     scrubber.save(out / "scrubber")
     test = causal_test(
