@@ -6,8 +6,12 @@ import torch
 from torch import nn
 
 import compolens as cl
+from compolens.core.runtime.processes import SINGLE_PROCESS
+from compolens.hosts.adapters.detect import host_of
+from compolens.syntax.causal import verification
+from compolens.syntax.erasers.targets import default_labels
 
-from cases import output
+from cases import output, tokens
 from checks import random_subnetwork, untouched
 from dense import randn
 from scrubbing import fit, sites_of, tagged
@@ -185,6 +189,26 @@ def test_every_host_is_tested_and_left_whole(language):
     assert list(table.query("condition == 'intact'")["score"]) == pytest.approx(
         [1, float(expected)]
     )
+
+
+def test_every_host_verifies_on_pairs_that_are_joined_with_labels(language):
+    def labelled(seed, first, count=500):
+        """The last token is one of two, and the label says which."""
+        ids, tags = tokens(seed, (count, 4)), torch.full((count, 4), -100)
+        tags[:, -1] = ids[:, -1] % 2
+        ids[:, -1] = first + tags[:, -1]
+        return {"input_ids": ids, "tags": tags}
+
+    def doubt(batch):
+        pairs = dict.fromkeys(("sentence_good", "sentence_bad"), batch["input_ids"])
+        arguments = ([pairs | batch], default_labels, None, 0, SINGLE_PROCESS)
+        return verification.doubt(host_of(model), scrubber, *arguments)
+
+    model = language.build()
+    scrubber = fit(model, [labelled(0, 2, 2500)], sites=sites_of(language))
+    with untouched(model):
+        assert doubt(labelled(1, 2)) is None
+        assert "not verified on this split" in doubt(labelled(1, 6))
 
 
 def test_it_is_a_value_and_names_stay_text(tmp_path):

@@ -25,7 +25,8 @@ from compolens.interventions.positions import Mask
 from compolens.interventions.subspace import Activation, Subspace
 from compolens.syntax.erasers.probe import ridge
 
-_DONORS = 64
+_DONORS, _TOKENS = 64, 32  # examples, and the most tokens kept of each: with a label, and without
+_ROWS = 256  # that are matched at once
 
 # One example's activations by site, and which of these tokens have a label.
 Tokens = tuple[Float[Tensor, "token width"], Bool[Tensor, " token"]]
@@ -80,7 +81,8 @@ class Swap:
         donors, subspace = self._sites[site], self._subspaces[site].like(x)
         drawn = generator(self._draw, "donors")
         rows = torch.randint(len(donors), (len(x),), generator=drawn, device="cpu")
-        return subspace.set(x, donors.nearest(x, rows, subspace))
+        parts = zip(x.split(_ROWS), rows.split(_ROWS), strict=True)
+        return subspace.set(x, torch.cat([donors.nearest(*part, subspace) for part in parts]))
 
     def _donors(self, source: Source) -> dict[tuple[int, str, int], Donor]:
         """A random few of this process's examples, as the model runs them now."""
@@ -93,30 +95,31 @@ class Swap:
         chosen, found = sorted(ranked)[:_DONORS], dict[tuple[int, str, int], Donor]()
         for index in sorted({ranked[key] for key in chosen}):
             keys = [key for key in chosen if ranked[key] == index]
-            for site, (x, real) in self._read(source.batches[index], source).items():
-                labelled = source.labelled[index] if source.labelled else real
-                for key in keys:
-                    row = key[2] % len(x)  # a score may run the model on fewer rows
-                    found.setdefault(key, {})[site] = x[row][real[row]], labelled[row][real[row]]
+            donors = self._read(source, index, [row for *_, row in keys])
+            found |= dict(zip(keys, donors, strict=True))
         return found
 
-    def _read(self, batch: Any, source: Source) -> dict[str, tuple[Tensor, Tensor]]:
-        """Each site's activations by row and position, and which of them are not padding."""
-        host, seen = self._host, dict[str, Tensor]()
-        batch = to_device(batch, host.device)
+    def _read(self, source: Source, index: int, rows: list[int]) -> list[Donor]:
+        """Some rows of one batch, without their padding."""
+        host, donors = self._host, [Donor() for _ in rows]
+        batch = to_device(source.batches[index], host.device)
 
         def keep(x: Activation, site: str) -> None:
-            if site not in seen:  # a score may run the model again
-                seen[site] = x.to("cpu", copy=True)
+            if site in donors[0]:  # a score may run the model again
+                return
+            x = by_example(host, batch, site, x) if source.labelled else x
+            x = x.reshape(len(x), -1, len(self._subspaces[site].mean))
+            real = real_or_all(real_tokens(host, batch, site), x.shape[:2])
+            labelled = source.labelled[index] if source.labelled else real
+            for donor, row in zip(donors, rows, strict=True):
+                row %= len(x)  # or on fewer rows
+                kinds = [m.nonzero()[:, 0] for m in (labelled[row], real[row] & ~labelled[row])]
+                kept = torch.cat([at[:: len(at) // (_TOKENS + 1) + 1] for at in kinds])
+                donor[site] = x[row][kept.to(x.device)].cpu(), labelled[row][kept]
 
         with editing(host, list(self._subspaces), keep, copies=False):
             source.run(batch)
-        read = {}
-        for site, x in seen.items():
-            x = by_example(host, batch, site, x) if source.labelled else x
-            x = x.reshape(len(x), -1, len(self._subspaces[site].mean))
-            read[site] = x, real_or_all(real_tokens(host, batch, site), x.shape[:2])
-        return read
+        return donors
 
 
 class _Donors:

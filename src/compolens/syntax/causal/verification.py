@@ -70,7 +70,7 @@ def doubt(
         f"the erasure is not verified on this split: a probe's AUC goes from {first:.2f} to "
         f"{last:.2f}, and "
         + (
-            "there are too few different examples to tell that from a remnant"
+            "there are too few different examples to show that little is left"
             if unsure
             else "some of the feature may be left. Fit on data that is more like it"
         )

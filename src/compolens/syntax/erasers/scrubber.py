@@ -192,7 +192,7 @@ class Scrubber(Intervention):
         return f"{super().__repr__()[:-1]}, verified={self.verified})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_arguments": None, "_fitted_state": None}
+        return vars(self) | {"_arguments": None, "_labelled": (), "_fitted_state": None}
 
     def _was_fitted_on(self, host: Host) -> bool:
         """Whether the model, with all that is open on it, is as it was in the fit."""

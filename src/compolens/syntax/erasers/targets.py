@@ -254,15 +254,17 @@ def _input_digests(
         inputs = host.model_inputs(batch)
     except (TypeError, ValueError):  # text that only the user's forward= can tokenize
         inputs = batch
-    inputs = inputs if leaves(inputs) else batch  # with keys that only their forward= knows
-    if isinstance(inputs, Mapping) and not host.on_decoder(site):
-        inputs = {key: x for key, x in inputs.items() if key not in _NOT_READ}
+    if isinstance(inputs, Mapping):
+        if not set(inputs) - {"attention_mask", "labels"}:  # keys that only their forward= knows
+            inputs = batch
+        unread = () if host.on_decoder(site) else _NOT_READ
+        inputs = {key: x for key, x in inputs.items() if key not in unread}
     if host.causal and not host.encoder_decoder and kept.ndim == 2:
         real = real & (kept.flip(1).cumsum(1).flip(1) > 0)
     rows, parts = len(kept), leaves(to_device(inputs, torch.device("cpu")))
     texts = [part for part in parts if isinstance(part, str)]
     texts = [] if len(texts) % rows else texts
-    columns = [as_tensor(x) for x in parts if getattr(x, "shape", ())[:1] == (rows,)]
+    columns = [x for x in parts if isinstance(x, Tensor) and x.shape[:1] == (rows,)]
     if not (texts or columns):  # we cannot read this batch, so its examples all count as different
         return [f"{id(batch)}/{row}" for row in range(rows)]
     return [
