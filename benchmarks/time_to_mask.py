@@ -42,7 +42,7 @@ def task(seed):
         for row in copulas.examples(name, 4, seed, lambda text: len(tokenizer.encode(text)))
     ]
     random.Random(seed).shuffle(rows)
-    data = cl.Subroutine.split(rows, groups="noun", batch_size=16)
+    data = cl.Subroutine.split(rows, groups="noun", shares=(0.6, 0.2, 0.2), batch_size=16)
     return [list(map(encoded, part)) for part in (data.train, data.validation, data.test)]
 
 

@@ -1,4 +1,4 @@
-"""The structural test on distilgpt2's neurons: its time, and whether its verdict repeats."""
+"""The structural test on distilgpt2's units: its time, and whether its verdict repeats."""
 
 import os
 
@@ -14,7 +14,9 @@ THREADS = [int(count) for count in os.environ.get("THREADS", "2 1").split()]
 
 
 def examples(model, name, seed):
-    return copulas.examples(name, 8, seed, lambda text: model.to_tokens(text).shape[1])
+    return copulas.examples(
+        name, 4, seed, lambda text: model.to_tokens(text).shape[1], for_last_token=True
+    )
 
 
 def split(rows, seed):

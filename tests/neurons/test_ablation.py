@@ -47,10 +47,28 @@ def test_units_that_the_model_uses_for_their_concept_are_specific():
 
 def test_units_that_nothing_reads_do_not_matter_and_those_always_read_are_not_specific():
     unread, always = detectors(0), detectors(0.1)
-    assert run(unread, explained(unread), margin=0.05).verdict == "does not"
+    new = random_masks(12, (1500,), seed=1)
+    data = torch.stack(list(new.values()), 1).float(), cl.Concepts.from_masks(new)
+    assert run(unread, explained(unread), *data, margin=0.05).verdict == "does not"
     always[0].bias.data[0] = 40
     found = explained(always, [40.5] + [0.5] * 11)
     assert run(always, found, margin=0.1).verdict == "not specific"
+
+
+def test_only_samples_that_no_formula_was_fitted_on_count_and_in_their_groups():
+    model = detectors(4)
+    found = explained(model)
+    result = run(model, found)
+    assert (
+        result.to_frame().query("condition == 'intact'")["examples"].sum() == found.held_out.sum()
+    )
+    grouped = run(model, found, groups=(INPUTS[:, 1] + INPUTS[:, 2]).long())
+    assert "in 3 groups" in grouped.explanation
+    assert (result.verdict, grouped.verdict) == ("specific", "inconclusive")
+    fit = ~found.held_out
+    concepts = cl.Concepts.from_masks({name: mask[fit] for name, mask in MASKS.items()})
+    with pytest.raises(ValueError, match="fitted on all of these samples"):
+        run(model, found, INPUTS[fit], concepts)
 
 
 def test_a_score_of_ones_own_is_split_by_the_concept():

@@ -225,6 +225,7 @@ def test_inserting_a_word_turns_the_formula_true(tmp_path):
 def test_the_settings_hold_every_argument_that_shapes_a_result(found):
     (images, concepts), model = coloured_boxes(), nn.Sequential(nn.Identity())
     options = {"site": "0", "batch_size": 30, "encode": lambda x: x[..., ::2, ::2]}
+    options["held_out"] = 0
     results = {
         cl.explain: found,
         cl.explain_neurons: cl.explain_neurons(model, images, concepts, **options),

@@ -10,7 +10,7 @@ from compolens.tasks import copulas
 from cases import small_tokenizer, transformer
 from small_studies import results
 
-SMALL = {"per_noun": 2, "erased_per_noun": 2, "mask_steps": 2}
+SMALL = {"per_noun": 1, "erased_per_noun": 1, "mask_steps": 2}
 
 
 def run(preset, out, *more):
@@ -21,26 +21,26 @@ def run(preset, out, *more):
 
 @pytest.mark.pretrained
 @pytest.mark.filterwarnings("ignore:The erasure is not verified")
-def test_distilgpt2_has_separate_neurons_and_the_report_opens_with_that(tmp_path, browse):
-    assert run(demo.Preset(labelled_per_noun=8, **SMALL), tmp_path) == 0
+def test_distilgpt2_has_specific_units_and_the_report_opens_with_that(tmp_path, browse):
+    assert run(demo.Preset(labelled_per_noun=6, **SMALL), tmp_path) == 0
     found = results(tmp_path)
     assert {"model", "tests", "pretraining"} < found.keys()
-    assert cl.StructuralTest.load(tmp_path / "tests" / "neurons").verdict == "modular"
+    assert cl.StructuralTest.load(tmp_path / "tests" / "neurons").verdict == "specific"
     assert sum(row["about"] == row["subroutine"] for row in found["formulas"]) >= 7
     erased = cl.CausalTest.load(tmp_path / "tests" / "erasure").findings
     assert erased["verdict"].tolist()[1] == "relies on it" != erased["verdict"].tolist()[0]
     page = browse(tmp_path / "report.html")
     assert page.locator("h2").first.inner_text() == "The answer"
-    assert "Yes. Each has neurons of its own" in page.locator("body").inner_text()
+    assert "Largely. Each has units that matter" in page.locator("body").inner_text()
     assert page.locator(".verdict").all_inner_texts() == [t["verdict"] for t in found["tests"]]
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_a_causal_model_that_cannot_do_the_task_gets_a_report_that_says_so(tmp_path):
-    rows = copulas.examples("number", 8, 0, lambda text: len(text.split()))
+    rows = copulas.examples("number", 8, 0, lambda text: len(text.split()), for_last_token=True)
     tokenizer = small_tokenizer([row[k] for row in rows for k in ("text", "correct")])
     tokenizer.save_pretrained(tmp_path / "llama")
     transformer("llama", vocab_size=len(tokenizer)).save_pretrained(tmp_path / "llama")
-    preset = demo.Preset(labelled_per_noun=4, neuron_density=0.2, **SMALL)
+    preset = demo.Preset(labelled_per_noun=2, neuron_density=0.2, **SMALL)
     assert run(preset, tmp_path / "out", "--model", str(tmp_path / "llama")) == 0
     assert "This run cannot tell" in (tmp_path / "out" / "report.html").read_text("utf-8")

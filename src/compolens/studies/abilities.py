@@ -74,6 +74,7 @@ def run(out: Path, preset: Preset, *, model: str = MODEL, **options: Any) -> Non
         with warnings.catch_warnings():  # the report gives the reason for each verdict
             warnings.simplefilter("ignore", UserWarning)
             settings |= {"seeds": preset.seeds, "seed": seed, "checkpoint": checkpoint}
+            settings["positions"] = slice(None)  # as in the rankings that it stands beside
             return structural_test(decoder, data, method="attribution", **settings)
 
     # A name does not identify a model: a folder's weights may have been replaced.

@@ -31,6 +31,14 @@ NOUNS = (
     "sailor", "scientist", "senator", "singer", "soldier", "student", "surgeon", "teacher",
     "tourist", "visitor", "waiter", "worker", "writer", "banker",
 )
+MORE_NOUNS = (
+    "analyst", "architect", "athlete", "attorney", "baker", "boxer", "brother", "builder", "buyer",
+    "candidate", "chef", "citizen", "clerk", "client", "colleague", "commander", "cook", "cousin",
+    "critic", "daughter", "dealer", "detective", "employee", "expert", "father", "fighter",
+    "founder", "friend", "governor", "hunter", "inspector", "investor", "journalist", "knight",
+    "miner", "monk", "mother", "painter", "partner", "passenger", "patient", "photographer",
+    "president", "prisoner", "producer", "professor", "runner", "servant", "sister", "trainer",
+)
 _FILLERS = {
     "preposition": ("near", "behind", "at", "by"),
     "place": ("lake", "station", "bridge", "market", "river", "church", "school", "gate"),
@@ -40,20 +48,28 @@ _FILLERS = {
 
 
 def examples(
-    subroutine: str, per_noun: int, seed: int, count_tokens: Callable[[str], int]
+    subroutine: str,
+    per_noun: int,
+    seed: int,
+    count_tokens: Callable[[str], int],
+    *,
+    for_last_token: bool = False,
 ) -> list[dict[str, Any]]:
     """Prompts whose counterfactual and incorrect verb have the other tense, or the other number.
 
     Each also has its `noun` and `template`, and whether it is `past` and `plural`. Only prompts
     whose four forms have equally many tokens are drawn, so that any tokenizer can be patched.
+    `for_last_token` suits a test there: no prompt ends in its noun, and there are twice the nouns.
     """
     rng = random.Random(derive(seed, "copulas", subroutine))
     kinds = list(itertools.product(TEMPLATES, VERBS))
     rows = []
-    for noun in _usable_nouns(count_tokens):
+    for noun in _usable_nouns(NOUNS + MORE_NOUNS if for_last_token else NOUNS, count_tokens):
         rng.shuffle(kinds)
         for template, (past, plural) in itertools.islice(itertools.cycle(kinds), per_noun):
-            forms = _forms(TEMPLATES[template], noun, rng, count_tokens)
+            wording = TEMPLATES[template]
+            wording += " over there" * (for_last_token and wording.endswith("{noun}"))
+            forms = _forms(wording, noun, rng, count_tokens)
             other = (not past, plural) if subroutine == "tense" else (past, not plural)
             rows.append(
                 {"text": forms[past, plural], "counterfactual": forms[other]}
@@ -68,9 +84,9 @@ def plural_of(noun: str) -> str:
     return noun + ("es" if noun.endswith("ch") else "s")
 
 
-def _usable_nouns(count_tokens: Callable[[str], int]) -> Sequence[str]:
-    nouns = [n for n in NOUNS if count_tokens(f"the {n}") == count_tokens(f"the {plural_of(n)}")]
-    if len(nouns) < len(NOUNS) // 5:
+def _usable_nouns(known: Sequence[str], count_tokens: Callable[[str], int]) -> Sequence[str]:
+    nouns = [n for n in known if count_tokens(f"the {n}") == count_tokens(f"the {plural_of(n)}")]
+    if len(nouns) < len(known) // 5:
         raise ValueError(
             f"This model's tokenizer gives only {len(nouns)} of the task's nouns as many tokens as "
             "their plurals, which patching needs. Use a model with a larger English vocabulary."

@@ -163,3 +163,10 @@ def test_a_split_keeps_twins_together_in_every_form(form):
 def test_a_large_group_does_not_overturn_the_shares(seed):
     split = cl.Subroutine.split(torch.arange(40), groups=[99] * 24 + list(range(16)), seed=seed)
     assert [sum(map(len, part)) for part in vars(split).values()] == [24, 8, 8]
+
+
+def test_what_a_batch_says_of_all_its_examples_does_not_hide_their_groups():
+    ids = torch.arange(6)[:, None] % 3
+    batch = {"input_ids": ids, "tag_names": ["a", "b"], "weight": torch.tensor(1.0)}
+    assert Grouping.of(Identities().of(batch, 6)).count == 3
+    assert Grouping.of(Identities("noun").of(batch | {"noun": list("xxyxxy")}, 6)).count == 2

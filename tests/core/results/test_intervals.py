@@ -47,6 +47,12 @@ def test_at_the_margin_a_false_verdict_comes_at_most_one_time_in_twenty(seeds, e
     assert simulation.false_reliance(seeds, examples, 400, worlds) <= 0.05
 
 
+@pytest.mark.parametrize("correlation", simulation.CORRELATIONS)
+@pytest.mark.parametrize("groups", simulation.GROUPS)
+def test_and_so_it_does_with_examples_in_groups(groups, correlation):
+    assert max(simulation.false_in_groups(simulation.Grouped(groups, correlation), 60)) <= 0.05
+
+
 def test_a_clear_truth_is_found():
     modular, _, specific, relies, does_not = simulation.power(3, 160, runs=50)
     assert min(modular, specific, relies, does_not) > 0.9

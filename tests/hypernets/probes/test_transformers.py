@@ -112,8 +112,13 @@ class Reader(nn.Module):
 
     def forward(self, tasks):
         x = self.embed(tasks)
-        self.hook_pattern(x[:, 0, :6, None, None])
-        return torch.cdist(x[:, 0], self.embed.weight[:-1]).argmin(1)
+        self.hook_pattern(x[:, -1, :6, None, None])
+        return torch.cdist(x[:, -1], self.embed.weight[:-1]).argmin(1)
+
+
+def in_contexts(last):
+    """Prompts that end in these tokens, each after another context."""
+    return torch.cat([torch.arange(len(last))[:, None] >> torch.arange(8) & 1, last[:, None]], 1)
 
 
 def reader_test(model, repeats=10, prompted=True, **options):
@@ -121,7 +126,7 @@ def reader_test(model, repeats=10, prompted=True, **options):
     vectors = cl.fit_task_vectors(model, [seen], true_codes=MASKS[:10], site="embed", **QUIET)
     return cl.task_vector_test(
         model,
-        [(torch.full((len(unseen), 1), 14), unseen)],
+        [(in_contexts(torch.full_like(unseen, 14)), unseen)],
         prompted=[(unseen[:, None], unseen)] if prompted else None,
         score=lambda model, batch: model(batch[0]) == batch[1],
         **{"vectors": vectors, "true_codes": MASKS[unseen], "replace": "all"} | QUIET | options,
@@ -135,6 +140,8 @@ def test_the_verdicts_follow_how_the_model_was_built(tmp_path):
     assert (result.scores["nearest seen"], result.scores["prompted"]) == (0, 1)
     assert reader_test(model, repeats=2).verdict == "inconclusive"
     assert reader_test(model, prompted=False).verdict == "inconclusive"
+    grouped = reader_test(model, groups=torch.arange(40) % 4)
+    assert (grouped.verdict, "in 4 groups" in grouped.explanation) == ("inconclusive", True)
     table = reader_test(Reader(composes=False))
     assert (table.verdict, table.scores["own vector"]) == ("does not", 1)
     assert reader_test(Reader(composes=False), prompted=False).verdict == "inconclusive"
@@ -166,11 +173,11 @@ def lamps_test(table, read, modules, seed, answers=None, **options):
     new = (~seen).nonzero()[:, 0].repeat(40)
 
     def score(model, batch):
-        return (read(model(batch[0])[:, 0], rows, answers, seen) == batch[1]).all(1)
+        return (read(model(batch[0])[:, -1], rows, answers, seen) == batch[1]).all(1)
 
     return cl.task_vector_test(
         model,
-        [(torch.full((len(new), 1), len(codes)), answers[new])],
+        [(in_contexts(torch.full_like(new, len(codes))), answers[new])],
         prompted=[(new[:, None], answers[new])],
         **{"vectors": vectors, "true_codes": codes[new], "score": score, "seed": seed} | QUIET,
         **options,
@@ -242,7 +249,7 @@ def test_a_site_where_no_vector_works_proves_nothing():
     model, unseen = Reader(composes=True), torch.arange(10, 14).repeat(10)
     options = {"true_codes": MASKS[:10], "site": "hook_pattern"} | QUIET
     vectors = cl.fit_task_vectors(model, [torch.arange(10)[:, None]], **options)
-    result = reader_test(model, vectors=vectors, true_codes=MASKS[unseen])
+    result = reader_test(model, vectors=vectors, true_codes=MASKS[unseen], position=0)
     assert (result.verdict, result.scores["prompted"]) == ("inconclusive", 1)
 
 
@@ -250,8 +257,8 @@ def test_what_cannot_show_composition_is_refused():
     model = Reader(composes=True)
     with pytest.raises(ValueError, match=r"were fitted on the code \[1.0, 0.0, 0.0, 0.0\]"):
         reader_test(model, true_codes=MASKS[:1].repeat(40, 1))
-    with pytest.raises(ValueError, match="never reached position 5"):
-        reader_test(model, position=5)
+    with pytest.raises(ValueError, match="never reached position 15"):
+        reader_test(model, position=15)
     pairs = torch.arange(4, 10)
     vectors = cl.fit_task_vectors(model, [pairs[:, None]], true_codes=MASKS[pairs], site="embed")
     with pytest.raises(ValueError, match="do not determine"):

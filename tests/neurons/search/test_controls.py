@@ -145,8 +145,20 @@ def test_a_unit_whose_top_values_are_its_most_inhibited_has_no_formula(function,
     assert list(explain(function(inputs), masks, units=[1]).to_frame()["status"]) == wanted[1:]
 
 
-def test_copies_would_be_flagged_without_their_groups():
-    assert flagged(copies(0, grouped=False))
+def test_copies_are_one_group_without_being_told():
+    assert copies(0, grouped=False).to_frame().equals(copies(0).to_frame())
+
+
+def test_so_are_equal_inputs_of_a_model_in_any_order():
+    samples, inputs = torch.arange(400) % 40, randn(40, 8)
+    masks = {name: mask[samples] for name, mask in random_masks(3, (40,)).items()}
+    order = torch.randperm(400, generator=torch.Generator().manual_seed(0))
+    batches = [(inputs[samples[rows]], rows) for rows in order.split(64)]
+    options = {"site": "0", "threshold": 0, "index": lambda batch: batch[1], "progress": False}
+    model = torch.nn.Sequential(torch.nn.Identity())
+    found = cl.explain_neurons(model, batches, cl.Concepts.from_masks(masks), **options)
+    assert found.settings["groups"] == 40
+    assert not set(samples[found.held_out].tolist()) & set(samples[~found.held_out].tolist())
 
 
 def test_the_p_value_is_that_of_all_permutations_of_the_held_out_samples():

@@ -119,7 +119,7 @@ def test_does_not_needs_a_probe_on_the_split_itself():
         "A probe on this split finds it": [batch],
         "cannot be verified": [{key: batch[key] for key in ("input", "answer")}],
         "single class": [batch | {"tags": 0 * batch["tags"]}],
-        "too few different examples": [{key: x[:90] for key, x in batch.items()}] * 3,
+        "test examples would settle it": [{key: x[:90] for key, x in batch.items()}] * 3,
         "are massive": [batch | {"input": massive}],
     }
     findings = judged(model, scrubber, right, **splits).findings

@@ -114,7 +114,7 @@ class Identities:
     def of(self, batch: Any, count: int) -> list[Identity]:
         """Those of a batch for which a score or a metric gave `count` values."""
         try:
-            examples = rows_of(to_device(batch, torch.device("cpu")))
+            examples = rows_of(to_device(_columns(batch, count), torch.device("cpu")))
         except (TypeError, ValueError):  # a batch of the user's own design
             examples = []
         if len(examples) == count:
@@ -216,6 +216,19 @@ def connected(ties: Sequence[Sequence[Any]]) -> Numbers:
     links = [(n, first.setdefault(tie, n)) for n, own in enumerate(ties) for tie in own]
     graph = coo_array((np.ones(len(links)), np.array(links).T), shape=(len(ties),) * 2)
     return connected_components(graph, directed=False)[1].astype(np.int64)
+
+
+def _columns(batch: Any, count: int) -> Any:
+    """Without what is said of the whole batch, such as `tag_names`."""
+    if not isinstance(batch, Mapping):
+        return batch
+    return {
+        key: x
+        for key, x in batch.items()
+        if isinstance(x, Mapping)
+        or (isinstance(x, list | tuple) and len(x) == count)
+        or getattr(x, "shape", ())[:1] == (count,)
+    }
 
 
 def _label(value: Any) -> str:

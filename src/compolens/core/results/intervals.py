@@ -98,6 +98,17 @@ class Estimate:
         distances += [t_half_width(values, tail) for values in by_seed.values()]
         return self.value + math.hypot(*distances)
 
+    def repeated(self, copies: int) -> "Estimate":
+        """The same from so many times as many examples, in as many more groups."""
+
+        def larger(sample: Sample) -> Sample:
+            groups = sample.groups
+            if groups is not None:
+                groups = np.add.outer(np.arange(copies) * (groups.max() + 1), groups).ravel()
+            return replace(sample, scores=np.tile(sample.scores, copies), groups=groups)
+
+        return Estimate(self.value, {larger(s): slope for s, slope in self.slopes.items()})
+
     def as_score(self) -> dict[str, float]:
         """The columns of a table of accuracies."""
         return {"score": self.value, "low": max(0.0, self.lower()), "high": min(self.upper(), 1.0)}

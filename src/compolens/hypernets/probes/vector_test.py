@@ -15,6 +15,7 @@ from tqdm.auto import tqdm
 from compolens.core.checks import require_integer
 from compolens.core.data.batches import count_examples
 from compolens.core.data.codes import Codes, as_codes
+from compolens.core.data.groups import Grouping, Groups
 from compolens.core.lazy_types import Axes
 from compolens.core.results.intervals import Estimate, Sample, known
 from compolens.core.results.result import TableResult
@@ -46,6 +47,7 @@ def task_vector_test(
     true_codes: Any,
     score: Score,
     prompted: Any = None,
+    groups: Groups = None,
     position: int | None = None,
     replace: Replace = "subspace",
     margin: float = 0.1,
@@ -64,6 +66,8 @@ def task_vector_test(
         score: `score(model, batch)` gives accuracies from 0 to 1, best one for each example.
         prompted: The same examples with their task shown. They tell whether the model can do the
             task, and how it holds it. Without them, the verdict is `"inconclusive"`.
+        groups: Examples that are not independent: a label for each, a column's name or a function
+            of an example. Intervals count groups.
         position: By default that of the fit.
         replace: As for `TaskVectors.applied`.
         margin: The accuracy by which the composed vectors must beat every control. Unlike the
@@ -108,30 +112,39 @@ def task_vector_test(
 
     with frozen(host, seed) as reseed:
 
-        def scores(function: Callable[..., Any], items: list[Any]) -> np.ndarray:
-            found = Scorer(host, function, {"data": items}, reseed)()["data"]
+        def scorer(function: Callable[..., Any], items: list[Any], by: Groups = None) -> Scorer:
+            return Scorer(host, function, {"data": items}, reseed, groups=by)
+
+        def scores(scorer: Scorer) -> np.ndarray:
+            found = scorer()["data"]
             if len(found) != len(true):
                 raise ValueError(f"There are {len(true)} codes, but {len(found)} scores.")
             return found
 
-        runs, explained = [("unpatched", scores(score, batches))], None
+        runs, explained = [("unpatched", scores(plain := scorer(score, batches, groups)))], None
+        grouping = plain.grouping("data")
         if shown:
             reader = _Reader(host, vectors, score)
-            runs.append(("prompted", scores(reader, shown)))
+            runs.append(("prompted", scores(scorer(reader, shown))))
             patches.append((_OWN, vectors, own := reader.task_means(true)))
             explained = _explained(vectors, sums, own)
         for name, *patch in tqdm(patches, "Patching", leave=False, disable=not progress):
-            runs.append((name, scores(partial(patched, *patch), numbered)))
+            runs.append((name, scores(scorer(partial(patched, *patch), numbered))))
     settings = {"site": site, "position": position, "replace": replace, "margin": margin}
     settings |= {"controls": controls, "seed": seed, **interventions(host)}
-    accuracies = _accuracies(runs)
+    accuracies = _accuracies(runs, grouping)
     table = [
         {"condition": name, **accuracy.as_score(), "examples": len(true)}
         for name, accuracy in accuracies.items()
     ]
-    record = {"rows": table, "explained": explained, "settings": settings}
+    record = {
+        "rows": table,
+        "explained": explained,
+        "settings": settings,
+        "tested_on": str(grouping),
+    }
     return TaskVectorTest._build(
-        record | _judge(accuracies, explained, margin, len(true))._asdict()
+        record | _judge(accuracies, explained, margin, grouping.distinct)._asdict()
     )
 
 
@@ -155,7 +168,8 @@ class TaskVectorTest(TableResult):
     @property
     def explanation(self) -> str:
         """The verdict and its reason."""
-        return f"Verdict: {self.verdict}. {self._record['reason']}"
+        tested = f"\nTested on {size}." if (size := self._record.get("tested_on")) else ""
+        return f"Verdict: {self.verdict}. {self._record['reason']}{tested}"
 
     def plot(self, *, ax: Axes | None = None) -> Axes:
         """Plot the scores with their intervals."""
@@ -247,12 +261,12 @@ def _explained(
     return 1 - float((own - sums).square().sum()) / total if total else 0.0
 
 
-def _accuracies(runs: list[tuple[str, np.ndarray]]) -> dict[str, Estimate]:
+def _accuracies(runs: list[tuple[str, np.ndarray]], grouping: Grouping) -> dict[str, Estimate]:
     """By condition. The runs of one condition are its seeds."""
     found = {}
     for name in ("prompted", _OWN, "composed", *_CONTROLS):
         if by_seed := [scores for condition, scores in runs if condition == name]:
-            found[name] = Sample(np.stack(by_seed), seeds=name).mean()
+            found[name] = Sample(np.stack(by_seed), seeds=name, groups=grouping.groups).mean()
     return found
 
 

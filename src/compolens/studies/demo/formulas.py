@@ -20,8 +20,8 @@ from compolens.neurons.power import FALSE_DISCOVERY_RATE
 from compolens.subnetworks.patching import taps_of
 from compolens.subnetworks.structural.result import StructuralTest
 from compolens.subnetworks.unit_labels import layers_of
+from compolens.subnetworks.units import groups_of
 
-_FIRST_TOKENS = 6  # every prompt has as many
 _KINDS = {"tense": ("tense", "time"), "number": ("number",)}  # the concepts that bear on each
 
 
@@ -52,29 +52,28 @@ class Formulas:
 def explain_top_neurons(
     host: Host, test: StructuralTest, batches: list[Any], count: int, seed: int
 ) -> Formulas:
-    """Explain each neuron at the token where it varies most. It is active above its midrange."""
+    """Explain each neuron at the last token. It is active above its midrange."""
     units = next(iter(test.subnetworks.values()))[0]._units
     top = pandas.concat(
         pandas.concat(subnetwork.units() for subnetwork in found)
-        .groupby(["weight", "neuron"], as_index=False)["score"]
+        .query("kind == 'neuron'")
+        .groupby(["layer", "unit"], as_index=False)["score"]
         .sum()
         .nlargest(count, "score")
         .assign(subroutine=name)
         for name, found in test.subnetworks.items()
     )
-    read = _activations(host, units, batches, list(zip(top["weight"], top["neuron"], strict=True)))
-    places = read.var(0).argmax(0)
-    values = read[:, places, range(len(top))]
+    kinds, labels = groups_of(units), list(zip(top["layer"], top["unit"], strict=True))
+    mlps = {layer: g for g, layer in layers_of(units).items() if kinds[g].kind == "neuron"}
+    values = _activations(host, units, batches, [(mlps[layer], unit) for layer, unit in labels])
     middle = values.quantile(values.new_tensor([0.05, 0.95]), dim=0).mean(0)
     rows = examples_of(batches)
     options: Any = {"threshold": middle, "groups": [row["noun"] for row in rows], "seed": seed}
     concepts = Concepts.from_sets(map(_concepts, rows))
     found = explain(values, concepts, length=2, held_out=0.4, progress=False, **options).to_frame()
-    labels = zip(top["weight"].map(layers_of(units)), top["neuron"], strict=True)
     table = found[["formula", "held_out_iou", "chance_iou"]].assign(
         about=list(map(_about, found["formula"], found["q_value"]))
     )
-    table.insert(0, "token", [str(place) if place else "last" for place in places.tolist()])
     table.insert(0, "neuron", [f"{layer}.{neuron}" for layer, neuron in labels])
     table.insert(0, "subroutine", top["subroutine"].tolist())
     return Formulas(table)
@@ -83,20 +82,18 @@ def explain_top_neurons(
 @torch.no_grad()
 def _activations(
     host: Host, units: Any, batches: list[Any], neurons: list[tuple[str, int]]
-) -> Float[Tensor, "prompt place neuron"]:
-    """At the last token, and then at each of the first few."""
+) -> Float[Tensor, "prompt neuron"]:
     seen: dict[str, Tensor] = {}
     parts = []
 
     def read(name: str, values: Tensor, call: Call) -> None:
         columns = last_real(real_or_all(call.real, values.shape[:2])).to(values.device)
-        last = values[range(len(values)), columns]
-        seen[name] = torch.cat([last[:, None], values[:, :_FIRST_TOKENS]], 1)
+        seen[name] = values[range(len(values)), columns]
 
     with hooked(host, taps_of(host, units), read), faster_products(host.module):
         for batch in batches:
             host.final_states(batch["text"])
-            parts.append(torch.stack([seen[group][..., n].cpu() for group, n in neurons], 2))
+            parts.append(torch.stack([seen[group][..., n].cpu() for group, n in neurons], 1))
     return torch.cat(parts).float()
 
 

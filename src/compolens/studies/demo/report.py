@@ -12,17 +12,17 @@ from compolens.subnetworks.subnetwork import overlap
 from compolens.syntax.causal.result import CausalTest
 
 STEPS = (
-    "Are there separate neurons for tense and for number?",
+    "Are there separate units for tense and for number?",
     "Are there separate weights?",
     "What do the top neurons respond to?",
     "What happens if number is erased?",
 )
 _ANSWERS = {
-    "modular": "Yes. Each has neurons of its own, and can be switched without touching the other.",
-    "specific": "Probably. Each has neurons that matter more for it than for the other.",
-    "partial": "In part. Each has neurons that matter most for it, but for the other too.",
-    "entangled": "Not in its neurons. Those that carry one also carry the other.",
-    "redundant": "Not in a few neurons. The model does both without the top ones.",
+    "modular": "Yes. Each has units of its own, and can be switched without touching the other.",
+    "specific": "Largely. Each has units that matter clearly more for it than for the other.",
+    "partial": "In part. Each has units that matter most for it, but for the other too.",
+    "entangled": "No. The units that carry one also carry the other.",
+    "redundant": "Not in a few units. The model does both without the top ones.",
     "mixed": "In part. The two do not come apart in the same way.",
     "inconclusive": "This run cannot tell.",
 }
@@ -30,7 +30,9 @@ _ANSWERS = {
 
 def question(model: str) -> str:
     """What the demo asks."""
-    return f"Does {model} choose among is, are, was and were by composing tense and number?"
+    return (
+        f"Does {model} choose among is, are, was and were with separate units for tense and number?"
+    )
 
 
 def write(
@@ -44,8 +46,8 @@ def write(
 ) -> None:
     """Write the whole report."""
     caption = (
-        "Accuracy before and after one subroutine's neurons are patched. Beneath it, the same for "
-        "as many random neurons. If the two are separate parts, only the diagonal is dark."
+        "Accuracy before and after one subroutine's units are patched. Beneath it, the same for "
+        "as many random units. If the two are separate parts, only the diagonal is dark."
     )
     parts = [_ranked(neurons, example), _learned(weights), _explained(formulas), _erased(erased)]
     verdicts = [neurons.verdict, weights.verdict, None, None]
@@ -67,13 +69,14 @@ def _ranked(test: StructuralTest, example: dict[str, Any]) -> list[object]:
     ]
     count = len(test.subnetworks["tense"][0].units())
     return [
-        f"Each prompt has a twin that differs in one respect. {' '.join(twins)} To patch a neuron "
-        "is to give it the value that it has on the twin. If the neuron carries the difference, "
+        f"Each prompt has a twin that differs in one respect. {' '.join(twins)} To patch a unit "
+        "is to give it the value that it has on the twin. If the unit carries the difference, "
         "the model then gives the twin's verb.",
-        f"We took the {count:,} MLP neurons that matter most for tense and least for number, and "
-        "the other way round. The control is as many random neurons from the same layers.",
+        f"We took the {count:,} heads and neurons that, at the last token, matter most for tense "
+        "and least for number, and the other way round. The control is as many random units from "
+        "the same layers.",
         *test.explanation.splitlines(),
-        Figure.of(test.plot(), "Each set of neurons alone ('subnetwork') and patched ('ablated')."),
+        Figure.of(test.plot(), "Each set of units alone ('subnetwork') and patched ('ablated')."),
         *settings_note(test),
     ]
 
@@ -89,7 +92,7 @@ def _learned(test: StructuralTest) -> list[object]:
         "with the seed and the processor.",
         *test.explanation.splitlines(),
         f"The two masks overlap with an intersection over union of {shared['iou']:.2f}. "
-        f"Independent masks of their sizes would give {shared['chance']:.2f}.",
+        f"Random masks would give {shared['chance']:.2f}, but masks for unrelated tasks give more.",
         Figure.of(test.plot(), "Each mask alone ('subnetwork') and removed ('ablated')."),
         *settings_note(test),
     ]
@@ -99,7 +102,7 @@ def _explained(formulas: Formulas) -> list[object]:
     caption = "A neuron is named by its layer and number. An IoU of 1 is a perfect match."
     return [
         "We searched for the logical formula, over tense, number and the prompts' words, that best "
-        "matches when each top neuron is active, at the token where it varies most. The control is "
+        "matches when each top neuron is active at the last token. The control is "
         "the match that chance gives.",
         formulas.explanation,
         Table.of(formulas.table, caption),

@@ -1,4 +1,4 @@
-"""Does a pretrained model choose among is, are, was and were by composing tense and number?"""
+"""Does a pretrained model choose among is, are, was and were with separate units for each cue?"""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,9 +26,9 @@ class Preset:
     """
 
     name: str = "demo"
-    per_noun: int = 4
-    labelled_per_noun: int = 32
-    erased_per_noun: int = 12
+    per_noun: int = 2
+    labelled_per_noun: int = 16
+    erased_per_noun: int = 4
     neuron_density: float = 0.01
     weight_density: float = 0.02
     mask_steps: int = 30

@@ -19,7 +19,7 @@ from compolens.syntax.erasers.fit import fit_scrubber
 from compolens.syntax.erasers.scrubber import Scrubber
 from compolens.tasks import copulas
 
-_SHARES, _SCORED_BATCH, _TRAINED_BATCH = (0.4, 0.2, 0.4), 40, 16
+_SHARES, _SCORED_BATCH, _TRAINED_BATCH = (0.4, 0.1, 0.5), 40, 16
 
 
 class Steps:
@@ -36,7 +36,7 @@ class Steps:
         self.example = {name: examples_of(data.test)[-1] for name, data in self._data.items()}
 
     def rank_neurons(self) -> StructuralTest:
-        """The structural test on MLP neurons, with counterfactual patching."""
+        """The structural test on heads and neurons, patched at the last token."""
         options = {"method": "attribution", "density": self._preset.neuron_density}
         return structural_test(self._model, self._data, seed=self._seed, **options)
 
@@ -74,10 +74,13 @@ class Steps:
             for name in self._data
         }
         options: Any = {"score": accuracy.logit_diff, "chance": 0.5, "seed": self._seed}
+        options["groups"] = "noun"
         return scrubber, causal_test(self._model, tests, scrubbers={"number": scrubber}, **options)
 
     def _split(self, name: str, per_noun: int) -> Subroutine:
-        rows = copulas.examples(name, per_noun, self._seed, lambda s: len(self._host.encode(s)))
+        rows = copulas.examples(
+            name, per_noun, self._seed, lambda s: len(self._host.encode(s)), for_last_token=True
+        )
         options: Any = {"shares": _SHARES, "batch_size": _SCORED_BATCH, "seed": self._seed}
         return Subroutine.split(rows, groups="noun", **options)
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from compolens.core.data.groups import in_words
 from compolens.core.data.tables import frame
 from compolens.core.lazy_types import Axes, DataFrame
 from compolens.core.names import brief
@@ -49,6 +50,12 @@ class CausalTest(VerdictResult):
             f"{row['reason'][0].upper()}{row['reason'][1:]}.{self._moves(row)}"
             for row in self._record["findings"]
         ]
+        sizes = {
+            row["split"]: in_words(row["examples"], row.get("groups", row["examples"]))
+            for row in self._record["scores"]
+        }
+        tested = "; ".join(f"{size} of {split}" for split, size in sizes.items())
+        lines.append(f"Tested on {tested}.")
         if self._record["settings"]["controls"] == 1:
             lines.append("With one control, each verdict is about that one random erasure.")
         return "\n".join(lines)
@@ -74,9 +81,9 @@ class CausalTest(VerdictResult):
 
         `model` is `"whole"` or `"subnetwork"`. `condition` is `"intact"`, which has no feature,
         `"erased"`, `"random"`, `"swapped"` for another example's value, or `"mean-ablated"` where
-        that stands for chance. The 95% intervals are over examples and, for `"random"`, over its
-        draws. `moved` is how far the edit moves a token, where the tokens of the fit lie 1 from
-        their mean: both as root mean squares, at the site that moves most.
+        that stands for chance. The 95% intervals are over `groups` of examples and, for
+        `"random"`, over its draws. `moved` is how far the edit moves a token, where the tokens of
+        the fit lie 1 from their mean: both as root mean squares, at the site that moves most.
         """
         return frame(self._record["scores"])
 

@@ -9,12 +9,14 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
+from jaxtyping import Float
 from tqdm.auto import tqdm
 
 from compolens.core.checks import require_integer
 from compolens.core.data.batches import Batches
+from compolens.core.data.groups import Grouping, Groups, groups_by_set
 from compolens.core.results.intervals import Sample, known
-from compolens.core.results.verdicts import Baseline
+from compolens.core.results.verdicts import Baseline, what_would_settle
 from compolens.core.runtime.processes import SINGLE_PROCESS, ProcessGroup
 from compolens.core.runtime.seeds import derive, fork_rng
 from compolens.hosts.adapters.base import Host
@@ -41,6 +43,7 @@ def causal_test(
     scrubbers: Scrubbers,
     score: Score,
     subnetwork: Any = None,
+    groups: Groups | Mapping[str, Groups] = None,
     chance: float | None = None,
     margin: float = 0.1,
     controls: int = 3,
@@ -60,6 +63,8 @@ def causal_test(
             is applied as it is, and takes the labels of a split from its `tags`.
         score: `score(model, batch)` gives accuracies from 0 to 1, best one for each example.
         subnetwork: A `Subnetwork`, to repeat the table inside `subnetwork.only(model)`.
+        groups: Examples that are not independent: a column's name, a function of an example, or
+            each split's labels. Intervals count groups.
         chance: What guessing scores. It is known for `exact_match` and `minimal_pairs`. For other
             scores it is by default what the model gets with the scrubber's sites mean-ablated.
         margin: The share of the lead over chance below which a loss does not count.
@@ -70,7 +75,17 @@ def causal_test(
         progress: Whether to show a bar.
     """
     test = _CausalRun(
-        data, scrubbers, score, chance, margin, controls, batch_size, seed, accelerator, progress
+        data,
+        scrubbers,
+        score,
+        groups,
+        chance,
+        margin,
+        controls,
+        batch_size,
+        seed,
+        accelerator,
+        progress,
     )
     test.run(model, subnetwork, {})
     return test.result(None)
@@ -83,6 +98,7 @@ def layer_sweep(
     scrubbers: Scrubbers,
     score: Score,
     subnetwork: Any = None,
+    groups: Groups | Mapping[str, Groups] = None,
     chance: float | None = None,
     margin: float = 0.1,
     controls: int = 3,
@@ -96,7 +112,17 @@ def layer_sweep(
     The tables gain the column `site`.
     """
     test = _CausalRun(
-        data, scrubbers, score, chance, margin, controls, batch_size, seed, accelerator, progress
+        data,
+        scrubbers,
+        score,
+        groups,
+        chance,
+        margin,
+        controls,
+        batch_size,
+        seed,
+        accelerator,
+        progress,
     )
     test.require_fit_data("layer_sweep")
     test.run(model, subnetwork, {}, by_site=True)
@@ -111,6 +137,7 @@ def checkpoint_sweep(
     scrubbers: Scrubbers,
     score: Score,
     subnetwork: Any = None,
+    groups: Groups | Mapping[str, Groups] = None,
     chance: float | None = None,
     margin: float = 0.1,
     controls: int = 3,
@@ -133,7 +160,17 @@ def checkpoint_sweep(
     if not all(isinstance(step, int | float | str) for step in steps):
         raise TypeError("The keys of checkpoints must be numbers or strings, such as the steps.")
     test = _CausalRun(
-        data, scrubbers, score, chance, margin, controls, batch_size, seed, accelerator, progress
+        data,
+        scrubbers,
+        score,
+        groups,
+        chance,
+        margin,
+        controls,
+        batch_size,
+        seed,
+        accelerator,
+        progress,
     )
     test.require_fit_data("checkpoint_sweep")
     for step, checkpoint in zip(steps, checkpoints.values(), strict=True):
@@ -170,6 +207,7 @@ class _CausalRun:
         data: Mapping[str, Any],
         scrubbers: Scrubbers,
         score: Score,
+        groups: Groups | Mapping[str, Groups],
         chance: float | None,
         margin: float,
         controls: int,
@@ -191,9 +229,9 @@ class _CausalRun:
         require_integer("seed", seed, minimum=0)
         self._processes = ProcessGroup(accelerator)
         with fork_rng(seed), self._processes.fail_together():
-            self._data = {
-                k: list(Batches(v, batch_size, name=f"data[{k!r}]")) for k, v in data.items()
-            }
+            given = {k: Batches(v, batch_size, name=f"data[{k!r}]") for k, v in data.items()}
+            self._groups = groups_by_set(groups, given)
+            self._data = {split: list(batches) for split, batches in given.items()}
         ready = getattr(score, "func", score)
         usual = next((value for function, value in CHANCE.items() if function is ready), None)
         self._scrubbers, self._score = named, score
@@ -219,7 +257,9 @@ class _CausalRun:
             {"subnetwork": subnetwork.only(model)} if subnetwork else {}
         )
         with frozen(host, self._seed) as reseed:
-            scorer = Scorer(host, self._score, self._data, reseed, self._processes)
+            scorer = Scorer(
+                host, self._score, self._data, reseed, self._processes, groups=self._groups
+            )
             for state, block in blocks.items():
                 with block:
                     intact, listed = {split: scorer(only=split)[split] for split in self._data}, []
@@ -233,7 +273,8 @@ class _CausalRun:
                         key = at | ({"site": eraser.site} if by_site else {}) | {"model": state}
                         edited = self._edited(host, scorer, eraser)
                         for split in self._data:
-                            self._add(host, key, eraser, split, intact, edited, key not in listed)
+                            own = intact[split], scorer.grouping(split)
+                            self._add(host, key, eraser, split, *own, edited, key not in listed)
                         listed.append(key)
                         named = key | {"feature": eraser.feature}
                         checks = [named | row for row in eraser.scrubber._checks]
@@ -303,29 +344,34 @@ class _CausalRun:
         key: dict[str, Any],
         eraser: _Eraser,
         split: str,
-        intact: Scores,
+        intact: Float[np.ndarray, " example"],
+        grouping: Grouping,
         edited: dict[str, list[_Edited]],
         first: bool,
     ) -> None:
-        count, scores = len(intact[split]), {"intact": Sample(intact[split][None]).mean()}
-        moved = {"intact": 0.0}
+        scores = {"intact": Sample(intact[None], groups=grouping.groups).mean()}
+        moved, sizes = {"intact": 0.0}, {"examples": len(intact), "groups": grouping.count}
         for condition, runs in edited.items():
             seeds = "controls" if condition == "random" else None
             rows = np.stack([run.scores[split] for run in runs])
-            scores[condition] = Sample(rows, seeds=seeds).mean()
+            scores[condition] = Sample(rows, seeds=seeds, groups=grouping.groups).mean()
             moved[condition] = fmean(run.moved[split] for run in runs)
         for condition in scores if first else edited:
             row = key | {"feature": None if condition == "intact" else eraser.feature}
             row |= {"condition": condition, "split": split, **scores[condition].as_score()}
-            self._tables["scores"].append(row | {"examples": count, "moved": moved[condition]})
+            self._tables["scores"].append(row | sizes | {"moved": moved[condition]})
         chance = scores["mean-ablated"] if self._chance is None else known(self._chance)
-        baseline = Baseline(scores["intact"], chance, self._margin, count)
+        baseline = Baseline(scores["intact"], chance, self._margin, grouping.distinct)
         fit = eraser.fit
         reading = (fit.labels, fit.forward) if fit else (default_labels, None)
         arguments = (eraser.scrubber, self._data[split], *reading, self._seed, self._processes)
         erased, control, swapped = (scores[name] for name in ("erased", "random", "swapped"))
         doubt = partial(verification.doubt, host, *arguments)
         finding = verdict.judge(baseline, erased, control, swapped, doubt, borrowed=eraser.borrowed)
+        if finding.reason.endswith(verdict.OPEN):
+            scored = (baseline, erased, control, swapped)
+            settle = what_would_settle(grouping, partial(verdict.is_open, *scored))
+            finding = finding._replace(reason=f"{finding.reason}. {settle}")
         row = key | {"feature": eraser.feature, "split": split, "verdict": finding.verdict}
         effect = control - erased
         row |= {"effect": effect.value, "low": effect.lower(), "high": effect.upper()}

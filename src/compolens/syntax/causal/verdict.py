@@ -13,6 +13,7 @@ from compolens.core.results.verdicts import (
 )
 
 RELIES = "relies on it"
+OPEN = "the sample is too small to tell"
 _MIN_LEAD = 0.1
 
 
@@ -76,7 +77,14 @@ def judge(
         )
     if clearly_above(erased - intact, threshold):
         return Finding(INCONCLUSIVE, f"{change}: the erasure helps")
-    return Finding(
-        INCONCLUSIVE,
-        f"{change}; the sample is too small to tell this from the margin of {baseline.margin:.0%}",
-    )
+    return Finding(INCONCLUSIVE, f"{change}; at a margin of {baseline.margin:.0%}, {OPEN}")
+
+
+def is_open(
+    baseline: Baseline, erased: Estimate, control: Estimate, swapped: Estimate, copies: int
+) -> bool:
+    """Whether the sample would still be too small if it were so many times as large."""
+    given = (baseline.intact, baseline.chance, erased, control, swapped)
+    intact, chance, *edited = (estimate.repeated(copies) for estimate in given)
+    larger = Baseline(intact, chance, baseline.margin, baseline.examples * copies)
+    return judge(larger, edited[0], edited[1], edited[2], lambda: None).reason.endswith(OPEN)
