@@ -63,7 +63,7 @@ def structural(rng, seeds, examples, spill, world):
             for seed, row in enumerate(rows):
                 table.setdefault(Run(condition, name, seed), {})[test] = row
     evidence = Evidence(table, Criteria(CHANCE, 0.8, 0.2), groupings)
-    return "inconclusive" if evidence.obstacle("") else evidence.finding("a").verdict
+    return "inconclusive" if evidence.obstacle("") else evidence._judge("a", False, True)[0]
 
 
 def causal(rng, controls, examples, damage, control_damage, world):

@@ -117,21 +117,21 @@ def the_structural_test():
 
 def rankings():
     model, data = transformer(), []
-    for n in range(3):
+    for n in range(6):
         ids = tokens(n, (12, 7))
         logits = output(model, ids)[:, -1]
         answers = {"correct": logits.argmax(1), "incorrect": logits.argmin(1)}
         data.append({"input_ids": ids, "counterfactual": tokens(9 + n, (12, 7))} | answers)
 
-    def tables(data, **team):
+    def tables(data, others, **team):
         ranking = cl.rank_units(model, data, ablation="mean", progress=False, **team)
         halves = {name: cl.Subroutine(data, data, data) for name in "ab"}
         test = cl.structural_test(model, halves, method="attribution", progress=False, **team)
-        others = [batch | {"input_ids": batch["counterfactual"]} for batch in data]
         zeroed = cl.faithfulness(model, ranking, others, ablation="zero", progress=False, **team)
         return [result.to_frame() for result in (ranking, test, zeroed)]
 
-    for ours, theirs in zip(tables(data[RANK::2], **TEAM), tables(data), strict=True):
+    shared = tables(data[RANK:3:2], data[3 + RANK :: 2], **TEAM)
+    for ours, theirs in zip(shared, tables(data[:3], data[3:]), strict=True):
         pandas.testing.assert_frame_equal(ours, theirs, atol=1e-4)
 
 

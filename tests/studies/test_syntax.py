@@ -134,6 +134,7 @@ def test_no_real_sentence_is_both_trained_on_and_scored(shared_data, folder, cou
 def test_number_is_erased_from_a_pretrained_model(tmp_path, shared_data):
     text = (shared_data / "ud_ewt" / "en_ewt-ud-dev.conllu").read_text()
     short = [sentence for sentence in text.split("\n\n") if 7 <= sentence.count("\n") <= 11]
+    short.sort(key=lambda sentence: "\tNNS\t" not in sentence)  # the probe needs plurals
     (tmp_path / "a.conllu").write_text("\n\n".join(short[:260]))
     pairs = shared_data / "blimp" / "determiner_noun_agreement_1.jsonl.gz"
     files = ("--treebank", tmp_path / "a.conllu", "--pairs", pairs)

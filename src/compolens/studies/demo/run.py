@@ -40,10 +40,10 @@ PRESETS = {"demo": Preset()}
 
 def run(out: Path, preset: Preset, *, model: str = MODEL, **options: Any) -> None:
     """Take the four steps, print each finding as it comes, and write the results and the report."""
-    output = Output("demo", out, preset, **options)
     if is_encoder(model):  # it cannot continue a prompt
         odd_one_out.run(out, odd_one_out.PRESETS["demo"], model=model, **options)
         return
+    output = Output("demo", out, preset, **options)
     if not output.main:  # there is nothing to share out
         return
     steps = Steps(load_decoder(model, device=output.device), preset, output.seed)
