@@ -79,7 +79,7 @@ class Replays:
 
     def __init__(self, host: Host) -> None:
         self._host, self._device = host, host.device
-        wanted = os.environ.get("COMPOLENS_GRAPHS") == "1"  # no default before it has run on a GPU
+        wanted = os.environ.get("COMPOLENS_GRAPHS") == "1"  # see docs/scale.md for why it is off
         self.possible = wanted and self._device.type in GRAPHS and _is_known(host)
         self.capturing = False
         self._graphs: dict[Hashable, _Graph] = {}
