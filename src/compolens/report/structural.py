@@ -41,6 +41,8 @@ def section(
     parts.append(Table.of(result._summary(), "The same scores, with their 95% intervals."))
     if len(result.damage):
         parts.append(Figure.of(result.plot_damage(), "Which removal hurts which task."))
+    if result._tried_densities:
+        parts.append(Figure.of(result.plot_density(), "How the number of units was chosen."))
     if len(result.sham):
         parts.append(
             Table.of(result.sham, "The sham split: each subroutine cut in two by wording.")

@@ -128,6 +128,26 @@ def damage(frame: DataFrame, ablation: str, ax: Axes | None) -> Axes:
     return ax
 
 
+def density_curve(frame: DataFrame, margin: float, ax: Axes | None) -> Axes:
+    """For each subroutine, the damage to it and to the others. A ring marks the chosen density."""
+    ax, entries = plots.axes(ax), {}
+    for index, (name, rows) in enumerate(frame.sort_values("density").groupby("subroutine")):
+        x, color = 100 * rows["density"], plots.color(index)
+        (entries[f"{name} units, on {name}"],) = ax.plot(x, rows["damage_target"], "o-", c=color)
+        (entries[f"{name} units, on the rest"],) = ax.plot(x, rows["damage_other"], ".:", c=color)
+    chosen = frame[frame["chosen"]]
+    entries["chosen"] = ax.scatter(
+        100 * chosen["density"], chosen["damage_target"], 150, "none", edgecolors="black"
+    )
+    entries["margin"] = ax.axhline(margin, color=plots.NEUTRAL, linestyle="--", linewidth=1)
+    ax.set(xscale="log", xlabel="Units ablated (%)", ylabel="Damage on the validation data")
+    ticks = 100 * frame["density"].unique()
+    ax.set_xticks(ticks, [f"{tick:.3g}" for tick in ticks])
+    ax.minorticks_off()
+    plots.legend(ax, entries)
+    return ax
+
+
 def state_label(subroutine: str | None, condition: str, ablation: str) -> str:
     """What a row of the structural test's table stands for."""
     if not subroutine:

@@ -95,6 +95,22 @@ def test_a_search_takes_the_density_that_works():
     assert result.search.query("chosen")["density"].tolist() == pytest.approx([0.02, 0.02])
 
 
+@pytest.mark.parametrize(("neurons", "density"), [(1, 0.003), (5, 0.01), (15, 0.03), (50, 0.1)])
+def test_the_density_is_chosen_on_validation_data(neurons, density):
+    """Each sign has so many neurons among 1,000. Any further units would be the other's."""
+    model = nn.Sequential(nn.Linear(2, 1000, bias=False), nn.ReLU(), nn.Linear(1000, 4, bias=False))
+    model[0].weight.data.zero_()
+    model[2].weight.data.zero_()
+    for answer, rows in enumerate(torch.arange(4 * neurons).view(4, -1)):
+        model[0].weight.data[rows, answer // 2] = (-1.0) ** answer
+        model[2].weight.data[answer, rows] = 1
+    result = run(model, [[0], [1]], density=None, seeds=1)
+    assert result.verdict == "modular"
+    assert result.search.query("chosen")["density"].tolist() == [density] * 2
+    assert f"the top {100 * density:g}%, as chosen on the validation data" in result.explanation
+    assert result.plot_density().lines[0].get_ydata()[-1] == 1
+
+
 def test_learned_masks_take_an_ablation_too():
     options = {"method": "continuous_sparsification", "granularity": "neuron", "steps": 60}
     result = run(

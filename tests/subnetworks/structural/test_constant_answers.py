@@ -1,5 +1,7 @@
 """Answers are not subroutines, whatever the loss, the batches and the number of classes."""
 
+import itertools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -29,9 +31,9 @@ def examples(labels, classes):
 
 def run(model, batches, score, **options):
     parts = {str(index): cl.Subroutine(data, data, data) for index, data in enumerate(batches)}
-    options = {"loss": cross_entropy, "stop_early": True, "progress": False} | options
+    options = {"loss": cross_entropy, "stop_early": True, "progress": False, "steps": 30} | options
     with untouched(model):
-        return cl.structural_test(model, parts, score=score, steps=30, **options)
+        return cl.structural_test(model, parts, score=score, **options)
 
 
 def assert_caught(result):
@@ -122,6 +124,61 @@ def test_answers_at_an_inner_position():
     assert_caught(run(classifier(3), [padded(1), padded(2)], score))
 
 
-def test_subroutines_with_no_answer_in_common_get_a_caveat():
+def trained(model, batches):
+    optimizer = torch.optim.Adam(model.parameters(), 0.02)
+    both = tuple(map(torch.cat, zip(*batches, strict=True)))
+    for _ in range(150):
+        optimizer.zero_grad()
+        cross_entropy(model, both).backward()
+        optimizer.step()
+    return model
+
+
+@pytest.mark.parametrize(
+    ("widths", "options"),
+    [
+        ([32], {}),
+        ([32, 32], {}),
+        ([32, 32], {"weights": ["0.weight", "2.weight"], "granularity": "neuron"}),
+    ],
+)
+def test_two_classes_against_the_other_two_are_one_ability(widths, options):
+    torch.manual_seed(0)
+    centres, labels = 1.5 * torch.randn(4, 10), torch.arange(200) % 2
+    halves = [(centres[y] + 0.5 * torch.randn(200, 10), y) for y in (labels, labels + 2)]
+    hidden = [[nn.Linear(a, b), nn.ReLU()] for a, b in itertools.pairwise([10, *widths])]
+    model = trained(nn.Sequential(*itertools.chain(*hidden), nn.Linear(32, 4)), halves)
+    result = run(model, [[half] for half in halves], correct, seeds=1, steps=100, **options)
+    assert not {"modular", "specific", "partial"} & set(result.verdicts.values())
+    assert "cut in two by its answers" in result.explanation
+
+
+def test_masks_of_the_readout_alone_only_silence_answers():
     batches = [[examples(group, 4)] for group in ([0, 1], [2, 3])]
-    assert "no answer in common" in run(classifier(4), batches, correct).explanation
+    model = classifier(4)
+    model[2].weight.data += 0.1
+    result = run(model, batches, correct, weights="2.weight", seeds=1)
+    assert (result.verdict, "cut in two" in result.explanation) == ("inconclusive", True)
+
+
+class TwoAbilities(nn.Module):
+    """Each works out an XOR of its own, and gives two of the four answers."""
+
+    def __init__(self):
+        super().__init__()
+        self.towers = nn.ModuleList(nn.Sequential(nn.Linear(2, 16), nn.ReLU()) for _ in range(2))
+        self.out = nn.Linear(32, 4)
+
+    def forward(self, x):
+        a, b = self.towers[0](x[:, :2]), self.towers[1](x[:, 2:4])
+        return self.out(torch.cat([a * (1 - x[:, 4:]), b * x[:, 4:]], 1))
+
+
+def test_two_abilities_with_different_answers_are_modular():
+    torch.manual_seed(0)
+    x = (2 * torch.randint(2, (300, 4)) - 1) * (0.5 + torch.rand(300, 4))
+    data = [
+        (F.pad(x, (0, 1), value=q), (x[:, 2 * q] * x[:, 2 * q + 1] > 0) + 2 * q) for q in (0, 1)
+    ]
+    result = run(trained(TwoAbilities(), data), [[d] for d in data], correct, seeds=1, steps=100)
+    assert result.verdict == "modular"

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 import torch
 from jaxtyping import Bool, Float
-from torch import Tensor
 
 from compolens.core.checks import require_integer
 from compolens.core.data.codes import Codes, as_array, combinations, shuffled_order
+from compolens.core.results.ridge import Ridge
 from compolens.core.runtime.precision import with_float64
 from compolens.core.runtime.seeds import numpy_generator
 
@@ -16,7 +16,6 @@ Features = Float[np.ndarray, "task feature"]
 
 _SHUFFLES, _FOLDS, _MIN_TASKS = 99, 8, 4
 _CODES_AT_ONCE = 2**21  # shuffles are fitted together, so that the features are read less often
-_PENALTIES = np.logspace(-6, 3, 10)  # times the number of tasks
 
 
 class Decoder:
@@ -57,7 +56,7 @@ class Decoder:
         parts, summed = order.split(max(_CODES_AT_ONCE // true.numel(), 1)), []
         for fold in self._folds:
             train, test = (order.new_tensor(np.flatnonzero(side)) for side in (~fold, fold))
-            ridge = _Ridge(x[train], x[test])
+            ridge = Ridge(x[train], x[test])
             misses = (ridge.predict(true[own[:, train]]) - true[own[:, test]] for own in parts)
             summed.append(torch.cat([miss.square().sum(1) for miss in misses]))
         errors = torch.stack(summed).sum(0).numpy(force=True)
@@ -82,39 +81,6 @@ def summary(r2: Float[np.ndarray, "draw module"]) -> dict[str, float]:
         "shuffled_high": float(np.quantile(shuffled, 0.95)),
         "p_value": float((1 + (shuffled >= observed - 1e-12).sum()) / (1 + len(others))),
     }
-
-
-class _Ridge:
-    """Ridge on standardised features, with its penalty chosen by generalized cross-validation.
-
-    One decomposition serves all shuffles. Refitting scikit-learn's `RidgeCV` is 25 times slower.
-    """
-
-    def __init__(self, train: Float[Tensor, "task feature"], test: Float[Tensor, "held feature"]):
-        mean, scale = train.mean(0), train.std(0, correction=0)
-        varying = scale > 1e-6 * mean.abs()  # drop features that vary only by rounding
-        train, test = ((part - mean)[:, varying] / scale[varying] for part in (train, test))
-        wide = train.shape[1] > len(train)
-        variances, axes = torch.linalg.eigh(train @ train.T if wide else train.T @ train)
-        kept = variances > 1e-10 * variances[-1:]
-        variances, axes = variances[kept], axes[:, kept]
-        axes = train.T @ axes / variances if wide else axes / variances.sqrt()
-        self._train, self._test = train @ axes, test @ axes
-        self._shrinkage = variances / (
-            variances + len(train) * train.new_tensor(_PENALTIES)[:, None]
-        )
-        self._freedom = (len(train) - 1 - self._shrinkage.sum(1)).clamp(min=1e-9)
-
-    def predict(
-        self, codes: Float[Tensor, "draw task module"]
-    ) -> Float[Tensor, "draw held module"]:
-        centered = (codes - (mean := codes.mean(1, keepdim=True))).mT
-        along = centered.flatten(0, 1).mm(self._train).unflatten(0, centered.shape[:2])
-        energy = along.square().sum(1)
-        outside = (centered.square().sum((1, 2)) - energy.sum(1)).clamp(min=0)
-        residuals = outside[:, None] + energy @ (1 - self._shrinkage).square().T
-        best = self._shrinkage[(residuals / self._freedom**2).argmin(1)]
-        return ((best[:, None] * along) @ self._test.T).mT + mean
 
 
 def _as_mask(held_out: Any, count: int) -> Bool[np.ndarray, " task"]:

@@ -30,7 +30,7 @@ from compolens.subnetworks.structural.learned import ONE_DENSITY
 from compolens.subnetworks.structural.progress import Progress
 from compolens.subnetworks.structural.wordings import Wording, wordings_of
 from compolens.subnetworks.subnetwork import Subnetwork
-from compolens.subnetworks.training.settings import as_densities
+from compolens.subnetworks.training.settings import Search, as_densities
 from compolens.subnetworks.units import Selection
 
 
@@ -66,6 +66,14 @@ class Attribution:
         self._groups: dict[str, Numbers] = {}
 
     @staticmethod
+    def default_search(arguments: dict[str, Any]) -> Search | None:
+        """How many units carry a subroutine differs from model to model, so several are tried."""
+        if arguments.get("density") is not None:
+            return None
+        only_heads = arguments.get("granularity") in ("head", ["head"], ("head",))
+        return {"density": [0.03, 0.1, 0.3] if only_heads else [0.003, 0.01, 0.03, 0.1]}
+
+    @staticmethod
     def resolve(arguments: dict[str, Any]) -> RankedSettings:
         """The settings for the user's arguments."""
         given = {name: value for name, value in arguments.items() if value is not None}
@@ -74,8 +82,7 @@ class Attribution:
                 f"method='attribution' trains no mask, and has no setting {names.brief(unknown)}. "
                 "It takes density, granularity, steps and positions."
             )
-        only_heads = given.get("granularity") in ("head", ["head"], ("head",))
-        density, *more = as_densities(given.get("density", 0.1 if only_heads else 0.01))
+        density, *more = as_densities(given["density"])
         if more:
             raise ValueError(ONE_DENSITY)
         given |= {"density": density, "positions": recorded_positions(given.get("positions"))}

@@ -35,10 +35,11 @@ from compolens.subnetworks.structural.constant_answers import AnswerCheck, check
 from compolens.subnetworks.structural.experiment import Candidates, Experiment
 from compolens.subnetworks.structural.learned import LearnedMasks
 from compolens.subnetworks.structural.progress import Progress
+from compolens.subnetworks.structural.readout import only_voiced
 from compolens.subnetworks.structural.result import StructuralTest
-from compolens.subnetworks.structural.sham import Sham, checked
+from compolens.subnetworks.structural.sham import Sham, objection
 from compolens.subnetworks.structural.states import MaskedWeights, PatchedUnits
-from compolens.subnetworks.structural.verdict import Criteria
+from compolens.subnetworks.structural.verdict import Criteria, withdrawn
 from compolens.subnetworks.subnetwork import Subnetwork
 from compolens.subnetworks.training.job import Job, Loss
 from compolens.subnetworks.training.loop import require_reached
@@ -63,6 +64,7 @@ class Outcome:
     ablation: str
     check: AnswerCheck = field(default_factory=AnswerCheck)
     shams: dict[str, Any] | None = None
+    objections: dict[str, str] = field(default_factory=dict)
 
     def result(self, settings: dict[str, Any], left_out: dict[str, Finding]) -> StructuralTest:
         """The verdict on it, beside those on the subroutines that were left out."""
@@ -72,7 +74,9 @@ class Outcome:
         findings = {
             name: Finding(INCONCLUSIVE, obstacle)
             if obstacle
-            else checked(name, finding(name), (shams or {}).get(name))
+            else withdrawn(
+                finding(name), self.objections.get(name) or objection(name, (shams or {}).get(name))
+            )
             for name in evidence.baselines
         }
         result = StructuralTest._build(
@@ -136,12 +140,10 @@ class Bench:
             advice = "The masks are trained all the same; stop_early=True skips them."
             warnings.warn(f"The verdict will be inconclusive. {obstacle} {advice}", stacklevel=3)
         for name in tqdm(jobs, "Structural test", disable=not plan.progress, leave=False):
-            experiment.add(
-                name, masks.find, plan.candidates, plan.seeds, validate=True, retry=retry
-            )
+            experiment.add_learned(name, masks.find, plan.candidates, plan.seeds, retry=retry)
             experiment.measure()
         require_reached([name for name in weights if name not in masks.reached])
-        return outcome
+        return self._past_the_readout(outcome)
 
     def rank(
         self,
@@ -181,9 +183,7 @@ class Bench:
         attribution.measure(
             ablator, metric, train, settings.steps, test.processes, plan.progress, done, plan.groups
         )
-        how = {"validate": len(plan.candidates) > 1, "retry": False}
-        for name in train:
-            experiment.add(name, attribution.find, plan.candidates, plan.seeds, **how)
+        experiment.add_ranked(attribution.find, plan.candidates, plan.seeds)
         shams = {name: Sham.of(name, attribution, experiment.chosen[name], test) for name in train}
         scores = iter(
             experiment.measure([s for sham in shams.values() if sham for s in sham.states])
@@ -200,6 +200,16 @@ class Bench:
             outcome.shams[name] = None if pooled else found
         if not plan.stop_early:
             self._check(outcome)
+        return self._past_the_readout(outcome)
+
+    def _past_the_readout(self, outcome: Outcome) -> Outcome:
+        if not outcome.check.obstacle:
+            found = {name: seeds[0] for name, seeds in outcome.experiment.found.items()}
+            baselines = outcome.experiment.evidence().baselines
+            outcome.objections = {
+                name: f"{why}. So this may be one ability, cut in two by its answers"
+                for name, why in only_voiced(self._host, self._test, found, baselines).items()
+            }
         return outcome
 
     def _outcome(self, states: Any, ablation: str) -> Outcome:

@@ -74,11 +74,6 @@ def check_answers(host: Host, scorer: Scorer, baselines: Mapping[str, Baseline])
         reads_output = False  # since no constant fails
     if not reads_output:
         return _compare_answers(scorer)
-    if all([name for name in s if s[name].any()] == [test] for test, _, s in tried):
-        return AnswerCheck(
-            caveat="The subroutines seem to have no answer in common, so a mask may only be "
-            "suppressing one set of answers. Leave the output layer out of weights=."
-        )
     return AnswerCheck()
 
 

@@ -1,7 +1,8 @@
 """The runs of a structural test: its masks, their controls, and the scores of each."""
 
 import itertools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from statistics import fmean
 from typing import Any
@@ -14,6 +15,7 @@ from compolens.subnetworks.subnetwork import Subnetwork, overlap
 
 # For a subroutine's name, its settings, a name for the run, and a seed.
 Find = Callable[[str, Any, str, int | str], Subnetwork]
+Rank = tuple[float, ...]  # the higher the better
 Candidates = list[tuple[dict[str, Any], Any]]  # what `search` changes, and the whole settings
 
 
@@ -45,30 +47,41 @@ class Experiment:
         self.gaps: dict[Run, Scores] = {}
         self._waiting = {Run("intact"): State(), Run("emptied"): State(states.alive)}
 
-    def add(
-        self,
-        name: str,
-        find: Find,
-        candidates: Candidates,
-        seeds: int,
-        *,
-        validate: bool,
-        retry: bool,
+    def add_learned(
+        self, name: str, find: Find, candidates: Candidates, seeds: int, *, retry: bool
     ) -> None:
         """Choose a setting for one subroutine on validation data, then find a mask per seed."""
-        settings, found = candidates[0][1], []
-        if validate:
-            settings, first = self._choose(name, find, candidates)
-            if len(candidates) > 1:  # the winner was picked for its scores, so it is no fair draw
-                first = find(name, settings, "seed-0", "after the search")
-            found.append(first)
-        found += [find(name, settings, f"seed-{s}", s) for s in range(len(found), seeds)]
-        competence, tried = self._criteria.competence, range(seeds if retry else 0)
-        failed = [seed for seed in tried if self._alone(name, found[seed]) < competence]
+        tried = (find(name, own, f"setting-{n}", 0) for n, (_, own) in enumerate(candidates, 1))
+        settings, first = self._choose(name, candidates, tried, self._rank_learned)
+        if len(candidates) > 1:  # the winner was picked for its scores, so it is no fair draw
+            first = find(name, settings, "seed-0", "after the search")
+        found = [first, *(find(name, settings, f"seed-{s}", s) for s in range(1, seeds))]
+        competence, checked = self._criteria.competence, range(seeds if retry else 0)
+        failed = [seed for seed in checked if self._alone(name, found[seed]) < competence]
         # A fit can collapse as its gates harden. If most seeds work, the model is not to blame.
         for seed in failed if 2 * len(failed) <= seeds else ():
             found[seed] = find(name, settings, f"again-{seed}", seeds + seed)
             self.retrained.setdefault(name, []).append(seed)
+        self._add(name, settings, found)
+
+    def add_ranked(self, find: Find, candidates: Candidates, seeds: int) -> None:
+        """The same for all subroutines, whose candidates are scored in one go."""
+        chosen = dict.fromkeys(self._test.batches, candidates[0][1])
+        if len(candidates) > 1:
+            tried = {n: [find(n, own, "", "search") for _, own in candidates] for n in chosen}
+            states = [
+                state
+                for name, subnetworks in tried.items()
+                for own in subnetworks
+                for state in (State(own), State(own, keep=True, only=name))
+            ]
+            self._states.scores(self._validation, [State(), State(self._states.alive), *states])
+            for name, subnetworks in tried.items():
+                chosen[name], _ = self._choose(name, candidates, subnetworks, self._rank_units)
+        for name, settings in chosen.items():
+            self._add(name, settings, [find(name, settings, "", s) for s in range(seeds)])
+
+    def _add(self, name: str, settings: Any, found: list[Subnetwork]) -> None:
         self.found[name], self.chosen[name] = found, settings
         for seed, subnetwork in enumerate(found):
             control = subnetwork.control(
@@ -126,36 +139,63 @@ class Experiment:
                 rows += [kind | row for row in mean.to_dict("records")]
         return rows
 
-    def _choose(self, name: str, find: Find, candidates: Candidates) -> tuple[Any, Subnetwork]:
+    def _choose(
+        self,
+        name: str,
+        candidates: Candidates,
+        tried: Iterable[Subnetwork],
+        rank_of: Callable[[str, Subnetwork], tuple[Rank, dict[str, float]]],
+    ) -> tuple[Any, Subnetwork]:
         rows, best_rank = [], None
-        for index, (change, settings) in enumerate(candidates):
-            subnetwork = find(name, settings, f"setting-{index + 1}", 0)
-            rank, figures = self._validate(name, subnetwork)
+        for index, ((change, _), subnetwork) in enumerate(zip(candidates, tried, strict=True)):
+            rank, figures = rank_of(name, subnetwork)
             if best_rank is None or rank > best_rank:
                 best_rank, winner, best = rank, index, subnetwork
-            rows.append({"subroutine": name} | change | {"density": subnetwork.density} | figures)
+            ablated = self._validated(State(subnetwork))
+            rows.append(
+                {"subroutine": name, **change, "density": subnetwork.density}
+                | {"subnetwork_target": self._alone(name, subnetwork)}
+                | {"ablated_target": ablated.pop(name), "ablated_other": fmean(ablated.values())}
+                | figures
+            )
         self.search += [row | {"chosen": index == winner} for index, row in enumerate(rows)]
         return candidates[winner][1], best
 
-    def _validate(self, name: str, subnetwork: Subnetwork) -> tuple[Any, dict[str, float]]:
+    def _rank_learned(self, name: str, subnetwork: Subnetwork) -> tuple[Rank, dict[str, float]]:
         """Rank a mask as the paper does: first that it works, then how specific its ablation is.
 
         Among masks that are not specific, the one that hurts its own subroutine most wins.
         """
-        alone = self._alone(name, subnetwork)
         ablated = self._validated(State(subnetwork))
-        others = [test for test in ablated if test != name]
         floored = {test: max(ablated[test], self._floor[test]) for test in ablated}
-        specificity = fmean(floored[test] for test in others) - floored[name]
-        figures = {
-            "subnetwork_target": alone,
-            "ablated_target": ablated[name],
-            "ablated_other": fmean(ablated[test] for test in others),
-        }
+        specificity = fmean(floored[test] for test in ablated if test != name) - floored[name]
         if specificity < self._criteria.margin * (1 - self._floor[name]):
             specificity = 0.0
-        works = min(alone, self._criteria.competence)
-        return (works, specificity, -floored[name], -subnetwork.density), figures
+        works = min(self._alone(name, subnetwork), self._criteria.competence)
+        return (works, specificity, -floored[name], -subnetwork.density), {}
+
+    def _rank_units(self, name: str, subnetwork: Subnetwork) -> tuple[Rank, dict[str, float]]:
+        """Units that are specific count even if they fail alone, as a few of many usually do."""
+        damage, margin = self._damage(subnetwork), self._criteria.margin
+        own, other = damage.pop(name), max(damage.values())
+        specificity = own - other if own - other > margin else 0.0
+        works = self._alone(name, subnetwork) >= self._criteria.competence
+        modular = bool(specificity) and works and other < margin / 2
+        density = subnetwork.settings["density"]
+        price = 0.05 * math.log10(density)  # so that noise does not buy ten times the units
+        rank = modular, bool(specificity), (specificity or own) - price
+        return rank, {"density": density, "damage_target": own, "damage_other": other}
+
+    def _damage(self, subnetwork: Subnetwork) -> dict[str, float]:
+        """The share of each validation set's lead over chance that its removal takes."""
+        states = [State(), State(subnetwork)]
+        gaps = self._states.gaps(self._validation, states)
+        intact, ablated = map(_means, gaps or self._states.scores(self._validation, states))
+        lead = {test: intact[test] - (0 if gaps else self._floor[test]) for test in intact}
+        return {
+            test: min((intact[test] - ablated[test]) / lead[test], 1.0) if lead[test] > 0 else 0.0
+            for test in intact
+        }
 
     def _alone(self, name: str, subnetwork: Subnetwork) -> float:
         return self._validated(State(subnetwork, keep=True, only=name))[name]

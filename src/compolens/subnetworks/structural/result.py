@@ -148,6 +148,14 @@ class StructuralTest(VerdictResult):
             raise ValueError("The test stopped early, so no subnetwork was removed. See plot().")
         return plots.damage(damage, self._ablation, ax)
 
+    def plot_density(self, *, ax: Axes | None = None) -> Axes:
+        """Plot the damage that ranked units do on the validation data, at each density tried."""
+        if not self._tried_densities:
+            raise ValueError(
+                "Only a test with method='attribution' and no fixed density has this curve."
+            )
+        return plots.density_curve(self.search, self._record["settings"]["margin"], ax)
+
     def plot_overlap(self, *, ax: Axes | None = None) -> Axes:
         """Plot the overlap within and between subroutines, weight by weight."""
         frames = {
@@ -183,6 +191,10 @@ class StructuralTest(VerdictResult):
         return f"StructuralTest(verdict={self.verdict!r}, subroutines={self.verdicts})"
 
     @property
+    def _tried_densities(self) -> bool:
+        return any("damage_target" in row for row in self._record["search"])
+
+    @property
     def _ablation(self) -> str:
         return self._record["settings"].get("ablation", "zero")
 
@@ -201,7 +213,11 @@ class StructuralTest(VerdictResult):
         where = (
             f"layer{'s' * (len(shares) > 1)} {', '.join(shares)}{more}" if shares else "no layer"
         )
-        return f"The units of {name} lie in {where}, and are ablated at {at}."
+        words = f"The units of {name} lie in {where}, and are ablated at {at}."
+        if self._tried_densities:
+            density = self.subnetworks[name][0].settings["density"]
+            words += f" They are the top {100 * density:.3g}%, as chosen on the validation data."
+        return words
 
     def _sham_words(self) -> Iterator[str]:
         shams = self._record.get("sham", {})
@@ -227,5 +243,7 @@ class StructuralTest(VerdictResult):
         yield self.plot()
         if any(self.subnetworks.values()):
             yield self.plot_damage()
+        if self._tried_densities:
+            yield self.plot_density()
         if self._record["overlap"]:
             yield self.plot_overlap()

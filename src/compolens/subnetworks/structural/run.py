@@ -101,7 +101,8 @@ def structural_test(
             the penalty is 0.01 by default. `method="attribution"` trains nothing, and ranks units
             as `rank_units` does, with its `granularity`, `steps` and `positions`. The default is
             heads and neurons at a causal language model's last token, and otherwise neurons at all
-            positions. `density` is then the share of the units: 0.01, or 0.1 of heads.
+            positions. `density` is then the share of the units, by default chosen on the
+            validation data.
     """
     host, processes = host_of(model), ProcessGroup(accelerator, model)
     progress = progress and processes.is_main
@@ -117,6 +118,7 @@ def structural_test(
             "nothing. Leave them out. To use less memory, make the batches smaller."
         )
     method: Any = Attribution if ranked else LearnedMasks
+    search = Attribution.default_search(settings) if ranked and not search else search
     changes = grid(search, method.searchable)
     batches = partial(Batches, batch_size=batch_size, may_be_batched=True)
     train, validation, test = (

@@ -9,18 +9,10 @@ from typing import Any
 
 from compolens.core.data.batches import count_examples
 from compolens.core.data.groups import Grouping
-from compolens.core.results.verdicts import INCONCLUSIVE, Finding
 from compolens.hosts.running.scoring import Scorer, Scores
 from compolens.subnetworks.structural.attribution import Attribution, RankedSettings
 from compolens.subnetworks.structural.states import State
-from compolens.subnetworks.structural.verdict import (
-    MODULAR,
-    PARTIAL,
-    SPECIFIC,
-    Criteria,
-    Evidence,
-    Run,
-)
+from compolens.subnetworks.structural.verdict import Criteria, Evidence, Run
 from compolens.subnetworks.structural.wordings import Halves, halves_of, wordings_of
 
 _HALVES = ("first half", "second half")
@@ -75,13 +67,11 @@ class Sham:
         return {"by": self._halves.trait, "dissociates": evidence.dissociates(), "scores": rows}
 
 
-def checked(name: str, finding: Finding, sham: Mapping[str, Any] | None) -> Finding:
-    """The finding, withdrawn if it claims what the sham split shows as well."""
-    if not (sham and sham["dissociates"] and finding.verdict in (MODULAR, PARTIAL, SPECIFIC)):
-        return finding
-    return Finding(
-        INCONCLUSIVE,
-        f"{finding.reason} But two halves of {name}, cut by {sham['by']}, come apart too, so the "
-        "ranking may be finding wordings. Try a lower density, or vary the wording alike in all "
-        "subroutines.",
+def objection(name: str, sham: Mapping[str, Any] | None) -> str | None:
+    """What the sham split holds against a dissociation, if anything."""
+    if not (sham and sham["dissociates"]):
+        return None
+    return (
+        f"two halves of {name}, cut by {sham['by']}, come apart too, so the ranking may be finding "
+        "wordings. Try a lower density, or vary the wording alike in all subroutines"
     )

@@ -27,7 +27,7 @@ MODULAR, PARTIAL, SPECIFIC = "modular", "partial", "specific"
 _OPEN = "is open"  # ends the reasons that more test data could change
 _OTHER_SETTINGS = {
     False: "more steps, a lower penalty or a higher density",
-    True: "several densities, as with search={'density': [0.003, 0.01, 0.03, 0.1]}",
+    True: "other weights, positions or kinds of unit",
 }
 _VERBS = {
     "zero": "Removing",
@@ -61,6 +61,13 @@ class Criteria:
         return replace(self, chance=0.0)
 
 
+def withdrawn(finding: Finding, objection: str | None) -> Finding:
+    """The finding, unless it claims a dissociation against which a control objects."""
+    if objection and finding.verdict in (MODULAR, PARTIAL, SPECIFIC):
+        return Finding(INCONCLUSIVE, f"{finding.reason} But {objection}.")
+    return finding
+
+
 def cannot_do(test: str, intact: float, competence: float) -> str:
     """Why a subroutine gets no verdict."""
     return (
@@ -90,7 +97,7 @@ class Evidence:
             for test, values in scores[Run("intact")].items()
         }
         # An accuracy flips only once half of the gap has moved, so it would hide any less.
-        self._judged = Evidence(gaps, criteria.for_gaps(), self.groupings) if gaps else self
+        self._gaps = Evidence(gaps, criteria.for_gaps(), self.groupings) if gaps else None
         rows = defaultdict(list)
         for run, by_test in scores.items():
             for test, values in by_test.items():
@@ -113,11 +120,7 @@ class Evidence:
         return [
             {"subroutine": name, "condition": condition, "tested_on": test}
             | sample.mean().as_score()
-            | (
-                {}
-                if self._judged is self
-                else {"gap": self._judged._mean(name, condition, test).value}
-            )
+            | ({"gap": self._gaps._mean(name, condition, test).value} if self._gaps else {})
             for (name, condition, test), sample in self._samples.items()
         ]
 
@@ -150,7 +153,7 @@ class Evidence:
 
     def finding(self, name: str, ablation: str = "zero", *, ranked: bool = False) -> Finding:
         """The verdict on one subroutine, if there is no `obstacle`."""
-        alone, judged = self._mean(name, "subnetwork", name).value, self._judged
+        alone, judged = self._mean(name, "subnetwork", name).value, self._gaps or self
         if lacking := [test for test, own in judged.baselines.items() if own.lead.value <= 0]:
             return Finding(
                 INCONCLUSIVE,
@@ -228,10 +231,9 @@ class Evidence:
         if specific:
             return SPECIFIC, f"it hurts {name} most. Whether the rest is spared {_OPEN}"
         if harmed:
-            settings = "density" if ranked else "penalty or density"
-            hint = f". A sparser subnetwork may not: search over {settings}"
+            hint = ". A sparser subnetwork may not: search over penalty or density"
             why = f"the {parts} found for {name} serve more than {name}"
-            return "entangled", why + hint if selective else why
+            return "entangled", why + hint if selective and not ranked else why
         if self.baselines[name].clearly_spares(self._floored(name, "ablated", name)):
             return "redundant", f"the model does {name} without these {parts} too"
         return INCONCLUSIVE, f"what it breaks {_OPEN}"

@@ -1,0 +1,149 @@
+"""Telling two abilities with different answers from one ability that was cut by its answers.
+
+Two classes of a classifier can always be removed without its other two: it is enough to remove
+what voices them. So if the model gives each subroutine answers of its own, the subroutines must
+also come apart before its readout, the last layer that it runs.
+"""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+
+from compolens.core.results.ridge import Ridge
+from compolens.core.results.verdicts import Baseline
+from compolens.hosts.adapters.base import Host
+from compolens.hosts.hook import Hook
+from compolens.hosts.running.hooks import attached
+from compolens.hosts.running.scoring import Scorer
+from compolens.hosts.weights.naming import maskable_weights
+from compolens.subnetworks.subnetwork import Subnetwork
+
+
+class _Readout(NamedTuple):
+    """What the last layer got and gave for one test set."""
+
+    layer: nn.Module
+    features: Float[Tensor, "example feature"]
+    answers: Int[Tensor, " example"]
+
+
+def only_voiced(
+    host: Host,
+    scorer: Scorer,
+    found: Mapping[str, Subnetwork],
+    baselines: Mapping[str, Baseline],
+) -> dict[str, str]:
+    """For each subroutine whose subnetwork may only voice its answers, what shows that."""
+    if host.unembedding() or not all(intact := [_readout(host, scorer, name) for name in found]):
+        return {}
+    by_name: dict[str, Any] = dict(zip(found, intact, strict=True))
+    pairs = [
+        (a, b)
+        for a, b in itertools.permutations(found, 2)
+        if _apart(by_name[a].answers, by_name[b].answers)
+    ]
+    reasons = {}
+    for name, other in pairs:
+        opening = f"{name} and {other} have no answer in common, and"
+        alone = _readout(host, scorer, name, found[other]._applied(host.model, keep=True))
+        features = alone and _read_by(host, found[other], alone)
+        groups, answers = scorer.grouping(name).groups, by_name[name].answers
+        if features is not None and (accuracy := _decoded(features, answers, groups)):
+            reasons[name] = (
+                f"{opening} the subnetwork for {other} works out the answers of {name} too: a "
+                f"linear probe before the readout gets {accuracy:.2f} of them"
+            )
+        elif _needs_readout(host, scorer, name, found[name], by_name[name].layer, baselines[name]):
+            reasons[name] = f"{opening} {name} breaks only if its weights in the readout go too"
+    return reasons
+
+
+def _readout(
+    host: Host, scorer: Scorer, test: str, block: AbstractContextManager[None] | None = None
+) -> _Readout | None:
+    """`None` unless the last layer to run gives one row of scores for each example."""
+    layers = {weight.owners[0][0] for weight in maskable_weights(host).values()}
+    last: list[Any] = []
+    calls: list[Any] = []
+
+    def remember(layer: nn.Module, args: Any, output: Any) -> None:
+        last[:] = layer, args[0] if args else None, output
+
+    def hooks() -> Iterator[Any]:
+        for layer in layers:
+            yield layer.register_forward_hook(Hook(partial(remember, layer)))
+        yield host.module.register_forward_hook(Hook(lambda *_: calls.append(tuple(last))))
+
+    with host.changeable(), attached(hooks()):
+        scorer(block, only=test)
+    usable = len({call[:1] for call in calls}) == 1 and all(
+        call and all(isinstance(x, Tensor) and x.ndim == 2 for x in call[1:]) for call in calls
+    )
+    if not all(scorer.processes.gather(usable)):
+        return None
+    parts = scorer.processes.interleave([(x.cpu(), y.argmax(1).cpu()) for _, x, y in calls])
+    return _Readout(calls[0][0], *map(torch.cat, zip(*parts, strict=True)))
+
+
+def _apart(ours: Int[Tensor, " example"], theirs: Int[Tensor, " other"]) -> bool:
+    """Whether the two sets' answers differ, but for the model's mistakes."""
+    size = int(max(ours.max(), theirs.max())) + 1
+    shares = [answers.bincount(minlength=size) / len(answers) for answers in (ours, theirs)]
+    return float(torch.minimum(*shares).sum()) < 0.25
+
+
+def _read_by(host: Host, subnetwork: Subnetwork, readout: _Readout) -> Float[Tensor, "example own"]:
+    """The last hidden neurons are masked in the readout, after its input was seen."""
+    weights, kept = subnetwork._weights_in(host), subnetwork._kept_units()
+    for name, unit in subnetwork._units.items():
+        if unit.side == "input" and weights[name].owners[0][0] is readout.layer:
+            return readout.features[:, kept[unit.group]]
+    return readout.features
+
+
+def _decoded(
+    features: Float[Tensor, "example feature"],
+    answers: Int[Tensor, " example"],
+    groups: Int[np.ndarray, " example"],
+) -> float | None:
+    """A probe's accuracy on held-out groups, if it is nearer to perfect than to guessing."""
+    fold = torch.from_numpy(groups if len(groups) == len(answers) else np.arange(len(answers)))
+    fold = torch.randperm(len(answers), generator=torch.Generator().manual_seed(0))[fold] % 2 == 0
+    labels, right = answers.unique(return_inverse=True)[1], 0
+    if min(fold.sum(), (~fold).sum()) < 2:
+        return None
+    for train in (fold, ~fold):
+        probe = Ridge(features[train].double(), features[~train].double())
+        guesses = probe.predict(nn.functional.one_hot(labels)[None, train].double())[0]
+        right += int((guesses.argmax(1) == labels[~train]).sum())
+    accuracy, guessing = right / len(labels), int(labels.bincount().max()) / len(labels)
+    return accuracy if accuracy > (1 + guessing) / 2 else None
+
+
+def _needs_readout(
+    host: Host,
+    scorer: Scorer,
+    test: str,
+    subnetwork: Subnetwork,
+    readout: nn.Module,
+    baseline: Baseline,
+) -> bool:
+    weights = subnetwork._weights_in(host)
+    # Hidden neurons are masked where the next layer reads them.
+    hidden = {name for name, unit in subnetwork._units.items() if unit.side == "input"}
+    before = {
+        name: mask
+        for name, mask in subnetwork._masks.items()
+        if name in hidden or weights[name].owners[0][0] is not readout
+    }
+    if len(before) == len(subnetwork._masks):
+        return False
+    block = Subnetwork(before)._applied(host.model, keep=False) if before else None
+    return baseline.intact.value - scorer(block, only=test)[test].mean() <= baseline.threshold.value
