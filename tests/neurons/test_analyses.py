@@ -166,6 +166,7 @@ def coloured_boxes():
     images = torch.zeros(90, 3, 24, 24)
     images[:30, 0, 2:10, 4:12] = images[30:, 1, 12:20, 12:20] = 1
     images[60:, 2, ::23, ::23] = 1
+    images[:, 1, 23, 1] = torch.arange(90) / 1000  # no two are equal
     masks = {"red": images[:, 0, ::2, ::2] > 0, "green": images[:, 1, ::2, ::2] > 0}
     return images, cl.Concepts.from_masks(masks)
 
@@ -190,6 +191,13 @@ def test_pasting_what_a_model_looks_for_beats_a_random_patch(tmp_path):
     assert torch.equal(loaded.examples[-1], result.examples[-1])
 
 
+def test_only_one_sample_of_a_group_is_a_trial():
+    images, concepts = coloured_boxes()
+    groups = np.arange(len(images)) // 10
+    result = cl.paste_test(RedOnBlue(), images, concepts, formula="red", target=1, groups=groups)
+    assert sorted(result.trials["sample"] // 10) == list(range(9))
+
+
 def test_no_patch_is_cut_from_an_image_of_the_target():
     images, concepts = coloured_boxes()
     images[:30, 2, 0, 0] = 1
@@ -209,7 +217,7 @@ def test_inserting_a_word_turns_the_formula_true(tmp_path):
     arguments = (nn.Identity(), pairs, cl.Concepts.from_pairs(pairs))
     result = cl.paste_test(*arguments, formula="hyp:tok:nobody AND NOT pre:tok:cat", **options)
     eligible = [i for i, (p, h) in enumerate(pairs) if "nobody" not in h and "cat" not in p]
-    assert sorted(result.trials["sample"]) == eligible
+    assert sorted(pairs[i] for i in result.trials["sample"]) == sorted({pairs[i] for i in eligible})
     assert list(result.to_frame()["success"]) == [1, 0]
     premise, hypothesis = pairs[result.trials["sample"][0]]
     assert (result.examples[0][0], result.examples[0][1].replace("nobody ", "")) == (

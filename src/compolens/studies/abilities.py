@@ -16,7 +16,6 @@ from compolens.core.results import plots
 from compolens.hosts.adapters.detect import host_of
 from compolens.hosts.pretrained import load_decoder
 from compolens.hosts.weights.fingerprint import fingerprint
-from compolens.report import structural
 from compolens.report.page import Figure, Section, Table
 from compolens.studies.common.output import Output, Rows
 from compolens.subnetworks.ranking.run import rank_units
@@ -71,7 +70,7 @@ def run(out: Path, preset: Preset, *, model: str = MODEL, **options: Any) -> Non
 
     def test(checkpoint: Path | None) -> StructuralTest:
         settings: Any = {"granularity": _KINDS, "density": preset.density, "steps": preset.steps}
-        with warnings.catch_warnings():  # the report gives the reason for each verdict
+        with warnings.catch_warnings():  # they are about verdicts, and the study gives none
             warnings.simplefilter("ignore", UserWarning)
             settings |= {"seeds": preset.seeds, "seed": seed, "checkpoint": checkpoint}
             settings["positions"] = slice(None)  # as in the rankings that it stands beside
@@ -85,7 +84,7 @@ def run(out: Path, preset: Preset, *, model: str = MODEL, **options: Any) -> Non
         (model, found_on, "overlap"), partial(_overlap, decoder, data, preset, seed)
     )
     print(_matrix(result.damage, "removed", "tested_on", "damage").round(2).to_string(), flush=True)
-    record = {"model": model, "abilities": scores, "verdicts": result.verdicts, "overlap": shared}
+    record = {"model": model, "abilities": scores, "overlap": shared}
     output.write_results(record | {"damage": result.damage.to_dict("records")})
     _write_report(output, model, scores, result, DataFrame(shared))
 
@@ -198,12 +197,13 @@ def _write_report(
         "favours separate parts. Each cell has the control: as many random units of each layer. "
         "Other prompts choose other units, so confirm damage off the diagonal with more seeds."
     )
+    no_verdict = (
+        "Units are patched at all positions, cue words included. So this shows what each ability "
+        "needs, and not that it is a module. The structural test asks that, at the last token."
+    )
     sections = [
         Section("The abilities", [Table.of(DataFrame(scores), caption)]),
         Section("Shared units", overlaps),
-        Section(
-            "Removal", [Figure.of(result.plot_damage(), removal), *result.explanation.splitlines()]
-        ),
-        structural.GUIDE,
+        Section("Removal", [Figure.of(result.plot_damage(), removal), no_verdict]),
     ]
     output.write_report("Which abilities share their units?", lead, sections)

@@ -130,7 +130,8 @@ def damage(frame: DataFrame, ablation: str, ax: Axes | None) -> Axes:
 
 def density_curve(frame: DataFrame, margin: float, ax: Axes | None) -> Axes:
     """For each subroutine, the damage to it and to the others. A ring marks the chosen density."""
-    ax, entries = plots.axes(ax), {}
+    ax = plots.axes(ax)
+    entries: dict[str, Any] = {}
     for index, (name, rows) in enumerate(frame.sort_values("density").groupby("subroutine")):
         x, color = 100 * rows["density"], plots.color(index)
         (entries[f"{name} units, on {name}"],) = ax.plot(x, rows["damage_target"], "o-", c=color)

@@ -91,6 +91,7 @@ def test_coco_panoptic(tmp_path):
         ("annotations", {"category_id": 1}, "category 1"),
         ("annotations", {"segmentation": {"size": [20, 30], "counts": "53"}}, "damaged"),
         ("annotations", {"segmentation": {"size": [30, 20], "counts": [600]}}, "another size"),
+        ("annotations", {"segmentation": [], "bbox": [1, 1, 4, 4]}, "would count as absent"),
         ("annotations", {"segmentation": [[0, 0, 1e12, 0, 5, 5]]}, "damaged"),
     ],
 )

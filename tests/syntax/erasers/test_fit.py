@@ -1,3 +1,4 @@
+import contextlib
 import warnings
 from collections import Counter
 
@@ -355,3 +356,19 @@ def test_where_nothing_is_massive_larger_activations_are_erased_too():
     z = torch.arange(1000) % 2
     x = randn(1000, 8) + z[:, None]
     assert class_gap(erased(fit_plain(x, z), 4 * x), z) < 1e-5
+
+
+def test_a_coin_tossed_for_each_group_is_not_decodable():
+    """Thirty near copies of each of 40 inputs: a probe can learn each one's label by heart."""
+    torch.manual_seed(0)
+    model, groups = torch.nn.Sequential(torch.nn.Identity()), torch.arange(1200) // 30
+    x = torch.randn(40, 64)[groups] + 0.01 * torch.randn(1200, 64)
+    batch = {"input": x, "tags": torch.randint(2, (40,))[groups], "noun": groups}
+
+    def decodable(**options):
+        with pytest.warns(match="verified") if options else contextlib.nullcontext():
+            return cl.fit_scrubber(model, [batch], sites="0", **options).to_frame()["decodable"]
+
+    assert decodable().item()
+    assert not decodable(groups="noun").item()
+    assert not decodable(groups=groups).item()

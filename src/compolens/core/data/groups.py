@@ -126,6 +126,12 @@ class Identities:
             )
         return [Identity(uuid.uuid4().hex, label=label) for label in self._labels([None] * count)]
 
+    def labels(self, batch: Any, count: int) -> Sequence[str | None]:
+        """The same examples' groups alone, as far as the user gave any."""
+        if self._groups is None:
+            return getattr(batch, _LABELS, None) or [None] * count
+        return [own.label for own in self.of(batch, count)]
+
     def of_examples(self, examples: Sequence[Any], carried: Any = None) -> list[Identity]:
         """Those of single examples."""
         labels = carried if carried and self._groups is None else self._labels(examples)
@@ -178,6 +184,14 @@ def require_order(reader: Identities, batches: Any) -> None:
             "This loader shuffles, so its examples would get the wrong labels. Put the labels "
             "into the batches, and give groups= that column's name."
         )
+
+
+def unseen(keys: Sequence[str], seen: Tensor | None, refusal: str) -> Bool[Tensor, " example"]:
+    """The examples that had no say in a result, which would look too good on the others."""
+    numbers = as_numbers(keys)
+    if not (new := ~torch.isin(numbers, numbers[:0] if seen is None else seen)).any():
+        raise ValueError(refusal)
+    return new
 
 
 def as_numbers(keys: Sequence[str]) -> Int[Tensor, " example"]:

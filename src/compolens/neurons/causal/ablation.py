@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 from torch import Tensor
 from tqdm.auto import tqdm
 
 from compolens.core.checks import require_integer
 from compolens.core.data.batches import Batches, count_examples, to_device
-from compolens.core.data.groups import Grouping, Groups, Identities, Identity, as_numbers
+from compolens.core.data.groups import Grouping, Groups, Identities, unseen
 from compolens.core.results.intervals import Sample
 from compolens.core.results.verdicts import require_shares
 from compolens.core.runtime.seeds import numpy_generator
@@ -33,6 +33,10 @@ from compolens.vision.images import ImageFiles
 
 Blocks = list[Callable[[], AbstractContextManager[None]]]
 Scores = Float[np.ndarray, "condition part sample"]  # NaN where a sample is not in a part
+_ALL_SEEN = (
+    "The formulas were fitted on all of these samples, so the units were chosen for them. "
+    "Use other samples, or explain with held_out= above 0."
+)
 
 
 def concept_test(
@@ -106,10 +110,12 @@ def concept_test(
     if done != concepts.shape[0]:
         raise ValueError(f"The data has {done} samples, but the concepts {concepts.shape[0]}.")
     reader.require_all_used()
-    unseen, grouping = _unseen(examples, explanations, forward), Grouping.of(examples)
+    keys = [input_key(example, forward is not None) for example in examples]
+    new = unseen(keys, explanations._tensors.get("seen"), _ALL_SEEN).numpy()
+    grouping = Grouping.of(examples)
     scores, samples, groupings = np.concatenate(parts, 2), {}, {}
     for index, part in enumerate(PARTS):
-        counted = unseen & ~np.isnan(scores[0, index])
+        counted = new & ~np.isnan(scores[0, index])
         own, groupings[part] = scores[:, index, counted], grouping.where(counted)
         if not own.size:
             raise ValueError(f"No sample is {part}, {concept!r}. Use new data with both kinds.")
@@ -121,21 +127,8 @@ def concept_test(
     settings |= {"controls": controls, "batch_size": batch_size, "seed": seed}
     functions = {"score": score, "preprocess": preprocess, "forward": forward}
     settings |= {name: function is not None for name, function in functions.items()}
-    left_out = int((~unseen).sum())
+    left_out = int((~new).sum())
     return ConceptTest._judged(samples, groupings, left_out, settings | interventions(host))
-
-
-def _unseen(
-    examples: list[Identity], explanations: Explanations, forward: Forward | None
-) -> Bool[np.ndarray, " sample"]:
-    keys = as_numbers([input_key(example, forward is not None) for example in examples])
-    unseen = ~torch.isin(keys, explanations._tensors.get("seen", keys[:0]))
-    if not unseen.any():
-        raise ValueError(
-            "The formulas were fitted on all of these samples, so the units were chosen for them. "
-            "Use other samples, or explain with held_out= above 0."
-        )
-    return unseen.numpy()
 
 
 def _random_units(units: Tensor, seed: int, draw: int) -> Tensor:

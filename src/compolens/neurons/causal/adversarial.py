@@ -10,7 +10,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from compolens.core.checks import require_integer
-from compolens.core.data.batches import to_device
+from compolens.core.data.batches import digest, to_device
 from compolens.core.data.tables import frame
 from compolens.core.lazy_types import Axes, DataFrame
 from compolens.core.results.result import Result
@@ -20,6 +20,7 @@ from compolens.hosts.adapters.detect import host_of
 from compolens.hosts.open_blocks import interventions
 from compolens.hosts.running.frozen import frozen
 from compolens.neurons import plots
+from compolens.neurons.activations.splits import group_ids
 from compolens.neurons.causal.pastes import ImagePaster, NothingToPaste, WordPaster, image_at
 from compolens.neurons.concepts.vocabulary import Concepts
 from compolens.neurons.formula import Formula
@@ -98,6 +99,7 @@ def paste_test(
     formula: Formula | str,
     target: int,
     trials: int = 200,
+    groups: Any = None,
     preprocess: Callable[[Any], Any] | None = None,
     forward: Forward | None = None,
     batch_size: int = 32,
@@ -118,6 +120,8 @@ def paste_test(
         formula: Usually that of a unit which drives the target: see `class_drivers`.
         target: The index of the class.
         trials: The most samples to edit.
+        groups: A label for each sample, such as its video. One sample of a group is edited, as
+            trials must be independent. Equal samples are one group.
         preprocess: As in `explain_neurons`.
         forward: `forward(model, batch)` gives logits for a tensor of images or a list of pairs.
             Pairs need it unless the model holds a tokenizer.
@@ -135,6 +139,9 @@ def paste_test(
     paster = (WordPaster if text else ImagePaster)(samples, concepts, formula)
     host, rng = host_of(model), numpy_generator(seed, "paste")
 
+    def item(sample: int) -> Any:
+        return tuple(samples[sample]) if text else image_at(samples, sample)
+
     def classes(items: Sequence[Any]) -> list[int]:
         logits = _logits(host, list(items), forward)
         if logits.ndim != 2 or target >= logits.shape[1] or logits.isnan().any():
@@ -149,13 +156,16 @@ def paste_test(
         order = rng.permutation(pool).tolist()
         for start in range(0, len(order), batch_size):
             part = order[start : start + batch_size]
-            predicted = classes([tuple(samples[i]) if text else image_at(samples, i) for i in part])
+            predicted = classes(list(map(item, part)))
             yield from ((i, c) for i, c in zip(part, predicted, strict=True) if c != target)
 
     rows: list[dict[str, Any]] = []
     examples: list[Any] = []
     with frozen(host, seed), torch.no_grad():
-        recipients, donors, others = not_yet_target(len(samples)), [], []
+        donors, others = [], []
+        recipients = _one_of_each(
+            not_yet_target(len(samples)), item, group_ids(groups, len(samples))
+        )
         if paster.donors is not None:
             recipients = list(islice(recipients, trials + 1))
             donors = [sample for sample, _ in islice(not_yet_target(paster.donors), trials)]
@@ -180,10 +190,19 @@ def paste_test(
     settings = {"formula": str(formula), "target": target, "seed": seed, "trials": trials}
     settings |= {"model": type(host.module).__name__, "batch_size": batch_size}
     settings |= {"preprocess": preprocess is not None, "forward": forward is not None}
+    settings["groups"] = groups is not None
     settings |= interventions(host)
     record = {"settings": settings, "trials": rows, "pairs": examples if text else []}
     images = {} if text else {f"example/{i}": image for i, image in enumerate(examples)}
     return PasteTest._build(record, images)
+
+
+def _one_of_each(candidates: Any, item: Callable[[int], Any], groups: np.ndarray) -> Any:
+    seen: set[Any] = set()
+    for sample, before in candidates:
+        if not seen & (ties := {groups[sample], digest(item(sample))}):
+            yield sample, before
+        seen |= ties
 
 
 def _logits(host: Host, items: list[Any], forward: Forward | None) -> Tensor:

@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Float
-from torch import Tensor
+from jaxtyping import Float
 from tqdm.auto import tqdm
 
 from compolens.core.checks import require_integer
@@ -15,9 +14,8 @@ from compolens.core.data.groups import (
     Grouping,
     Groups,
     Identities,
-    Identity,
-    as_numbers,
     require_order,
+    unseen,
 )
 from compolens.core.lazy_types import Axes, DataFrame
 from compolens.core.results.intervals import t_half_width
@@ -42,6 +40,10 @@ from compolens.subnetworks.units import by_group, counts_of
 _PER_MILLE = (1, 2, 5, 10, 20, 50, 100, 200, 500, 1000)
 
 Values = Float[np.ndarray, "*draw example"]
+_ALL_SEEN = (
+    "The ranking was made on these very examples, so it would look more faithful than it "
+    "is. Use others, such as the test set of compolens.Subroutine.split."
+)
 
 
 class Faithfulness(TableResult):
@@ -175,10 +177,10 @@ def faithfulness(
                 identities.append(reader.of(batch, parts[-1].shape[1]))
             reader.require_all_used()
     examples = [own for part in processes.interleave(identities) for own in part]
-    unseen = _unseen(examples, ranking)
-    values = torch.cat([part.cpu() for part in processes.interleave(parts)], 1).double()[:, unseen]
+    new = unseen([own.key for own in examples], ranking._tensors.get("seen"), _ALL_SEEN)
+    values = torch.cat([part.cpu() for part in processes.interleave(parts)], 1).double()[:, new]
     require_finite(values)
-    (intact, emptied), grouping = values[:2].numpy(), Grouping.of(examples).where(unseen.numpy())
+    (intact, emptied), grouping = values[:2].numpy(), Grouping.of(examples).where(new.numpy())
     _require_gap(intact, emptied, grouping)
     curves = values[2:].view(len(orders), len(sizes), -1).numpy()
     rows = [
@@ -192,20 +194,8 @@ def faithfulness(
         for index, (share, size) in enumerate(zip(_PER_MILLE, sizes, strict=True))
     ]
     ends = {"intact": float(intact.mean()), "emptied": float(emptied.mean())}
-    tested = {"tested_on": str(grouping), "left_out": int((~unseen).sum())}
+    tested = {"tested_on": str(grouping), "left_out": int((~new).sum())}
     return Faithfulness._build({"rows": rows, "settings": settings, **ends, **tested})
-
-
-def _unseen(examples: list[Identity], ranking: Ranking) -> Bool[Tensor, " example"]:
-    """The examples that had no say in the order. On the others it would look too good."""
-    keys = as_numbers([own.key for own in examples])
-    unseen = ~torch.isin(keys, ranking._tensors.get("seen", keys[:0]))
-    if not unseen.any():
-        raise ValueError(
-            "The ranking was made on these very examples, so it would look more faithful than it "
-            "is. Use others, such as the test set of compolens.Subroutine.split."
-        )
-    return unseen
 
 
 def _point(gains: Values, gap: Values, grouping: Grouping) -> dict[str, float]:

@@ -14,6 +14,7 @@ from tqdm.auto import tqdm
 from compolens.core import names
 from compolens.core.checks import require_bytes, require_integer
 from compolens.core.data.batches import Batches, to_device
+from compolens.core.data.groups import Groups, Identities, require_order
 from compolens.core.runtime.processes import ProcessGroup
 from compolens.core.runtime.seeds import fork_rng
 from compolens.hosts.adapters.base import Forward, Host
@@ -40,6 +41,7 @@ def fit_scrubber(
     labels: Labels | None = None,
     forward: Forward | None = None,
     validation: Any = None,
+    groups: Groups = None,
     spare_outliers: bool = True,
     batch_size: int | None = None,
     memory_budget: float = 2**31,
@@ -59,6 +61,8 @@ def fit_scrubber(
         forward: `forward(model, batch)` runs the model, where the default would not.
         validation: Labelled data for the probe alone. By default the probe checks erasers that
             are fitted on four fifths of `data`, which for several sites takes a second pass.
+        groups: Examples that are not independent, as in `structural_test`. The probe is scored
+            on other groups than it and the erasers saw. A list covers `data`, then `validation`.
         spare_outliers: Leave massive activations out of the fit and untouched, such as that of
             GPT-2's BOS token or SmolLM2's first word.
         batch_size: Cuts a dataset, a tensor or a list of strings into batches.
@@ -74,7 +78,8 @@ def fit_scrubber(
         raise TypeError("labels must be a function, such as lambda batch: batch['tags'].")
     processes = ProcessGroup(accelerator, model)
     with fork_rng(seed), processes.fail_together():
-        batches = list(Batches(data, batch_size))
+        require_order(Identities(groups), source := Batches(data, batch_size))
+        batches = list(source)
         held = []
         if validation is not None:
             held = list(Batches(validation, batch_size, name="validation", may_be_batched=True))
@@ -85,6 +90,7 @@ def fit_scrubber(
         seed,
         progress and processes.is_main,
         processes,
+        groups,
     )
     return FitArguments(batches, held, labels or default_labels, sites, *options).stacked(model)
 
@@ -103,6 +109,7 @@ class FitArguments:
     seed: int
     progress: bool
     processes: ProcessGroup
+    groups: Groups
 
     def stacked(self, model: Any) -> Scrubber:
         """One scrubber for all the sites."""
@@ -195,7 +202,7 @@ class FitArguments:
                         "cannot share labels. Fit one scrubber inside the other's block."
                     )
                 options: dict[str, Any] = {"site": site, "axes": axes, "seed": self.seed}
-                options["processes"] = self.processes
+                options |= {"processes": self.processes, "groups": self.groups}
                 options["fold"] = None if fold is None else (fold, PROBE_FOLDS)
                 built[key] = Targets(host, self.batches, self.validation, self.labels, **options)
             found[site] = targets = built[key]

@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 
-from compolens.core.data.batches import as_tensor, digest, leaves, to_device
+from compolens.core.data.batches import digest, leaves, to_device
+from compolens.core.data.groups import Groups, Identities, Numbers, connected
 from compolens.core.data.padding import LEFT_OUT
 from compolens.core.names import brief
 from compolens.core.runtime.processes import ProcessGroup
@@ -42,6 +43,7 @@ class _BatchLabels(NamedTuple):
     counts: Int[Tensor, " example"]
     names: list[str] | None
     inputs: list[str]
+    groups: Sequence[str | None]
 
 
 class Targets:
@@ -71,14 +73,17 @@ class Targets:
         seed: int,
         fold: tuple[int, int] | None,
         processes: ProcessGroup,
+        groups: Groups = None,
     ) -> None:
-        every = [*batches, *validation]
+        every, reader = [*batches, *validation], Identities(groups)
         with processes.fail_together():
             masked = [_read(host, labels, batch, site, axes) for batch in every]
             inputs = [
                 _input_digests(host, batch, site, *masks)
                 for batch, (_, *masks) in zip(every, masked, strict=True)
             ]
+            grouped = [reader.labels(b, len(own)) for b, own in zip(every, inputs, strict=True)]
+            reader.require_all_used()
         read = [(values, kept) for values, kept, _ in masked]
         self.left_out = [
             (real & ~kept).flatten().nonzero()[:, 0].to(host.device) for _, kept, real in masked
@@ -88,8 +93,10 @@ class Targets:
         self.labelled = [kept.reshape(len(kept), -1) for _, kept in read[: len(batches)]]
         # Labels are small, so every process sees them all, in the order of the global batches.
         summaries = [
-            _BatchLabels(processes.rank, values, size, _names(batch), digests)
-            for (values, _), size, batch, digests in zip(read, sizes, every, inputs, strict=True)
+            _BatchLabels(processes.rank, values, size, _names(batch), keys, own)
+            for (values, _), size, batch, keys, own in zip(
+                read, sizes, every, inputs, grouped, strict=True
+            )
         ]
         of_fit, of_validation = (
             [_BatchLabels(*summary) for summary in processes.interleave(part)]
@@ -110,8 +117,14 @@ class Targets:
 
         first = sum(len(summary.counts) for summary in of_fit) if validation else 0
         counts = torch.cat([summary.counts for summary in summaries])
-        digests = [key for summary in summaries for key in summary.inputs]
-        numbers = _probe_numbers(counts, digests, first, (0, 1) if validation else fold, seed)
+        ties = [
+            [key, *[("group", label)] * (label is not None)]
+            for summary in summaries
+            for key, label in zip(summary.inputs, summary.groups, strict=True)
+        ]
+        numbers = _probe_numbers(
+            counts, connected(ties), first, (0, 1) if validation else fold, seed
+        )
         parts = numbers.split([len(summary.counts) for summary in summaries])
         own = [
             part
@@ -278,21 +291,20 @@ def _input_digests(
 
 def _probe_numbers(
     counts: Int[Tensor, " example"],
-    inputs: Sequence[str],
+    of_examples: Numbers,
     first: int,
     fold: tuple[int, int] | None,
     seed: int,
 ) -> Int[Tensor, " example"]:
     """Each example's number in the probe, or -1. Batching and padding do not change it.
 
-    Equal examples share a number. Those equal to one before `first`, which is fitted, have none.
+    A group shares a number. One with an example before `first`, which is fitted, has none.
     """
     if fold is None:
         return torch.full_like(counts, -1)
-    distinct: dict[str, int] = {}
-    groups = as_tensor([distinct.setdefault(key, len(distinct)) for key in inputs])
-    sizes = counts.new_zeros(len(distinct)).index_add(0, groups, counts)
-    start = len(set(inputs[:first]))
+    groups = torch.from_numpy(of_examples)
+    sizes = counts.new_zeros(of_examples.max() + 1).index_add(0, groups, counts)
+    start = len(groups[:first].unique())
     order = start + torch.from_numpy(numpy_generator(seed, "probe").permutation(len(sizes) - start))
     order = order[sizes[order] > 0]
     (index, folds), ends = fold, sizes[order].cumsum(0)

@@ -111,16 +111,19 @@ def _by_image(file: Path, content: Record) -> dict[Any, list[Record]]:
             )
         if "segments_info" in annotation or annotation.get("segmentation"):
             grouped[str(annotation["image_id"])].append(annotation)
+        elif min((annotation.get("bbox") or [0])[-2:]) > 0:
+            raise ValueError(
+                f"{file} has an object with a box and no segmentation, in image "
+                f"{annotation['image_id']!r}. It would count as absent. Write such boxes as "
+                "polygons, or remove their images."
+            )
     total, kept = len(content["annotations"]), sum(map(len, grouped.values()))
     if total and not kept:
-        raise ValueError(
-            f"{file} has no segmentation in any annotation. To use bounding boxes as masks, "
-            "write them as polygons."
-        )
+        raise ValueError(f"{file} has no segmentation in any annotation. Export it with masks.")
     if kept < total:
         warnings.warn(
             f"{file}: skipped {total - kept:,} of {total:,} annotations, which have no "
-            "segmentation. Their objects count as absent.",
+            "segmentation and no box.",
             stacklevel=4,
         )
     return grouped
