@@ -63,3 +63,16 @@ def findings(a, b):
 def test_the_overall_verdict_is_what_holds_for_all(verdicts, expected):
     findings = {str(index): Finding(verdict, "") for index, verdict in enumerate(verdicts)}
     assert cl.StructuralTest._build({"findings": findings}).verdict == expected
+
+
+@pytest.mark.parametrize(("ranked", "verdict"), [(False, "modular"), (True, "inconclusive")])
+def test_ranked_units_must_come_apart_in_both_directions(ranked, verdict):
+    def scores(a, b):
+        return {"a": np.full(500, a), "b": np.full(500, b)}
+
+    runs = {Run("intact"): scores(1.0, 1.0), Run("emptied"): scores(0.0, 0.0)}
+    for name, ablated in {"a": scores(0.0, 1.0), "b": scores(0.0, 0.0)}.items():
+        runs[Run("ablated", name, 0)], runs[Run("subnetwork", name, 0)] = ablated, scores(1.0, 0.0)
+        runs[Run("random ablation", name, 0)] = runs[Run("intact")]
+        runs[Run("random subnetwork", name, 0)] = runs[Run("emptied")]
+    assert Evidence(runs, Criteria(None, 0.8, 0.2)).finding("a", ranked=ranked).verdict == verdict

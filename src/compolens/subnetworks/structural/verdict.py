@@ -182,7 +182,8 @@ class Evidence:
         if judged is not self:
             shares = (f"{judged._damage(name, 'ablated', test).value:.0%}" for test in tests)
             changes += f", and their logits {' and '.join(shares)} of the way to the twins'"
-        return Finding(verdict, f"{_VERBS[ablation]} the {name} subnetwork takes {changes}: {why}.")
+        reason = f"{_VERBS[ablation]} the {name} subnetwork takes {changes}: {why}."
+        return withdrawn(Finding(verdict, reason), judged._one_way(name) if ranked else None)
 
     def dissociates(self) -> bool:
         """Whether each ablation hurts its own test clearly more than every other."""
@@ -237,6 +238,18 @@ class Evidence:
         if self.baselines[name].clearly_spares(self._floored(name, "ablated", name)):
             return "redundant", f"the model does {name} without these {parts} too"
         return INCONCLUSIVE, f"what it breaks {_OPEN}"
+
+    def _one_way(self, name: str) -> str | None:
+        """A ranking looks for differences, and finds some in one direction in mere wordings."""
+        margin = self._criteria.margin
+        for other in (test for test in self._names if test != name):
+            harmed = self._damage(other, "ablated", name).value > margin
+            if harmed and self._excess(other, "ablated", name).value <= margin:
+                return (
+                    f"the units of {other} break {name} about as much as {other}, and two wordings "
+                    "of one ability can come apart in one direction too"
+                )
+        return None
 
     def _could_be_passed_empty(self, test: str) -> bool:
         return not self.baselines[test].clearly_hurts(self._mean(None, "emptied", test))
