@@ -1,9 +1,7 @@
 """The README's and the manual's code, exactly as it is printed."""
 
 import contextlib
-import io
 import itertools
-import math
 import re
 import shlex
 import subprocess
@@ -17,7 +15,7 @@ import torch
 import compolens as cl
 from compolens import cli
 
-from docs import pages
+from docs import output, pages
 
 ROOT = Path(__file__).parents[2]
 FILES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -25,7 +23,6 @@ INSTRUMENTS = (
     *("subnetworks", "ranking", "structural-test", "scrubbers", "causal-test", "neurons"),
     *("recovery", "meta-learners", "in-context", "latent-support", "experts", "factors"),
 )
-NUMBER = re.compile(r"(-?\d+(?:\.\d+)?(?:e[-+]?\d+)?)")
 
 
 def downloads(file):
@@ -50,29 +47,15 @@ def examples(file):
             yield code, text if following == "text" else None
 
 
-def agrees(shown, printed):
-    """Whether a line has the same words, and numbers as close as two processors give."""
-    ours, theirs = (NUMBER.split(" ".join(line.split())) for line in (shown, printed))
-    return ours[::2] == theirs[::2] and all(
-        math.isclose(float(a), float(b), rel_tol=0.15, abs_tol=0.06)
-        for a, b in zip(ours[1::2], theirs[1::2], strict=True)
-    )
-
-
 def run(code, shown, names, page):
-    """Run a block. All that the page shows must be printed, in order; `...` skips lines."""
+    """Run a block, and compare its output and its warnings with the page."""
     source = Path(f"{page}.{zlib.crc32(code.encode())}.py").resolve()
     source.write_text(code, "utf-8")  # nnsight reads a trace's source
-    with contextlib.redirect_stdout(io.StringIO()) as output:
-        exec(compile(code, source, "exec"), names)
-    printed = iter(output.getvalue().splitlines())
-    for line in (shown or "").splitlines():
-        if line.strip() not in ("", "..."):
-            found = any(agrees(line, candidate) for candidate in printed)
-            assert found, f"{page} shows {line!r}, but its code prints:\n{output.getvalue()}"
+    printed, warned = output.captured(compile(code, source, "exec"), names)
+    given = "\n".join([*warned, printed])
+    assert output.agrees(shown, printed, warned), f"{page} shows:\n{shown}\nbut gives:\n{given}"
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning")  # tiny untrained models earn many
 @pytest.mark.parametrize(
     "file",
     [
@@ -98,17 +81,10 @@ def test_the_code_of_a_page_runs_and_prints_what_the_page_shows(file, tmp_path, 
             else:
                 run(code, shown, names, file.name)
         for words in commands(file, "python"):
-            names["printed"] = subprocess.check_output([sys.executable, *words], text=True)
+            python = [sys.executable, "-W", "error::UserWarning", "-W", "error::RuntimeWarning"]
+            names["printed"] = subprocess.check_output([*python, *words], text=True)
         with pytest.raises(StopIteration):
             page.send(names)
-
-
-@pytest.mark.parametrize(
-    ("printed", "same"),
-    [("modular  0.52 [0.40]", True), ("modular 0.90 [0.40]", False), ("mixed 0.5 [0.4]", False)],
-)
-def test_shown_output_may_differ_only_a_little_in_its_numbers(printed, same):
-    assert agrees("modular 0.50 [0.41]", printed) == same
 
 
 @pytest.mark.parametrize(

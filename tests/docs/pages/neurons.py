@@ -12,7 +12,7 @@ from torchvision.transforms.functional import to_tensor
 from docs.pages.shared import lens, treebank
 
 
-def coco(count=30):
+def coco(count=120):
     """A ResNet, and grey pictures with a square of one concept each."""
     images, outlines, names = [], [], ["water", "river", "sky blue"]
     Path("coco/val2017").mkdir(parents=True)

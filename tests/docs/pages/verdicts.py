@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import pytest
 import torch
 import transformers
 
@@ -13,11 +14,11 @@ from docs.pages.shared import TEXTS, heads, labelled, lens
 
 
 def causal_test():
-    tokenizer, model = cases.small_tokenizer(TEXTS), cases.t5(vocab_size=400)
+    model = cases.t5(vocab_size=400)
     model.save_pretrained("run/1000")
     model.save_pretrained("run/2000")
-    model.tokenizer = tokenizer
-    data = [batch | {"labels": batch["input_ids"]} for batch in labelled(tokenizer)[:3]]
+    rows = torch.randint(2, 10, (3, 200, 6))  # enough different ones to verify an erasure
+    data = [{"input_ids": ids, "labels": ids, "tags": ids % 2} for ids in rows]
     ids = data[0]["input_ids"][:4, :2].contiguous()
     batches = [{"input_ids": ids, "labels": ids}]
     eraser = cl.fit_scrubber(model, data, sites="encoder.block.0")
@@ -50,9 +51,8 @@ def structural_test():
 
 def interventions():
     model = lens()
-    given = {"model": model, "subnet": heads(model)}
-    made = yield given | {
-        "scrubber": cl.fit_scrubber(model, labelled(model), sites="blocks.0.hook_resid_post")
-    }
+    with pytest.warns(UserWarning, match="not verified"):  # on so few sentences
+        scrubber = cl.fit_scrubber(model, labelled(model), sites="blocks.0.hook_resid_post")
+    made = yield {"model": model, "subnet": heads(model), "scrubber": scrubber}
     assert len(made["found"].settings["interventions"]) == 2
     assert (made["patched"] != made["alone"]).any()
