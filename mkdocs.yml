@@ -29,16 +29,7 @@ nav:
   - Neurons: [concepts.md, neurons.md, checking-units.md]
   - Modules: [recovery.md, experts.md, meta-learners.md, in-context.md]
   - Support: [factors.md, latent-support.md]
-  - Studies:
-      - findings.md
-      - demo.md
-      - language-study.md
-      - vision-study.md
-      - syntax-study.md
-      - neuron-studies.md
-      - hypernetwork-studies.md
-      - sprites-study.md
-      - abilities-study.md
+  - Studies: [findings.md, demo.md, studies.md]
   - Reference: [architectures.md, scale.md, saved-format.md, performance.md, extending.md, api.md]
 validation:
   anchors: warn

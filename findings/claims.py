@@ -1,6 +1,6 @@
 """Each paper's claims, how they are measured, and what a model must reach to count.
 
-A claim is committed here before its reported seeds run. docs/findings.md lists later changes.
+A claim is committed here before its reported seeds run. README.md here lists later changes.
 """
 
 from collections.abc import Callable

@@ -43,7 +43,6 @@ OURS = {
         "The same after a narrow erasure": itemgetter("narrow: PP"),
         "The probe on words: intact": itemgetter("words"),
         "After the erasure that harms it most": itemgetter("words erased"),
-        "Share of the erasures that are verified": itemgetter("verified"),
     },
     "in-context": {
         "R² of the model's predictions, on unseen combinations": itemgetter("unseen"),

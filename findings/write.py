@@ -1,4 +1,4 @@
-"""Keep the figures of finished runs, and write the manual's tables of findings from them.
+"""Keep the figures of finished runs, and write the tables of findings from them.
 
 Usage: python findings/write.py [RUN_FOLDER ...]
 """
@@ -17,8 +17,8 @@ from ours import OURS
 
 from compolens.core.results.intervals import t_half_width
 
-RESULTS, DOCS = Path(__file__).parent / "results", Path(__file__).parents[1] / "docs"
-PAGES = [DOCS.parent / "README.md", *DOCS.glob("*.md")]
+RESULTS, ROOT = Path(__file__).parent / "results", Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("findings/*.md")]
 FIRST_FRESH_SEED, FEWEST_MODELS = 200, 5
 REPRODUCES, CONTROL_TOO, DOES_NOT = "**reproduces**", "**the control passes too**", "**does not**"
 _BLOCK = re.compile(r"(<!-- findings/write.py: (.+?) -->\n).*?(<!-- end -->)", re.S)
@@ -111,6 +111,16 @@ def outcomes(paper):
                 ]
             )
     return table(["Claim", "Outcome", "Ours", "Control", "Published", "Models"], rows)
+
+
+def summary(paper):
+    """The outcomes alone, for the manual. A dagger marks a trial that was changed."""
+    rows = []
+    for claim in CLAIMS:
+        if claim.paper == paper:
+            found = controlled(claim, *measured(claim)).partition(":")[0]
+            rows.append([claim.text, found + " †" * bool(claim.changed)])
+    return table(["Claim", "Outcome"], rows)
 
 
 def tally():
@@ -251,6 +261,7 @@ _WRITERS = {
     writer.__name__: writer
     for writer in (
         outcomes,
+        summary,
         tally,
         rules,
         ours,

@@ -1,4 +1,4 @@
-"""The manual's tables of findings are those that the committed results give."""
+"""The tables of findings are those that the committed results give."""
 
 import importlib
 import sys
@@ -15,8 +15,12 @@ write, claims = map(importlib.import_module, ("write", "claims"))
 def test_the_tables_are_current():
     stale = [p.name for p in write.PAGES if write.rewritten(p) != p.read_text("utf-8")]
     assert stale == [], "Run: python findings/write.py"
-    page = (ROOT / "docs" / "findings.md").read_text("utf-8")
-    assert [claim.text for claim in claims.CLAIMS if claim.text not in page] == []
+
+
+@pytest.mark.parametrize("pattern", ["docs/findings.md", "findings/*.md"])
+def test_no_claim_is_left_out(pattern):
+    text = "".join(page.read_text("utf-8") for page in ROOT.glob(pattern))
+    assert [claim.text for claim in claims.CLAIMS if claim.text not in text] == []
 
 
 @pytest.mark.parametrize("above", [True, False])

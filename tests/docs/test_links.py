@@ -9,7 +9,7 @@ from urllib.parse import unquote, urlsplit
 import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
-PATTERNS = ("README.md", "CONTRIBUTING.md", "docs/*.md", "tutorials/*.ipynb")
+PATTERNS = ("README.md", "CONTRIBUTING.md", "docs/*.md", "findings/*.md", "tutorials/*.ipynb")
 FILES = [file for pattern in PATTERNS for file in sorted(ROOT.glob(pattern))]
 
 
