@@ -17,7 +17,7 @@ import torch
 from measure import gpt2, table, with_graphs
 
 import compolens as cl
-from compolens.interventions.ablation import Ablator
+from compolens.run.runner import Runner
 from compolens.subnetworks.training import gates
 from compolens.subnetworks.training.kernels import fused
 
@@ -57,8 +57,8 @@ def exact_pass(model, data):
 
 
 def gradient_pass(model, data):
-    seen, usual = [], Ablator.passes
-    with mock.patch.object(Ablator, "passes", lambda *a: (seen.append(counts()), usual(*a))[1]):
+    seen, usual = [], Runner.passes
+    with mock.patch.object(Runner, "passes", lambda *a: (seen.append(counts()), usual(*a))[1]):
         cl.rank_units(model, data * 3, granularity=["head", "neuron"], **QUIET)
     return seen
 

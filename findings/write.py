@@ -15,7 +15,7 @@ from claims import CLAIMS, JUDGED
 from figures import FIGURES
 from ours import OURS
 
-from compolens.core.results.intervals import t_half_width
+from compolens.stats.estimate import t_half_width
 
 RESULTS, ROOT = Path(__file__).parent / "results", Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("findings/*.md")]

@@ -67,3 +67,17 @@ def _bits(tensor):
     return tensor.dtype, tensor.detach().cpu().flatten().contiguous().view(
         torch.uint8
     ).numpy().tobytes()
+
+
+@contextmanager
+def products_with(weight):
+    """Yields a list that gains an item each time that a linear layer multiplies by this weight."""
+    calls = []
+
+    class Counting(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            calls.extend([1] * (function is torch.nn.functional.linear and args[1] is weight))
+            return function(*args, **kwargs or {})
+
+    with Counting():
+        yield calls

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from compolens.core.data.groups import Grouping
-from compolens.core.results.intervals import Sample, known
-from compolens.core.results.verdicts import Baseline
+from compolens.stats.estimate import Sample, known
+from compolens.stats.verdicts import Baseline
 from compolens.subnetworks.structural.verdict import MASKED, Criteria, Evidence, Run
 from compolens.syntax.causal.verdict import judge
 

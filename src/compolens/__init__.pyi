@@ -1,10 +1,7 @@
 # The public names. Type checkers read this file, and __init__.py imports each on first use.
 
-from . import accuracy as accuracy
-from .hosts.running.activations import (
-    read_activations as read_activations,
-    sites as sites,
-)
+from .hosts.sites.editing import sites as sites
+from .run.reading import read_activations as read_activations
 from .hosts.weights.naming import unmasked as unmasked, weights as weights
 from .hypernets.learners.hypernetwork import Hypernetwork as Hypernetwork
 from .hypernets.learners.meta_learners import ANIL as ANIL, MAML as MAML
@@ -37,8 +34,8 @@ from .hypernets.recovery.recover import (
     RecoveredModules as RecoveredModules,
     recover_modules as recover_modules,
 )
-from .interventions.blocks import edited as edited
-from .interventions.head_means import heads_at_mean as heads_at_mean
+from .units.blocks import edited as edited
+from .run.head_means import heads_at_mean as heads_at_mean
 from .loading import load as load
 from .neurons.causal.adversarial import PasteTest as PasteTest, paste_test as paste_test
 from .neurons.causal.ablation import concept_test as concept_test
@@ -50,7 +47,7 @@ from .neurons.formula import Formula as Formula
 from .neurons.sites import SiteExplanations as SiteExplanations
 from .report.neurons import neuron_report as neuron_report
 from .report.results import write_report as write_report
-from .subnetworks.scoring import losses as losses, metrics as metrics
+from .run.scores import accuracy as accuracy, losses as losses, metrics as metrics
 from .subnetworks.subnetwork import overlap as overlap
 from .subnetworks.find import find_subnetwork as find_subnetwork
 from .subnetworks.ranking.faithfulness import (

@@ -10,7 +10,7 @@ from torch import nn
 import compolens as cl
 from compolens.core.runtime.graphs import GRAPHS
 from compolens.hosts.adapters.detect import host_of
-from compolens.hosts.running import replay
+from compolens.run.shortcuts import replay
 from compolens.subnetworks.training import gates
 
 from cases import CASES, LANGUAGE, mlp, noise, params, small_tokenizer, tokens, transformer
@@ -249,7 +249,7 @@ def test_a_broken_capture_leaves_the_gpu_usable(device):
 def test_an_exact_ranking_is_replayed_on_every_host(
     name, device, counts, both, caplog, monkeypatch
 ):
-    monkeypatch.setattr("compolens.interventions.ablation.PAYS_FROM", 8)
+    monkeypatch.setattr("compolens.run.runner.PAYS_FROM", 8)
     model, data = CASES[name].on(device).build(), [prompts(0), prompts(1, 9), prompts(2)]
     with untouched(model):
         ours, usual = both(lambda: cl.rank_units(model, data, method="exact", **QUIET).to_frame())

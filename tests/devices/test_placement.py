@@ -6,7 +6,6 @@ from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 
 import compolens as cl
 from compolens.core.data.batches import digest
-from compolens.subnetworks import controls
 from compolens.subnetworks.training import gates, schedule
 from compolens.subnetworks.training import loop as training
 
@@ -118,9 +117,7 @@ def test_each_mask_and_eraser_lives_with_its_layer(device, monkeypatch):
     assert_same(*results)
 
 
-@pytest.mark.parametrize("large", [0, controls.LARGE])
-def test_a_seed_gives_the_control_that_it_gives_on_the_cpu(device, large, monkeypatch):
-    monkeypatch.setattr(controls, "LARGE", large)
+def test_a_seed_gives_the_control_that_it_gives_on_the_cpu(device):
     found = []
     for model in (transformer().to(device), transformer()):
         options = {"method": "magnitude", "weights": "*.h.1.mlp.*"}

@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader, TensorDataset
 
 import compolens as cl
-from compolens.core.data.batches import Batches
+from compolens.core.data.stream import Batches
 from compolens.hosts.adapters.detect import host_of
-from compolens.hosts.running.prefix import PrefixCache
+from compolens.run.shortcuts.budget import Budget
+from compolens.run.shortcuts.prefix import PrefixCache
 from compolens.subnetworks.find import _Options
 from compolens.subnetworks.training.job import Job
 from compolens.subnetworks.training.loop import Training
@@ -170,15 +171,19 @@ def test_a_search_picks_the_best_setting_on_the_validation_data():
     assert chosen.settings["penalty"] == penalties[best]
 
 
+def arguments(result):
+    return {name: value for name, value in result.settings.items() if name != "model"}
+
+
 def test_the_recorded_settings_repeat_the_run():
     subnet = find(trained_mlp(), TRAIN, loss=cross_entropy, density=0.2, seed=3, weights="0.*")
-    assert find(trained_mlp(), TRAIN, loss=cross_entropy, **subnet.settings) == subnet
+    assert find(trained_mlp(), TRAIN, loss=cross_entropy, **arguments(subnet)) == subnet
 
 
 def test_the_recorded_settings_hold_how_the_examples_were_batched():
     data, options = TensorDataset(*quadrants(64, 0)), {"loss": cross_entropy, "density": 0.2}
     subnet = find(trained_mlp(), data, batch_size=8, accumulate=2, **options)
-    assert find(trained_mlp(), data, loss=cross_entropy, **subnet.settings) == subnet
+    assert find(trained_mlp(), data, loss=cross_entropy, **arguments(subnet)) == subnet
     assert find(trained_mlp(), data, batch_size=4, accumulate=2, **options) != subnet
 
 
@@ -190,7 +195,7 @@ def test_validation_data_may_be_in_batches_while_the_training_data_is_cut():
 
 def test_a_method_that_does_not_train_reaches_every_weight():
     host = host_of(trained_mlp())
-    job = Job(host, cross_entropy, Batches(TRAIN), PrefixCache(host, 0))
+    job = Job(host, cross_entropy, Batches(TRAIN), PrefixCache(host, Budget(0)))
     training = Training(job, resolve(method="magnitude", density=0.5))
     training.run()
     assert training.state.reached == {"0.weight", "2.weight"}
@@ -224,7 +229,6 @@ def nan_gradient(model, batch):
         ({"data": iter(TRAIN)}, TypeError, "spent after one pass"),
         ({"data": Once()}, ValueError, "spent by an earlier pass"),
         ({"data": [quadrants(0, 0)]}, ValueError, "no examples"),
-        ({"data": HELD_OUT[0]}, ValueError, "Add batch_size="),
         ({"validation": []}, ValueError, "validation is empty"),
         ({"loss": None}, TypeError, "loss must be a function"),
         ({"loss": lambda m, b: m(b[0])}, ValueError, r"scalar, not a tensor of shape \(64, 4\)"),

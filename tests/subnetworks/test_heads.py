@@ -184,7 +184,10 @@ def test_a_layer_whose_heads_cannot_be_placed_does_not_silently_stay_whole():
     odd.first, odd.second = odd.q_proj, odd.o_proj
     del odd.q_proj, odd.o_proj
     data = [{"input_ids": cases.tokens(), "correct": [3] * 4, "incorrect": [4] * 4}]
-    for call in (lambda: cl.Subnetwork.from_heads(model, []), lambda: cl.rank_units(model, data)):
+    for call in (
+        lambda: cl.Subnetwork.from_heads(model, []),
+        lambda: cl.rank_units(model, data, metric=lambda *_: None),
+    ):
         with pytest.raises(ValueError, match=r"layers\.1\.self_attn' cannot be placed"):
             call()
     assert cl.Subnetwork.from_heads(model, [(0, 1)], weights="*0.self_attn.o_*").heads == [(0, 1)]

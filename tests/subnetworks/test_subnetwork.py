@@ -5,7 +5,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import compolens as cl
-from compolens.subnetworks import controls
 
 from cases import loss, tokens, transformer
 from checks import find
@@ -63,17 +62,14 @@ def test_a_control_has_the_same_count_in_each_weight(a, pool, seed):
     assert entries((a & pool).control(seed=seed, within=pool)) <= entries(pool)
 
 
-@pytest.mark.parametrize("large", [0, controls.LARGE])
-def test_a_control_is_uniform(large, monkeypatch):
-    monkeypatch.setattr(controls, "LARGE", large)
+def test_a_control_is_uniform():
     subnet = drawn(0, 0.3)
     frequency = torch.stack([subnet.control(seed=s).masks["b"] for s in range(600)]).float().mean(0)
     assert (frequency - subnet.masks["b"].float().mean()).abs().max() < 0.08
 
 
 @pytest.mark.parametrize("density", [0, 0.01, 0.3, 0.9, 1])
-def test_the_control_of_a_large_weight_keeps_its_count_and_its_pool(density, monkeypatch):
-    monkeypatch.setattr(controls, "LARGE", 0)
+def test_the_control_of_a_large_weight_keeps_its_count_and_its_pool(density):
     shapes = {"a": (512, 256), "b": (301, 499), "c": (1,)}
     subnet, pool = drawn(0, density, shapes), drawn(1, 0.5, shapes)
     inside = subnet.control(within=pool)
@@ -97,8 +93,9 @@ def test_subnetworks_over_other_weights_do_not_combine():
     for other in (drawn(0, shapes={"a": (3, 5)}), drawn(0, shapes=SHAPES | {"b": (6, 4)})):
         with pytest.raises(ValueError, match="different weights or shapes: 'b'"):
             drawn(0) & other
-        with pytest.raises(ValueError, match="different weights"):
-            cl.overlap(drawn(0), other)
+    with pytest.raises(ValueError, match="different weights"):
+        cl.overlap(drawn(0), other)
+    assert cl.overlap(drawn(0), drawn(0, shapes={"a": (3, 5)}))["weight"].tolist() == ["a"]
 
 
 def test_masks_must_be_bool():
@@ -149,6 +146,7 @@ def test_a_control_can_match_the_magnitudes_too(granularity):
     model = torch.nn.Linear(16, 512)
     model.weight.data *= torch.rand(512, 1) ** 3
     options = {"method": "magnitude", "granularity": granularity, "progress": False}
+    options["weights"] = "weight"
     large = cl.find_subnetwork(model, [torch.ones(1, 16)], density=0.3, **options)
     subnet = large & large.control(seed=9)
     plain, matched = subnet.control(), subnet.control(magnitudes_from=model)

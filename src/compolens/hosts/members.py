@@ -26,11 +26,16 @@ def own_buffers(module: nn.Module) -> dict[str, Tensor]:
 def snapshot(
     modules: Iterable[nn.Module], ignored: frozenset[str]
 ) -> tuple[tuple[Any, ...], list[Tensor]]:
-    """The state of their attributes, and the tensors to keep alive so that no id is reused."""
+    """Their attributes' and configs' state, and the tensors to keep so that no id is reused."""
     state: list[Any] = []
     tensors, ignored = [], _MODULE_INTERNALS | ignored
+    configs: set[int] = set()
     for module in modules:
         own = [value for name, value in vars(module).items() if name not in ignored]
+        for config in (vars(module).get(name) for name in ("config", "cfg")):
+            if config is not None and id(config) not in configs:
+                configs.add(id(config))
+                own += getattr(config, "__dict__", {}).values()
         for value in (*own, *own_tensors(module)):
             if type(value) in _PLAIN:
                 state.append(repr(value))

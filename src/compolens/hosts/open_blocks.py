@@ -55,13 +55,13 @@ def open_on(modules: Iterable[nn.Module]) -> list[Block]:
     return [block for block in blocks if not given.isdisjoint(block.modules) and block.in_effect()]
 
 
-def interventions(host: Host) -> dict[str, Any]:
-    """The entry for a result's settings that lists the open blocks; empty if there are none."""
+def described(host: Host) -> dict[str, Any]:
+    """The entries of a result's settings that name the model, and any blocks that are open."""
     found = [
         {"description": block.description, "hash": digest(block.content)}
         for block in open_on(host.modules())
     ]
-    return {"interventions": found} if found else {}
+    return {"model": host.name} | ({"interventions": found} if found else {})
 
 
 def live_state(host: Host) -> list[Any]:

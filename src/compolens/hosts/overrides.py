@@ -161,7 +161,8 @@ def _private_subclass(base: type) -> type:
 
     def refusing(method: str) -> Callable[..., Any]:
         def checked(owner: Any, name: str, *args: Any, **kwargs: Any) -> Any:
-            if name in members[_STORED]:
+            # loralib sets `merged` after it has added to what it takes for the stored weight.
+            if name in members[_STORED] or (name == "merged" and members[_STORED]):
                 raise _stored_back(owner, name)
             return getattr(base, method)(owner, name, *args, **kwargs)
 

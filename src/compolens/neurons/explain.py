@@ -4,6 +4,7 @@ import tempfile
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import IO, Any
 
@@ -11,18 +12,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from compolens.core.data.batches import Batches, digest
+from compolens.batch.batch import Batch
+from compolens.core.data.batches import digest
 from compolens.core.data.groups import as_numbers
+from compolens.core.data.stream import Batches
 from compolens.core.names import Patterns, brief
 from compolens.core.runtime.processes import ProcessGroup
 from compolens.core.runtime.seeds import fork_rng
 from compolens.hosts.adapters.base import Forward, Host
 from compolens.hosts.adapters.detect import host_of
-from compolens.hosts.open_blocks import interventions
-from compolens.hosts.running.activations import select_sites, stream
-from compolens.hosts.running.axes import UnitAxis, leading_tokens
+from compolens.hosts.open_blocks import described
+from compolens.hosts.sites.axes import UnitAxis, leading_tokens
+from compolens.hosts.sites.editing import select_sites
 from compolens.hosts.weights.fingerprint import fingerprint
-from compolens.interventions.padding import by_example, real_tokens
 from compolens.neurons.activations.collector import Collector, Real, Values
 from compolens.neurons.activations.pooling import Pool, require_pool
 from compolens.neurons.activations.repeats import (
@@ -35,12 +37,13 @@ from compolens.neurons.concepts.arrays import as_numpy
 from compolens.neurons.concepts.atoms import chunks
 from compolens.neurons.concepts.vocabulary import Concepts, require_concepts
 from compolens.neurons.explanations import Explanations
-from compolens.neurons.inputs import IMAGE_BATCH, with_images
+from compolens.neurons.inputs import with_images
 from compolens.neurons.options import Options, Threshold, require_same_samples
 from compolens.neurons.search.exact import require_feasible
 from compolens.neurons.search.run import search
 from compolens.neurons.search.tables import Index
 from compolens.neurons.sites import SiteExplanations
+from compolens.run.reading import stream
 from compolens.vision.images import ImageFiles
 
 _VALUES_AT_ONCE = 2**24
@@ -57,7 +60,7 @@ def explain(
     top_fraction: float | None = None,
     threshold: Threshold = None,
     min_active: float = 0.0,
-    units: Sequence[int] | None = None,
+    units: Sequence[int] | Any = None,
     unit_dim: int = 1,
     mask: Any = None,
     pool: Pool | None = None,
@@ -82,7 +85,7 @@ def explain(
         threshold: Instead, a unit is active above this value. Give one for all units or one for
             each; or a tuple `(low, high)` of either, for `low < value <= high`.
         min_active: Units that are active at a smaller share of the positions are not explained.
-        units: The units to explain. By default all.
+        units: The numbers of the units to explain, or a `Subnetwork` of them. By default all.
         unit_dim: The axis of the units: -1 for a TransformerLens cache.
         mask: `[sample, *position]`, false on padding, which is then left out of every count.
         pool: Reduces each sample's positions to one value, for concepts of whole samples. Pool
@@ -90,6 +93,7 @@ def explain(
         seed: Decides the split and the permutations.
         progress: Whether to show a bar.
     """
+    units = units._numbers_at(None, "", None) if hasattr(units, "_numbers_at") else units
     options = Options.of(locals())
     require_pool(pool)
     if not hasattr(activations, "shape") or len(activations.shape) < 2:
@@ -125,7 +129,7 @@ def explain_neurons(
     top_fraction: float | None = None,
     threshold: Threshold = None,
     min_active: float = 0.0,
-    units: Sequence[int] | None = None,
+    units: Sequence[int] | Any = None,
     unit_dim: int | None = None,
     encode: Callable[[Tensor], Tensor] | None = None,
     pool: Pool | None = None,
@@ -165,7 +169,6 @@ def explain_neurons(
     progress = progress and processes.is_main
     options = Options.of(locals())
     data, concepts = with_images(model, data, concepts, preprocess)
-    batch_size = batch_size or (IMAGE_BATCH if isinstance(data, ImageFiles) else None)
     host, batches = host_of(model), Batches(data, batch_size)
     names = _site_names(host, site, sites)
     if index is None and processes.size > 1:
@@ -191,21 +194,28 @@ def explain_neurons(
 
     options = with_repeats_grouped(options, concepts, keys_of)
 
-    def visit(batch: Any, activations: dict[str, Tensor]) -> None:
+    def at(site: str) -> Options:
+        """A subnetwork's units are looked up at each site."""
+        if not hasattr(units, "_numbers_at"):
+            return options
+        run = partial(Batch(host, next(batches.peek())).run, forward)
+        return replace(options, units=units._numbers_at(host, site, run))
+
+    def visit(batch: Batch, activations: dict[str, Tensor]) -> None:
         nonlocal done
         for name, own in each.items():
             raw = activations.pop(name)
-            values = by_example(host, batch, name, raw if encode is None else encode(raw))
+            values = batch.by_example(name, raw if encode is None else encode(raw))
             ids, real = None, None
             if values.ndim > 2:
                 custom = forward is not None
-                ids, real = (None, mask(batch)) if mask else _tokens(host, batch, name, custom)
+                ids, real = (None, mask(batch.given)) if mask else _tokens(batch, name, custom)
             values = own.units_second(raw, values, real, unit_dim)
-            samples = as_numpy(index(batch)) if index else np.arange(done, done + len(values))
+            samples = as_numpy(index(batch.given)) if index else np.arange(done, done + len(values))
             # A site with as many tokens as a convolution has pixels comes before the leading ones.
             own.collector.leading = 0 if values.shape[2:].numel() in own.axes.map_sizes else leading
             _add(own.collector, values, samples, real, ids, pool)
-        keys = input_keys([batch], lambda _: samples, forward is not None)
+        keys = input_keys([batch.source], lambda _: samples, forward is not None)
         seen.update(keys)
         done += len(values)
 
@@ -216,7 +226,7 @@ def explain_neurons(
                 watching.enter_context(own.axes.watching(host.sites()[name]))
             yield
 
-    settings: dict[str, Any] = {"model": type(host.module).__name__, "sites": sites and names}
+    settings: dict[str, Any] = {"sites": sites and names}
     settings |= {"pool": pool, "unit_dim": unit_dim, "batch_size": batch_size}
     functions = {"encode": encode, "mask": mask, "index": index, "preprocess": preprocess}
     settings |= {name: f is not None for name, f in (functions | {"forward": forward}).items()}
@@ -225,7 +235,7 @@ def explain_neurons(
         def file() -> IO[bytes]:
             return files.enter_context(tempfile.TemporaryFile())
 
-        each = {name: _Site(name, Collector(concepts, options, file())) for name in names}
+        each = {name: _Site(name, Collector(concepts, at(name), file())) for name in names}
         how: dict[str, Any] = {"forward": forward, "seed": seed, "progress": progress}
         with processes.fail_together():
             stream(host, batches, names, visit, stop_early=True, first_pass=first_pass(), **how)
@@ -253,9 +263,9 @@ def explain_neurons(
                 )
                 collector.gather(processes, file())
             own.collector.close()
-            described = {"site": name, "unit_shape": own.unit_shape} | interventions(host)
+            about = {"site": name, "unit_shape": own.unit_shape} | described(host)
             tokenizer = getattr(model, "tokenizer", None)
-            found[name] = search(own.collector, settings | described, processes, tokenizer)
+            found[name] = search(own.collector, settings | about, processes, tokenizer)
             fitted = [key for n, key in sorted(inputs.items()) if own.collector.fit[n]]
             found[name]._tensors["seen"] = as_numbers(fitted)
     return found[names[0]] if sites is None else SiteExplanations._of(found)
@@ -329,22 +339,20 @@ def _axis(axes: UnitAxis, raw: Tensor, values: Tensor, site: str) -> int:
     return usual if changed else axes.of(raw, site)
 
 
-def _tokens(
-    host: Host, batch: Any, site: str, own_forward: bool
-) -> tuple[Tensor | None, Tensor | None]:
+def _tokens(batch: Batch, site: str, own_forward: bool) -> tuple[Tensor | None, Tensor | None]:
     """The batch's token ids and which of them are not padding; `None` for what is unknown."""
-    if host.on_decoder(site):
-        return None, real_tokens(host, batch, site)
+    if batch.host.on_decoder(site):
+        return None, batch.output_real
     if own_forward:
-        first = batch[0] if isinstance(batch, list | tuple) else batch
+        first = batch.prompts
         if isinstance(first, Mapping) and "input_ids" not in first:
             return None, first.get("attention_mask")
-        if isinstance(first, str) or not isinstance(first, Tensor | Mapping):
+        if not isinstance(first, Tensor | Mapping):
             raise ValueError(
                 "With forward=, compolens cannot tell which of this batch's positions are "
                 "padding. Pass mask=lambda batch: ..., or token ids with an attention_mask."
             )
-    return host.real_tokens(batch) or (None, None)
+    return batch.ids, None if batch.ids is None else batch.real
 
 
 def _heads_side_by_side(values: Tensor, real: Real, site: str) -> Tensor:

@@ -14,7 +14,6 @@ from compolens.neurons.options import require_same_samples
 from compolens.vision import pictures
 from compolens.vision.images import Frames, Framing, ImageFiles, Preprocess, opened
 
-IMAGE_BATCH = 32
 _SAME_CROP = 0.01  # as a share of an image's side
 
 

@@ -87,6 +87,10 @@ def write(path: saved.PathLike, page: str) -> None:
     """Write a page, and any folders above it."""
     if (file := Path(path).expanduser()).is_dir():
         raise IsADirectoryError(f"{file} is a folder. Name a file, such as {file / 'report.html'}.")
+    old = file.read_text("utf-8", "replace") if file.is_file() else ""
+    ours = old.startswith("<!doctype html>") and "compolens" in old
+    if old and not (ours or old.startswith(page.partition("<title>")[0])):
+        raise FileExistsError(f"{file} is not a report of compolens. Choose another name.")
     file.parent.mkdir(parents=True, exist_ok=True)
     saved.write_text(file, page)
 

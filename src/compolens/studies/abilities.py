@@ -17,9 +17,9 @@ from compolens.hosts.adapters.detect import host_of
 from compolens.hosts.pretrained import load_decoder
 from compolens.hosts.weights.fingerprint import fingerprint
 from compolens.report.page import Figure, Section, Table
+from compolens.run.scores import accuracy
 from compolens.studies.common.output import Output, Rows
 from compolens.subnetworks.ranking.run import rank_units
-from compolens.subnetworks.scoring import accuracy
 from compolens.subnetworks.structural.result import StructuralTest
 from compolens.subnetworks.structural.run import structural_test
 from compolens.subnetworks.structural.subroutine import Subroutine

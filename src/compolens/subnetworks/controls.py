@@ -1,7 +1,5 @@
 """Drawing the units of a random control. A seed gives one control on all devices."""
 
-from collections.abc import Callable
-
 import numpy as np
 import torch
 from jaxtyping import Float, Int
@@ -9,13 +7,9 @@ from torch import Tensor
 
 from compolens.subnetworks.masking import Mask
 
-# NumPy draws up to this many units, so that published seeds keep their controls.
-LARGE = 2**22
 _MOST_BINS, _UNITS_IN_A_BIN = 32, 4
 _ROUNDS = 4
 _IN_THE_CACHE = 2**16
-
-Choose = Callable[[int, int, np.random.Generator, torch.device], Int[Tensor, " count"]]
 
 
 def draw(
@@ -29,37 +23,29 @@ def draw(
     What the pool lacks comes from outside it. With `magnitudes`, each bin of units of similar
     magnitude keeps its count.
     """
-    large = kept.numel() > LARGE
-    choose, device = (_shuffled, kept.device) if large else (_by_numpy, torch.device("cpu"))
-    flat = kept.flatten().to(device)
+    flat, device = kept.flatten(), kept.device
     pool = torch.ones_like(flat) if pool is None else pool.flatten().to(device)
     if magnitudes is None:
-        return _uniformly(flat, pool, choose, rng).view(kept.shape)
+        return _uniformly(flat, pool, rng).view(kept.shape)
     candidates = (pool | flat).nonzero()[:, 0]
     ordered = candidates[magnitudes.flatten().to(device)[candidates].argsort(stable=True)]
     drawn = torch.zeros_like(flat)
     for units in ordered.tensor_split(min(max(len(ordered) // _UNITS_IN_A_BIN, 1), _MOST_BINS)):
-        drawn[units] = _uniformly(flat[units], pool[units], choose, rng)
+        drawn[units] = _uniformly(flat[units], pool[units], rng)
     return drawn.view(kept.shape)
 
 
-def _uniformly(kept: Mask, pool: Mask, choose: Choose, rng: np.random.Generator) -> Mask:
+def _uniformly(kept: Mask, pool: Mask, rng: np.random.Generator) -> Mask:
     drawn, count = torch.zeros_like(pool), int(kept.count_nonzero())
     if pool.all():  # the same draw as below, without a list of all entries
-        return drawn.index_fill_(0, choose(len(pool), count, rng, pool.device), True)
+        return drawn.index_fill_(0, _shuffled(len(pool), count, rng, pool.device), True)
     for candidates in (pool, ~pool):
         if count:
             indices = candidates.nonzero()[:, 0]
-            chosen = choose(len(indices), min(count, len(indices)), rng, pool.device)
+            chosen = _shuffled(len(indices), min(count, len(indices)), rng, pool.device)
             drawn.index_fill_(0, indices[chosen], True)
             count -= len(chosen)
     return drawn
-
-
-def _by_numpy(
-    total: int, count: int, rng: np.random.Generator, device: torch.device
-) -> Int[Tensor, " count"]:
-    return torch.from_numpy(rng.choice(total, count, replace=False, shuffle=False)).to(device)
 
 
 def _shuffled(

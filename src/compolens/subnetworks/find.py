@@ -9,13 +9,17 @@ import torch
 
 from compolens.core import names
 from compolens.core.checks import require_integer
-from compolens.core.data.batches import Batches
+from compolens.core.data.stream import Batches
 from compolens.core.results import saved
 from compolens.core.runtime.processes import ProcessGroup
 from compolens.hosts.adapters.detect import host_of
-from compolens.hosts.running.frozen import frozen
-from compolens.hosts.running.prefix import PrefixCache
-from compolens.interventions.ablation import Ablation
+from compolens.hosts.frozen import frozen
+from compolens.run.ready import Function
+from compolens.run.runner import Ablation
+from compolens.run.scores.metric import Metric
+from compolens.run.shortcuts.budget import Budget
+from compolens.run.shortcuts.prefix import PrefixCache
+from compolens.subnetworks.idle import without_idle
 from compolens.subnetworks.subnetwork import Subnetwork
 from compolens.subnetworks.training.job import Job, Loss
 from compolens.subnetworks.training.loop import Training
@@ -27,6 +31,7 @@ class _Options(TypedDict, total=False):
     """The keyword arguments that the two overloads share, for type checkers and editors."""
 
     loss: Loss | None
+    metric: Function | None
     weights: names.Patterns | None
     steps: int
     seed: int
@@ -63,6 +68,7 @@ def find_subnetwork(
     data: Any,
     *,
     loss: Loss | None = None,
+    metric: Function | None = None,
     weights: names.Patterns | None = None,
     steps: int = 200,
     seed: int = 0,
@@ -92,8 +98,10 @@ def find_subnetwork(
         model: A TransformerLens, nnsight, Hugging Face or plain torch model.
         data: Batches, or examples with `batch_size`.
         loss: `loss(model, batch)` returns a scalar. Only magnitude pruning needs none.
+        metric: In place of `loss`, a number for each example that should stay above 0.
         weights: Names or globs over `compolens.weights(model)`; a leading `!` leaves matches out.
-            By default, all weights but the embeddings; for heads, all attention weights.
+            By default all but the embeddings, and layers that never run; for heads, the attention
+            weights; for neurons, the hidden units of the MLPs.
         steps: The number of updates.
         seed: The same seed gives the same result.
         density: The share of the selected entries to keep. A list gives nested subnetworks from
@@ -124,6 +132,7 @@ def find_subnetwork(
         A `Subnetwork`, or a list of them if `density` is a list.
     """
     host, processes = host_of(model), ProcessGroup(accelerator, model)
+    loss = loss if metric is None else Metric.of(metric, loss).loss
     arguments: dict[str, Any] = {
         **{"method": method, "granularity": granularity, "weights": weights, "steps": steps},
         **{"seed": seed, "density": density, "penalty": penalty, "learning_rate": learning_rate},
@@ -156,12 +165,15 @@ def find_subnetwork(
     batches = Batches(data, batch_size)
     if validation is not None:
         validation = Batches(validation, batch_size, name="validation", may_be_batched=True)
+    if given.trains:
+        arguments["weights"] = without_idle(host, weights, loss, [batches], processes)  # type: ignore[arg-type]
+        given, *candidates = (resolve(**arguments | change) for change in [{}, *changes])
     recur = batches.recur_within(steps * accumulate * len(candidates))
     job = Job(
         host,
         loss,  # type: ignore[arg-type]
         batches,
-        PrefixCache(host, cache_gb if recur else 0),
+        PrefixCache(host, Budget.of(cache_gb if recur else 0)),
         validation,
         callback,
         None if checkpoint is None else Path(checkpoint).expanduser(),

@@ -1,5 +1,6 @@
 """Making a model read its weights through binary masks."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -13,8 +14,10 @@ from compolens.core import names
 from compolens.hosts import overrides
 from compolens.hosts.adapters.base import Host
 from compolens.hosts.open_blocks import Block, opened
-from compolens.hosts.weights.fingerprint import Fingerprint, warn_if_different
+from compolens.hosts.weights.fingerprint import Fingerprint, fingerprint, warn_if_different
+from compolens.hosts.weights.layouts import attention_weights
 from compolens.hosts.weights.naming import Weight, maskable_weights, reading_as, refuse_alias
+from compolens.subnetworks.units import UnitMap
 
 Mask = Bool[Tensor, "*shape"]
 Masks = Mapping[str, Mask]
@@ -50,7 +53,7 @@ def weights_for(
     host: Host, masks: Mapping[str, Any], found_on: Fingerprint | None
 ) -> dict[str, Weight]:
     """The model's weights for these masks or shapes. Others are refused; another model warns."""
-    available = maskable_weights(host)
+    available = maskable_weights(host) if masks else {}
     for name, mask in masks.items():
         if name not in available:
             refuse_alias(available, name)
@@ -77,3 +80,29 @@ def _masked(mask: Mask, keep: bool, weight: Float[Tensor, "*shape"]) -> Float[Te
 
 def _always(value: Tensor, _: Tensor) -> Tensor:
     return value
+
+
+def renaming(
+    host: Host, masks: Masks, units: Mapping[str, UnitMap], found_on: Fingerprint | None
+) -> tuple[dict[str, str], dict[str, str]] | None:
+    """The names of these weights and of their groups of units here, if another host found them.
+
+    A weight is recognized by its values. Of a head, the output projection is enough.
+    """
+    theirs = (found_on or {}).get("parameters", {})
+    if not theirs.keys() >= masks.keys() or masks.keys() <= dict(host.named_parameters()).keys():
+        return None
+    available, by_value = maskable_weights(host), defaultdict[str, list[str]](list)
+    for name, parameter in fingerprint(host, quick=True)["parameters"].items():
+        by_value[parameter["hash"]] += [name] * (name in available)
+    found = {name: by_value[theirs[name]["hash"]] for name in masks}
+    weights = {old: new[0] for old, new in found.items() if len(new) == 1}
+    heads = {name for name, unit in units.items() if unit.kind == "head"}
+    parts = attention_weights(host, available) if heads else {}
+    outputs = {old: parts[weights[old]] for old in heads if weights.get(old) in parts}
+    groups = {units[old].group: p.layer for old, p in outputs.items() if p.role == "output"}
+    groups |= {old: new for old, new in weights.items() if old not in heads}
+    whole = masks.keys() - heads <= weights.keys() and all(
+        u.group in groups for u in units.values()
+    )
+    return (weights, groups) if whole else None

@@ -9,7 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from compolens.core.results.result import Record, Tensors
-from compolens.interventions.head_means import AT_MEAN
+from compolens.run.head_means import AT_MEAN
 
 Means = Mapping[str, Float[Tensor, " width"]]  # for each group of units
 

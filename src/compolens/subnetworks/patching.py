@@ -9,21 +9,20 @@ from torch import Tensor
 
 from compolens.core import names
 from compolens.hosts.adapters.base import Host
-from compolens.hosts.running.taps import Tap, tap_of
 from compolens.hosts.weights.layouts import attention_weights, neuron_axes
-from compolens.hosts.weights.naming import CONVOLUTIONS, Weight, maskable_weights
-from compolens.hosts.weights.neuron_layers import has_attention, input_axis, is_linear, mlp_layers
-from compolens.interventions.patches import patched
-from compolens.interventions.positions import Chosen
+from compolens.hosts.weights.naming import Weight, maskable_weights
+from compolens.run.patches import patched
 from compolens.subnetworks.units import (
     Selection,
     UnitMap,
     groups_of,
-    neurons_of,
+    hidden_neurons,
     of_units,
     own_layers,
     select,
 )
+from compolens.units.positions import Chosen
+from compolens.units.taps import Tap, tap_at, tap_of
 
 Units = Mapping[str, UnitMap]
 
@@ -43,7 +42,7 @@ def select_units(host: Host, patterns: names.Patterns | None, granularity: Any) 
     if "head" in kinds:
         units |= _heads(host, available, chosen, named=patterns is not None)
     if "neuron" in kinds:
-        units |= _neurons(available, chosen, names.as_list(patterns))
+        units |= hidden_neurons(available, chosen, names.as_list(patterns))
     layout: Any = kinds[0] if len(set(kinds)) == 1 else "mixed"
     return of_units(available, layout, units)
 
@@ -56,6 +55,9 @@ def taps_of(host: Host, units: Units) -> dict[str, Tap]:
             "neurons can take a source's values or their mean. Use granularity='head' or "
             "'neuron', or ablate to zero."
         )
+    sites = {n: tap_at(host, n, u.ids.shape) for n, u in units.items() if u.side == "site"}
+    if len(sites) == len(units):  # which needs no weight
+        return sites
     weights, groups = maskable_weights(host), groups_of(units)
     shared = (n for n, u in units.items() if u.kind == "neuron" and u.group != n)
     if other := next((name for name in shared if weights[name].adapts is None), None):
@@ -68,7 +70,8 @@ def taps_of(host: Host, units: Units) -> dict[str, Tap]:
     )
     outputs = {part.layer: name for name, part in parts.items() if part.role == "output"}
     return {
-        group: tap_of(host, weights[outputs[group] if unit.kind == "head" else group], unit.side)
+        group: sites.get(group)
+        or tap_of(host, weights[outputs[group] if unit.kind == "head" else group], unit.side)
         for group, unit in groups.items()
     }
 
@@ -102,6 +105,7 @@ def _width(tap: Tap, unit: UnitMap) -> int:
     """How many of a tap's entries belong to one unit."""
     if unit.kind != "head":
         return 1
+    assert tap.weight
     weight = tap.weight.parameter
     return weight.numel() // weight.shape[neuron_axes(tap.weight)[0]] // unit.count
 
@@ -117,35 +121,3 @@ def _heads(
             f"weights= selects no attention layer. Leave it out, or use {names.brief(parts)}."
         )
     return {name: unit for name, unit in units.items() if unit.group in layers}
-
-
-def _neurons(available: dict[str, Weight], chosen: dict[str, Weight], patterns: list[str]) -> Units:
-    if experts := [name for name in chosen if "expert" in name]:
-        raise ValueError(
-            f"{experts[0]!r} belongs to a mixture of experts, whose neurons see only some tokens. "
-            "Leave such weights out with weights='!*expert*', or use granularity='head'."
-        )
-    layers = mlp_layers(available)
-    feeding = {name for feeders in layers.values() for name in feeders}
-    wanted = [p for p in patterns if not p.startswith("!")]
-    units, with_channels = {}, not has_attention(available)
-    for name, weight in available.items():
-        owner = weight.owners[0][0]
-        if name in layers:
-            # In a plain MLP a weight reads one layer and feeds the next, and stands for the next.
-            own = [*layers[name], *([] if name in feeding else [name])]
-            found = [n in chosen for n in own]
-            if any(found) if wanted else all(found):
-                units[name] = neurons_of(weight, (input_axis(weight),), "neuron", "input")
-        elif name in chosen and name not in feeding:
-            convolution = isinstance(owner, CONVOLUTIONS)
-            if (convolution and with_channels) or (
-                name in wanted and (convolution or is_linear(owner))
-            ):
-                units[name] = neurons_of(weight, neuron_axes(weight), "neuron")
-    if not units:
-        raise ValueError(
-            "granularity='neuron' found no MLP and no convolution among these weights. Give the "
-            "exact name of each linear layer whose outputs are neurons, as weights=[...]."
-        )
-    return units

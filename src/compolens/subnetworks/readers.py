@@ -1,5 +1,6 @@
 """The weights that read a site's units, so that a mask on them silences those units."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any, Protocol
@@ -8,16 +9,18 @@ import torch
 from jaxtyping import Bool
 from torch import Tensor
 
-from compolens.core.data.batches import leaves, to_device
+from compolens.batch.batch import Batch
+from compolens.core.data.batches import leaves
 from compolens.hosts.adapters.base import Forward, Host
-from compolens.hosts.running.frozen import frozen
-from compolens.hosts.running.taps import Tap, Values, tap_of
+from compolens.hosts.frozen import frozen
+from compolens.hosts.sites.editing import editing
 from compolens.hosts.weights.naming import CONVOLUTIONS, Weight, maskable_weights
 from compolens.hosts.weights.neuron_layers import input_axis
-from compolens.interventions.silencing import silenced
-from compolens.interventions.unit_hooks import hooked
+from compolens.run.patches import patched
 from compolens.subnetworks.masking import masked
 from compolens.subnetworks.units import Selection, neurons_of, of_units
+from compolens.units.hooks import Taps, hooked
+from compolens.units.taps import Tap, Values, tap_at, tap_of
 
 _TOLERANCE = 0.05  # of what silencing changes; 16-bit products round otherwise than zeros do
 
@@ -43,11 +46,14 @@ def readers_of(
             sizes[name] = values.abs().sum((0, 1), dtype=torch.float32).cpu()
 
         with frozen(host, 0), torch.no_grad(), block, hooked(host, taps, read):
-            output = host.call(to_device(batch, host.device), forward)
+            output = Batch(host, batch).run(forward)
         tensors = (x for x in leaves(output) if isinstance(x, Tensor) and x.is_floating_point())
         return next(tensors, probe).float(), sizes
 
-    (intact, before), (wanted, after) = run(nullcontext()), run(silenced(host, site, probe, shape))
+    (intact, before), (wanted, after) = (
+        run(nullcontext()),
+        run(patched(host, {site: tap_at(host, site, shape)}, {site: probe}, "a probe")),
+    )
     found = [
         name
         for name, sizes in after.items()
@@ -65,6 +71,29 @@ def readers_of(
         f"No mask on weights silences the units of {site!r} and nothing else, as when a skip "
         "connection or a normalization reads them too. Explain an MLP's hidden units or the end of "
         "a ResNet's stage. concept_test silences units at any site."
+    )
+
+
+def passing_through(host: Host, taps: Taps, site: str, run: Callable[[], Any]) -> tuple[str, int]:
+    """The tap that has the very values of a site in this run, and how many units wide those are."""
+    seen: dict[str, tuple[Tensor, int]] = {}
+    at_site: list[Tensor] = []
+
+    def read(name: str, values: Values, _: Any) -> None:
+        seen[name] = values.flatten().sort().values, values.shape[-1]
+
+    def keep(x: Tensor, _: str) -> None:
+        at_site.append(x.flatten().sort().values)  # whichever way its axes lie
+
+    reading = editing(host, site, keep, copies=False)
+    with frozen(host, 0), torch.no_grad(), hooked(host, taps, read), reading:
+        run()
+    for name, (values, width) in seen.items():
+        if torch.equal(values, at_site[-1]):
+            return name, width
+    raise ValueError(
+        f"None of this subnetwork's units are those of {site!r}. Explain the site where they "
+        "pass, such as an MLP's activation, or find them there with rank_units(sites=)."
     )
 
 

@@ -5,6 +5,7 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from typing import Any, Literal, Self
 
 import torch
@@ -20,23 +21,25 @@ from compolens.hosts.adapters.base import Forward, Host
 from compolens.hosts.adapters.detect import host_of
 from compolens.hosts.weights.fingerprint import fingerprint, warn_if_different
 from compolens.hosts.weights.naming import Weight, maskable_weights
-from compolens.interventions.head_means import ablation_of, requiring_means
-from compolens.interventions.patches import means_over
+from compolens.run.head_means import ablation_of, requiring_means
+from compolens.run.patches import means_over
 from compolens.subnetworks import controls, plots
 from compolens.subnetworks.comparison import against, overlap_table, require_same_weights
 from compolens.subnetworks.heads import Layer, kept_units, numbered
-from compolens.subnetworks.masking import OTHER_MODEL, Mask, masked, weights_for
+from compolens.subnetworks.masking import OTHER_MODEL, Mask, masked, renaming, weights_for
 from compolens.subnetworks.own_ablation import OwnAblation
 from compolens.subnetworks.patching import patched_units, restored_positions, taps_of
-from compolens.subnetworks.readers import ExplanationsLike, readers_of
+from compolens.subnetworks.readers import ExplanationsLike, passing_through, readers_of
 from compolens.subnetworks.unit_labels import kept_table
 from compolens.subnetworks.units import (
     Granularity,
     Layout,
     Selection,
     UnitMap,
+    at_sites,
     groups_of,
     joined,
+    masks_of,
     packed_units,
     select,
     unpacked_units,
@@ -121,22 +124,27 @@ class Subnetwork(Result):
         explanations: ExplanationsLike,
         *,
         concept: names.Patterns,
-        example: Any,
+        example: Any = None,
         forward: Forward | None = None,
     ) -> Self:
-        """The subnetwork of the units whose formula names a concept: the weights that read them.
+        """The subnetwork of the units whose formula names a concept.
 
         Args:
             model: The model that was explained.
             explanations: The result of `explain_neurons` at one site.
             concept: As in `Explanations.units`.
-            example: One batch of inputs, on which it is checked that removing these weights is
-                the same as silencing the units.
+            example: One batch of inputs. The subnetwork is then made of the weights that read
+                the units, and it is checked on this batch that removing those silences them.
             forward: `forward(model, batch)` runs the model, where the default would not.
         """
         site, units, shape = explanations._silencing(concept)
-        selection = readers_of(host := host_of(model), site, shape, example, forward)
-        masks = selection.masks(dict.fromkeys(selection.groups(), units))
+        if example is None and forward is not None:
+            raise ValueError("forward= runs the model on example=. Add that, or leave both out.")
+        host, selection = host_of(model), at_sites({site: shape})
+        if example is not None:
+            selection = readers_of(host, site, shape, example, forward)
+        kept = dict.fromkeys(groups_of(selection.units), units)
+        masks = masks_of(selection.units, selection.shapes(), kept)
         return cls._of(masks, "neuron", selection.units, fingerprint=fingerprint(host))
 
     @classmethod
@@ -171,7 +179,7 @@ class Subnetwork(Result):
     @property
     def explanation(self) -> str:
         """How much it keeps."""
-        count = len(self._masks)
+        count = len(self._masks) - len(self._sites)
         kept = (
             f"{100 * self.density:.3g}% of the entries of {count} weight{'s' if count > 1 else ''}"
         )
@@ -185,7 +193,8 @@ class Subnetwork(Result):
                     [int(marks.sum()), unit.count], device="cpu"
                 ) + counts.get(kind, 0)
             listed = " and ".join(f"{int(n):,} of {int(of):,} {k}" for k, (n, of) in counts.items())
-            kept = f"{listed}, which is {kept}"
+            at = f" at {names.brief(self._sites, 3)}"
+            kept = listed + (at if self._sites else f", which is {kept}")
         return f"Keeps {kept}."
 
     @property
@@ -267,8 +276,8 @@ class Subnetwork(Result):
         if ablation == "zero" and model is data is forward is None:
             changed._ablation = OwnAblation("zero")
         elif ablation == "mean" and model is not None and data is not None:
-            self._weights_in(host := host_of(model))
-            means = means_over(host, taps_of(host, self._units), data, forward)
+            (changed := copy.copy(self._on(host := host_of(model))))._weights_in(host)
+            means = means_over(host, taps_of(host, changed._units), data, forward)
             changed._ablation = OwnAblation.of({"ablation": "mean"}, means)
         else:
             raise ValueError(
@@ -283,6 +292,9 @@ class Subnetwork(Result):
         For a copy without the subnetwork, use `(~subnet).pruned_copy(model)`.
         """
         self._ablation.require_zero()
+        self._require_weights("pruned_copy")
+        if (here := self._on(host_of(model))) is not self:
+            return here.pruned_copy(model)
         for name, weight in self._weights_in(host := host_of(model)).items():
             if weight.computed and not weight.computed.pruned:
                 raise ValueError(
@@ -316,6 +328,7 @@ class Subnetwork(Result):
         pools = {} if within is None else self._kept_units(within._covering(self._masks))
         magnitudes = {}
         if magnitudes_from is not None:
+            self._require_weights("magnitudes_from=")
             weights = self._weights_in(host_of(magnitudes_from))
             magnitudes = Selection(weights, self.granularity, self._units).magnitudes()
 
@@ -423,6 +436,8 @@ class Subnetwork(Result):
             yield self.plot_history()
 
     def _applied(self, model: Any, **how: bool) -> AbstractContextManager[None]:
+        if self._sites:
+            return self.with_ablation("zero")._patched(model, how["keep"], None, None, None, None)
         return masked(host_of(model), self._masks, self._record["fingerprint"], **how)
 
     @contextmanager
@@ -434,6 +449,8 @@ class Subnetwork(Result):
         self, model: Any, keep: bool, source: Any, mean: Any, positions: Any, forward: Any
     ) -> AbstractContextManager[None]:
         host, own, means = host_of(model), self._ablation, None
+        if (here := self._on(host)) is not self:
+            return here._patched(model, keep, source, mean, positions, forward)
         if source is None and mean is None:
             if forward is not None:
                 raise ValueError("forward= runs the model on source= or mean=. Add one of those.")
@@ -445,7 +462,7 @@ class Subnetwork(Result):
             means = own.means_for(groups_of(self._units))
         positions = restored_positions(own.positions) if positions is None else positions
         how = {"source": source, "mean": mean, "means": means, "positions": positions}
-        if all(value is None for value in how.values()):
+        if all(value is None for value in how.values()) and not self._sites:
             return self._applied(model, keep=keep)
         self._weights_in(host)
         chosen = {group: kept ^ keep for group, kept in self._kept_units().items()}
@@ -465,7 +482,47 @@ class Subnetwork(Result):
         }
 
     def _weights_in(self, host: Host) -> dict[str, Weight]:
-        return weights_for(host, self._masks, self._record["fingerprint"])
+        masks = {name: mask for name, mask in self._masks.items() if name not in self._sites}
+        return weights_for(host, masks, self._record["fingerprint"])
+
+    @property
+    def _sites(self) -> list[str]:
+        return [name for name, unit in self._units.items() if unit.side == "site"]
+
+    def _require_weights(self, needed_by: str) -> None:
+        if self._sites:
+            raise ValueError(
+                f"{needed_by} needs weights, but these are the units of the site "
+                f"{self._sites[0]!r}. Use only(model) or ablated(model), and a plain control()."
+            )
+
+    def _on(self, host: Host) -> "Subnetwork":
+        """The same under the names of another host, if that has these very weights."""
+        if not (found := renaming(host, self._masks, self._units, self._record["fingerprint"])):
+            return self
+        weights, groups = found
+        masks = {new: self._masks[old] for old, new in weights.items()}
+        units = {
+            new: replace(self._units[old], group=groups[self._units[old].group])
+            for old, new in (weights.items() if self._units else ())
+        }
+        means = {groups[group]: mean for group, mean in self._ablation.means.items()}
+        return self._of(masks, self._granularity, units, None, replace(self._ablation, means=means))
+
+    def _numbers_at(self, host: Host | None, site: str, run: Callable[[], Any]) -> list[int]:
+        """Its units among those of a site, for `explain_neurons(units=)`."""
+        here = self if host is None else self._on(host)
+        kept = here._kept_units()
+        if not self._units or (host is None and len(kept) > 1):
+            raise ValueError(
+                "units= needs a subnetwork of neurons, and without a model those of one layer. "
+                "Pass their numbers, from subnetwork.units()."
+            )
+        if host is None or site in here._sites:
+            return kept[next(iter(kept)) if host is None else site].nonzero()[:, 0].tolist()
+        taps = taps_of(host, here._units)
+        group, width = passing_through(host, taps, site, run)
+        return kept[group].repeat_interleave(width // len(kept[group])).nonzero()[:, 0].tolist()
 
     def _covering(self, masks: Mapping[str, Mask]) -> dict[str, Mask]:
         """Our masks for these weights, on their devices; all true where we have none."""
@@ -479,8 +536,9 @@ class Subnetwork(Result):
         if not self._units:
             return dict(masks)
         kept: dict[str, Mask] = {}
-        for name, unit in self._units.items():
-            kept[unit.group] = unit.touched(masks[name]).cpu() | kept.get(unit.group, False)
+        for name, mask in masks.items():
+            unit = self._units[name]
+            kept[unit.group] = unit.touched(mask).cpu() | kept.get(unit.group, False)
         return kept
 
     def _kept_heads(self) -> dict[Layer, Mask]:
@@ -574,7 +632,7 @@ def overlap(
 
     Args:
         a: A subnetwork.
-        b: Another, over the same weights.
+        b: Another. Only the weights or layers that both cover are compared.
         within: Count only entries inside this subnetwork, as is fair in a pruned model.
         pooled: Give one row for all weights. It counts the `shared` units, or entries if the
             two differ in their units, beside the number `expected` of `a.control()`. Its
@@ -585,9 +643,15 @@ def overlap(
     """
 
     def with_b(own: Subnetwork) -> DataFrame:
-        require_same_weights(own._masks, b._masks)
-        masks = [own._masks, *(other._covering(own._masks) for other in (b, within) if other)]
-        if pooled and own._same_units(b):
+        require_same_weights(own._masks, b._masks, where_shared=True)
+        if not (common := {name: m for name, m in own._masks.items() if name in b._masks}):
+            raise ValueError(
+                f"The subnetworks have no weight or site in common: one covers "
+                f"{names.brief(own._masks, 2)}, and the other {names.brief(b._masks, 2)}."
+            )
+        masks = [common, *(other._covering(common) for other in (b, within) if other)]
+        units = [[s._units.get(name) for name in common] for s in (own, b)]
+        if pooled and all(x and y and x.same(y) for x, y in zip(*units, strict=True)):
             masks = [own._kept_units(each) for each in masks]
         searched = all(s._record["fingerprint"] and "listed" not in s._record for s in (own, b))
         return overlap_table(masks, pooled=pooled, searched=searched)

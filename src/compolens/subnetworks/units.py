@@ -1,17 +1,17 @@
 """Granularity: which entries of which weights are kept or dropped together."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
 import torch
 from jaxtyping import Bool, Float, Int, Shaped
-from torch import Tensor
+from torch import Tensor, nn
 
 from compolens.core import names
 from compolens.core.results.result import Record, Tensors
 from compolens.hosts.adapters.base import Host
-from compolens.hosts.running.taps import Side
 from compolens.hosts.weights.experts import expert_weights
 from compolens.hosts.weights.layouts import (
     HeadWeight,
@@ -19,8 +19,15 @@ from compolens.hosts.weights.layouts import (
     attention_weights,
     neuron_axes,
 )
-from compolens.hosts.weights.naming import Weight, maskable_weights, select_weights
-from compolens.hosts.weights.neuron_layers import output_kinds
+from compolens.hosts.weights.naming import CONVOLUTIONS, Weight, maskable_weights, select_weights
+from compolens.hosts.weights.neuron_layers import (
+    has_attention,
+    input_axis,
+    is_linear,
+    mlp_layers,
+    output_kinds,
+)
+from compolens.units.taps import Side
 
 Granularity = Literal["weight", "neuron", "head", "expert"]
 Layout = Granularity | Literal["mixed"]  # of a subnetwork; a mixed one has heads and neurons
@@ -36,7 +43,8 @@ class UnitMap:
         count: The number of units in the group.
         heads: Query heads per unit; above 1 when they share keys and values that are masked.
         kind: What the units are, as in `Subnetwork.units()`. Unknown in neurons saved by 0.1.0.
-        side: Whether neurons are the weight's outputs or its inputs.
+        side: Whether neurons are the weight's outputs or its inputs. Those of a `"site"` have no
+            weight, and their mask has the shape of `ids`.
     """
 
     group: str
@@ -83,6 +91,19 @@ class Selection:
     def masked(self) -> bool:
         """Whether an open block masks any of the weights."""
         return any(weight.masked for weight in self.weights.values())
+
+    def alive(self) -> dict[str, Bool[Tensor, "..."]]:
+        """Masks of what is not pruned. Those of units take no room."""
+        masks = {}
+        for name, weight in self.weights.items():
+            masks[name] = weight.read() != 0
+            if unit := self.units.get(name):
+                masks[name] = unit.spread(unit.touched(masks[name])).expand_as(masks[name])
+        return masks
+
+    def owners(self) -> list[nn.Module]:
+        """The modules that hold the weights."""
+        return [module for weight in self.weights.values() for module, _ in weight.owners]
 
     def devices(self) -> dict[str, torch.device]:
         """Where each group's scores live."""
@@ -133,8 +154,9 @@ class Selection:
         return masks_of(self.units, self.shapes(), kept)
 
     def shapes(self) -> dict[str, list[int]]:
-        """Each weight's shape."""
-        return {name: list(weight.parameter.shape) for name, weight in self.weights.items()}
+        """Each weight's shape, and that of each site's units."""
+        sites = {name: list(u.ids.shape) for name, u in self.units.items() if u.side == "site"}
+        return {name: list(w.parameter.shape) for name, w in self.weights.items()} | sites
 
 
 def groups_of(units: Mapping[str, UnitMap]) -> dict[str, UnitMap]:
@@ -217,7 +239,10 @@ def select(
                 "granularity='neuron', which is exact, or leave them out with weights=."
             )
         return Selection(chosen, granularity, {})
-    if granularity == "head":
+    if granularity == "neuron" and all(p.startswith("!") for p in names.as_list(patterns)):
+        chosen = own_layers(available, patterns, [n for n in default if not available[n].auxiliary])
+        units = hidden_neurons(available, chosen, [])
+    elif granularity == "head":
         units = _heads(attention_weights(host, available), available, patterns, known)
     elif granularity == "expert":
         units = _experts(available, patterns)
@@ -257,6 +282,15 @@ def of_units(
             shape[0 if on_output else 1] = -1
             whole[adapters[b if on_output else a]] = replace(unit, ids=unit.ids.view(shape))
     return Selection({name: available[name] for name in whole}, layout, whole)
+
+
+def at_sites(shapes: Mapping[str, Sequence[int]]) -> Selection:
+    """The units of some sites, given the shape that one value for each has there."""
+    units = {}
+    for site, shape in shapes.items():
+        ids = torch.arange(math.prod(shape), device="cpu").view(*shape)
+        units[site] = UnitMap(site, ids, ids.numel(), kind="neuron", side="site")
+    return Selection({}, "neuron", units)
 
 
 def neurons_of(weight: Weight, axes: tuple[int, ...], kind: str, side: Side = "output") -> UnitMap:
@@ -348,4 +382,39 @@ def _heads(
         size = heads_per_unit[part.layer]
         ids = (part.head // size).to(weight.parameter.device)
         units[name] = UnitMap(part.layer, ids, part.n_heads // size, size, "head", "input")
+    return units
+
+
+def hidden_neurons(
+    available: dict[str, Weight], chosen: dict[str, Weight], patterns: list[str]
+) -> dict[str, UnitMap]:
+    """An MLP's hidden units, masked where they are read, and the channels of convolutions."""
+    if experts := [name for name in chosen if "expert" in name]:
+        raise ValueError(
+            f"{experts[0]!r} belongs to a mixture of experts, whose neurons see only some tokens. "
+            "Leave such weights out with weights='!*expert*', or use granularity='head'."
+        )
+    layers = mlp_layers(available)
+    feeding = {name for feeders in layers.values() for name in feeders}
+    wanted = [p for p in patterns if not p.startswith("!")]
+    units, with_channels = {}, not has_attention(available)
+    for name, weight in available.items():
+        owner = weight.owners[0][0]
+        if name in layers:
+            # In a plain MLP a weight reads one layer and feeds the next, and stands for the next.
+            own = [*layers[name], *([] if name in feeding else [name])]
+            found = [n in chosen for n in own]
+            if any(found) if wanted else all(found):
+                units[name] = neurons_of(weight, (input_axis(weight),), "neuron", "input")
+        elif name in chosen and name not in feeding:
+            convolution = isinstance(owner, CONVOLUTIONS)
+            if (convolution and with_channels) or (
+                name in wanted and (convolution or is_linear(owner))
+            ):
+                units[name] = neurons_of(weight, neuron_axes(weight), "neuron")
+    if not units:
+        raise ValueError(
+            "granularity='neuron' found no MLP and no convolution among these weights. Give the "
+            "exact name of each linear layer whose outputs are neurons, as weights=[...]."
+        )
     return units

@@ -20,7 +20,7 @@ from compolens.core.results.result import TableResult
 from compolens.core.runtime import seeds
 from compolens.core.runtime.precision import full_precision
 from compolens.hosts.adapters.detect import host_of
-from compolens.hosts.running.frozen import frozen
+from compolens.hosts.frozen import frozen
 from compolens.support import plots
 from compolens.support.factors import as_latents
 from compolens.support.jacobians import singular_values

@@ -14,7 +14,7 @@ from compolens.core.runtime.torch_internals import forward_hooks, forward_pre_ho
 from compolens.hosts.adapters.base import main_output
 from compolens.hosts.adapters.detect import host_of
 from compolens.hosts.adapters.hook_points import HookedRootModule, HookPoint
-from compolens.hosts.running.frozen import frozen
+from compolens.hosts.frozen import frozen
 from compolens.hosts.weights.naming import require_loaded
 from compolens.vision import loading
 from compolens.vision.resnet_parts import Block, Layers, require_resnet, take_apart

@@ -10,7 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import TensorDataset
 
-from compolens.core.data.batches import Batches, digest, leaves, to_device
+from compolens.core.data.batches import digest, leaves, to_device
+from compolens.core.data.stream import Batches
 
 KINDS = {
     "tensor": lambda n: torch.arange(n),

@@ -8,7 +8,7 @@ from torch import nn
 
 import compolens as cl
 from compolens.core.data.groups import Grouping, Identities
-from compolens.core.results.intervals import Sample
+from compolens.stats.estimate import Sample
 
 QUIET = {"progress": False}
 

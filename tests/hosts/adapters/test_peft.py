@@ -92,5 +92,9 @@ def test_an_adapter_that_masks_cannot_pass_is_refused_by_name():
 
 def test_virtual_tokens_are_refused_where_positions_matter():
     config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    model = peft.get_peft_model(transformer(), config).eval()
+    logits = model(input_ids=tokens()).logits[:, 2:-1]
+    expected = torch.nn.functional.cross_entropy(logits.flatten(0, 1), tokens()[:, 1:].flatten())
+    torch.testing.assert_close(cl.losses.next_token(model, tokens()), expected)
     with pytest.raises(ValueError, match="2 virtual tokens"):
-        cl.losses.next_token(peft.get_peft_model(transformer(), config), tokens())
+        cl.rank_units(model, [(tokens(), [3] * 4, [4] * 4)], ablation="zero", positions=-1)

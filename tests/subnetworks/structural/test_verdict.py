@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import compolens as cl
-from compolens.core.results.verdicts import Finding, overall
+from compolens.stats.verdicts import Finding, overall
 from compolens.subnetworks.structural.verdict import MASKED, Criteria, Evidence, Run
 
 

@@ -10,10 +10,10 @@ from torch.overrides import TorchFunctionMode
 
 import compolens as cl
 from compolens.hosts.adapters.detect import host_of
-from compolens.hosts.running import chunked_logits
-from compolens.hosts.running.frozen import frozen
-from compolens.hosts.running.shortcuts import taking_shortcuts
+from compolens.hosts.frozen import frozen
 from compolens.hosts.weights.naming import reading_as
+from compolens.run.shortcuts import chunked_logits
+from compolens.run.shortcuts.block import taking_shortcuts
 from compolens.subnetworks import units
 from compolens.subnetworks.training.gates import ContinuousSparsification, ScoreState, Step
 from compolens.subnetworks.training.unit_masks import UnitMasks

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import compolens as cl
+from compolens.batch.batch import Batch
 from compolens.hosts.adapters.base import main_output
 from compolens.hosts.adapters.detect import host_of
 from compolens.syntax.erasers import fit as fitting
@@ -50,7 +51,7 @@ def erased(scrubber, x):
 
 
 def run(model, batch):
-    return main_output(host_of(model).run(batch))
+    return main_output(Batch(host_of(model), batch).run())
 
 
 @pytest.mark.parametrize("budget", [0, 10_000, 2**30])

@@ -1,19 +1,40 @@
 """From the forms that data comes in to single examples, and back to batches."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Dataset
 
 from compolens.core.data.batches import as_tensor, is_text
+from compolens.core.data.padding import LEFT_OUT, padded
 
 INPUT_KEYS = ("input", "input_ids", "tokens", "pixel_values", "images")
 COUNTERFACTUAL = "counterfactual"
 SIDES = ("sentence_good", "sentence_bad")
 _TOKEN_COLUMNS = ("input_ids", "attention_mask", "token_type_ids")
+_PADDED_WITH = dict.fromkeys((*_TOKEN_COLUMNS, "position_ids"), 0) | {
+    "labels": LEFT_OUT,
+    "tags": LEFT_OUT,
+}
+_ANSWERS = ("correct", "target", "answer", "label")
+
+
+def are_examples(items: Sequence[Any]) -> bool:
+    """Whether a list holds a mapping for each example, and not for each batch."""
+    if not (
+        len(items) and isinstance(items, list | tuple) and isinstance(row := items[0], Mapping)
+    ):
+        return False
+    if (ids := row.get("input_ids")) is not None:
+        return len(ids) > 0 and _is_single(ids[0])
+    if texts := [row[key] for key in ("text", SIDES[0]) if key in row]:
+        return isinstance(texts[0], str)
+    return all(map(_is_single, row.values())) or any(_is_single(row.get(k)) for k in _ANSWERS)
 
 
 def examples_of(data: Any) -> list[Any]:
@@ -102,11 +123,45 @@ def _form(example: Any, outermost: bool = True) -> Any:
 
 
 def collated(rows: list[Any], outermost: bool = True) -> Any:
-    """Unlike torch's `default_collate`, it leaves a list of answers as one example's list."""
+    """Unlike torch's `default_collate`, it pads tokens, and leaves a list of answers as it is."""
     if isinstance(first := rows[0], Mapping):
-        return {key: collated([row[key] for row in rows], False) for key in first}
+        if odd := [key for row in rows for key in row.keys() ^ first.keys()]:
+            raise ValueError(f"Only some examples have {odd[0]!r}. Give all the same entries.")
+        columns = {key: [row[key] for row in rows] for key in first}
+        tokens = _padded_tokens(columns) if "input_ids" in columns else {}
+        inputs = {
+            key: _stacked(columns[key]) for key in INPUT_KEYS if key in columns.keys() - tokens
+        }
+        known = tokens | {key: x for key, x in inputs.items() if x is not None}
+        return {
+            k: known[k] if k in known else collated(x, False) for k, x in columns.items()
+        } | known
     if outermost and isinstance(first, tuple):
         return tuple(collated(list(column), False) for column in zip(*rows, strict=True))
-    if all(isinstance(row, int | float) for row in rows):
+    if all(isinstance(row, int | float | np.number | np.bool_) for row in rows):
         return as_tensor(rows)
-    return torch.stack(rows) if isinstance(first, Tensor) else rows
+    stacked = _stacked(rows) if isinstance(first, Tensor | np.ndarray) else None
+    return rows if stacked is None else stacked
+
+
+def _stacked(rows: list[Any]) -> Tensor | None:
+    with suppress(TypeError, ValueError, RuntimeError):  # of text, images, or unequal shapes
+        return torch.stack(list(map(as_tensor, rows)))
+    return None
+
+
+def _padded_tokens(columns: Mapping[str, list[Any]]) -> dict[str, Any]:
+    """The columns with a value for each token. Rows of unequal length are padded on the right."""
+    lengths = list(map(len, columns["input_ids"]))
+    found: dict[str, Any] = {}
+    for key, fill in _PADDED_WITH.items():
+        rows = list(map(as_tensor, columns.get(key, ())))
+        if rows and all(row.ndim for row in rows):
+            found[key] = pad_sequence(rows, batch_first=True, padding_value=fill)
+    if "attention_mask" not in found and len(set(lengths)) > 1:
+        found["attention_mask"] = padded([[1] * length for length in lengths])
+    twins = columns.get(COUNTERFACTUAL, [None])
+    if isinstance(twins[0], list | Tensor | np.ndarray) and as_tensor(twins[0]).ndim == 1:
+        own = _padded_tokens({"input_ids": twins})
+        found[COUNTERFACTUAL] = own if len(own) > 1 else own["input_ids"]
+    return found

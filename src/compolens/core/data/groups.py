@@ -1,5 +1,6 @@
 """Which examples are not independent: equal ones, twins, and those that the user has grouped."""
 
+import re
 import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ Groups = str | Iterable[Any] | Callable[[Any], Any] | None  # the argument `grou
 Numbers = Int[np.ndarray, " example"]
 
 _ANSWERS = ("correct", "incorrect", "target", SIDES[1])
+_INDEX = re.compile(r"(?i)(^|_)(u?id|idx|index|row|path|file|filename)$|^unnamed")  # of a column
 _LABELS = "compolens_groups"  # the attribute in which a batch carries its examples' labels
 
 
@@ -37,6 +39,11 @@ class Identity(NamedTuple):
     twin: str | None = None
     beside: str = ""
     label: str | None = None
+
+    def inputs(self) -> list[str]:
+        """What the model was given, whatever the answers: the prompt, and then any twin."""
+        forms = [*self.prompts[-1:], *filter(None, [self.twin])]
+        return [digest([form, self.beside]) for form in forms] or [self.key]
 
 
 @dataclass(frozen=True, eq=False)
@@ -234,26 +241,33 @@ def connected(ties: Sequence[Sequence[Any]]) -> Numbers:
 
 def _columns(batch: Any, count: int) -> Any:
     """Without what is said of the whole batch, such as `tag_names`."""
-    if not isinstance(batch, Mapping):
-        return batch
-    return {
-        key: x
-        for key, x in batch.items()
-        if isinstance(x, Mapping)
-        or (isinstance(x, list | tuple) and len(x) == count)
-        or getattr(x, "shape", ())[:1] == (count,)
-    }
+
+    def is_column(x: Any) -> bool:
+        listed = isinstance(x, list | tuple) and len(x) == count
+        return listed or isinstance(x, Mapping) or getattr(x, "shape", ())[:1] == (count,)
+
+    if isinstance(batch, Mapping):
+        return {key: x for key, x in batch.items() if is_column(x)}
+    has_parts = isinstance(batch, list | tuple) and is_column(batch[0])
+    return tuple(filter(is_column, batch)) if has_parts else batch
+
+
+def is_missing(label: Any) -> bool:
+    """Whether it is `None`, NaN, or one of pandas's missing values."""
+    return label is None or type(label).__name__ == "NAType" or bool(label != label)
 
 
 def _label(value: Any) -> str:
     value = value.tolist() if isinstance(value, Tensor | np.generic | np.ndarray) else value
-    if value is None or value != value:
+    if is_missing(value):
         raise ValueError("groups needs a label for every example, and one is missing.")
     return repr(value)
 
 
 def _identity(example: Any, label: str | None) -> Identity:
     if not isinstance(example, Mapping):
+        if isinstance(example, tuple):  # a number after the inputs and the label may be an index
+            example = (*example[:2], *(x for x in example[2:] if getattr(x, "ndim", 0)))
         prompt = example[0] if isinstance(example, tuple) else example
         forms = _prompts(prompt) if isinstance(prompt, Mapping) else {"": _hash(prompt)}
         return Identity(_hash(example), tuple(forms.values()), label=label)
@@ -285,7 +299,7 @@ def _prompts(example: Mapping[str, Any]) -> dict[str, str]:
         forms["input_ids"] = _hash(ids if mask is None else ids[mask != 0])
     if not forms and (key := next((key for key in INPUT_KEYS if key in example), None)):
         return {key: _hash(example[key])}
-    return forms or {"": _hash(dict(example))}
+    return forms or {"": _hash({k: x for k, x in example.items() if not _INDEX.search(str(k))})}
 
 
 def _hash(value: Any) -> str:

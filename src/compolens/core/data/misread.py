@@ -35,7 +35,7 @@ def require_well_read(table: pandas.DataFrame, name: str) -> None:
         )
     if len(table) < 3:
         return
-    last = table.iloc[-1].dropna().astype(str)
+    last = table.tail(1).astype(object).iloc[0].dropna().astype(str)
     for key, word in last[last.str.fullmatch(_TOTALS)].items():
         if (table[key] == word).sum() == 1:
             raise ValueError(

@@ -21,3 +21,13 @@ def padded_tokens(rows: Rows, value: int = 0, side: str = "right") -> dict[str, 
     """`input_ids`, and the `attention_mask` that tells them from their padding."""
     real = [[1] * len(row) for row in rows]
     return {"input_ids": padded(rows, value, side), "attention_mask": padded(real, 0, side)}
+
+
+def first_real(mask: Int[Tensor, "batch position"]) -> Int[Tensor, " batch"]:
+    """The position of each row's first token that is not padding."""
+    return mask.long().argmax(1)
+
+
+def last_real(mask: Int[Tensor, "batch position"]) -> Int[Tensor, " batch"]:
+    """The position of each row's last token that is not padding."""
+    return mask.shape[1] - 1 - first_real(mask.flip(1))

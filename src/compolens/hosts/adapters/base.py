@@ -4,19 +4,14 @@ import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from contextvars import ContextVar
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float
 from torch import Tensor, nn
 
-from compolens.core.data.batches import cloned, to_device
 from compolens.core.data.examples import INPUT_KEYS
-from compolens.core.data.padding import LEFT_OUT, padded_tokens
 from compolens.core.names import brief
-from compolens.core.nested import map_leaves
 from compolens.core.runtime.torch_internals import forward_hooks, forward_pre_hooks
 from compolens.hosts.compiled import eagerly
 
@@ -26,8 +21,13 @@ _READS_ENCODER = re.compile(
 )
 _BEFORE_DECODER = re.compile(r"encoder|shared|(?<!un)embed")
 
-_ALWAYS_READ = (*INPUT_KEYS, "attention_mask", "labels", "decoder_input_ids")
-_tokenized: ContextVar[dict[Any, Any] | None] = ContextVar("tokenized", default=None)
+_ALWAYS_READ = (
+    *INPUT_KEYS,
+    "attention_mask",
+    "labels",
+    "decoder_input_ids",
+    "decoder_attention_mask",
+)
 
 ROUTER = re.compile(r"Router|Gate|Gating")  # in the class name of what chooses experts
 
@@ -41,9 +41,11 @@ class Host:
         model: The very object that the user passed.
         module: The torch module that does its computing.
         scratch: Attributes of modules that each run overwrites before it reads them.
+        tokenizes: Whether text must be tokenized for it. A plain module may take text itself.
     """
 
     scratch: frozenset[str] = frozenset()
+    tokenizes = False
 
     def __init__(self, model: Any, module: nn.Module) -> None:
         self.model = model
@@ -103,14 +105,42 @@ class Host:
         return next((p.device for p in self.module.parameters()), torch.device("cpu"))
 
     @property
+    def dtype(self) -> torch.dtype:
+        """What a batch's floats are cast to: the type of the first float parameter."""
+        dtypes = (p.dtype for p in self.module.parameters() if p.is_floating_point())
+        return next(dtypes, torch.get_default_dtype())
+
+    @property
+    def config(self) -> Any:
+        """That of the Hugging Face model that does the computing, if there is one."""
+        return None
+
+    @property
+    def name(self) -> str:
+        """What results call the model: its name on the Hub, or else its class."""
+        named = getattr(getattr(self.module, "cfg", None), "model_name", None)
+        named = getattr(self.config, "name_or_path", None) or named
+        return named if isinstance(named, str) and named else type(self.module).__name__
+
+    @property
+    def predicts_tokens(self) -> bool:
+        """Whether its head is known to be a language model's."""
+        return False
+
+    @property
     def causal(self) -> bool | None:
         """Whether a token sees only the tokens before it; `None` if we cannot tell."""
         return None
 
     def _causal_flags(self) -> list[bool]:
-        """The `is_causal` attribute of each Hugging Face attention module."""
+        """The `is_causal` attribute of each Hugging Face attention module that sees text."""
+        texts = hasattr(self.config, "vision_config")
         own = (m for m in self.modules() if not type(m).__module__.startswith("transformer_lens"))
-        return [vars(m)["is_causal"] for m in own if "is_causal" in vars(m)]
+        return [
+            vars(m)["is_causal"]
+            for m in own
+            if "is_causal" in vars(m) and not (texts and "Vision" in type(m).__name__)
+        ]
 
     @property
     def encoder_decoder(self) -> bool:
@@ -122,18 +152,15 @@ class Host:
         """The Hugging Face model that does the computing, if there is one that can generate."""
         return None
 
+    def generate(self, **arguments: Any) -> Any:
+        """Run the `generator`."""
+        return self.generator.generate(**arguments)
+
     def on_decoder(self, site: str) -> bool:
         """Whether a site's positions are those of an encoder-decoder's output."""
         if not self.encoder_decoder or _READS_ENCODER.search(site):
             return False
         return "decoder" in site or not _BEFORE_DECODER.search(site)  # the head comes after it
-
-    def output_mask(self, batch: Mapping[str, Any]) -> Bool[Tensor, "batch position"] | None:
-        """Which positions of the model's output are not padding, if the batch says so."""
-        key = "decoder_attention_mask" if self.encoder_decoder else "attention_mask"
-        if batch.get(key) is not None:
-            return batch[key] != 0
-        return batch["labels"] != LEFT_OUT if self.encoder_decoder and "labels" in batch else None
 
     @property
     def virtual_tokens(self) -> int:
@@ -145,8 +172,7 @@ class Host:
         if self.virtual_tokens:
             raise ValueError(
                 f"This adapter puts {self.virtual_tokens} virtual tokens before the batch's own, "
-                "so their positions would not match. Write a loss or a forward= of your own, and "
-                "edit activations with compolens.edited."
+                "so their positions would not match. Edit its activations with compolens.edited."
             )
 
     @property
@@ -168,29 +194,15 @@ class Host:
                 "tokenizer.padding_side = 'right'."
             )
 
-    def run(self, batch: Any) -> Any:
-        """The default `forward(model, batch)`."""
-        inputs = self.inputs(batch)
+    def run(self, inputs: Any) -> Any:
+        """Run the model on a `Batch`'s inputs."""
         if isinstance(inputs, Mapping):
             return self.model(**self.arguments(inputs))
         return self.model(inputs)
 
-    def call(self, batch: Any, forward: Forward | None) -> Any:
-        """Run the model with the user's `forward`, or else with the default."""
-        return forward(self.model, batch) if forward else self.run(batch)
-
-    def final_states(self, batch: Any) -> Any:
+    def final_states(self, inputs: Any) -> Any:
         """Run the model up to, but not through, its unembedding."""
-        return self.run(batch)
-
-    def inputs(self, batch: Any) -> Any:
-        """The part of a batch that goes into the model, in the model's float type."""
-        dtypes = (p.dtype for p in self.module.parameters() if p.is_floating_point())
-        dtype = next(dtypes, torch.get_default_dtype())
-        return map_leaves(
-            lambda x: x.to(dtype) if isinstance(x, Tensor) and x.is_floating_point() else x,
-            _model_input(batch),
-        )
+        return self.run(inputs)
 
     def arguments(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         """The entries of a mapping that the model's `forward` takes by name."""
@@ -198,8 +210,11 @@ class Host:
         if not taken:  # forward(**kwargs)
             return dict(batch)
         arguments = {key: value for key, value in batch.items() if key in taken}
-        if not arguments and (key := next((k for k in INPUT_KEYS if k in batch), None)):
-            return {taken[0]: batch[key]}
+        first = inspect.signature(self.module.forward).parameters.get(taken[0])
+        needed = not arguments or (first is not None and first.default is first.empty)
+        key = next((key for key in INPUT_KEYS if key in batch and key not in taken), None)
+        if key and needed and taken[0] not in arguments:
+            arguments[taken[0]] = batch[key]
         if not arguments:
             raise ValueError(
                 f"The batch has keys {brief(batch)}, but the model takes {brief(taken)}. "
@@ -207,20 +222,23 @@ class Host:
             )
         return arguments
 
-    def model_inputs(self, batch: Any) -> Any:
-        """All of a batch that a run may read, with any text as tokens."""
-        inputs = self.tokens(batch) if self.holds_tokens(batch) else self.inputs(batch)
-        if not isinstance(inputs, Mapping) or not (taken := self._argument_names()):
-            return inputs
-        return {key: x for key, x in inputs.items() if key in taken or key in _ALWAYS_READ}
+    def readable(self, batch: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The entries that a run may read. If it has none, all stay, for an error to name."""
+        taken = {*(names := self._argument_names()), *_ALWAYS_READ}
+        return (names and {key: x for key, x in batch.items() if key in taken}) or batch
 
     def _argument_names(self) -> list[str]:
         return parameter_names(self.module.forward)
 
     @property
+    def own_tokenizer(self) -> Any:
+        """The tokenizer that the host keeps with the model, if any."""
+        return getattr(self.model, "tokenizer", None)
+
+    @property
     def tokenizer(self) -> Any:
-        """The tokenizer that the host keeps with the model."""
-        if (tokenizer := getattr(self.model, "tokenizer", None)) is None:
+        """The same, where one is needed."""
+        if (tokenizer := self.own_tokenizer) is None:
             raise TypeError(
                 f"The batch holds text, but this {type(self.model).__name__} has no tokenizer. "
                 "Pass token ids, such as tokenizer(texts, padding=True, return_tensors='pt'), or "
@@ -231,81 +249,6 @@ class Host:
     def encode(self, text: str) -> Sequence[int]:
         """Token ids, with the special tokens that the host itself would add."""
         return encoded(self.tokenizer, text)
-
-    def answer_ids(self, text: str) -> tuple[int, ...]:
-        """The tokens of a string that continues a prompt."""
-        alone, word, both = self.tokenizer([text, "a", f"a{text}"], add_special_tokens=False)[
-            "input_ids"
-        ]
-        if not alone:
-            raise ValueError(f"The answer {text!r} has no tokens.")
-        # Some SentencePiece tokenizers spell a leading space differently at the start of a text.
-        in_context = len(alone) > 1 and text[0] == " " and both[: len(word)] == word
-        return tuple(both[len(word) :] if in_context else alone)
-
-    def holds_tokens(self, batch: Any) -> bool:
-        """Whether a batch is text or token ids."""
-        inputs = _model_input(batch)
-        if isinstance(inputs, Mapping):
-            return "input_ids" in inputs or "text" in inputs
-        if isinstance(inputs, Tensor):
-            return inputs.ndim == 2 and not inputs.is_floating_point()
-        return isinstance(inputs, Sequence)
-
-    def real_tokens(self, batch: Any) -> tuple[Tensor, Tensor] | None:
-        """The token ids of a batch and which of them are not padding; `None` if it has no tokens.
-
-        Without an attention mask, padding is a run of the tokenizer's pad id at a row's end and,
-        if the tokenizer pads on the left, at its start.
-        """
-        if not self.holds_tokens(batch):
-            return None
-        tokens = self.tokens(batch)
-        ids, mask = tokens["input_ids"], tokens.get("attention_mask")
-        tokenizer: Any = getattr(self.model, "tokenizer", None)
-        if mask is None and (pad := getattr(tokenizer, "pad_token_id", None)) is not None:
-            mask = (ids != pad).flip(1).cumsum(1).flip(1)
-            if getattr(tokenizer, "padding_side", "right") == "left":
-                begun = (ids != pad).cumsum(1)
-                if list(self.encode("a"))[:1] == [pad]:  # the run's last pad is the BOS token
-                    begun = begun + F.pad(begun[:, 1:], (0, 1), value=1)
-                mask = mask * begun
-        return ids, torch.ones_like(ids, dtype=torch.bool) if mask is None else mask != 0
-
-    def tokens(self, batch: Any) -> dict[str, Any]:
-        """Any batch of text or tokens, as a mapping with `input_ids`."""
-        inputs = self.inputs(batch)
-        if isinstance(inputs, Mapping) and "input_ids" not in inputs:
-            if "text" not in inputs:
-                raise ValueError(
-                    f"The batch needs the key 'input_ids' or 'text', but has {brief(inputs)}."
-                )
-            return {**inputs, **self.tokens(inputs["text"])}
-        if isinstance(inputs, Mapping):
-            if not isinstance(inputs["input_ids"], Tensor):
-                raise ValueError(
-                    "input_ids must be one tensor, but its rows are lists or differ in length. "
-                    "Tokenize with padding='max_length', or use a DataLoader that pads."
-                )
-            return dict(inputs)
-        if isinstance(inputs, Tensor):
-            return {"input_ids": inputs}
-        texts = (inputs,) if isinstance(inputs, str) else tuple(inputs)
-        known = {} if (kept := _tokenized.get()) is None else kept
-        if (key := (id(self.module), texts)) not in known:
-            # Padded here, on the right: a pad id cannot be told from a real end-of-text token.
-            known[key] = padded_tokens(list(map(self.encode, texts)))
-        return to_device(cloned(known[key]), self.device)
-
-
-@contextmanager
-def remembering_tokens() -> Iterator[None]:
-    """A block of many passes over one batch, in which its text is tokenized once."""
-    token = _tokenized.set({})
-    try:
-        yield
-    finally:
-        _tokenized.reset(token)
 
 
 def _only_holds(module: nn.Module) -> bool:
@@ -356,11 +299,12 @@ def main_output(output: Any) -> Float[Tensor, "batch ..."]:
     return first
 
 
-def first_real(mask: Int[Tensor, "batch position"]) -> Int[Tensor, " batch"]:
-    """The position of each row's first token that is not padding."""
-    return mask.long().argmax(1)
-
-
-def last_real(mask: Int[Tensor, "batch position"]) -> Int[Tensor, " batch"]:
-    """The position of each row's last token that is not padding."""
-    return mask.shape[1] - 1 - first_real(mask.flip(1))
+def logits_of(host: Host, output: Any) -> Float[Tensor, "batch ..."]:
+    """The logits in whatever a model returned, in at least float32."""
+    if isinstance(output, Mapping) and "logits" not in output:
+        raise TypeError(
+            f"This {type(host.module).__name__} returns no logits. Load the model with its head "
+            "(AutoModelForCausalLM, for example), or write a loss on its hidden states."
+        )
+    logits = main_output(output)
+    return logits.to(torch.promote_types(logits.dtype, torch.float32))

@@ -9,7 +9,7 @@ from compolens.hosts.adapters.base import Host
 from compolens.hosts.adapters.envoy import host_for_envoy
 from compolens.hosts.adapters.hugging_face import HuggingFaceHost
 from compolens.hosts.adapters.lens import BridgeHost, EncoderHost, HookedHost, LensHost
-from compolens.hosts.adapters.peft import PeftHost
+from compolens.hosts.adapters.wrappers import PeftHost, WrapperHost, language_model_in
 
 
 def host_of(model: Any) -> Host:
@@ -56,4 +56,6 @@ def _host_class(module: Any) -> type[Host]:
     if is_a(module, "peft", "PeftModel"):
         inside = module.get_base_model()  # type: ignore[operator]
         return PeftHost if is_a(inside, "transformers", "PreTrainedModel") else Host
-    return HuggingFaceHost if is_a(module, "transformers", "PreTrainedModel") else Host
+    if is_a(module, "transformers", "PreTrainedModel"):
+        return HuggingFaceHost
+    return Host if language_model_in(module) is None else WrapperHost

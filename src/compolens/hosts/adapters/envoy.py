@@ -29,6 +29,25 @@ class _Envoy(Host):
         tracing = self.model.interleaver.interleaving
         return bool(tracing or forward_hooks(module) or forward_pre_hooks(module))
 
+    def _require_no_edits(self) -> None:
+        if getattr(self.model, "_edits", None):
+            raise ValueError(
+                "This model has edits from model.edit(), which nnsight applies only inside a "
+                "trace. Call model.clear_edits(), and make them with compolens.edited instead."
+            )
+
+    def run(self, inputs: Any) -> Any:
+        self._require_no_edits()
+        return super().run(inputs)
+
+    def final_states(self, inputs: Any) -> Any:
+        self._require_no_edits()
+        return super().final_states(inputs)
+
+    def generate(self, **arguments: Any) -> Any:
+        self._require_no_edits()
+        return super().generate(**arguments)
+
     def require_whole_run(self) -> None:
         running = self.model.interleaver
         rows = {tuple(part.batch_group) for part in running.mediators if part.batch_group}

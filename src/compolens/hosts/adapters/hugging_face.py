@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from compolens.hosts.adapters.base import Host, first_real, parameter_names
+from compolens.core.data.padding import first_real
+from compolens.hosts.adapters.base import Host, parameter_names
 
 # Model types that take no position_ids and need none, and those for which these are not enough.
 # The sweep over architectures checks these lists.
@@ -24,6 +25,8 @@ _POSITIONS_FIRST = ("fsmt", "xlnet")
 class HuggingFaceHost(Host):
     """A `PreTrainedModel`."""
 
+    tokenizes = True
+
     @property
     def pretrained(self) -> Any:
         """The `PreTrainedModel` itself."""
@@ -33,6 +36,14 @@ class HuggingFaceHost(Host):
     def causal(self) -> bool:
         model = self.pretrained
         return any(flags) if (flags := self._causal_flags()) else model.can_generate()
+
+    @property
+    def config(self) -> Any:
+        return self.pretrained.config
+
+    @property
+    def predicts_tokens(self) -> bool:
+        return self.pretrained.get_output_embeddings() is not None
 
     @property
     def generator(self) -> Any:
@@ -64,12 +75,12 @@ class HuggingFaceHost(Host):
         head = model.get_output_embeddings() if self.causal and not self.encoder_decoder else None
         return [head] if isinstance(head, nn.Linear) else []
 
-    def run(self, batch: Any) -> Any:
-        return self.model(**self._keywords(batch))
+    def run(self, inputs: Any) -> Any:
+        return self.model(**self._keywords(inputs))
 
-    def final_states(self, batch: Any) -> Any:
+    def final_states(self, inputs: Any) -> Any:
         body: Any = self.pretrained.base_model
-        call = self._keywords(batch)
+        call = self._keywords(inputs)
         call.pop("labels", None)
         return body(**call)
 
@@ -81,25 +92,38 @@ class HuggingFaceHost(Host):
             arguments.setdefault("use_cache", False)
         if self.encoder_decoder and "input_ids" in arguments:
             arguments |= decoder_start(self.pretrained, arguments["input_ids"], arguments)
-        mask = arguments.get("attention_mask")
-        if "position_ids" in taken and isinstance(mask, Tensor) and self._padding_shifts(arguments):
-            positions = torch.arange(mask.shape[1], device=mask.device) - first_real(mask)[:, None]
-            arguments.setdefault("position_ids", positions.clamp(min=0))
-        return arguments
+        return self._positions(arguments) | arguments
+
+    def _positions(self, arguments: Mapping[str, Any]) -> dict[str, Tensor]:
+        """Those that count from each row's first token, where the model would count its padding."""
+        mask, takes = arguments.get("attention_mask"), parameter_names(self.pretrained.forward)
+        shifts = "position_ids" in takes and isinstance(mask, Tensor)
+        if not (shifts and self._padding_shifts(arguments)):
+            return {}
+        columns = torch.arange(mask.shape[1], device=mask.device)  # type: ignore[union-attr]
+        return {"position_ids": (columns - first_real(mask)[:, None]).clamp(min=0)}  # type: ignore[arg-type]
 
     def _argument_names(self) -> list[str]:
         return parameter_names(self.pretrained.forward)
 
-    def _keywords(self, batch: Any) -> dict[str, Any]:
-        inputs = self.tokens(batch) if self.holds_tokens(batch) else self.inputs(batch)
+    def _keywords(self, inputs: Any) -> dict[str, Any]:
         if not isinstance(inputs, Mapping):
             inputs = {self._argument_names()[0]: inputs}
         return self.arguments(inputs)
 
     def _padding_shifts(self, arguments: Mapping[str, Any]) -> bool:
         """Whether left padding would shift the positions that the model works out itself."""
-        if "input_ids" not in arguments or any("pixel_values" in key for key in arguments):
+        # With images, some models number the positions along several axes.
+        if (
+            arguments.get("input_ids") is None
+            or self.virtual_tokens
+            or any("grid" in key for key in arguments)
+        ):
             return False
+        if any("pixel_values" in key for key in arguments) and not hasattr(
+            self.config, "image_token_id"
+        ):
+            return False  # the image's patches come first, and take positions too
         # RoBERTa and similar models number positions from the pad id, and skip padding themselves.
         embeddings = getattr(self.pretrained.base_model, "embeddings", None)
         same_shape = arguments["attention_mask"].shape == arguments["input_ids"].shape

@@ -28,19 +28,25 @@ class HookedHost(Host):
     def sites(self) -> dict[str, nn.Module]:
         return dict(self.module.hook_dict)
 
-    def _after_last_block(self, batch: Any) -> Any:
+    def _after_last_block(self, inputs: Any) -> Any:
         """The last block's output, for a transformer without a working `stop_at_layer`."""
         seen: list[Any] = []
         point = self.module.blocks[-1].hook_resid_post
         with cleanup_stack() as undo:
             with uninterrupted():
                 undo.enter_context(point.register_forward_hook(lambda *call: seen.append(call[2])))
-            self.run(batch)
+            self.run(inputs)
         return seen[-1]
 
 
 class EncoderHost(HookedHost):
     """A `HookedEncoder` or a `HookedEncoderDecoder`, which name their arguments differently."""
+
+    tokenizes = True
+
+    @property
+    def predicts_tokens(self) -> bool:
+        return True
 
     @property
     def causal(self) -> bool:
@@ -50,8 +56,8 @@ class EncoderHost(HookedHost):
     def encoder_decoder(self) -> bool:
         return hasattr(self.module, "decoder")
 
-    def run(self, batch: Any) -> Any:
-        tokens = self.tokens(batch)
+    def run(self, inputs: Any) -> Any:
+        tokens = dict(inputs) if isinstance(inputs, Mapping) else {"input_ids": inputs}
         ids = tokens["input_ids"]
         mask = tokens.get("attention_mask", torch.ones_like(ids))
         arguments = {"input": ids, "one_zero_attention_mask": mask}
@@ -60,12 +66,18 @@ class EncoderHost(HookedHost):
             arguments["decoder_input"] = tokens.get("decoder_input_ids", shifted)
         return self.model(**self.arguments(arguments | tokens))
 
-    def final_states(self, batch: Any) -> Any:
-        return self.run(batch) if self.encoder_decoder else self._after_last_block(batch)
+    def final_states(self, inputs: Any) -> Any:
+        return self.run(inputs) if self.encoder_decoder else self._after_last_block(inputs)
 
 
 class LensHost(HookedHost):
     """A `HookedTransformer`, and what a bridge has in common with it."""
+
+    tokenizes = True
+
+    @property
+    def predicts_tokens(self) -> bool:
+        return self.config is None or self.module.original_model.get_output_embeddings() is not None
 
     @property
     def causal(self) -> bool:
@@ -74,13 +86,12 @@ class LensHost(HookedHost):
     def unembedding(self) -> list[nn.Module]:
         return [self.module.unembed] if self.causal else []
 
-    def run(self, batch: Any, **options: Any) -> Any:
-        inputs = self.tokens(batch) if self.holds_tokens(batch) else self.inputs(batch)
+    def run(self, inputs: Any, **options: Any) -> Any:
         arguments = self.arguments(inputs if isinstance(inputs, Mapping) else {"input": inputs})
         return self.model(arguments.pop("input"), **arguments, **options)
 
-    def final_states(self, batch: Any) -> Any:
-        return self.run(batch, stop_at_layer=len(self.module.blocks))
+    def final_states(self, inputs: Any) -> Any:
+        return self.run(inputs, stop_at_layer=len(self.module.blocks))
 
     def arguments(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         main = next((k for k in INPUT_KEYS if k in batch), "")
@@ -110,6 +121,11 @@ class BridgeHost(LensHost):
         return super().causal and any(self._causal_flags() or [True])
 
     @property
+    def config(self) -> Any:
+        config = getattr(self.module.original_model, "config", None)
+        return config if hasattr(config, "get_text_config") else None
+
+    @property
     def generator(self) -> Any:
         original = self.module.original_model
         return original if hasattr(original, "generation_config") else None
@@ -126,10 +142,10 @@ class BridgeHost(LensHost):
         watched = forward_hooks(self.module.original_model)
         return [head, wrapper] if self.causal and not (self.encoder_decoder or watched) else []
 
-    def final_states(self, batch: Any) -> Any:
+    def final_states(self, inputs: Any) -> Any:
         # TransformerLens 3 ignores a stop after the last block, and returns the logits.
         return (
-            self._after_last_block(batch) if _major_version() < 4 else super().final_states(batch)
+            self._after_last_block(inputs) if _major_version() < 4 else super().final_states(inputs)
         )
 
     def modules(self) -> list[nn.Module]:
@@ -197,7 +213,7 @@ class BridgeHost(LensHost):
         arguments = super().arguments(batch)
         if "use_cache" in self._argument_names() and "past_key_values" not in arguments:
             arguments.setdefault("use_cache", False)
-        if self.encoder_decoder and self.holds_tokens(ids := arguments["input"]):
+        if self.encoder_decoder and not (ids := arguments["input"]).is_floating_point():
             # Or the bridge would have the decoder repeat the source, padding and all.
             arguments |= decoder_start(self.module.original_model, ids, arguments)
         return self._positions(arguments) | arguments

@@ -145,7 +145,16 @@ def _adapters(host: Host) -> list[Expert]:
             removals[name] += [Override(last, n, torch.zeros_like) for n in own_parameters(last)]
         for name in layer.lora_embedding_B:
             removals[name].append(Override(layer.lora_embedding_B, name, torch.zeros_like))
+    # An adapter may have trained copies of whole modules, which give way to the originals.
+    for saved in (m for m in host.modules() if is_a(m, "peft", "AuxiliaryTrainingWrapper")):
+        for name in removals.keys() & set(saved.active_adapters):  # type: ignore[arg-type]
+            others = [active for active in saved.active_adapters if active != name]  # type: ignore[union-attr]
+            removals[name].append(Override(saved, "active_adapters", partial(_instead, others)))
     return [Expert(ADAPTERS, name, removal) for name, removal in removals.items()]
+
+
+def _instead(value: Any, _: Any) -> Any:
+    return value
 
 
 def _label(name: str) -> int | str:

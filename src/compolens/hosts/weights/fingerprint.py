@@ -21,7 +21,7 @@ from compolens.core.data.batches import digest, is_plain, leaves
 from compolens.core.runtime.torch_internals import version
 from compolens.hosts.adapters.base import Host
 from compolens.hosts.members import own_buffers
-from compolens.hosts.open_blocks import interventions
+from compolens.hosts.open_blocks import described
 from compolens.hosts.weights import first_fingerprints
 
 Fingerprint = Mapping[str, Any]
@@ -57,7 +57,7 @@ def fingerprint(host: Host, *, quick: bool = False) -> dict[str, Any]:
 
 def run_identity(host: Host) -> dict[str, Any]:
     """What a checkpoint records of the model: its fingerprint, and the blocks that are open."""
-    found, blocks = fingerprint(host), interventions(host).get("interventions", [])
+    found, blocks = fingerprint(host), described(host).get("interventions", [])
     return found["configuration"] | {
         "the model's parameters": digest(found["parameters"]),
         "the open interventions": sorted(f"{b['description']} {b['hash']}" for b in blocks),

@@ -22,6 +22,7 @@ from compolens.hosts.weights.computed import Computed, computed_weights
 
 TRANSPOSED_CONVOLUTIONS = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, *TRANSPOSED_CONVOLUTIONS)
+PATCHED = "_compolens_patched"  # overridden on a module whose units are patched
 _BIAS = re.compile(r"bias|^_?b_")
 _EMBEDDING = re.compile(r"W_E|W_U|W_pos|pos_embed.*")
 _UNEMBEDDING = re.compile(r"(.+\.)?(unembed|lm_head|embed_out)\.(weight|lora_.+)")
@@ -204,6 +205,12 @@ def reading_as(
         for weight, transform in transforms.items()
         for module, attribute in weight.owners
     ]
+    adapted = {weight.adapter.layer for weight in transforms if weight.adapter}
+    changes += [
+        Override(layer, method, lambda _: _refuse_merge)
+        for layer in adapted
+        for method in ("merge", "unmerge")
+    ]
     with cleanup_stack() as undo:
         # A layer keeps the last weight that it computed, and that one may be masked.
         for module in {change.owner for change in changes}:
@@ -224,10 +231,18 @@ def unmasked(model: Any) -> Iterator[None]:
         Override(module, attribute, None)
         for module in host.modules()
         for attribute in overrides.overridden(module)
-        if attribute in (*own_parameters(module), *(c.attribute for c in computed_weights(module)))
+        if attribute in (PATCHED, *own_parameters(module))
+        or attribute in (c.attribute for c in computed_weights(module))
     ]
     with overrides.overriding(pauses):
         yield
+
+
+def _refuse_merge(*_: Any, **__: Any) -> None:
+    raise ValueError(
+        "An adapter cannot be merged or unmerged while its weights are masked, as the change would "
+        "go to the masked copy and be lost. Do that outside the block."
+    )
 
 
 def _is_matrix(parameter: Tensor, module: nn.Module, attribute: str) -> bool:

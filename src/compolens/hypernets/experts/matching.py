@@ -15,9 +15,9 @@ from compolens.core.data.codes import as_array
 from compolens.core.lazy_types import Axes, DataFrame
 from compolens.core.names import brief
 from compolens.core.results.result import TableResult
-from compolens.core.results.verdicts import require_shares
 from compolens.core.runtime.seeds import numpy_generator
 from compolens.hypernets import plots
+from compolens.stats.verdicts import require_shares
 
 Vectors = Float[np.ndarray, "vector entry"]
 

@@ -8,13 +8,14 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from compolens.core.data.batches import count_examples
+from compolens.batch.batch import Batch
 from compolens.hosts.adapters.base import Forward, Host, main_output
 from compolens.hosts.hook import Hook
 from compolens.hosts.overrides import overriding
-from compolens.hosts.running.hooks import attached
-from compolens.hosts.running.scoring import Score
+from compolens.hosts.sites.hooks import attached
 from compolens.hosts.weights.expert_groups import Expert
+from compolens.run.ready import called
+from compolens.run.scorer import Score
 
 ROUTING, CHANGE = "routing weight", "change in the output"
 
@@ -34,7 +35,7 @@ class Measures:
         self.use = ROUTING if all(expert.stack is not None for expert in experts) else CHANGE
         self._begun = False
 
-    def __call__(self, batch: Any) -> Float[Tensor, "3 example expert"]:
+    def __call__(self, batch: Batch) -> Float[Tensor, "3 example expert"]:
         """The use, the damage, and the intact model's score."""
         intact = self._scores(batch)
         use = self._routing(batch, len(intact)) if self.use == ROUTING else None
@@ -53,17 +54,17 @@ class Measures:
         use = torch.stack(changes, 1) if use is None else use
         return torch.stack([use.to(damage), damage, intact[:, None].expand_as(damage)])
 
-    def _scores(self, batch: Any) -> Float[Tensor, " example"]:
-        scores = torch.as_tensor(self._score(self._host.model, batch), device=self._host.device)
-        if scores.ndim != 1 or len(scores) != (count_examples(batch) or len(scores)):
+    def _scores(self, batch: Batch) -> Float[Tensor, " example"]:
+        scores = torch.as_tensor(called(self._score, batch), device=self._host.device)
+        if scores.ndim != 1 or len(scores) != (batch.count or len(scores)):
             raise ValueError(
-                f"score gave shape {list(scores.shape)} for {count_examples(batch)} examples. It "
+                f"score gave shape {list(scores.shape)} for {batch.count} examples. It "
                 "must give one number for each, such as its accuracy or minus its loss."
             )
         return scores.float()
 
-    def _output(self, batch: Any, count: int) -> Float[Tensor, "example ..."]:
-        output = main_output(self._host.call(batch, self._forward)).float()
+    def _output(self, batch: Batch, count: int) -> Float[Tensor, "example ..."]:
+        output = main_output(batch.run(self._forward)).float()
         if output.shape[:1] != (count,):
             raise ValueError(
                 f"The model's output has shape {list(output.shape)} for {count} examples. Pass a "
@@ -71,7 +72,7 @@ class Measures:
             )
         return output
 
-    def _routing(self, batch: Any, count: int) -> Float[Tensor, "example expert"] | None:
+    def _routing(self, batch: Batch, count: int) -> Float[Tensor, "example expert"] | None:
         """Each expert's mean weight over an example's tokens, if each layer is given it once."""
         calls: dict[Any, list[Any]] = {expert.stack: [] for expert in self._experts}
 
@@ -83,7 +84,7 @@ class Measures:
                 yield stack.register_forward_pre_hook(note, with_kwargs=True)
 
         with attached(hooks()):
-            self._host.call(batch, self._forward)
+            batch.run(self._forward)
         parts = []
         for stack, seen in calls.items():
             given = [x for x in seen[0][1:] if isinstance(x, Tensor)] if len(seen) == 1 else []
@@ -99,9 +100,9 @@ class Measures:
             parts.append(self._mean(batch, dense[:, :width].unflatten(0, (count, -1))))
         return torch.cat(parts, 1)
 
-    def _mean(self, batch: Any, values: Float[Tensor, "example position ..."]) -> Tensor:
+    def _mean(self, batch: Batch, values: Float[Tensor, "example position ..."]) -> Tensor:
         """Over the positions that are not padding."""
-        _, real = self._host.real_tokens(batch) or (None, None)
+        real = batch.real
         if real is None or real.shape != values.shape[:2]:
             return values.mean(1)
         real = (real != 0).to(values).view(*real.shape, *[1] * (values.ndim - 2))

@@ -11,24 +11,25 @@ from jaxtyping import Bool, Float, Shaped
 from scipy.stats import false_discovery_control
 from tqdm.auto import tqdm
 
+from compolens.batch.batch import Batch
 from compolens.core import names
 from compolens.core.checks import require_integer
-from compolens.core.data.batches import to_device
 from compolens.core.data.codes import as_array
+from compolens.core.data.groups import Grouping, Groups, Identities, Numbers
 from compolens.core.data.levels import as_table, read_factors
 from compolens.core.lazy_types import Axes, DataFrame
 from compolens.core.results.result import TableResult
-from compolens.core.results.verdicts import require_shares
 from compolens.core.runtime.seeds import numpy_generator
 from compolens.hosts.adapters.base import Forward
 from compolens.hosts.adapters.detect import host_of
-from compolens.hosts.open_blocks import interventions
-from compolens.hosts.running.frozen import frozen
-from compolens.hosts.running.scoring import Score
+from compolens.hosts.frozen import frozen
+from compolens.hosts.open_blocks import described
 from compolens.hosts.weights.expert_groups import ADAPTERS, Expert, find_experts
 from compolens.hypernets import plots
 from compolens.hypernets.experts.measures import Measures
 from compolens.hypernets.probes.reading import in_order
+from compolens.run.scorer import Score
+from compolens.stats.verdicts import require_shares
 
 MAX_LEVELS, _FALSE_DISCOVERIES = 256, 0.05
 _MEASURES = ("use", "damage")
@@ -40,7 +41,9 @@ def probe_experts(
     data: Any,
     *,
     factors: Any,
-    score: Score,
+    score: Score | None = None,
+    metric: Any = None,
+    groups: Groups = None,
     experts: names.Patterns | Mapping[str, names.Patterns] | None = None,
     margin: float = 0.1,
     shuffles: int = 9999,
@@ -61,6 +64,8 @@ def probe_experts(
             an array `[example, module]` of codes. A column of 0 and 1 says whether it has a module.
         score: `score(model, batch)` gives each example a number, where higher is better: its
             accuracy, or minus its loss.
+        metric: The same, under the name that the other instruments have for it.
+        groups: Examples that are not independent. With a single factor, whole groups are shuffled.
         experts: By default the LoRA adapters, or else the modules named `experts`. A glob chooses
             your own modules, or parameters that stack the experts along their first axis. A dict
             gives each expert's name its globs. To remove an expert, its parameters read as 0.
@@ -74,15 +79,20 @@ def probe_experts(
     require_integer("shuffles", shuffles, minimum=19)
     require_shares(margin=margin)
     host, batches = host_of(model), in_order(data, batch_size)
-    levels, has, tasks = _tasks(factors)
+    if (score is None) == (metric is None):
+        raise TypeError("Pass either metric= or score=, which mean the same here.")
+    _tasks(factors, None)  # refuses a faulty table before the run
+    reader, parts, examples = Identities(groups), [], []
     found = find_experts(host, experts)
-    peers, measures = _peers(found), Measures(host, found, score, forward)
+    peers, measures = _peers(found), Measures(host, found, score or metric, forward)
     with frozen(host, seed), torch.no_grad():
         bar = tqdm(batches, "Removing experts", batches.count, leave=False, disable=not progress)
-        parts = [measures(to_device(batch, host.device)) for batch in bar]
+        for batch in bar:
+            parts.append(measures(Batch(host, batch)))
+            examples += reader.of(batch, parts[-1].shape[1])
+    reader.require_all_used()
     values = torch.cat(parts, 1).cpu().double().numpy()
-    if values.shape[1] != len(tasks):
-        raise ValueError(f"The data has {values.shape[1]} examples, but factors {len(tasks)} rows.")
+    levels, has, tasks = _tasks(factors, Grouping.of(examples).groups)
     if not np.isfinite(values).all():
         raise FloatingPointError("The model or the score gave NaN or infinity. Run it in float32.")
     use, damage, intact = (pandas.DataFrame(v).groupby(tasks).mean().to_numpy() for v in values)
@@ -112,10 +122,10 @@ def probe_experts(
     record: dict[str, Any] = {"rows": rows, "use": measures.use, "tasks": len(has)}
     record |= {"powerless": bool(len(found) / ways > _FALSE_DISCOVERIES)}
     record |= {"intact": float(intact[:, 0].mean()), "idle": len(idle)}
-    settings: dict[str, Any] = {"model": type(host.module).__name__, "margin": margin}
+    settings: dict[str, Any] = {"margin": margin}
     settings |= {"experts": dict(experts) if isinstance(experts, Mapping) else experts}
     settings |= {"shuffles": shuffles, "batch_size": batch_size, "seed": seed}
-    return ExpertProbe._build(record | {"settings": settings | interventions(host)})
+    return ExpertProbe._build(record | {"settings": settings | described(host)})
 
 
 class ExpertProbe(TableResult):
@@ -147,7 +157,12 @@ class ExpertProbe(TableResult):
                 silent.append(level)
         if silent:
             lines.append(f"No expert stands out for {names.brief(silent, 8)}.")
-        if record["powerless"]:
+        if table["name"].nunique() == 1:
+            lines.append(
+                "With one expert, a level that needs it cannot be told from one that is merely "
+                "harder, so nothing is linked. The table has its use and its damage."
+            )
+        elif record["powerless"]:
             lines.append(
                 "There are too few tasks or shuffles for so many experts: a level with one expert "
                 "of its own could not pass. Add combinations of levels, or raise shuffles."
@@ -195,7 +210,7 @@ def _listed(experts: Any) -> str:
 
 
 def _tasks(
-    factors: Any,
+    factors: Any, groups: Numbers | None
 ) -> tuple[list[tuple[str, Any]], Bool[np.ndarray, "task level"], np.ndarray]:
     """Each level with its factor, which tasks have it, and each example's task."""
     if isinstance(factors, torch.Tensor | np.ndarray):
@@ -211,8 +226,11 @@ def _tasks(
     if (codes < 0).any():
         raise ValueError(f"factors has a missing value in row {(codes < 0).any(1).argmax()}.")
     distinct, tasks = np.unique(codes, axis=0, return_inverse=True)
-    if len(read) == 1:  # each level would be a single task, so examples are shuffled instead
-        distinct, tasks = codes, np.arange(len(codes))
+    if groups is not None and len(groups) != len(codes):
+        raise ValueError(f"The data has {len(groups)} examples, but factors {len(codes)} rows.")
+    if len(read) == 1 and groups is not None:  # a level would be one task, so groups are shuffled
+        pairs, tasks = np.unique(np.c_[groups, codes], axis=0, return_inverse=True)
+        distinct = pairs[:, 1:]
     levels, columns = [], []
     for factor, own in zip(read, distinct.T, strict=True):
         flag = factor.labels in ([False, True], [0, 1]) and len(read) > 1
@@ -238,11 +256,6 @@ def _tasks(
 
 def _peers(experts: list[Expert]) -> Bool[np.ndarray, "expert peer"]:
     """The experts of each one's layer. One that is alone there is compared with all."""
-    if len(experts) < 2:
-        raise ValueError(
-            "With one expert, a level that needs it cannot be told from one that is merely harder. "
-            "Name at least two with experts=."
-        )
     layers = np.array([expert.layer for expert in experts])
     together = layers[:, None] == layers
     return together | (together.sum(1, keepdims=True) == 1)

@@ -16,7 +16,7 @@ from compolens.core.results import checkpoints, saved
 from compolens.core.results.result import TableResult
 from compolens.core.runtime import seeds
 from compolens.hosts.adapters.detect import host_of
-from compolens.hosts.open_blocks import interventions
+from compolens.hosts.open_blocks import described
 from compolens.hosts.weights.fingerprint import run_identity
 from compolens.hypernets import plots
 from compolens.hypernets.learners.hypernetwork import Hypernetwork
@@ -100,7 +100,7 @@ def meta_train(
         trainer = _Trainer(learner, tasks, settings)
         rows = trainer.run(checkpoint, progress)
     tensors = {} if trainer.codes is None else {"codes": trainer.codes.detach()}
-    settings = settings | interventions(host_of(learner))
+    settings = settings | described(host_of(learner))
     return MetaTraining._build({"rows": rows, "settings": settings}, tensors)
 
 

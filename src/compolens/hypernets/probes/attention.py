@@ -11,19 +11,21 @@ import scipy.sparse
 import torch
 from torch import Tensor
 
+from compolens.batch.batch import Batch
 from compolens.core import names
 from compolens.core.data.codes import as_array, as_codes
 from compolens.core.lazy_types import Axes
 from compolens.core.results.result import TableResult
-from compolens.hosts.adapters.base import Forward, Host
+from compolens.hosts.adapters.base import Forward
 from compolens.hosts.adapters.detect import host_of
-from compolens.hosts.open_blocks import interventions
-from compolens.hosts.running.activations import select_sites, stream
+from compolens.hosts.open_blocks import described
+from compolens.hosts.sites.editing import select_sites
 from compolens.hypernets import plots
 from compolens.hypernets.probes.decode import caveats
 from compolens.hypernets.probes.reading import in_order
 from compolens.hypernets.probes.ridge import Decoder, Features, means, summary
-from compolens.interventions.padding import Position, token_places
+from compolens.run.reading import stream
+from compolens.units.calls import Position, token_places
 
 ALL = "all sites"
 _MAX_TOKENS = 1024
@@ -65,13 +67,12 @@ def probe_attention(
     parts: dict[str, list[Tensor]] = {}
     tokens: list[list[int]] = []
 
-    def keep(batch: Any, activations: dict[str, Tensor]) -> None:
+    def keep(batch: Batch, activations: dict[str, Tensor]) -> None:
         for site, pattern in activations.items():
-            parts.setdefault(site, []).append(_code(host, batch, site, pattern, query, keys).cpu())
-        if forward is None and (found := host.real_tokens(batch)):
-            tokens.extend(
-                ids[real].tolist() for ids, real in zip(*(t.cpu() for t in found), strict=True)
-            )
+            parts.setdefault(site, []).append(_code(batch, site, pattern, query, keys).cpu())
+        if forward is None and batch.ids is not None and batch.real is not None:
+            rows = zip(batch.ids.cpu(), batch.real.cpu(), strict=True)
+            tokens.extend(ids[real].tolist() for ids, real in rows)
 
     batches, distinct = in_order(data, batch_size), list(chosen.values())
     options: dict[str, Any] = {"forward": forward, "seed": seed, "progress": progress}
@@ -95,7 +96,7 @@ def probe_attention(
     record |= {"constant": np.flatnonzero(~decoder.varies).tolist()}
     settings: dict[str, Any] = {"query": _shown(query), "key": [_shown(place) for place in keys]}
     settings |= {"sites": names.as_list(sites), "held_out": held_out is not None}
-    settings |= {"batch_size": batch_size, "seed": seed, **interventions(host)}
+    settings |= {"batch_size": batch_size, "seed": seed, **described(host)}
     return AttentionProbe._build(record | {"settings": settings})
 
 
@@ -143,7 +144,7 @@ class AttentionProbe(TableResult):
 
 
 def _code(
-    host: Host, batch: Any, site: str, pattern: Tensor, query: Position, keys: list[Position]
+    batch: Batch, site: str, pattern: Tensor, query: Position, keys: list[Position]
 ) -> Tensor:
     if pattern.ndim != 4 or pattern.shape[2] != pattern.shape[3]:
         raise ValueError(
@@ -151,7 +152,7 @@ def _code(
             "keys as queries. Choose self-attention, such as '*.attn.hook_pattern'."
         )
     shape, rows = (len(pattern), pattern.shape[2]), torch.arange(len(pattern), device="cpu")
-    at, *others = (token_places(host, batch, site, place, shape) for place in (query, *keys))
+    at, *others = (token_places(batch, site, place, shape) for place in (query, *keys))
     return torch.cat([pattern[rows, :, at, other] for other in others], 1)
 
 

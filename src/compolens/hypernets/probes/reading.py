@@ -6,11 +6,13 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from compolens.core.data.batches import Batches, count_examples
+from compolens.batch.batch import Batch
+from compolens.core.data.stream import Batches
 from compolens.hosts.adapters.base import Forward
 from compolens.hosts.adapters.detect import host_of
-from compolens.hosts.running.activations import one_site, stream
-from compolens.interventions.padding import Position, by_example, token_places
+from compolens.hosts.sites.editing import one_site
+from compolens.run.reading import stream
+from compolens.units.calls import Position, token_places
 
 
 def read_codes(
@@ -40,17 +42,17 @@ def read_codes(
     host, parts = host_of(model), []
     name = one_site(host, site)
 
-    def keep(batch: Any, activations: dict[str, Tensor]) -> None:
-        x = by_example(host, batch, name, torch.atleast_2d(activations[name]))
-        if forward is None and host.holds_tokens(batch) and len(x) != count_examples(batch):
+    def keep(batch: Batch, activations: dict[str, Tensor]) -> None:
+        x = batch.by_example(name, torch.atleast_2d(activations[name]))
+        if forward is None and batch.holds_tokens and len(x) != batch.count:
             raise ValueError(
-                f"{name!r} has {len(x)} rows for {count_examples(batch)} examples, and they are "
+                f"{name!r} has {len(x)} rows for {batch.count} examples, and they are "
                 "not one for each token. Choose a site before or after it."
             )
         if position is not None:
             if x.ndim < 3:
                 raise ValueError(f"{name!r} has shape {list(x.shape)}, with no axis of positions.")
-            places = token_places(host, batch, name, position, x.shape[:2])
+            places = token_places(batch, name, position, x.shape[:2])
             x = x[torch.arange(len(x), device="cpu"), places]
         parts.append(x.cpu())
 

@@ -8,9 +8,9 @@ from jaxtyping import Bool, Float
 
 from compolens.core.checks import require_integer
 from compolens.core.data.codes import Codes, as_array, combinations, shuffled_order
-from compolens.core.results.ridge import Ridge
 from compolens.core.runtime.precision import with_float64
 from compolens.core.runtime.seeds import numpy_generator
+from compolens.stats.ridge import Ridge
 
 Features = Float[np.ndarray, "task feature"]
 

@@ -26,16 +26,16 @@ from compolens.core.results.result import TableResult
 from compolens.core.runtime.seeds import numpy_generator
 from compolens.hosts.adapters.base import Forward, Host
 from compolens.hosts.adapters.detect import host_of
-from compolens.hosts.open_blocks import interventions
-from compolens.hosts.running.activations import editable_sites, one_site
+from compolens.hosts.open_blocks import described
+from compolens.hosts.sites.editing import editable_sites, one_site
 from compolens.hosts.weights.fingerprint import fingerprint, require_same_shapes, warn_if_different
 from compolens.hypernets import plots
 from compolens.hypernets.probes.reading import read_codes
-from compolens.interventions.blocks import intervened
-from compolens.interventions.editor import Editor, Place
-from compolens.interventions.positions import Chosen, OnePerRow
-from compolens.interventions.replacement import Replacement
-from compolens.interventions.subspace import Subspace
+from compolens.units.blocks import intervened
+from compolens.units.editor import Editor, Place
+from compolens.units.positions import Chosen, OnePerRow
+from compolens.units.replacement import Replacement
+from compolens.units.subspace import Subspace
 
 Replace = Literal["subspace", "all"]
 
@@ -87,7 +87,7 @@ def fit_task_vectors(
     record = {"names": named, "shape": list(read.shape[1:]), "kind": "fitted"}
     record |= {"fingerprint": fingerprint(host)}
     settings = {"site": site, "position": int(position), "seed": seed}
-    record |= {"settings": settings | interventions(host)}
+    record |= {"settings": settings | described(host)}
     return TaskVectors._fit(record, codes, sums / counts[:, None], counts)
 
 
@@ -158,7 +158,6 @@ class TaskVectors(TableResult):
         *,
         position: int | None = None,
         replace: Replace = "subspace",
-        count_padding: bool | None = None,
     ) -> Iterator[None]:
         """A block in which one token's activation is that of this combination of modules.
 
@@ -169,14 +168,12 @@ class TaskVectors(TableResult):
                 of its prompt that is not padding.
             replace: `"subspace"` sets the activation along the vectors only, and keeps the rest,
                 such as the token itself. `"all"` replaces it whole.
-            count_padding: As for `Intervention.applied`, where a position is given.
         """
         host, targets = host_of(model), self._composed(np.atleast_2d(as_array(code, "code")))
         self._require_fitting(host)
-        if position is None:
-            position, count_padding = self.settings["position"], bool(count_padding)
+        position = self.settings["position"] if position is None else position
         require_integer("position", position, minimum=-(2**31))
-        with self._patched(host, targets, Chosen.of(position, count_padding), replace):
+        with self._patched(host, targets, Chosen.of(position), replace):
             yield
 
     def plot(self, *, ax: Axes | None = None) -> Axes:

@@ -12,26 +12,29 @@ from scipy.spatial.distance import cdist
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from compolens.batch.batch import Batch
 from compolens.core.checks import require_integer
 from compolens.core.data.batches import count_examples
 from compolens.core.data.codes import Codes, as_codes
 from compolens.core.data.groups import Grouping, Groups
 from compolens.core.lazy_types import Axes
-from compolens.core.results.intervals import Estimate, Sample, known
 from compolens.core.results.result import TableResult
-from compolens.core.results.verdicts import DOES_NOT, INCONCLUSIVE, Finding, clearly_above, too_few
 from compolens.core.runtime.seeds import derive, fork_rng
 from compolens.hosts.adapters.base import Host
 from compolens.hosts.adapters.detect import host_of
-from compolens.hosts.open_blocks import interventions
-from compolens.hosts.running.activations import editing
-from compolens.hosts.running.frozen import frozen
-from compolens.hosts.running.scoring import Score, Scorer
+from compolens.hosts.frozen import frozen
+from compolens.hosts.open_blocks import described
+from compolens.hosts.sites.editing import editing
 from compolens.hypernets import plots
 from compolens.hypernets.probes.reading import in_order
 from compolens.hypernets.probes.task_vectors import Replace, TaskVectors
-from compolens.interventions.padding import by_example, real_tokens, token_places
-from compolens.interventions.positions import Chosen, OnePerRow, token_columns
+from compolens.run.ready import Function
+from compolens.run.scorer import Score, Scorer
+from compolens.run.scores.metric import accuracy_of
+from compolens.stats.estimate import Estimate, Sample, known
+from compolens.stats.verdicts import DOES_NOT, INCONCLUSIVE, Finding, clearly_above, too_few
+from compolens.units.calls import token_places
+from compolens.units.positions import Chosen, OnePerRow, token_columns
 
 COMPOSES, _OWN = "composes", "own vector"
 _CONTROLS = ("unpatched", "nearest seen", "shuffled", "random")
@@ -45,7 +48,8 @@ def task_vector_test(
     *,
     vectors: TaskVectors,
     true_codes: Any,
-    score: Score,
+    score: Score | None = None,
+    metric: Function | None = None,
     prompted: Any = None,
     groups: Groups = None,
     position: int | None = None,
@@ -64,6 +68,7 @@ def task_vector_test(
         vectors: From `fit_task_vectors`.
         true_codes: The task to patch into each example, `[example, module]`.
         score: `score(model, batch)` gives accuracies from 0 to 1, best one for each example.
+        metric: In its place, a number for each example that is above 0 where it is right.
         prompted: The same examples with their task shown. They tell whether the model can do the
             task, and how it holds it. Without them, the verdict is `"inconclusive"`.
         groups: Examples that are not independent: a label for each, a column's name or a function
@@ -77,8 +82,9 @@ def task_vector_test(
         seed: Fixes the controls.
         progress: Whether to show a bar.
     """
-    if not isinstance(vectors, TaskVectors) or not callable(score):
-        raise TypeError("vectors must come from fit_task_vectors, and score must be a function.")
+    if not isinstance(vectors, TaskVectors):
+        raise TypeError("vectors must come from fit_task_vectors.")
+    score = accuracy_of(metric, score, "logit_diff")
     if not 0 < margin < 1:
         raise ValueError(f"margin lies between 0 and 1, not at {margin}.")
     require_integer("controls", controls, minimum=1)
@@ -92,7 +98,7 @@ def task_vector_test(
         shown = None if prompted is None else list(in_order(prompted, batch_size))
     sizes = [count_examples(batch) or 1 for batch in batches]
     true = as_codes(true_codes, "true_codes", rows=sum(sizes), empty=True)
-    places = [_place(host, batch, site, position) for batch in batches]
+    places = [_place(batch, site, position) for batch in Batch.each(host, batches)]
     rows = torch.arange(len(true), device="cpu").split(sizes)
     # Each batch goes beside its number, so that the scorer moves the batch alone to the device.
     numbered = list(zip(batches, range(len(batches)), strict=True))
@@ -127,11 +133,11 @@ def task_vector_test(
             reader = _Reader(host, vectors, score)
             runs.append(("prompted", scores(scorer(reader, shown))))
             patches.append((_OWN, vectors, own := reader.task_means(true)))
-            explained = _explained(vectors, sums, own)
+            explained = _explained(vectors, sums, own, true)
         for name, *patch in tqdm(patches, "Patching", leave=False, disable=not progress):
             runs.append((name, scores(scorer(partial(patched, *patch), numbered))))
     settings = {"site": site, "position": position, "replace": replace, "margin": margin}
-    settings |= {"controls": controls, "seed": seed, **interventions(host)}
+    settings |= {"controls": controls, "seed": seed, **described(host)}
     accuracies = _accuracies(runs, grouping)
     table = [
         {"condition": name, **accuracy.as_score(), "examples": len(true)}
@@ -188,11 +194,12 @@ class _Reader:
 
     def __call__(self, model: Any, batch: Any) -> Any:
         calls: list[Tensor] = []
+        read = Batch(self._host, batch)
 
         def keep(x: Tensor, _: Any) -> None:
             if not calls:  # later ones generate
-                x = by_example(self._host, batch, self._site, x)
-                places = token_places(self._host, batch, self._site, self._position, x.shape[:2])
+                x = read.by_example(self._site, x)
+                places = token_places(read, self._site, self._position, x.shape[:2])
                 calls.append(x[torch.arange(len(x), device="cpu"), places].flatten(1))
 
         with editing(self._host, self._site, keep, copies=False):
@@ -213,12 +220,12 @@ class _Reader:
         return sums[groups] / groups.bincount()[groups, None]
 
 
-def _place(host: Host, batch: Any, site: str, position: int) -> Chosen | OnePerRow:
+def _place(batch: Batch, site: str, position: int) -> Chosen | OnePerRow:
     """Each prompt's token, which stays the same if `score` pads anew or appends an answer."""
-    real = real_tokens(host, batch, site)
+    real = batch.real_at(site)
     if real is None or position >= real.shape[1]:  # the token may be a generated one
         return Chosen([position])
-    return OnePerRow(token_columns(real.cpu(), position, batch, site), real.cpu())
+    return OnePerRow(token_columns(real.cpu(), position, batch.given, site), real.cpu())
 
 
 def _nearest(vectors: TaskVectors, codes: Codes) -> Tensor:
@@ -249,7 +256,10 @@ def _shuffled(
 
 
 def _explained(
-    vectors: TaskVectors, sums: Float[Tensor, "example width"], own: Float[Tensor, "example width"]
+    vectors: TaskVectors,
+    sums: Float[Tensor, "example width"],
+    own: Float[Tensor, "example width"],
+    codes: Codes,
 ) -> float:
     """The R² of the sums for the new tasks' own activations, against the mean of the fit.
 
@@ -257,8 +267,17 @@ def _explained(
     their sums too, however the model holds the new tasks.
     """
     means, counts = vectors._tensors["means"], vectors._tensors["counts"].double()
-    total = float((own - counts @ means / counts.sum()).square().sum())
-    return 1 - float((own - sums).square().sum()) / total if total else 0.0
+    centre = counts @ means / counts.sum()
+    actual, predicted = own - centre, sums - centre
+    if np.ptp(np.append(codes.sum(1), vectors._tensors["codes"].sum(1))) > 1e-6:
+        # All modules' mean direction may only count them, as the length of a prompt does.
+        count = torch.nn.functional.normalize(vectors._tensors["vectors"].mean(0), dim=0)
+        rest = [x - (x @ count).outer(count) for x in (actual, predicted)]
+        actual, predicted = (
+            rest if rest[1].norm() > 1e-3 * predicted.norm() else (actual, predicted)
+        )
+    total = float(actual.square().sum())
+    return 1 - float((actual - predicted).square().sum()) / total if total else 0.0
 
 
 def _accuracies(runs: list[tuple[str, np.ndarray]], grouping: Grouping) -> dict[str, Estimate]:

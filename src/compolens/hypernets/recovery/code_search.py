@@ -8,11 +8,12 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from compolens.batch.batch import Batch
 from compolens.core.data.codes import as_array
 from compolens.core.names import brief
 from compolens.core.runtime import seeds
 from compolens.hosts.adapters.base import Forward, Host, main_output
-from compolens.hosts.running.activations import editing, one_site
+from compolens.hosts.sites.editing import editing, one_site
 from compolens.hypernets.learners.losses import Loss
 from compolens.hypernets.task_set import TaskSet
 
@@ -67,7 +68,7 @@ class CodeSlot:
         if not self._site:
             return self._call(x, code.to(self._dtype))
         with editing(self._host, self._site, lambda old, _: code.expand_as(old), copies=True):
-            return main_output(self._host.call(x, self._forward))
+            return main_output(Batch(self._host, x).run(self._forward))
 
     def _ask_site(self, x: Tensor, rows: list[int]) -> Float[Tensor, "task ..."]:
         """Its outputs. They have an axis of examples if that grows with the batch."""
@@ -75,7 +76,7 @@ class CodeSlot:
         assert self._site
         with editing(self._host, self._site, lambda old, _: seen.append(old.clone()), copies=False):
             for chosen in (rows, rows + rows[:1]):
-                self._host.call(x[chosen], self._forward)
+                Batch(self._host, x[chosen]).run(self._forward)
         if not seen[0].is_floating_point():
             raise ValueError(f"{self._site!r} gives integers. Choose a site that gives the code.")
         return seen[0][None] if seen[0].shape == seen[-1].shape else seen[0]

@@ -11,18 +11,18 @@ from compolens.core.checks import require_integer
 from compolens.core.data.batches import as_tensor
 from compolens.core.data.codes import as_codes, combinations
 from compolens.core.lazy_types import Axes
-from compolens.core.results.intervals import t_half_width
 from compolens.core.results.result import TableResult
 from compolens.core.runtime import seeds
 from compolens.hosts.adapters.base import Forward
 from compolens.hosts.adapters.detect import host_of
-from compolens.hosts.open_blocks import interventions
-from compolens.hosts.running.frozen import frozen
+from compolens.hosts.frozen import frozen
+from compolens.hosts.open_blocks import described
 from compolens.hypernets import plots
 from compolens.hypernets.learners import losses
 from compolens.hypernets.recovery.code_search import CodeSearch, CodeSlot
 from compolens.hypernets.recovery.recover import RecoveredModules
 from compolens.hypernets.task_set import Examples, TaskSet
+from compolens.stats.estimate import t_half_width
 
 _CHUNK = 2**14
 _NO_ADAPT = (
@@ -127,7 +127,7 @@ def combination_test(
     if by_code:
         settings |= {"site": site, "argument": argument}
         settings |= {"start": start is not None, "forward": forward is not None}
-    settings |= interventions(host_of(learner)) if isinstance(learner, torch.nn.Module) else {}
+    settings |= described(host_of(learner)) if isinstance(learner, torch.nn.Module) else {}
     record = {"rows": rows, "settings": settings}
     return CombinationTest._build(record, {"losses": torch.from_numpy(found[0].copy())})
 

@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 
-from compolens.hosts.adapters.base import first_real, last_real
+from compolens.core.data.padding import first_real, last_real
 
 Pool = Literal["max", "mean", "first", "last"]
 

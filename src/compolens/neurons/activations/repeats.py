@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from compolens.core.data.batches import count_examples, digest
+from compolens.core.data.batches import count_examples
 from compolens.core.data.groups import Identities, Identity, connected
 from compolens.neurons.activations.splits import group_ids
 from compolens.neurons.concepts.arrays import as_numpy
@@ -59,9 +59,7 @@ def activation_keys(activations: Any, samples: list[int]) -> Keys:
 
 def input_key(example: Identity, own_forward: bool) -> str:
     """Labels do not count, where it is known which part of an example the model takes."""
-    if own_forward or not example.prompts:
-        return example.key
-    return digest([example.prompts[-1], example.beside])
+    return example.key if own_forward else example.inputs()[0]
 
 
 def input_keys(batches: Iterable[Any], index: Any, own_forward: bool) -> dict[int, str]:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Int
 
+from compolens.core.data.groups import is_missing
 from compolens.core.runtime.seeds import numpy_generator
 
 Groups = Int[np.ndarray, " sample"]
@@ -25,7 +26,9 @@ def group_ids(groups: Any, samples: int) -> Groups:
         raise ValueError(f"groups has {len(labels)} entries, but there are {samples} samples.")
     ids: dict[Any, int] = {}
     plain = [label.item() if hasattr(label, "item") else label for label in labels]
-    if any(isinstance(label, list | set | dict) or label != label for label in plain):
+    if missing := [n for n, label in enumerate(plain) if is_missing(label)]:
+        raise ValueError(f"groups needs one label for each sample. Sample {missing[0]} has none.")
+    if any(isinstance(label, list | set | dict) for label in plain):
         raise ValueError("groups needs one label for each sample, such as a number or a name.")
     return np.array([ids.setdefault(label, len(ids)) for label in plain])
 
@@ -70,7 +73,7 @@ def blocks(
             pools.append([])
         pools[-1] += by_size[size]
     if len(pools) > 1 and len(pools[-1]) < 2:
-        pools[-2] += pools.pop()
+        pools[-2:] = [pools[-2] + pools[-1]]
     for pool in pools:
         parts = math.ceil(len(pool) / MAX_BLOCK)
         for part in range(parts):

@@ -1,7 +1,6 @@
 """Does removing the units that name a concept hurt where that concept is, and not elsewhere?"""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -11,27 +10,31 @@ from jaxtyping import Float
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from compolens.batch.batch import Batch
 from compolens.core.checks import require_integer
-from compolens.core.data.batches import Batches, count_examples, to_device
+from compolens.core.data.batches import count_examples
 from compolens.core.data.groups import Grouping, Groups, Identities, unseen
-from compolens.core.results.intervals import Sample
-from compolens.core.results.verdicts import require_shares
+from compolens.core.data.stream import Batches
 from compolens.core.runtime.seeds import numpy_generator
-from compolens.hosts.adapters.base import Forward, Host, main_output
+from compolens.hosts.adapters.base import Forward, main_output
 from compolens.hosts.adapters.detect import host_of
-from compolens.hosts.open_blocks import interventions
-from compolens.hosts.running.frozen import frozen
-from compolens.hosts.running.scoring import Score, Scorer
-from compolens.interventions.silencing import silenced
+from compolens.hosts.frozen import frozen
+from compolens.hosts.open_blocks import described
 from compolens.neurons.activations.repeats import input_key
 from compolens.neurons.causal.result import CONDITIONS, PARTS, ConceptTest
 from compolens.neurons.concepts.vocabulary import Concepts
 from compolens.neurons.explanations import Explanations
 from compolens.neurons.formula import CONCEPT, OR, node
-from compolens.neurons.inputs import IMAGE_BATCH, with_images
-from compolens.vision.images import ImageFiles
+from compolens.neurons.inputs import with_images
+from compolens.run.ready import Function
+from compolens.run.runner import Choice, Runner
+from compolens.run.scorer import Score, Scorer
+from compolens.run.scores.metric import Metric
+from compolens.run.shortcuts.budget import Budget
+from compolens.stats.estimate import Sample
+from compolens.stats.verdicts import require_shares
+from compolens.units.taps import tap_at
 
-Blocks = list[Callable[[], AbstractContextManager[None]]]
 Scores = Float[np.ndarray, "condition part sample"]  # NaN where a sample is not in a part
 _ALL_SEEN = (
     "The formulas were fitted on all of these samples, so the units were chosen for them. "
@@ -47,6 +50,7 @@ def concept_test(
     explanations: Explanations,
     concept: str | list[str],
     score: Score | None = None,
+    metric: Function | None = None,
     groups: Groups = None,
     chance: float = 0.0,
     margin: float = 0.02,
@@ -54,6 +58,7 @@ def concept_test(
     preprocess: Callable[[Any], Any] | None = None,
     forward: Forward | None = None,
     batch_size: int | None = None,
+    cache_gb: float = 1.0,
     seed: int = 0,
     progress: bool = True,
 ) -> ConceptTest:
@@ -70,6 +75,7 @@ def concept_test(
         score: `score(model, batch)` gives each example's accuracy. The default needs no labels:
             it is the share of the intact model's predicted probability that stays in place. For
             a language model, that is taken over the tokens with the concept, and over the others.
+        metric: In its place, a number for each example that is above 0 where it is right.
         groups: Samples that are not independent: a label for each, a column's name or a function
             of an example. Intervals count groups.
         chance: The score of guessing.
@@ -78,6 +84,7 @@ def concept_test(
         preprocess: As in `explain_neurons`.
         forward: `forward(model, batch)` gives logits, where the default would not.
         batch_size: Cuts a dataset, a tensor or a list of strings into batches.
+        cache_gb: Gigabytes in which to keep what runs before the site, on the CPU.
         seed: Draws the random units.
         progress: Whether to show a bar.
     """
@@ -89,23 +96,27 @@ def concept_test(
     named = concepts.select(concept).names  # type: ignore[arg-type]
     holds = concepts._truth(node(OR, [node(CONCEPT, name=name) for name in named]))
     data, concepts = with_images(model, data, concepts, preprocess)
-    batch_size = batch_size or (IMAGE_BATCH if isinstance(data, ImageFiles) else None)
+    score = score if metric is None else Metric.of(metric, None, score).accuracy
     host, batches = host_of(model), Batches(data, batch_size)
     if not batches.in_order:
         raise ValueError("This loader shuffles, so its samples would get the wrong concepts.")
     chosen = [units, *(_random_units(units, seed, draw) for draw in range(controls))]
-    blocks: Blocks = [partial(silenced, host, site, marks, shape) for marks in chosen]
-    parts, done, scoring = [], 0, _Scoring(host, concepts, holds, blocks, forward)
+    taps, counts = {site: tap_at(host, site, shape)}, {site: len(units)}
+    runner = Runner(host, taps, counts, "zero", budget=Budget.of(cache_gb))
+    scoring = _Scoring(runner, concepts, holds, [{site: marks} for marks in chosen])
+    parts, done = [], 0
     reader, examples = Identities(groups), []
-    with frozen(host, seed) as reseed, torch.no_grad():
+    with frozen(host, seed) as reseed, torch.no_grad(), runner.open():
         for batch in tqdm(batches, "Silencing", batches.count, leave=False, disable=not progress):
             rows = np.arange(done, done := done + (count_examples(batch) or 0))
             if done <= concepts.shape[0]:
                 examples += reader.of(batch, len(rows))
-                batch = to_device(batch, host.device)
+                read = Batch(host, batch)
+                if concepts._source.parses and len(concepts.shape) == 2 and read.ids is not None:
+                    concepts._atoms_at(rows, read.ids, read.real)  # refuses other texts
                 scorer = score and Scorer(host, score, {"data": [batch]}, reseed)
                 parts.append(
-                    scoring.own(scorer, rows) if scorer else scoring.agreement(batch, rows)
+                    scoring.own(scorer, rows) if scorer else scoring.agreement(read, rows, forward)
                 )
     if done != concepts.shape[0]:
         raise ValueError(f"The data has {done} samples, but the concepts {concepts.shape[0]}.")
@@ -121,14 +132,14 @@ def concept_test(
             raise ValueError(f"No sample is {part}, {concept!r}. Use new data with both kinds.")
         for condition, rows in zip(CONDITIONS, np.split(own, [1, 2]), strict=True):
             samples[condition, part] = Sample(rows, part, condition, groupings[part].groups)
-    settings: dict[str, Any] = {"model": type(host.module).__name__, "site": site}
+    settings: dict[str, Any] = {"site": site}
     settings |= {"concept": concept}
     settings |= {"units": units.nonzero()[:, 0].tolist(), "chance": chance, "margin": margin}
     settings |= {"controls": controls, "batch_size": batch_size, "seed": seed}
     functions = {"score": score, "preprocess": preprocess, "forward": forward}
     settings |= {name: function is not None for name, function in functions.items()}
     left_out = int((~new).sum())
-    return ConceptTest._judged(samples, groupings, left_out, settings | interventions(host))
+    return ConceptTest._judged(samples, groupings, left_out, settings | described(host))
 
 
 def _random_units(units: Tensor, seed: int, draw: int) -> Tensor:
@@ -139,70 +150,60 @@ def _random_units(units: Tensor, seed: int, draw: int) -> Tensor:
 
 
 class _Scoring:
-    """Scores a batch intact and under each block, where the concept is and where it is not."""
+    """Scores a batch under each choice of units, where the concept is and where it is not."""
 
     def __init__(
-        self, host: Host, concepts: Concepts, holds: Any, blocks: Blocks, forward: Forward | None
+        self, runner: Runner, concepts: Concepts, holds: Any, choices: list[Choice]
     ) -> None:
-        self._host, self._concepts, self._holds, self._forward = host, concepts, holds, forward
-        self._blocks, self._present = blocks, concepts._atoms.per_sample(holds) > 0
+        self._runner, self._concepts, self._holds, self._choices = runner, concepts, holds, choices
+        self._present = concepts._atoms.per_sample(holds) > 0
 
     def own(self, scorer: Scorer, rows: np.ndarray) -> Scores:
         """By the user's score."""
-        scores = np.stack([scorer()["data"], *(scorer(block())["data"] for block in self._blocks)])
+        each = partial(self._runner.each, choices=[{}, *self._choices])
+        scores = np.stack(scorer.several("data", each))
         if scorer.pooled or scores.shape[1] != len(rows):
             raise ValueError("score must give a value for each example, and not a batch's mean.")
         return self._by_sample(scores, rows)
 
-    def agreement(self, batch: Any, rows: np.ndarray) -> Scores:
+    def agreement(self, batch: Batch, rows: np.ndarray, forward: Forward | None) -> Scores:
         """By one less the total variation distance from the intact model's prediction."""
-        intact = self._predicted(batch, len(rows))
-        kept = [intact.new_ones(intact.shape[:-1])]
-        for block in self._blocks:
-            with block():
-                kept.append(self._predicted(batch, len(rows)).minimum(intact).sum(-1))
-        scores = torch.stack(kept).clamp(max=1).numpy(force=True).astype(float)
+        predict = lambda *_: _predicted(batch.run(forward), len(rows))  # noqa: E731
+        with self._runner.sharing(predict, batch, len(self._choices)) as under:
+            intact = under({})
+            kept = [under(choice).minimum(intact).sum(-1) for choice in self._choices]
+        scores = torch.stack([torch.ones_like(kept[0]), *kept]).clamp(max=1)
         if scores.ndim == 2:
-            return self._by_sample(scores, rows)
-        _, real = self._host.real_tokens(batch) or (None, None)
-        mask = np.ones(scores.shape[1:], bool) if real is None else real.numpy(force=True) != 0
+            return self._by_sample(scores.numpy(force=True).astype(float), rows)
+        real = torch.ones_like(scores[0], dtype=torch.bool) if batch.real is None else batch.real
+        values, mask = scores.numpy(force=True).astype(float), real.numpy(force=True)
         if len(self._concepts.shape) != 2:
-            return self._by_sample((scores * mask).sum(2) / mask.sum(1), rows)
-        return self._by_token(scores, mask, rows)
-
-    def _predicted(self, batch: Any, count: int) -> Float[Tensor, "sample *position label"]:
-        output = self._host.call(batch, self._forward)
-        hidden = hasattr(output, "last_hidden_state") and not hasattr(output, "logits")
-        logits = main_output(output).float()
-        if hidden or logits.ndim not in (2, 3) or len(logits) != count or logits.shape[-1] < 2:
-            raise ValueError(
-                "The default score needs logits over two or more classes, and this model gives "
-                "none. Pass score=, or a forward= that returns them."
-            )
-        if logits.isnan().any():
-            raise ValueError("The model gave NaN. Run it in float32.")
-        return logits.softmax(-1)
+            return self._by_sample((values * mask).sum(2) / mask.sum(1), rows)
+        # Each sentence's mean over its tokens with the concept, and over its other tokens.
+        atoms = self._concepts._atoms_at(rows, batch.ids, real)
+        parts = np.stack([self._holds[atoms], ~self._holds[atoms] & (atoms > 0)])
+        with np.errstate(invalid="ignore"):
+            return (values[:, None] * parts).sum(3) / parts.sum(2)
 
     def _by_sample(self, scores: Float[np.ndarray, "condition sample"], rows: Any) -> Scores:
         present = self._present[rows]
         return np.where(np.stack([present, ~present]), scores[:, None], np.nan)
 
-    def _by_token(self, scores: np.ndarray, real: np.ndarray, rows: np.ndarray) -> Scores:
-        """Each sentence's mean over its tokens with the concept, and over its other tokens."""
-        atoms, parses = self._concepts._atoms.at(rows), self._concepts._source.parses
-        if parses:  # their positions do not count the padding
-            fits = real.sum(1).tolist() == [len(parses[row][1].ids) for row in rows]
-            columns = (real.cumsum(1) - 1).clip(0, atoms.shape[1] - 1)
-        else:
-            width = real.shape[1]
-            fits = width == atoms.shape[1] or (width < atoms.shape[1] and real[:, 0].all())
-            columns = np.broadcast_to(np.arange(width), real.shape)
-        if not fits:
-            raise ValueError(
-                f"The tokens of samples {rows[0]} to {rows[-1]} are not the concepts' positions. "
-                "Give the same text, in the same order and with the same padding."
-            )
-        atoms = np.take_along_axis(atoms, columns, 1) * real
-        parts = np.stack([self._holds[atoms], ~self._holds[atoms] & (atoms > 0)])
-        with np.errstate(invalid="ignore"):
-            return (scores[:, None] * parts).sum(3) / parts.sum(2)
+
+def _predicted(output: Any, count: int) -> Float[Tensor, "sample *position label"]:
+    """The probabilities of the classes."""
+    hidden = hasattr(output, "last_hidden_state") and not hasattr(output, "logits")
+    several = type(output) in (tuple, list) and sum(isinstance(x, Tensor) for x in output) > 1
+    logits = main_output(output).float()
+    usable = logits.ndim in (2, 3) and len(logits) == count and logits.shape[-1] > 1
+    if logits.isnan().any():
+        raise ValueError("The model gave NaN. Run it in float32.")
+    shares = usable and bool((logits >= 0).all() & (logits <= 1).all() & logits.any())
+    if shares and ((logits.sum(-1) - 1).abs() < 0.02).all():
+        return logits
+    if hidden or several or shares or not usable:
+        raise ValueError(
+            "The default score needs one output, with logits or probabilities over two or more "
+            "classes. Pass score=, or a forward= that returns those."
+        )
+    return logits.softmax(-1)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from compolens.batch.batch import Batch
 from compolens.core.checks import require_integer
 from compolens.core.data.batches import digest, to_device
 from compolens.core.data.tables import frame
@@ -17,8 +18,8 @@ from compolens.core.results.result import Result
 from compolens.core.runtime.seeds import numpy_generator
 from compolens.hosts.adapters.base import Forward, Host, main_output
 from compolens.hosts.adapters.detect import host_of
-from compolens.hosts.open_blocks import interventions
-from compolens.hosts.running.frozen import frozen
+from compolens.hosts.frozen import frozen
+from compolens.hosts.open_blocks import described
 from compolens.neurons import plots
 from compolens.neurons.activations.splits import group_ids
 from compolens.neurons.causal.pastes import ImagePaster, NothingToPaste, WordPaster, image_at
@@ -188,10 +189,10 @@ def paste_test(
             "none can supply a patch of it, or be edited to make it true. Try another unit."
         )
     settings = {"formula": str(formula), "target": target, "seed": seed, "trials": trials}
-    settings |= {"model": type(host.module).__name__, "batch_size": batch_size}
+    settings |= {"batch_size": batch_size}
     settings |= {"preprocess": preprocess is not None, "forward": forward is not None}
     settings["groups"] = groups is not None
-    settings |= interventions(host)
+    settings |= described(host)
     record = {"settings": settings, "trials": rows, "pairs": examples if text else []}
     images = {} if text else {f"example/{i}": image for i, image in enumerate(examples)}
     return PasteTest._build(record, images)
@@ -214,4 +215,4 @@ def _logits(host: Host, items: list[Any], forward: Forward | None) -> Tensor:
             raise TypeError("Pass forward=lambda model, pairs: ..., as the model has no tokenizer.")
         sides = map(list, zip(*batch, strict=True))
         batch = to_device(host.tokenizer(*sides, padding=True, return_tensors="pt"), host.device)
-    return main_output(host.run(batch))
+    return main_output(Batch(host, batch).run())

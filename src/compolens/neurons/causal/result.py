@@ -6,9 +6,9 @@ from typing import Any, Self
 from compolens.core.data.groups import Grouping
 from compolens.core.lazy_types import Axes, DataFrame
 from compolens.core.results import plots
-from compolens.core.results.intervals import Estimate, Sample, known
 from compolens.core.results.result import TableResult
-from compolens.core.results.verdicts import (
+from compolens.stats.estimate import Estimate, Sample, known
+from compolens.stats.verdicts import (
     DOES_NOT,
     INCONCLUSIVE,
     Baseline,

@@ -18,12 +18,12 @@ from compolens.core.lazy_types import DataFrame
 from compolens.core.names import as_list, brief, nearest, select
 from compolens.core.results.result import displayed
 from compolens.core.results.saved import PathLike
-from compolens.core.results.verdicts import require_shares
 from compolens.neurons.concepts import arrays, atoms, colors, neighbors, sentences
 from compolens.neurons.concepts.atoms import Atoms
 from compolens.neurons.concepts.files import broden, coco, folders, label_images
 from compolens.neurons.concepts.source import Source
 from compolens.neurons.formula import CONCEPT, NEIGHBORS, Formula, node
+from compolens.stats.verdicts import require_shares
 from compolens.vision.images import ImageFiles, Size
 
 
@@ -374,6 +374,41 @@ class Concepts:
         for chunk in atoms.chunks(self.shape):
             result[chunk] = holds[self._atoms.at(chunk)]
         return torch.from_numpy(result).view(self.shape)
+
+    def _atoms_at(self, samples: np.ndarray, ids: Any, real: Any) -> Int[np.ndarray, "row column"]:
+        """The atom at each token of a batch of these samples, and 0 on its padding."""
+        atoms, parses, real = self._atoms.at(samples), self._source.parses, real.numpy(force=True)
+        if parses:  # their positions do not count the padding
+            own = [parses[sample][1].ids for sample in samples]
+            fits = real.sum(1).tolist() == list(map(len, own))
+            if fits and ids is not None:
+                given = (row[marks].tolist() for row, marks in zip(ids.cpu(), real, strict=True))
+                fits = all(
+                    None in ours or ours == row for ours, row in zip(own, given, strict=True)
+                )
+            columns = (real.cumsum(1) - 1).clip(0, atoms.shape[1] - 1)
+        else:
+            width = real.shape[1]
+            fits = width == atoms.shape[1] or (width < atoms.shape[1] and real[:, 0].all())
+            columns = np.broadcast_to(np.arange(width), real.shape)
+        if not fits:
+            raise ValueError(
+                f"The tokens of samples {samples[0]} to {samples[-1]} are not the concepts' "
+                "positions. Give the same text, in the same order and with the same padding."
+            )
+        return np.take_along_axis(atoms, columns, 1) * real
+
+    def _labels(self, samples: np.ndarray, ids: Any, real: Any) -> Bool[Tensor, "... concept"]:
+        """Where each concept holds in a batch of these samples, for `fit_scrubber`."""
+        if len(self.shape) > 2:
+            raise ValueError("A scrubber needs labels for tokens or whole samples. Use pooled().")
+        atoms = self._atoms.at(samples)
+        if len(self.shape) == 1:
+            atoms = atoms[:, 0]
+        elif real is not None:
+            atoms = self._atoms_at(samples, ids, real)
+        members = self._atoms.members[atoms.ravel()].toarray() != 0
+        return torch.from_numpy(members).view(*atoms.shape, -1)
 
     def _coverage(self, formula: Formula) -> Int[np.ndarray, " sample"]:
         return self._atoms.per_sample(self._truth(formula))

@@ -10,7 +10,8 @@ import torch
 from torch.optim.lr_scheduler import LambdaLR
 from tqdm.auto import tqdm
 
-from compolens.core.data.batches import Batches, digest, to_device
+from compolens.core.data.batches import digest, to_device
+from compolens.core.data.stream import Batches
 from compolens.core.results import checkpoints
 from compolens.core.runtime.linear import faster_products
 from compolens.core.runtime.seeds import derive, fork_rng

@@ -12,14 +12,14 @@ import torch.nn.functional as F
 from pandas import DataFrame
 from torch import Tensor
 
+from compolens.batch.batch import Batch
 from compolens.hosts.adapters.base import Forward
 from compolens.hosts.adapters.detect import host_of
 from compolens.report import structural
 from compolens.report.page import Table
+from compolens.run.scores import accuracy, odd_one_out
 from compolens.studies.common.output import Output
 from compolens.subnetworks.find import find_subnetwork
-from compolens.subnetworks.scoring import accuracy
-from compolens.subnetworks.scoring.readouts import odd_one_out_logits
 from compolens.subnetworks.structural.result import StructuralTest
 from compolens.subnetworks.structural.run import structural_test
 from compolens.subnetworks.structural.subroutine import Subroutine
@@ -224,7 +224,7 @@ def odd_one_out_loss(temperature: float, forward: Forward | None = None) -> Call
     """`losses.odd_one_out` with its logits divided by a temperature, for short training runs."""
 
     def loss(model: Any, batch: Any) -> Tensor:
-        logits, odd = odd_one_out_logits(model, batch, forward)
+        logits, odd = odd_one_out.logits(Batch.of(model, batch), forward)
         return F.cross_entropy(logits / temperature, odd)
 
     return loss

@@ -9,11 +9,11 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from compolens.batch.batch import Batch
 from compolens.core.data.examples import examples_of
+from compolens.core.data.padding import last_real
 from compolens.core.runtime.linear import faster_products
-from compolens.hosts.adapters.base import Host, last_real
-from compolens.interventions.padding import Call, real_or_all
-from compolens.interventions.unit_hooks import hooked
+from compolens.hosts.adapters.base import Host
 from compolens.neurons.concepts.vocabulary import Concepts
 from compolens.neurons.explain import explain
 from compolens.neurons.power import FALSE_DISCOVERY_RATE
@@ -21,6 +21,8 @@ from compolens.subnetworks.patching import taps_of
 from compolens.subnetworks.structural.result import StructuralTest
 from compolens.subnetworks.unit_labels import layers_of
 from compolens.subnetworks.units import groups_of
+from compolens.units.calls import Call, real_or_all
+from compolens.units.hooks import hooked
 
 _KINDS = {"tense": ("tense", "time"), "number": ("number",)}  # the concepts that bear on each
 
@@ -92,7 +94,7 @@ def _activations(
 
     with hooked(host, taps_of(host, units), read), faster_products(host.module):
         for batch in batches:
-            host.final_states(batch["text"])
+            host.final_states(Batch(host, batch["text"]).inputs)
             parts.append(torch.stack([seen[group][..., n].cpu() for group, n in neurons], 1))
     return torch.cat(parts).float()
 

@@ -5,11 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from compolens.batch.batch import Batch
 from compolens.core.data.examples import batched, examples_of
 from compolens.core.data.padding import LEFT_OUT
 from compolens.hosts.adapters.detect import host_of
+from compolens.run.scores import accuracy
 from compolens.studies.demo.formulas import Formulas, explain_top_neurons
-from compolens.subnetworks.scoring import accuracy
 from compolens.subnetworks.structural.result import StructuralTest
 from compolens.subnetworks.structural.run import structural_test
 from compolens.subnetworks.structural.subroutine import Subroutine
@@ -87,7 +88,7 @@ class Steps:
     def _tagged(self, batch: dict[str, Any]) -> dict[str, Any]:
         """The subject and all that follows it are tagged with its number."""
         twins = list(map(_other_number, batch["text"], batch["noun"]))
-        own, other = self._host.tokens(batch["text"]), self._host.tokens(twins)
+        own, other = (Batch(self._host, text).inputs for text in (batch["text"], twins))
         from_subject = (own["input_ids"] != other["input_ids"]).cumsum(1) > 0
         plural: Tensor = batch["plural"].to(own["input_ids"])[:, None]
         tags = torch.where(from_subject, plural, LEFT_OUT)

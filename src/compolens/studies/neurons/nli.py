@@ -41,7 +41,7 @@ class Preset:
 
     Attributes:
         lstm: The arguments of `Recurrent`. As published, embeddings start with a deviation of 1.
-            The short presets start them smaller; docs/findings.md says what that changes.
+            The short presets start them smaller; findings/README.md says what that changes.
         explained: How many of the LSTM's units get a formula. By default all.
         transformer_epochs: With 0, only the paper's LSTM runs.
     """

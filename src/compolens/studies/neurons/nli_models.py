@@ -8,14 +8,13 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from compolens.core.data.padding import padded
-from compolens.hosts.adapters.base import last_real
+from compolens.core.data.padding import last_real, padded
 from compolens.hosts.adapters.detect import host_of
-from compolens.interventions.blocks import edited
 from compolens.neurons.explain import explain_neurons
 from compolens.neurons.explanations import Explanations
 from compolens.tasks.nli import LABELS
 from compolens.text.parses import as_sentence
+from compolens.units.blocks import edited
 
 Texts = Sequence[tuple[str, str]]
 Logits = Float[Tensor, "pair label"]

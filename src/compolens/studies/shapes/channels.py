@@ -9,12 +9,12 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from compolens.hosts.running.activations import read_activations
 from compolens.neurons.concepts.vocabulary import Concepts
 from compolens.neurons.explain import explain
 from compolens.neurons.explanations import Explanations
 from compolens.neurons.formula import Formula
 from compolens.neurons.power import FALSE_DISCOVERY_RATE
+from compolens.run.reading import read_activations
 from compolens.studies.common.output import Rows
 from compolens.studies.common.subroutines import Case, late_blocks
 from compolens.studies.shapes import models

@@ -6,7 +6,7 @@ The findings are those of the paper's abstract. The criteria are our own.
 from collections.abc import Sequence
 from typing import Any
 
-from compolens.core.results.verdicts import DOES_NOT
+from compolens.stats.verdicts import DOES_NOT
 from compolens.studies.syntax.one_seed import Outcome
 from compolens.syntax.causal.verdict import RELIES
 

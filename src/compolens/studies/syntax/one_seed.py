@@ -16,13 +16,14 @@ from compolens.core.data.padding import padded, padded_tokens
 from compolens.core.results import saved
 from compolens.core.runtime.seeds import fork_rng, numpy_generator
 from compolens.hosts.adapters.detect import host_of
-from compolens.hosts.running.activations import read_activations
-from compolens.hosts.running.frozen import frozen
-from compolens.hosts.running.scoring import Scorer
+from compolens.hosts.frozen import frozen
+from compolens.run.reading import read_activations
+from compolens.run.scorer import Scorer
+from compolens.run.scores.exact_match import exact_match
+from compolens.run.scores.losses import next_token
 from compolens.studies.common.fine_tuning import Plan, fine_tune
 from compolens.studies.syntax.corpus import NO_GLOSS, SCOPES, Corpus, Labelled, Sizes
 from compolens.subnetworks.find import find_subnetwork
-from compolens.subnetworks.scoring.losses import next_token
 from compolens.subnetworks.subnetwork import Subnetwork
 from compolens.syntax import labelling
 from compolens.syntax.causal.result import CausalTest
@@ -30,7 +31,6 @@ from compolens.syntax.causal.run import checkpoint_sweep
 from compolens.syntax.erasers import probe
 from compolens.syntax.erasers.fit import fit_scrubber
 from compolens.syntax.erasers.scrubber import Scrubber
-from compolens.syntax.scores import exact_match
 from compolens.tasks.parallel import Pair
 
 _PAD, _START, _END = range(3)

@@ -5,15 +5,15 @@ from typing import Any
 
 from compolens.core.runtime.seeds import numpy_generator
 from compolens.hosts.pretrained import load_decoder
-from compolens.hosts.running.sentences import SIDES
 from compolens.report import causal
 from compolens.report.page import Figure, Section
+from compolens.run.scores.accuracy import minimal_pairs
+from compolens.run.scores.sentences import SIDES
 from compolens.studies.common.output import Output
 from compolens.syntax import features
 from compolens.syntax.causal.run import causal_test
 from compolens.syntax.erasers.fit import fit_scrubber
 from compolens.syntax.labelling import label_tokens
-from compolens.syntax.scores import minimal_pairs
 from compolens.text.blimp import read_blimp
 from compolens.text.treebanks import read_conllu
 

@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from compolens.core.data.batches import Batches, count_examples, digest
+from compolens.core.data.batches import count_examples, digest
 from compolens.core.data.groups import Grouping, Groups, Identities, Numbers, require_order
+from compolens.core.data.stream import Batches
 from compolens.core.runtime.processes import ProcessGroup
 
 
@@ -14,7 +15,7 @@ class Census:
 
     Attributes:
         grouping: Of the examples of all processes.
-        keys: The `Identity.key` of each of them.
+        seen: The `Identity.inputs` of all of them.
     """
 
     def __init__(self, batches: Batches, groups: Groups, processes: ProcessGroup) -> None:
@@ -27,7 +28,8 @@ class Census:
             reader.require_all_used()
         shares = processes.gather(own)
         identities = [identity for share in shares for identity in share]
-        self.grouping, self.keys = Grouping.of(identities), [each.key for each in identities]
+        self.grouping = Grouping.of(identities)
+        self.seen = [key for each in identities for key in each.inputs()]
         self._reader, self._hashes = reader, iter(hashes)
         self._next = sum(map(len, shares[: processes.rank]))
         names = (each.label or each.key for each in identities)

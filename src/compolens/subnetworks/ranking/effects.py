@@ -8,18 +8,18 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from compolens.batch.batch import Batch
 from compolens.core import names
-from compolens.core.data.batches import count_examples
-from compolens.interventions.ablation import Ablator, Run
+from compolens.run.runner import Run, Runner
 
 Effects = Float[Tensor, "example unit"]  # the groups side by side, in their order
 Counts = Mapping[str, int]  # the number of units in each group
 
 
 def integrated(
-    ablator: Ablator,
+    runner: Runner,
     metric: Run,
-    batch: Any,
+    batch: Batch,
     steps: int,
     *,
     opening: float = 1,
@@ -31,44 +31,44 @@ def integrated(
     mean, and the model may run on several rows for each example.
     """
 
-    def gradient(batch: Any, point: Float[Tensor, ""]) -> Effects:
+    def gradient(batch: Batch, point: Float[Tensor, ""]) -> Effects:
         gates: dict[tuple[str, int], Tensor] = {}
         with torch.enable_grad():
-            values = ablator.run(metric, batch, partial(_gate, gates, ablator.counts, point))
+            values = runner.run(metric, batch, partial(_gate, gates, runner.counts, point))
             if pooled and isinstance(values, Tensor) and values.numel() == 1:
-                values = values.reshape(1).expand(count_examples(batch) or 1)
+                values = values.reshape(1).expand(batch.count or 1)
             summed = per_example(values, batch).sum()
         if not pooled:
             _require_one_row_each(gates, len(values))
-        found = _gradients(summed, gates, ablator.counts)
+        found = _gradients(summed, gates, runner.counts)
         return torch.cat([_by_example(parts, len(values)) for parts in found], 1)
 
-    at = ablator.passes(("gradient", pooled), metric, batch, gradient, steps)
-    at = at or partial(gradient, ablator.prepare(metric, batch))
+    at = runner.passes(("gradient", pooled), metric, batch, gradient, steps)
+    at = at or partial(gradient, runner.prepare(metric, batch))
     total: Any = 0
     for step in range(steps):
         point = opening * (step + 0.5) / steps
-        total = total - at(torch.full((), point, dtype=torch.float32, device=ablator.device))
+        total = total - at(torch.full((), point, dtype=torch.float32, device=runner.device))
     return total / steps
 
 
 @torch.no_grad()
-def exact(ablator: Ablator, metric: Run, batch: Any) -> Iterator[Tensor]:
+def exact(runner: Runner, metric: Run, batch: Batch) -> Iterator[Tensor]:
     """Each unit's effects in turn, with that unit alone ablated."""
     choices = (
         {group: torch.arange(count, device="cpu") == unit}
-        for group, count in ablator.counts.items()
+        for group, count in runner.counts.items()
         for unit in range(count)
     )
-    with ablator.sharing(metric, batch, sum(ablator.counts.values())) as run:
+    with runner.sharing(metric, batch, sum(runner.counts.values())) as run:
         intact = per_example(run({}), batch)
         for choice in choices:
             yield intact - per_example(run(choice), batch)
 
 
-def per_example(values: Any, batch: Any) -> Float[Tensor, " example"]:
+def per_example(values: Any, batch: Batch) -> Float[Tensor, " example"]:
     """What a metric returned, checked."""
-    count = count_examples(batch)
+    count = batch.count
     if isinstance(values, Tensor) and values.ndim == 1 and (len(values) > 1 or count in (None, 1)):
         return values.float()
     given = f"shape {list(values.shape)}" if isinstance(values, Tensor) else type(values).__name__

@@ -8,8 +8,8 @@ import torch
 from jaxtyping import Float
 from tqdm.auto import tqdm
 
+from compolens.batch.batch import Batch
 from compolens.core.checks import require_integer
-from compolens.core.data.batches import Batches, to_device
 from compolens.core.data.groups import (
     Grouping,
     Groups,
@@ -17,24 +17,25 @@ from compolens.core.data.groups import (
     require_order,
     unseen,
 )
+from compolens.core.data.stream import Batches
 from compolens.core.lazy_types import Axes, DataFrame
-from compolens.core.results.intervals import t_half_width
 from compolens.core.results.result import TableResult
 from compolens.core.runtime import seeds
 from compolens.core.runtime.linear import faster_products
 from compolens.core.runtime.processes import ProcessGroup
 from compolens.hosts.adapters.detect import host_of
-from compolens.hosts.open_blocks import interventions
-from compolens.hosts.running.frozen import frozen
-from compolens.interventions.ablation import Ablation, Ablator
-from compolens.subnetworks.masking import weights_for
+from compolens.hosts.frozen import frozen
+from compolens.hosts.open_blocks import described
+from compolens.run.ready import Function
+from compolens.run.runner import Ablation, Runner
+from compolens.run.scores import metrics
+from compolens.run.shortcuts.budget import Budget
+from compolens.stats.estimate import t_half_width
 from compolens.subnetworks.patching import restored_positions, taps_of
 from compolens.subnetworks.ranking import plots
 from compolens.subnetworks.ranking.effects import per_example, require_finite
 from compolens.subnetworks.ranking.result import Ranking, marks_of
 from compolens.subnetworks.ranking.run import metric_name
-from compolens.subnetworks.scoring import metrics
-from compolens.subnetworks.scoring.defaults import Metric
 from compolens.subnetworks.units import by_group, counts_of
 
 _PER_MILLE = (1, 2, 5, 10, 20, 50, 100, 200, 500, 1000)
@@ -81,6 +82,10 @@ class Faithfulness(TableResult):
             f"{cmd:.2f} and {cpr:.2f}.{tested}"
         )
 
+    def to_frame(self) -> DataFrame:
+        """The curves. A single example gives no interval."""
+        return super().to_frame().astype({"low": float, "high": float})
+
     def plot(self, *, ax: Axes | None = None) -> Axes:
         """Plot the curves with their intervals, beside that of random rankings."""
         labels = {
@@ -114,7 +119,7 @@ def faithfulness(
     ranking: Ranking,
     data: Any,
     *,
-    metric: Metric | None = None,
+    metric: Function | None = None,
     ablation: Ablation | None = None,
     groups: Groups = None,
     controls: int = 3,
@@ -146,12 +151,13 @@ def faithfulness(
     if not isinstance(ranking, Ranking):
         raise TypeError(f"ranking must come from rank_units, not be a {type(ranking).__name__}.")
     require_integer("controls", controls, minimum=1)
-    ranked, units = ranking.settings, ranking._units
+    ranked, whole = ranking.settings, ranking.top(0)._on(host)
+    units = whole._units
     metric, ablation = metric or _metric_of(ranked["metric"]), ablation or ranked["ablation"]
-    weights_for(host, ranking._record["shapes"], ranking._record["fingerprint"])
+    whole._weights_in(host)
     positions = restored_positions(ranked["positions"])
     counts = counts_of(units)
-    ablator = Ablator(host, taps_of(host, units), counts, ablation, positions, cache_gb)
+    runner = Runner(host, taps_of(host, units), counts, ablation, positions, Budget.of(cache_gb))
     total = sum(counts.values())
     sizes = [total * share // 1000 for share in _PER_MILLE]
     orders = [ranking._tensors["effect"].abs(), ranking._tensors["effect"]]
@@ -163,21 +169,21 @@ def faithfulness(
     kept += [marks_of(order, size) for order in orders for size in sizes]
     choices = [by_group(~marks, counts) for marks in kept]
     settings = {"metric": metric_name(metric), "ablation": ablation, "controls": controls}
-    settings |= {"seed": seed, "positions": ranked["positions"], **interventions(host)}
-    batches, reader = Batches(data, batch_size), Identities(groups)
+    settings |= {"seed": seed, "positions": ranked["positions"], **described(host)}
+    batches, reader = Batches(data, batch_size).repeatable(), Identities(groups)
     require_order(reader, batches)
     parts, identities = [], []
     hidden = not (progress and processes.is_main)
-    with frozen(host, seed), torch.no_grad(), ablator.open():
-        ablator.take_means(metric, batches, processes)
+    with frozen(host, seed), torch.no_grad(), runner.open():
+        runner.take_means(metric, batches, processes)
         with processes.fail_together(), faster_products(host.module):
             for batch in tqdm(batches, "Faithfulness", batches.count, disable=hidden, leave=False):
-                found = ablator.each(metric, to_device(batch, host.device), choices)
-                parts.append(torch.stack([per_example(values, batch) for values in found]))
+                found = runner.each(metric, read := Batch(host, batch), choices)
+                parts.append(torch.stack([per_example(values, read) for values in found]))
                 identities.append(reader.of(batch, parts[-1].shape[1]))
             reader.require_all_used()
     examples = [own for part in processes.interleave(identities) for own in part]
-    new = unseen([own.key for own in examples], ranking._tensors.get("seen"), _ALL_SEEN)
+    new = unseen([own.inputs()[0] for own in examples], ranking._tensors.get("seen"), _ALL_SEEN)
     values = torch.cat([part.cpu() for part in processes.interleave(parts)], 1).double()[:, new]
     require_finite(values)
     (intact, emptied), grouping = values[:2].numpy(), Grouping.of(examples).where(new.numpy())
@@ -198,7 +204,7 @@ def faithfulness(
     return Faithfulness._build({"rows": rows, "settings": settings, **ends, **tested})
 
 
-def _point(gains: Values, gap: Values, grouping: Grouping) -> dict[str, float]:
+def _point(gains: Values, gap: Values, grouping: Grouping) -> dict[str, Any]:
     """A ratio of means, with its interval over groups (the delta method) and over draws."""
     value = float(gains.mean() / gap.mean())
     spreads = (
@@ -206,10 +212,11 @@ def _point(gains: Values, gap: Values, grouping: Grouping) -> dict[str, float]:
         t_half_width(gains.mean(1)),
     )
     error = math.hypot(*spreads) / abs(float(gap.mean()))
-    return {"faithfulness": value, "low": value - error, "high": value + error}
+    ends = (value - error, value + error) if grouping.count > 1 else (None, None)
+    return {"faithfulness": value, "low": ends[0], "high": ends[1]}
 
 
-def _metric_of(name: str) -> Metric:
+def _metric_of(name: str) -> Function:
     if name not in metrics.__all__:
         raise ValueError(
             "The ranking was made with a metric of your own. Pass it as metric= here too."

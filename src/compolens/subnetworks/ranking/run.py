@@ -7,37 +7,44 @@ import numpy as np
 import torch
 from tqdm.auto import tqdm
 
+from compolens.batch.batch import Batch
 from compolens.core import names
 from compolens.core.checks import require_integer
-from compolens.core.data.batches import Batches, to_device
 from compolens.core.data.groups import Groups, as_numbers
+from compolens.core.data.stream import Batches
 from compolens.core.runtime.linear import faster_products
 from compolens.core.runtime.processes import ProcessGroup
+from compolens.core.runtime.seeds import fork_rng
 from compolens.hosts.adapters.detect import host_of
-from compolens.hosts.open_blocks import interventions
-from compolens.hosts.running.frozen import frozen
+from compolens.hosts.frozen import frozen
+from compolens.hosts.open_blocks import described
 from compolens.hosts.weights.fingerprint import fingerprint
-from compolens.interventions.ablation import Ablation, Ablator
+from compolens.run.reading import unit_shapes
+from compolens.run.ready import Function
+from compolens.run.runner import Ablation, Runner
+from compolens.run.scores import metrics
+from compolens.run.scores.metric import default_metric
+from compolens.run.shortcuts.budget import Budget
+from compolens.subnetworks.idle import without_idle
 from compolens.subnetworks.own_ablation import OwnAblation
 from compolens.subnetworks.patching import recorded_positions, select_units, taps_of
 from compolens.subnetworks.ranking import effects
 from compolens.subnetworks.ranking.census import Census
 from compolens.subnetworks.ranking.result import Ranking
 from compolens.subnetworks.ranking.totals import Totals
-from compolens.subnetworks.scoring import metrics
-from compolens.subnetworks.scoring.defaults import Metric, metric_for
-from compolens.subnetworks.units import counts_of
+from compolens.subnetworks.units import at_sites, counts_of
 
 
 def rank_units(
     model: Any,
     data: Any,
     *,
-    granularity: str | list[str] = "head",
+    granularity: str | list[str] | None = None,
     ablation: Ablation = "counterfactual",
     method: Literal["integrated", "exact"] = "integrated",
-    metric: Metric | None = None,
+    metric: Function | None = None,
     weights: names.Patterns | None = None,
+    sites: names.Patterns | None = None,
     positions: Any = None,
     groups: Groups = None,
     steps: int = 3,
@@ -54,8 +61,8 @@ def rank_units(
         model: A model of any host.
         data: Batches, or examples with `batch_size`. For the default metric and ablation, a batch
             is `{"text": ..., "counterfactual": ..., "correct": ..., "incorrect": ...}`.
-        granularity: `"head"`, `"neuron"`, or a list of both. A neuron is a hidden unit of an MLP,
-            or a channel of a convolution.
+        granularity: `"head"` (the default), `"neuron"`, or a list of both. A neuron is a hidden
+            unit of an MLP, or a channel of a convolution.
         ablation: What an ablated unit is set to: its value on the `"counterfactual"`, its
             `"mean"` over `data`, or `"zero"`.
         method: `"integrated"` gradients estimate all units in a few passes. `"exact"` ablates
@@ -63,6 +70,8 @@ def rank_units(
         metric: `metric(model, batch)` returns a number for each example; higher is better. By
             default the logit difference or, for lists of answers, that of their probabilities.
         weights: Rank only the units in the layers of these weights, named as in `find_subnetwork`.
+        sites: Instead, rank the channels or dimensions of these sites, as `explain_neurons`
+            numbers them.
         positions: Ablate only at these tokens: an index, a list of them, or a slice.
         groups: Examples that are not independent, such as those about one noun: the name of a
             column, a function of an example, or a label for each. Intervals count groups.
@@ -85,50 +94,66 @@ def rank_units(
     if method == "exact" and (steps, opening) != (3, 0.5):
         raise ValueError("method='exact' takes no gradients. Leave out steps= and opening=.")
     require_integer("seed", seed, minimum=0)
-    selection = select_units(host, weights, granularity)
+    batches = Batches(data, batch_size).repeatable()
+    with fork_rng(seed), processes.fail_together():
+        metric = metric or default_metric(batches)
+    if sites is None:
+        granularity = "head" if granularity is None else granularity
+        weights = without_idle(host, weights, metric, [batches], processes)
+        selection = select_units(host, weights, granularity)
+    elif weights is None and granularity in (None, "neuron"):
+        granularity, selection = "neuron", at_sites(unit_shapes(host, sites, metric, batches))
+    else:
+        raise ValueError("sites= says which units to rank. Leave out weights= and granularity=.")
     counts = counts_of(selection.units)
-    ablator = Ablator(host, taps_of(host, selection.units), counts, ablation, positions, cache_gb)
+    runner = Runner(
+        host, taps_of(host, selection.units), counts, ablation, positions, Budget.of(cache_gb)
+    )
     settings = {
         **{"granularity": granularity, "ablation": ablation, "method": method, "seed": seed},
         **{"weights": weights and names.as_list(weights), "batch_size": batch_size},
-        **{"positions": recorded_positions(positions), **interventions(host)},
+        **{"positions": recorded_positions(positions), **described(host)},
     }
     settings |= {"steps": steps, "opening": opening} if method == "integrated" else {}
-    batches, found_on = Batches(data, batch_size), fingerprint(host)
+    settings |= {} if sites is None else {"sites": list(selection.units)}
+    found_on = fingerprint(host)
     processes.require_same(settings=settings, weights=found_on)
     passes = 1 if method == "integrated" else sum(counts.values())
     hidden, total = not (progress and processes.is_main), batches.count and batches.count * passes
     with (
         torch.inference_mode(False),
         frozen(host, seed) as reseed,
-        ablator.open(),
+        runner.open(),
         tqdm(desc="Ranking", total=total, disable=hidden, leave=False) as bar,
     ):
-        metric = metric or metric_for(next(iter(batches)))
-        ablator.take_means(metric, batches, processes)
+        runner.take_means(metric, batches, processes)
         reseed("batches")
         census = Census(batches, groups, processes)
         totals = Totals(sum(counts.values()), np.bincount(census.grouping.groups), seed, processes)
         reseed("batches")  # so that a loader shuffles in the same way again
         with processes.fail_together(), faster_products(host.module):
             for given in batches:
-                batch = to_device(given, host.device)
+                batch = Batch(host, given)
                 if method == "integrated":
-                    found = effects.integrated(ablator, metric, batch, steps, opening=opening)
+                    found = effects.integrated(runner, metric, batch, steps, opening=opening)
                     totals.add(found, census.groups_of(given, len(found)))
                     bar.update()
                     continue
                 columns = []
-                for column in effects.exact(ablator, metric, batch):
+                for column in effects.exact(runner, metric, batch):
                     columns.append(column)
                     bar.update()
                 totals.add(torch.stack(columns, 1), census.groups_of(given, len(columns[0])))
-    figures = totals.result() | {"seen": as_numbers(census.keys).unique()}
+    figures = totals.result() | {"seen": as_numbers(census.seen).unique()}
     settings["metric"] = metric_name(metric)
-    record = {"settings": settings, "fingerprint": found_on, "examples": len(census.keys)}
+    record = {
+        "settings": settings,
+        "fingerprint": found_on,
+        "examples": len(census.grouping.groups),
+    }
     record |= {"groups": census.grouping.count}
     record |= {"granularity": selection.granularity, "shapes": selection.shapes()}
-    return Ranking._of(record, figures, selection.units, OwnAblation.of(settings, ablator.means))
+    return Ranking._of(record, figures, selection.units, OwnAblation.of(settings, runner.means))
 
 
 def metric_name(metric: Any) -> str:

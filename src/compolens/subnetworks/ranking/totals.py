@@ -6,10 +6,10 @@ from jaxtyping import Float
 from torch import Tensor
 
 from compolens.core.data.groups import Numbers
-from compolens.core.results.intervals import grouped_half_width
 from compolens.core.runtime import seeds
 from compolens.core.runtime.precision import with_float64
 from compolens.core.runtime.processes import ProcessGroup
+from compolens.stats.estimate import grouped_half_width
 from compolens.subnetworks.ranking.effects import Effects, require_finite
 
 

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -12,23 +13,25 @@ from jaxtyping import Float
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from compolens.batch.batch import Batch
 from compolens.core import names
 from compolens.core.checks import require_integer
-from compolens.core.data.batches import to_device
-from compolens.core.data.groups import Grouping, Groups, Identities, Numbers
+from compolens.core.data.batches import count_examples
+from compolens.core.data.groups import Grouping, Identities
 from compolens.core.runtime import seeds
 from compolens.core.runtime.linear import faster_products
-from compolens.core.runtime.processes import ProcessGroup
 from compolens.hosts.adapters.base import Host
 from compolens.hosts.weights.fingerprint import fingerprint
-from compolens.interventions.ablation import Ablator, Run
+from compolens.run.runner import Run, Runner
+from compolens.run.scorer import Scorer
 from compolens.subnetworks.own_ablation import Means, OwnAblation
 from compolens.subnetworks.patching import recorded_positions, select_units
-from compolens.subnetworks.ranking.effects import Effects, integrated, require_finite
+from compolens.subnetworks.ranking.effects import integrated, require_finite
 from compolens.subnetworks.ranking.result import top_units
+from compolens.subnetworks.structural.experiment import SEARCH, Plan
 from compolens.subnetworks.structural.learned import ONE_DENSITY
 from compolens.subnetworks.structural.progress import Progress
-from compolens.subnetworks.structural.wordings import Wording, wordings_of
+from compolens.subnetworks.structural.wordings import HALVES, Halves, halves_of, wordings_of
 from compolens.subnetworks.subnetwork import Subnetwork
 from compolens.subnetworks.training.settings import Search, as_densities
 from compolens.subnetworks.units import Selection
@@ -48,11 +51,10 @@ class RankedSettings:
 
 
 class Attribution:
-    """Measures each training example's effects once. A seed then only resamples the examples.
+    """Runs each training example once. A seed only weighs the examples anew, as a resample does.
 
     Attributes:
-        effects: For each subroutine, those of its training examples in all processes.
-        wordings: Of the same examples, for the sham split.
+        halves: For each subroutine, its sham split if it has one.
     """
 
     searchable = ("density",)
@@ -60,10 +62,10 @@ class Attribution:
     def __init__(self, host: Host, selection: Selection, record: dict[str, Any]) -> None:
         self._host, self._selection, self._record = host, selection, record
         self._fingerprint = fingerprint(host)
-        self.effects: dict[str, Effects] = {}
-        self.wordings: dict[str, list[Wording]] = {}
+        self.halves: dict[str, Halves | None] = {}
+        self._effects: dict[str, Float[Tensor, "draw unit"]] = {}
         self._means: Means = {}
-        self._groups: dict[str, Numbers] = {}
+        self._draws: list[int | str] = []
 
     @staticmethod
     def default_search(arguments: dict[str, Any]) -> Search | None:
@@ -71,7 +73,7 @@ class Attribution:
         if arguments.get("density") is not None:
             return None
         only_heads = arguments.get("granularity") in ("head", ["head"], ("head",))
-        return {"density": [0.03, 0.1, 0.3] if only_heads else [0.003, 0.01, 0.03, 0.1]}
+        return {"density": [0.03, 0.1, 0.3] if only_heads else [0.003, 0.01, 0.03, 0.1, 0.3]}
 
     @staticmethod
     def resolve(arguments: dict[str, Any]) -> RankedSettings:
@@ -100,45 +102,79 @@ class Attribution:
 
     def measure(
         self,
-        ablator: Ablator,
+        runner: Runner,
         metric: Run,
-        data: Mapping[str, Iterable[Any]],
-        steps: int,
-        processes: ProcessGroup,
-        progress: bool,
+        train: Mapping[str, Iterable[Any]],
+        test: Scorer,
+        plan: Plan,
         done: Progress,
-        groups: Groups,
     ) -> None:
         """Run the training examples of each subroutine."""
-        host, self._means = self._host, ablator.means
+        host, processes, self._means = self._host, test.processes, runner.means
+        settings, hidden = plan.candidates[0][1], not plan.progress
+        self._draws = [*range(plan.seeds), SEARCH, *HALVES]
 
-        def effects_on(batch: Any) -> Effects:
-            return integrated(ablator, metric, to_device(batch, host.device), steps, pooled=True)
+        def add(total: Tensor, batch: Batch, weights: Float[Tensor, "draw example"]) -> Tensor:
+            effects = integrated(runner, metric, batch, settings.steps, pooled=True)
+            if len(effects) != weights.shape[1]:
+                raise ValueError(
+                    f"The loss gave {len(effects)} values for a batch of {weights.shape[1]}. It "
+                    "must give their mean, or one for each row of the batch's first tensor."
+                )
+            return total + (weights.to(effects) @ effects).cpu()
 
-        for name, batches in data.items():
-            effects, wordings, identities, reader = [], [], [], Identities(groups)
-            with processes.fail_together(), ablator.open(), faster_products(host.module):
-                for batch in tqdm(
-                    batches, f"Ranking for {name}", disable=not progress, leave=False
-                ):
-                    effects.append(done.once(batch, partial(effects_on, batch)))
-                    wordings.append(wordings_of(batch, len(effects[-1])))
-                    identities.append(reader.of(batch, len(effects[-1])))
-            self.effects[name] = torch.cat(processes.interleave(effects))
-            self.wordings[name] = [row for part in processes.interleave(wordings) for row in part]
-            examples = [own for part in processes.interleave(identities) for own in part]
-            self._groups[name] = Grouping.of(examples).groups
-            require_finite(self.effects[name])
+        for name, batches in train.items():
+            weights = self._weights(name, list(batches), test, plan)
+            total = torch.zeros(len(self._draws), sum(runner.counts.values()), device="cpu")
+            with processes.fail_together(), runner.open(), faster_products(host.module):
+                steps = [
+                    partial(lambda b, w, total: add(total, Batch(host, b), w), *pair)
+                    for pair in zip(batches, weights, strict=True)
+                ]
+                bar = partial(tqdm, desc=f"Ranking for {name}", disable=hidden, leave=False)
+                total = done.folded([name, plan.seeds, weights], total, steps, bar)
+            self._effects[name] = torch.stack(processes.gather(total)).sum(0)
+            require_finite(self._effects[name])
+
+    def effects(self, name: str, draw: int | str) -> Float[Tensor, " unit"]:
+        """One subroutine's mean effects, over a seed's resample or over one of the `HALVES`."""
+        return self._effects[name][self._draws.index(draw)]
 
     def find(self, name: str, settings: RankedSettings, run: str, seed: int | str) -> Subnetwork:
         """One subroutine's units, from a resample of every subroutine's groups of examples."""
-        means = {
-            own: _resampled_mean(
-                effects, self._groups[own], seeds.numpy_generator(settings.seed, name, own, seed)
-            )
-            for own, effects in self.effects.items()
-        }
-        return self.specific(means.pop(name), list(means.values()), settings)
+        others = [self.effects(other, seed) for other in self._effects if other != name]
+        return self.specific(self.effects(name, seed), others, settings)
+
+    def _weights(
+        self, name: str, batches: list[Any], test: Scorer, plan: Plan
+    ) -> list[Float[Tensor, "draw example"]]:
+        """For each of this process's batches, what its examples count in each draw's mean."""
+        processes, reader, seed = (
+            test.processes,
+            Identities(plan.groups),
+            plan.candidates[0][1].seed,
+        )
+        with processes.fail_together():
+            sizes = [count_examples(batch) or 1 for batch in batches]
+            own = [
+                (processes.rank, reader.of(batch, size), wordings_of(batch, size))
+                for batch, size in zip(batches, sizes, strict=True)
+            ]
+        ranks, identities, wordings = zip(*processes.interleave(own), strict=True)
+        tested = [wordings_of(batch, count_examples(batch) or 1) for batch in test.batches[name]]
+        self.halves[name] = halves = halves_of(
+            [*chain(*wordings)], [*chain(*processes.interleave(tested))]
+        )
+        groups = Grouping.of([*chain(*identities)]).groups
+        count = groups.max() + 1
+        rngs = (seeds.numpy_generator(seed, name, draw) for draw in self._draws[: -len(HALVES)])
+        rows = [
+            np.bincount(rng.integers(count, size=count), minlength=count)[groups] for rng in rngs
+        ]
+        rows += [halves.train == side if halves else 0 * groups for side in (0, 1)]
+        weights = torch.from_numpy(np.array([row / max(row.sum(), 1) for row in rows])).float()
+        parts = weights.split(list(map(len, identities)), 1)
+        return [part for part, rank in zip(parts, ranks, strict=True) if rank == processes.rank]
 
     def specific(
         self, own: Float[Tensor, " unit"], others: list[Tensor], settings: RankedSettings
@@ -151,16 +187,8 @@ class Attribution:
             selection.shapes(),
             selection.granularity,
             scores.float(),
-            max(1, round(settings.density * len(scores))),
+            max(1, min(round(settings.density * len(scores)), int((scores > 0).sum()))),
             fingerprint=self._fingerprint,
             settings=record,
             ablation=OwnAblation.of(record, self._means),
         )
-
-
-def _resampled_mean(
-    effects: Effects, groups: Numbers, rng: np.random.Generator
-) -> Float[Tensor, " unit"]:
-    count = groups.max() + 1
-    drawn = np.bincount(rng.integers(count, size=count), minlength=count)[groups]
-    return torch.from_numpy(drawn / drawn.sum()).float() @ effects

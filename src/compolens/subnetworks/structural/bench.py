@@ -7,53 +7,47 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial, reduce
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from tqdm.auto import tqdm
 
-from compolens.core.data.batches import Batches, as_tensor, digest, to_device
-from compolens.core.data.groups import Groups
+from compolens.batch.answers import has_answers
+from compolens.batch.batch import Batch
+from compolens.batch.twins import has_counterfactual
+from compolens.core.data.batches import as_tensor, digest
+from compolens.core.data.stream import Batches
 from compolens.core.results.checkpoints import Checkpoint
-from compolens.core.results.verdicts import INCONCLUSIVE, Finding
-from compolens.core.runtime.reuse import SharedProducts
 from compolens.core.runtime.seeds import fork_rng
 from compolens.hosts.adapters.base import Host
-from compolens.hosts.open_blocks import interventions
-from compolens.hosts.running.logits import whole_vocabulary
-from compolens.hosts.running.prefix import PrefixCache
-from compolens.hosts.running.scoring import Scorer
+from compolens.hosts.open_blocks import described
 from compolens.hosts.weights.fingerprint import run_identity
-from compolens.interventions.ablation import Ablation, Ablator, Run
-from compolens.interventions.counterfactuals import has_counterfactual
-from compolens.interventions.head_means import ablation_of
+from compolens.run.head_means import ablation_of
+from compolens.run.ready import with_options
+from compolens.run.runner import Ablation, Run, Runner
+from compolens.run.scorer import Scorer
+from compolens.run.scores.metric import Metric
+from compolens.run.shortcuts.budget import Budget
+from compolens.run.shortcuts.logits import whole_vocabulary
+from compolens.run.shortcuts.prefix import PrefixCache
+from compolens.run.shortcuts.reuse import SharedProducts
+from compolens.stats.verdicts import INCONCLUSIVE, Finding
 from compolens.subnetworks.patching import restored_positions, taps_of
 from compolens.subnetworks.plots import EMPTIED
-from compolens.subnetworks.scoring.defaults import metric_behind
 from compolens.subnetworks.structural.attribution import Attribution
 from compolens.subnetworks.structural.constant_answers import AnswerCheck, check_answers
-from compolens.subnetworks.structural.experiment import Candidates, Experiment
+from compolens.subnetworks.structural.experiment import Experiment, Plan
 from compolens.subnetworks.structural.learned import LearnedMasks
 from compolens.subnetworks.structural.progress import Progress
-from compolens.subnetworks.structural.readout import only_voiced
+from compolens.subnetworks.structural.readout import only_relayed, only_voiced
 from compolens.subnetworks.structural.result import StructuralTest
 from compolens.subnetworks.structural.sham import Sham, objection
 from compolens.subnetworks.structural.states import MaskedWeights, PatchedUnits
 from compolens.subnetworks.structural.verdict import Criteria, withdrawn
 from compolens.subnetworks.subnetwork import Subnetwork
-from compolens.subnetworks.training.job import Job, Loss
+from compolens.subnetworks.training.job import Job
 from compolens.subnetworks.training.loop import require_reached
 from compolens.subnetworks.units import Selection, counts_of
-
-
-class Plan(NamedTuple):
-    """What to run. See `structural_test`."""
-
-    candidates: Candidates
-    seeds: int
-    stop_early: bool
-    progress: bool
-    groups: Groups = None  # of the training examples
 
 
 @dataclass
@@ -64,7 +58,7 @@ class Outcome:
     ablation: str
     check: AnswerCheck = field(default_factory=AnswerCheck)
     shams: dict[str, Any] | None = None
-    objections: dict[str, str] = field(default_factory=dict)
+    objections: dict[str, Any] = field(default_factory=dict)
 
     def result(self, settings: dict[str, Any], left_out: dict[str, Finding]) -> StructuralTest:
         """The verdict on it, beside those on the subroutines that were left out."""
@@ -108,21 +102,22 @@ class Bench:
         self,
         host: Host,
         selection: Selection,
+        metric: Metric,
         validation: Scorer,
         test: Scorer,
         criteria: Criteria,
         shared: SharedProducts,
-        cache_gb: float,
+        budget: Budget,
         match_magnitude: bool,
         obstacle: str | None,
     ) -> None:
         self._host, self._selection, self._criteria = host, selection, criteria
         self._validation, self._test, self._shared = validation, test, shared
-        self._cache_gb, self.cache = cache_gb, PrefixCache(host, cache_gb)
-        self._cached = lambda: self.cache.around(selection.weights.values())
+        self._metric, self._budget, self.cache = metric, budget, PrefixCache(host, budget)
+        self._cached = lambda: self.cache.around(selection.owners())
         self._obstacle = obstacle  # one that the data shows, before anything has run
         self._magnitudes_from = host.model if match_magnitude else None
-        self._alive = Subnetwork({name: w.read() != 0 for name, w in selection.weights.items()})
+        self._alive = Subnetwork(selection.alive())
 
     def learn(self, jobs: Mapping[str, Job], plan: Plan, *, retry: bool) -> Outcome:
         """Train masks. That takes long, so the baselines come first, and warn if they are poor."""
@@ -131,8 +126,10 @@ class Bench:
             states = MaskedWeights(self._host.model, self._alive, self._cached)
             outcome = self._outcome(states, ablation_of(self._host, weights))
         else:
-            ablator = self._ablator(job.ablation, job.loss, job.mean_data)
-            outcome = self._outcome(PatchedUnits(ablator, self._alive, Progress()), job.ablation)
+            runner = self._runner(job.ablation, job.loss, job.mean_data)
+            outcome = self._outcome(
+                PatchedUnits(runner, self._alive, self._margin(), Progress()), job.ablation
+            )
         experiment, masks = outcome.experiment, LearnedMasks(jobs)
         if obstacle := self._check(outcome):
             if plan.stop_early:
@@ -148,43 +145,39 @@ class Bench:
     def rank(
         self,
         train: Mapping[str, Batches],
-        loss: Loss,
         ablation: Ablation | None,
         plan: Plan,
         checkpoint: Path | None,
     ) -> Outcome:
         """Rank units, and score all states in one go over the test data."""
-        ablation, metric = ablation or self._default_ablation(), metric_behind(loss)
+        ablation, metric = ablation or self._default_ablation(), self._metric.values
+        train = {name: Batches(list(batches)) for name, batches in train.items()}
         positions = restored_positions(plan.candidates[0][1].positions)
-        ablator = self._ablator(ablation, metric, train.values(), positions)
+        runner = self._runner(ablation, metric, train.values(), positions)
         with self._test.processes.fail_together():
-            how = ablator, metric, train, plan
+            how = runner, metric, train, plan
             done = Progress(self._checkpoint(checkpoint, *how) if checkpoint else None)
         with done.kept():
-            return self._ranked(ablator, metric, train, plan, done)
+            return self._ranked(runner, metric, train, plan, done)
 
     def _ranked(
         self,
-        ablator: Ablator,
+        runner: Runner,
         metric: Run,
         train: Mapping[str, Batches],
         plan: Plan,
         done: Progress,
     ) -> Outcome:
-        host, test, settings = self._host, self._test, plan.candidates[0][1]
-        ablation = ablator.ablation
-        outcome = self._outcome(PatchedUnits(ablator, self._alive, done), ablation)
+        host, test = self._host, self._test
+        ablation = runner.ablation
+        outcome = self._outcome(PatchedUnits(runner, self._alive, self._margin(), done), ablation)
         experiment, outcome.shams = outcome.experiment, {}
         if plan.stop_early and self._check(outcome):
             return outcome
-        attribution = Attribution(
-            host, self._selection, {"ablation": ablation} | interventions(host)
-        )
-        attribution.measure(
-            ablator, metric, train, settings.steps, test.processes, plan.progress, done, plan.groups
-        )
+        attribution = Attribution(host, self._selection, {"ablation": ablation} | described(host))
+        attribution.measure(runner, metric, train, test, plan, done)
         experiment.add_ranked(attribution.find, plan.candidates, plan.seeds)
-        shams = {name: Sham.of(name, attribution, experiment.chosen[name], test) for name in train}
+        shams = {name: Sham.of(name, attribution, experiment.chosen[name]) for name in train}
         scores = iter(
             experiment.measure([s for sham in shams.values() if sham for s in sham.states])
         )
@@ -206,34 +199,41 @@ class Bench:
         if not outcome.check.obstacle:
             found = {name: seeds[0] for name, seeds in outcome.experiment.found.items()}
             baselines = outcome.experiment.evidence().baselines
-            outcome.objections = {
+            outcome.objections = dict.fromkeys(found, only_relayed(found)) if outcome.shams else {}
+            outcome.objections |= {
                 name: f"{why}. So this may be one ability, cut in two by its answers"
                 for name, why in only_voiced(self._host, self._test, found, baselines).items()
             }
         return outcome
+
+    def _margin(self) -> Run | None:
+        """What shows how far patching moves an example, of which an accuracy shows only flips."""
+        metric, batches = self._metric, itertools.chain(*self._test.batches.values())
+        runs_plainly = with_options(metric.values) and all(map(has_answers, batches))
+        return metric.margin or (metric.values if runs_plainly else None)
 
     def _outcome(self, states: Any, ablation: str) -> Outcome:
         scorers = self._validation, self._test
         experiment = Experiment(states, *scorers, self._criteria, self._magnitudes_from)
         return Outcome(experiment, ablation)
 
-    def _ablator(
+    def _runner(
         self, ablation: Ablation, run: Any, mean_data: Any, positions: Any = None
-    ) -> Ablator:
+    ) -> Runner:
         host, units = self._host, self._selection.units
         taps, counts = taps_of(host, units), counts_of(units)
-        ablator = Ablator(host, taps, counts, ablation, positions, self._cache_gb)
-        with ablator.open():
-            ablator.take_means(run, itertools.chain(*mean_data), self._test.processes)
-        return ablator
+        runner = Runner(host, taps, counts, ablation, positions, self._budget)
+        with runner.open():
+            runner.take_means(run, itertools.chain(*mean_data), self._test.processes)
+        return runner
 
     def _checkpoint(
-        self, folder: Path, ablator: Ablator, metric: Run, train: Mapping[str, Batches], plan: Plan
+        self, folder: Path, runner: Runner, metric: Run, train: Mapping[str, Batches], plan: Plan
     ) -> Checkpoint:
         """Each process has its own, since it remembers what its own batches gave."""
         host, processes = self._host, self._test.processes
-        every_other = {g: torch.arange(n, device="cpu") % 2 == 0 for g, n in ablator.counts.items()}
-        with fork_rng(0), torch.no_grad(), ablator.open():  # a loader may draw random numbers
+        every_other = {g: torch.arange(n, device="cpu") % 2 == 0 for g, n in runner.counts.items()}
+        with fork_rng(0), torch.no_grad(), runner.open():  # a loader may draw random numbers
             sets: list[Any] = [
                 *train.values(),
                 *self._validation.batches.values(),
@@ -246,12 +246,10 @@ class Bench:
                 as_tensor(found).double()
                 for function, batches in ((metric, sets[0]), (self._test.score, sets[-1]))
                 for batch in itertools.islice(batches, 1)
-                for found in ablator.each(
-                    function, to_device(batch, host.device), [{}, every_other]
-                )
+                for found in runner.each(function, Batch(host, batch), [{}, every_other])
             ]
         run = run_identity(host) | {"data": data, "processes": processes.size}
-        run |= {"ablation": ablator.ablation, **dataclasses.asdict(plan.candidates[0][1])}
+        run |= {"ablation": runner.ablation, **dataclasses.asdict(plan.candidates[0][1])}
         losses = [float(part.mean()) for part in values]
         return Checkpoint(folder / f"ranked-{processes.rank}", "RankedCheckpoint", run, losses)
 

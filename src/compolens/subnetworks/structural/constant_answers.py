@@ -18,12 +18,14 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from compolens.batch.batch import Batch
 from compolens.core.data.batches import is_text
-from compolens.core.results.verdicts import Baseline
-from compolens.hosts.adapters.base import Host, last_real
-from compolens.hosts.running.hooks import watching_calls, with_first_tensor
-from compolens.hosts.running.scoring import Scorer
-from compolens.interventions.padding import arguments_as_batch, real_or_all, real_tokens
+from compolens.core.data.padding import last_real
+from compolens.hosts.adapters.base import Host
+from compolens.hosts.sites.hooks import watching_calls, with_first_tensor
+from compolens.run.scorer import Scorer
+from compolens.stats.verdicts import Baseline
+from compolens.units.calls import arguments_as_batch, real_or_all
 
 Output = Float[Tensor, "batch ..."]
 Constant = Float[Tensor, "*answer"]
@@ -149,7 +151,7 @@ def _changing_output(host: Host, change: Callable[[Output, Any], Output]) -> Ite
     def changed(output: Any) -> Any:
         if not (isinstance(output, Tensor) and output.ndim and output.is_floating_point()):
             return output
-        return change(output, real_tokens(host, batch, "decoder"))
+        return change(output, Batch(host, batch).output_real)
 
     def after(output: Any) -> Any:
         return with_first_tensor(output, changed, preferring="logits")

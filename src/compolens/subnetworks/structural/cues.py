@@ -9,9 +9,11 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from compolens.core.data.batches import to_device
-from compolens.hosts.adapters.base import Host, last_real
-from compolens.interventions.counterfactuals import has_counterfactual, swapped
+from compolens.batch.answers import answered, has_answers
+from compolens.batch.batch import Batch
+from compolens.batch.twins import has_counterfactual, twin_of
+from compolens.hosts.adapters.base import Host
+from compolens.run.shortcuts.logits import picked
 from compolens.subnetworks.patching import select_units
 
 
@@ -22,10 +24,14 @@ def default_place(
 
     A causal language model answers at a prompt's last token. Heads bring the cues there.
     """
-    if given.get("positions") is not None or not host.unembedding():
+    if (
+        given.get("positions") is not None
+        or not (host.causal and host.predicts_tokens)
+        or host.encoder_decoder
+    ):
         return {}
     batches = list(itertools.chain(*sets))
-    if not all(_has_answers(batch) and host.holds_tokens(batch) for batch in batches):
+    if not all(has_answers(batch) and Batch(host, batch).holds_tokens for batch in batches):
         return {}
     place: dict[str, Any] = {"positions": -1}
     with suppress(ValueError):  # of a model or a selection without heads
@@ -55,19 +61,15 @@ def cue_comes_last(
     return None
 
 
-def _has_answers(batch: Any) -> bool:
-    if isinstance(batch, Mapping):
-        return "correct" in batch
-    return isinstance(batch, tuple) and len(batch) == 3
-
-
 def _last_cues(host: Host, batches: Iterable[Any]) -> list[tuple[int, int] | None]:
     """The last tokens of each prompt and its twin, where they differ."""
     cues: list[tuple[int, int] | None] = []
     for batch in filter(has_counterfactual, batches):
-        batch, lasts = to_device(batch, host.device), []
-        for own in (batch, swapped(host, batch)):
-            ids, real = host.real_tokens(own)  # type: ignore[misc]
-            lasts.append(ids.gather(1, last_real(real)[:, None])[:, 0].tolist())
+        read, lasts = Batch(host, batch), []
+        for prompts, answers in (own.read(answered) for own in (read, read.read(twin_of))):
+            assert answers.columns is not None
+            lasts.append(
+                picked(prompts.tokens["input_ids"], answers.columns[:, None])[:, 0].tolist()
+            )
         cues += [None if a == b else (min(a, b), max(a, b)) for a, b in zip(*lasts, strict=True)]
     return cues

@@ -5,18 +5,30 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
+from compolens.core.data.groups import Groups
 from compolens.core.runtime.seeds import derive
-from compolens.hosts.running.scoring import Scorer, Scores
+from compolens.run.scorer import Scorer, Scores
 from compolens.subnetworks.structural.states import State, States
 from compolens.subnetworks.structural.verdict import MASKED, Criteria, Evidence, Run
 from compolens.subnetworks.subnetwork import Subnetwork, overlap
 
+SEARCH = "search"  # in place of a seed, for the units that the settings are chosen with
 # For a subroutine's name, its settings, a name for the run, and a seed.
 Find = Callable[[str, Any, str, int | str], Subnetwork]
 Rank = tuple[float, ...]  # the higher the better
 Candidates = list[tuple[dict[str, Any], Any]]  # what `search` changes, and the whole settings
+
+
+class Plan(NamedTuple):
+    """What to run. See `structural_test`."""
+
+    candidates: Candidates
+    seeds: int
+    stop_early: bool
+    progress: bool
+    groups: Groups = None  # of the training examples
 
 
 class Experiment:
@@ -68,7 +80,7 @@ class Experiment:
         """The same for all subroutines, whose candidates are scored in one go."""
         chosen = dict.fromkeys(self._test.batches, candidates[0][1])
         if len(candidates) > 1:
-            tried = {n: [find(n, own, "", "search") for _, own in candidates] for n in chosen}
+            tried = {n: [find(n, own, "", SEARCH) for _, own in candidates] for n in chosen}
             states = [
                 state
                 for name, subnetworks in tried.items()

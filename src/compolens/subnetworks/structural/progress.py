@@ -2,10 +2,11 @@
 
 import itertools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from compolens.core.data.batches import digest
@@ -21,17 +22,28 @@ class Progress:
     def __init__(self, checkpoint: Checkpoint | None = None) -> None:
         self._checkpoint, self._calls = checkpoint, itertools.count()
         self._done = found[1] if checkpoint and (found := checkpoint.load()) else {}
-        self._saved, self._due = len(self._done), time.monotonic() + _SECONDS
+        self._unsaved, self._due = False, time.monotonic() + _SECONDS
 
     def once(self, inputs: Any, compute: Callable[[], Tensor]) -> Tensor:
         """`compute()` on the CPU, unless an earlier run had these inputs at this very point."""
         if not self._checkpoint:
             return compute().cpu()
         if (key := f"{next(self._calls)}/{digest(inputs)}") not in self._done:
-            self._done[key] = compute().cpu()
-            if time.monotonic() > self._due:
-                self._save()
+            self._keep({key: compute().cpu()})
         return self._done[key]
+
+    def folded(
+        self, inputs: Any, total: Tensor, steps: Sequence[Callable[[Tensor], Tensor]], bar: Any
+    ) -> Tensor:
+        """The total after all steps. Only the latest is kept, so that it takes no more room."""
+        key = f"total/{digest(inputs)}"
+        start = int(self._done.get(f"{key}/steps", 0))
+        total = self._done.get(key, total)
+        for done, step in enumerate(bar(steps[start:]), start + 1):
+            total = step(total)
+            if self._checkpoint:
+                self._keep({key: total, f"{key}/steps": torch.tensor(done, device="cpu")})
+        return total
 
     @contextmanager
     def kept(self) -> Iterator[None]:
@@ -41,9 +53,14 @@ class Progress:
         finally:
             self._save()
 
+    def _keep(self, found: dict[str, Tensor]) -> None:
+        self._done, self._unsaved = self._done | found, True
+        if time.monotonic() > self._due:
+            self._save()
+
     def _save(self) -> None:
-        if self._checkpoint and len(self._done) > self._saved:
+        if self._checkpoint and self._unsaved:
             start = time.monotonic()
             self._checkpoint.save({}, self._done)
-            self._saved, end = len(self._done), time.monotonic()
+            self._unsaved, end = False, time.monotonic()
             self._due = end + max(_SECONDS, (end - start) / _SHARE)

@@ -2,12 +2,12 @@
 
 Two classes of a classifier can always be removed without its other two: it is enough to remove
 what voices them. So if the model gives each subroutine answers of its own, the subroutines must
-also come apart before its readout, the last layer that it runs.
+also come apart before its readout, the layer that gives the classes.
 """
 
 import itertools
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,21 +16,28 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from compolens.core.results.ridge import Ridge
-from compolens.core.results.verdicts import Baseline
+from compolens.batch.batch import Batch
+from compolens.core.data.batches import leaves
+from compolens.core.data.padding import last_real
 from compolens.hosts.adapters.base import Host
 from compolens.hosts.hook import Hook
-from compolens.hosts.running.hooks import attached
-from compolens.hosts.running.scoring import Scorer
-from compolens.hosts.weights.naming import maskable_weights
+from compolens.hosts.sites.hooks import attached
+from compolens.hosts.weights.naming import CONVOLUTIONS, maskable_weights
+from compolens.run.ready import called
+from compolens.run.scorer import Score, Scorer
+from compolens.run.shortcuts.logits import picked
+from compolens.stats.ridge import Ridge
+from compolens.stats.verdicts import Baseline
 from compolens.subnetworks.subnetwork import Subnetwork
+
+_LAST_LAYERS = 8  # among which the readout is looked for
 
 
 class _Readout(NamedTuple):
     """What the last layer got and gave for one test set."""
 
     layer: nn.Module
-    features: Float[Tensor, "example feature"]
+    features: Float[Tensor, "example place feature"]
     answers: Int[Tensor, " example"]
 
 
@@ -41,7 +48,7 @@ def only_voiced(
     baselines: Mapping[str, Baseline],
 ) -> dict[str, str]:
     """For each subroutine whose subnetwork may only voice its answers, what shows that."""
-    if host.unembedding() or not all(intact := [_readout(host, scorer, name) for name in found]):
+    if host.predicts_tokens or not all(intact := [_readout(host, scorer, name) for name in found]):
         return {}
     by_name: dict[str, Any] = dict(zip(found, intact, strict=True))
     pairs = [
@@ -65,31 +72,67 @@ def only_voiced(
     return reasons
 
 
+def only_relayed(found: Mapping[str, Subnetwork]) -> str | None:
+    """Units in the first of several layers may only pass on the inputs, whatever follows."""
+    for subnetwork in found.values():
+        first, *later = (int(kept.sum()) for kept in subnetwork._kept_units().values())
+        if not later or first < 9 * sum(later):
+            return None
+    return (
+        "all subroutines' units lie in the first layer, where they may only pass on different "
+        "inputs to one circuit. Search the later layers alone, with weights="
+    )
+
+
 def _readout(
     host: Host, scorer: Scorer, test: str, block: AbstractContextManager[None] | None = None
 ) -> _Readout | None:
-    """`None` unless the last layer to run gives one row of scores for each example."""
+    """`None` unless the model gives one row of scores for each example."""
     layers = {weight.owners[0][0] for weight in maskable_weights(host).values()}
-    last: list[Any] = []
-    calls: list[Any] = []
+    calls: list[tuple[nn.Module, Tensor, Tensor]] = []
+    outputs: list[Tensor] = []
+    found: list[_Readout | None] = []
 
     def remember(layer: nn.Module, args: Any, output: Any) -> None:
-        last[:] = layer, args[0] if args else None, output
+        if args and isinstance(args[0], Tensor) and isinstance(output, Tensor):
+            calls[:] = [*calls[-_LAST_LAYERS:], (layer, args[0], output)]
 
     def hooks() -> Iterator[Any]:
         for layer in layers:
             yield layer.register_forward_hook(Hook(partial(remember, layer)))
-        yield host.module.register_forward_hook(Hook(lambda *_: calls.append(tuple(last))))
+        yield host.module.register_forward_hook(Hook(lambda _, output: outputs.append(output)))
 
-    with host.changeable(), attached(hooks()):
-        scorer(block, only=test)
-    usable = len({call[:1] for call in calls}) == 1 and all(
-        call and all(isinstance(x, Tensor) and x.ndim == 2 for x in call[1:]) for call in calls
-    )
-    if not all(scorer.processes.gather(usable)):
+    def scored(score: Score, batch: Batch) -> list[Any]:
+        calls.clear()
+        outputs.clear()
+        scores = called(score, batch)
+        found.append(_classified(calls, outputs, batch.real))
+        return [scores]
+
+    with host.changeable(), attached(hooks()), block or nullcontext():
+        scorer.several(test, scored)
+    if not all(scorer.processes.gather(all(found) and len({f and f.layer for f in found}) == 1)):
         return None
-    parts = scorer.processes.interleave([(x.cpu(), y.argmax(1).cpu()) for _, x, y in calls])
-    return _Readout(calls[0][0], *map(torch.cat, zip(*parts, strict=True)))
+    own: Any = found
+    parts = scorer.processes.interleave([part[1:] for part in own])
+    return _Readout(own[0].layer, *map(torch.cat, zip(*parts, strict=True)))
+
+
+def _classified(calls: list[Any], outputs: list[Any], real: Tensor | None) -> _Readout | None:
+    """The readout is the last layer with an output for each class. Another head may follow it."""
+    given = [x for x in leaves(outputs[-1:]) if isinstance(x, Tensor) and x.ndim == 2]
+    for scores in [*given, *(output for *_, output in reversed(calls))]:
+        for layer, x, output in reversed(calls):
+            axis = 1 if isinstance(layer, CONVOLUTIONS) else -1
+            fits = scores.ndim == 2 and output.shape[axis] == scores.shape[1] > 1
+            if fits and len(x) == len(scores):
+                x = x.movedim(axis, -1).reshape(len(x), -1, x.shape[axis]).float()
+                padded = real is not None and real.shape == x.shape[:2]
+                last = last_real(real if padded else x.new_ones(x.shape[:2]))  # type: ignore[arg-type]
+                # It may be pooled over the positions, or read at either end.
+                places = torch.stack([x.mean(1), x[:, 0], picked(x, last[:, None])[:, 0]], 1)
+                return _Readout(layer, places.cpu(), scores.argmax(1).cpu())
+    return None
 
 
 def _apart(ours: Int[Tensor, " example"], theirs: Int[Tensor, " other"]) -> bool:
@@ -104,8 +147,8 @@ def _read_by(host: Host, subnetwork: Subnetwork, readout: _Readout) -> Float[Ten
     weights, kept = subnetwork._weights_in(host), subnetwork._kept_units()
     for name, unit in subnetwork._units.items():
         if unit.side == "input" and weights[name].owners[0][0] is readout.layer:
-            return readout.features[:, kept[unit.group]]
-    return readout.features
+            return readout.features[..., kept[unit.group]].flatten(1)
+    return readout.features.flatten(1)
 
 
 def _decoded(

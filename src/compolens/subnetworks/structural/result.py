@@ -8,13 +8,13 @@ from typing import Any, Self
 from compolens.core.data.tables import frame
 from compolens.core.lazy_types import Axes, DataFrame
 from compolens.core.results.result import Record, Tensors
-from compolens.core.results.verdicts import MIN_EXAMPLES, VerdictResult, crossed, overall
-from compolens.interventions.positions import Chosen
+from compolens.stats.verdicts import MIN_EXAMPLES, VerdictResult, crossed, overall
 from compolens.subnetworks import plots
 from compolens.subnetworks.patching import restored_positions
 from compolens.subnetworks.structural.verdict import MODULAR, PARTIAL, SPECIFIC
 from compolens.subnetworks.subnetwork import Subnetwork
 from compolens.subnetworks.unit_labels import layers_of
+from compolens.units.positions import Chosen
 
 _LAYERS = 6  # that a printout names
 

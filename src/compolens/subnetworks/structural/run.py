@@ -9,28 +9,34 @@ import torch
 
 from compolens.core import names
 from compolens.core.checks import require_integer
-from compolens.core.data.batches import Batches
 from compolens.core.data.groups import Groups, groups_by_set
+from compolens.core.data.stream import Batches
 from compolens.core.results import saved
-from compolens.core.results.verdicts import INCONCLUSIVE, Finding
 from compolens.core.runtime.processes import ProcessGroup
-from compolens.core.runtime.reuse import SharedProducts
 from compolens.core.runtime.seeds import fork_rng
 from compolens.hosts.adapters.detect import host_of
-from compolens.hosts.open_blocks import interventions
-from compolens.hosts.running.frozen import frozen
-from compolens.hosts.running.scoring import Score, Scorer
-from compolens.interventions.ablation import Ablation
-from compolens.subnetworks.scoring import defaults
+from compolens.hosts.frozen import frozen
+from compolens.hosts.open_blocks import described
+from compolens.run.ready import Function
+from compolens.run.runner import Ablation
+from compolens.run.scorer import Score, Scorer
+from compolens.run.scores.metric import Metric
+from compolens.run.shortcuts.budget import Budget
+from compolens.run.shortcuts.reuse import SharedProducts
+from compolens.stats.verdicts import INCONCLUSIVE, Finding
+from compolens.subnetworks.idle import without_idle
 from compolens.subnetworks.structural.attribution import Attribution
-from compolens.subnetworks.structural.bench import Bench, Plan
+from compolens.subnetworks.structural.bench import Bench
 from compolens.subnetworks.structural.cues import cue_comes_last, default_place
+from compolens.subnetworks.structural.experiment import Plan
 from compolens.subnetworks.structural.learned import LearnedMasks
 from compolens.subnetworks.structural.result import StructuralTest
 from compolens.subnetworks.structural.subroutine import Subroutine
 from compolens.subnetworks.structural.verdict import Criteria, cannot_do
 from compolens.subnetworks.training.job import Job, Loss
 from compolens.subnetworks.training.settings import Search, grid
+
+MAX_SUBROUTINES, MAX_SEEDS = 32, 100
 
 
 def structural_test(
@@ -39,6 +45,7 @@ def structural_test(
     *,
     loss: Loss | None = None,
     score: Score | None = None,
+    metric: Function | None = None,
     ablation: Ablation | None = None,
     weights: names.Patterns | None = None,
     groups: Groups | Mapping[str, Groups] = None,
@@ -64,11 +71,12 @@ def structural_test(
 
     Args:
         model: A model of any host, trained on a task that needs all the subroutines.
-        subroutines: Two or more, by name.
+        subroutines: From 2 to 32, by name.
         loss: `loss(model, batch)` trains the masks, or ranks the units. By default it is
             `losses.logit_diff` or, for pairs of sentences, `losses.minimal_pairs`.
         score: `score(model, batch)` returns accuracies from 0 to 1: one per example, or their
             mean, which gives wider intervals. By default, the accuracy that goes with that loss.
+        metric: In place of both, a number for each example that is above 0 where it is right.
         ablation: What a removed head or neuron is set to: `"zero"`, its `"mean"` over all training
             data, or its value on each batch's `"counterfactual"`. By default zero for a learned
             mask; under attribution, the counterfactual if the data has one, and else the mean.
@@ -76,7 +84,7 @@ def structural_test(
         groups: Examples that are not independent, such as those about one noun: the name of a
             column, a function of an example, or each subroutine's labels for its test examples.
             Intervals count groups. The batches of `Subroutine.split` bring their own.
-        seeds: The number of masks per subroutine.
+        seeds: The number of masks per subroutine, at most 100.
         seed: Fixes the result.
         search: Settings to try, such as `{"penalty": [0.3, 3], "weights": [...]}`. Each
             subroutine gets the one with the most specific ablation on the validation data.
@@ -107,7 +115,8 @@ def structural_test(
     host, processes = host_of(model), ProcessGroup(accelerator, model)
     progress = progress and processes.is_main
     _require_subroutines(subroutines)
-    require_integer("seeds", seeds, minimum=1)
+    require_integer("seeds", seeds, minimum=1, maximum=MAX_SEEDS)
+    measure, budget = Metric.of(metric, loss, score), Budget.of(cache_gb)
     criteria = Criteria(chance, competence, margin)
     if control not in ("count", "magnitude"):
         raise ValueError(f"control must be 'count' or 'magnitude', not {control!r}.")
@@ -128,29 +137,41 @@ def structural_test(
         }
         for split in ("train", "validation", "test")
     )
+    folder = None if checkpoint is None else Path(checkpoint).expanduser()
+    with processes.fail_together():
+        if folder and processes.is_main:
+            saved.require_writable(folder)
+    if not any("weights" in change for change in changes):
+        weights = without_idle(host, weights, measure.accuracy, test.values(), processes)
     given = {"weights": weights, "seed": seed} | settings
     with fork_rng(seed), processes.fail_together():
+        test = {name: own.repeatable() for name, own in test.items()}
         place = default_place(host, test.values(), given) if ranked else {}
         obstacle = cue_comes_last(host, train, test) if place else None
     given |= {key: value for key, value in place.items() if given.get(key) is None}
     obstacle = next(filter(None, processes.gather(obstacle)), None)
     resolved = [method.resolve(given | change) for change in changes]
-    folder = None if checkpoint is None else Path(checkpoint).expanduser()
-    with processes.fail_together():
-        if folder and processes.is_main:
-            saved.require_writable(folder)
-    selection, open_blocks = method.select(host, resolved), interventions(host)
-    loss, score = loss or defaults.loss, score or defaults.score_behind(loss)
+    selection, open_blocks = method.select(host, resolved), described(host)
     with torch.inference_mode(False), frozen(host, seed) as reseed:
-        shared = SharedProducts(host.module, cache_gb)
-        scorer = partial(Scorer, host, score, reseed=reseed, processes=processes, shared=shared)
+        shared = SharedProducts(host.module, budget)
+        scorer = partial(
+            Scorer, host, measure.accuracy, reseed=reseed, processes=processes, shared=shared
+        )
         by_set = groups_by_set(groups, test)
         left_out = _incompetent(scorer(test, groups=by_set), competence) if len(test) > 2 else {}
         for name in left_out:
             del train[name], validation[name], test[name], by_set[name]
         held_out = scorer(validation), scorer(test, groups=by_set)
         bench = Bench(
-            host, selection, *held_out, criteria, shared, cache_gb, control == "magnitude", obstacle
+            host,
+            selection,
+            measure,
+            *held_out,
+            criteria,
+            shared,
+            budget,
+            control == "magnitude",
+            obstacle,
         )
         plan = Plan(
             list(zip(changes, resolved, strict=True)),
@@ -160,12 +181,12 @@ def structural_test(
             None if isinstance(groups, Mapping) else groups,
         )
         if ranked:
-            outcome = bench.rank(train, loss, ablation, plan, folder)
+            outcome = bench.rank(train, ablation, plan, folder)
         else:
             jobs = {
                 name: Job(
                     host,
-                    loss,
+                    measure.loss,
                     train[name],
                     bench.cache,
                     checkpoint=folder and folder / f"subroutine-{index + 1}",
@@ -209,6 +230,11 @@ def _require_subroutines(subroutines: Any) -> None:
         isinstance(name, str) and isinstance(data, Subroutine) for name, data in subroutines.items()
     ):
         raise TypeError("subroutines must be {name: Subroutine(train, validation, test)}.")
+    if len(subroutines) > MAX_SUBROUTINES:
+        raise ValueError(
+            f"Each of the {len(subroutines)} subroutines would be scored on all others. At most "
+            f"{MAX_SUBROUTINES} can be. Test them in smaller sets."
+        )
     if len(subroutines) < 2:
         raise ValueError(
             "The test needs two subroutines or more: it asks whether removing one spares another."

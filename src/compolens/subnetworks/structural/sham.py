@@ -7,15 +7,12 @@ If those come apart too, then the method finds "modules" in mere wording.
 from collections.abc import Mapping
 from typing import Any
 
-from compolens.core.data.batches import count_examples
 from compolens.core.data.groups import Grouping
-from compolens.hosts.running.scoring import Scorer, Scores
+from compolens.run.scorer import Scores
 from compolens.subnetworks.structural.attribution import Attribution, RankedSettings
 from compolens.subnetworks.structural.states import State
 from compolens.subnetworks.structural.verdict import Criteria, Evidence, Run
-from compolens.subnetworks.structural.wordings import Halves, halves_of, wordings_of
-
-_HALVES = ("first half", "second half")
+from compolens.subnetworks.structural.wordings import HALVES, Halves
 
 
 class Sham:
@@ -29,18 +26,14 @@ class Sham:
         self, name: str, halves: Halves, attribution: Attribution, settings: RankedSettings
     ) -> None:
         self._name, self._halves = name, halves
-        a, b = (attribution.effects[name][halves.train == side].mean(0) for side in (0, 1))
+        a, b = (attribution.effects(name, half) for half in HALVES)
         found = attribution.specific(a, [b], settings), attribution.specific(b, [a], settings)
         self.states = [State(subnetwork, only=name) for subnetwork in found]
 
     @classmethod
-    def of(
-        cls, name: str, attribution: Attribution, settings: RankedSettings, test: Scorer
-    ) -> "Sham | None":
+    def of(cls, name: str, attribution: Attribution, settings: RankedSettings) -> "Sham | None":
         """The split, if the data allows one."""
-        own = [wordings_of(batch, count_examples(batch) or 1) for batch in test.batches[name]]
-        wordings = [row for part in test.processes.interleave(own) for row in part]
-        halves = halves_of(attribution.wordings[name], wordings)
+        halves = attribution.halves[name]
         return halves and cls(name, halves, attribution, settings)
 
     def record(
@@ -52,14 +45,14 @@ class Sham:
     ) -> dict[str, Any] | None:
         """Its scores, and whether the halves come apart; `None` if their scores could not tell."""
         whole = {run: scores[run] for run in (Run("intact"), Run("emptied"))}
-        whole |= {Run("ablated", half, 0): own for half, own in zip(_HALVES, ablated, strict=True)}
+        whole |= {Run("ablated", half, 0): own for half, own in zip(HALVES, ablated, strict=True)}
         if len(ablated[0][self._name]) != len(sides := self._halves.test):
             return None
         by_half = {
-            run: {half: own[self._name][sides == side] for side, half in enumerate(_HALVES)}
+            run: {half: own[self._name][sides == side] for side, half in enumerate(HALVES)}
             for run, own in whole.items()
         }
-        groupings = {half: grouping.where(sides == side) for side, half in enumerate(_HALVES)}
+        groupings = {half: grouping.where(sides == side) for side, half in enumerate(HALVES)}
         evidence = Evidence(by_half, criteria, groupings)
         if any(baseline.lead.value <= 0 for baseline in evidence.baselines.values()):
             return None

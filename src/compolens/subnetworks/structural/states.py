@@ -10,10 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from compolens.batch.batch import Batch
 from compolens.core.data.batches import as_tensor, digest
-from compolens.hosts.running.scoring import Score, Scorer, Scores
-from compolens.interventions.ablation import Ablator, Choice
-from compolens.subnetworks.scoring.defaults import Metric, margin_behind
+from compolens.run.ready import Function, with_options
+from compolens.run.runner import Choice, Runner
+from compolens.run.scorer import Score, Scorer, Scores
+from compolens.run.scores.likelihoods import right
 from compolens.subnetworks.structural.progress import Progress
 from compolens.subnetworks.subnetwork import Subnetwork
 
@@ -83,14 +85,17 @@ class MaskedWeights(States):
 class PatchedUnits(States):
     """One batch after the other, so that its counterfactual runs once for all states."""
 
-    def __init__(self, ablator: Ablator, alive: Subnetwork, done: Progress) -> None:
+    def __init__(
+        self, runner: Runner, alive: Subnetwork, margin: Function | None, done: Progress
+    ) -> None:
         super().__init__(alive)
-        self._ablator, self._done = ablator, done
+        self._margin = margin if runner.ablation == "counterfactual" else None
+        self._runner, self._done = runner, done
         self._gaps: dict[tuple[Scorer, str, str], np.ndarray] = {}
 
     def gaps(self, scorer: Scorer, states: Sequence[State]) -> list[Scores] | None:
-        """They are known for counterfactuals, if the score is the sign of a logit difference."""
-        if not self._margin(scorer.score):
+        """They are known for counterfactuals, if there is a metric, such as a logit difference."""
+        if not self._margin:
             return None
         return [
             {
@@ -103,7 +108,7 @@ class PatchedUnits(States):
 
     def _computed(self, scorer: Scorer, missing: Mapping[Any, State]) -> dict[Any, np.ndarray]:
         found: dict[Any, np.ndarray] = {}
-        with self._ablator.open():
+        with self._runner.open():
             for name in scorer.batches:
                 if places := [place for place in missing if place[1] == name]:
                     choices = [self._ablated(missing[place]) for place in places]
@@ -113,30 +118,33 @@ class PatchedUnits(States):
                     self._gaps |= zip(places, scores[len(places) :], strict=False)
         return found
 
-    def _each(self, keys: list[str], choices: list[Choice], score: Score, batch: Any) -> list[Any]:
+    def _each(
+        self, keys: list[str], choices: list[Choice], score: Score, batch: Batch
+    ) -> list[Any]:
         """The score under each choice, and then the gap under each, if that is known."""
 
+        def accuracies() -> Tensor:
+            found = self._runner.each(score, batch, choices)
+            return torch.stack([as_tensor(values).cpu().double() for values in found])
+
         def scores() -> Tensor:
-            if not (margin := self._margin(score)):
-                found = self._ablator.each(score, batch, choices)
-                return torch.stack([as_tensor(values).cpu().double() for values in found])
-            found = self._ablator.each(margin, batch, [{}, *choices])
-            margins = torch.stack([self._ablator.on_counterfactual, *found]).cpu().double()
+            if not (margin := self._margin):
+                return accuracies()
+            found = self._runner.each(margin, batch, [{}, *choices])
+            margins = torch.stack([self._runner.on_counterfactual, *found]).cpu().double()
             whole, left = margins[1] - margins[0], margins[2:] - margins[0]
             # A prompt that does no better than its twin has no gap to lose.
             gaps = (left / whole).clamp(0, 1).where(whole > 0, 0)
-            return torch.cat([(margins[2:].sign() + 1) / 2, gaps])
+            follows = (known := with_options(score)) and known.metric
+            return torch.cat([right(margins[2:]) if follows else accuracies(), gaps])
 
-        return list(self._done.once((keys, batch), scores))
-
-    def _margin(self, score: Score) -> Metric | None:
-        return margin_behind(score) if self._ablator.ablation == "counterfactual" else None
+        return list(self._done.once((keys, batch.source), scores))
 
     def _ablated(self, state: State) -> Choice:
         if state.subnetwork is None:
             return {}
         if state.subnetwork is self.alive:
-            counts = self._ablator.counts.items()
+            counts = self._runner.counts.items()
             return {group: torch.ones(n, dtype=torch.bool, device="cpu") for group, n in counts}
         return {group: kept ^ state.keep for group, kept in state.subnetwork._kept_units().items()}
 

@@ -11,8 +11,8 @@ import numpy as np
 from jaxtyping import Float
 
 from compolens.core.data.groups import Grouping
-from compolens.core.results.intervals import Estimate, Sample, known
-from compolens.core.results.verdicts import (
+from compolens.stats.estimate import Estimate, Sample, known
+from compolens.stats.verdicts import (
     INCONCLUSIVE,
     Baseline,
     Finding,
@@ -169,6 +169,14 @@ class Evidence:
                 INCONCLUSIVE,
                 f"No subnetwork was found that does {name}: the one tested scores {alone:.2f}, and "
                 f"its removal is not clearly specific. Try {_OTHER_SETTINGS[ranked]}.",
+            )
+        if verdict == MODULAR and ablation == "counterfactual" and judged is self:
+            verdict, why = (
+                SPECIFIC,
+                (
+                    f"it hurts {name} most. An accuracy hides any spill of under half the way to "
+                    "the twins, so pass metric= in place of score= to show that the rest is spared"
+                ),
             )
         if why.endswith(_OPEN):
             smallest = min(self._names, key=lambda test: self.groupings[test].count)

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from compolens.core.data.batches import is_text
 from compolens.core.data.examples import SIDES
-from compolens.core.results.verdicts import MIN_EXAMPLES
+from compolens.stats.verdicts import MIN_EXAMPLES
 
+HALVES = ("first half", "second half")
 _FEWEST_TO_RANK, _FIRST_WORDS = 4, 8
 
 Sides = Int[np.ndarray, " example"]  # 0 or 1, and -1 for a wording that training never had

@@ -10,13 +10,16 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from compolens.batch.batch import Batch
 from compolens.core.checks import require_bytes, require_integer
-from compolens.core.data.batches import Batches, count_examples, to_device
+from compolens.core.data.batches import count_examples
+from compolens.core.data.stream import Batches
 from compolens.core.runtime.linear import faster_products
 from compolens.core.runtime.processes import SINGLE_PROCESS, ProcessGroup
 from compolens.hosts.adapters.base import Host
-from compolens.hosts.running.prefix import PrefixCache
-from compolens.interventions.ablation import Ablation, require_ablation
+from compolens.run.ready import called
+from compolens.run.runner import Ablation, require_ablation
+from compolens.run.shortcuts.prefix import PrefixCache
 
 Loss = Callable[[Any, Any], Float[Tensor, ""]]
 
@@ -106,7 +109,7 @@ def mean_loss(
 def scalar_loss(host: Host, loss: Loss, batch: Any) -> Float[Tensor, ""]:
     """The user's loss, checked."""
     with faster_products(host.module, min_entries=0):
-        value = loss(host.model, to_device(batch, host.device))
+        value = called(loss, Batch(host, batch))
     if not isinstance(value, Tensor):
         raise TypeError(
             f"loss(model, batch) must return a scalar tensor, not a {type(value).__name__}. "

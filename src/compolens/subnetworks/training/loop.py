@@ -15,17 +15,18 @@ from tqdm.auto import tqdm
 from compolens.core import names
 from compolens.core.data.batches import digest
 from compolens.core.results.checkpoints import Checkpoint
-from compolens.hosts.open_blocks import interventions
-from compolens.hosts.running.frozen import frozen
-from compolens.hosts.running.gradient_checkpointing import checkpointing
-from compolens.hosts.running.shortcuts import taking_shortcuts
+from compolens.hosts.frozen import frozen
+from compolens.hosts.open_blocks import described
 from compolens.hosts.weights.fingerprint import difference, fingerprint, run_identity
 from compolens.hosts.weights.naming import reading_as
+from compolens.run.ready import about
+from compolens.run.shortcuts.block import taking_shortcuts
 from compolens.subnetworks.own_ablation import OwnAblation
 from compolens.subnetworks.subnetwork import Subnetwork
 from compolens.subnetworks.training import memory, schedule
 from compolens.subnetworks.training.checkpoint import State
 from compolens.subnetworks.training.gates import EXCLUDED, Gate, ScoreState, Step
+from compolens.subnetworks.training.gradient_checkpointing import checkpointing
 from compolens.subnetworks.training.job import Job, mean_loss, scalar_loss
 from compolens.subnetworks.training.pruning import Kept, Scores, keep_best, keep_largest
 from compolens.subnetworks.training.replayed import ReplayedPasses, Shapes, Soft
@@ -61,7 +62,7 @@ class Training:
         self.state = State()
         self._job, self._settings = job, settings
         self._fingerprint = fingerprint(job.host)
-        self._open = interventions(job.host)
+        self._open = described(job.host)
         job.processes.require_same(settings=(settings, job.accumulate), weights=self._fingerprint)
         self._pass = job.steps_in_a_pass()
         self._checkpoint: Checkpoint | None = None
@@ -85,7 +86,7 @@ class Training:
             torch.inference_mode(False),
             torch.enable_grad(),  # TransformerLens notebooks often switch gradients off for good
             frozen(job.host, settings.seed) as self._reseed,
-            job.cache.around(self.selection.weights.values()),
+            job.cache.around(self.selection.owners()),
         ):
             batches = self._resume(self._batches())
             hidden, done = job.label is None, len(self.state.history)
@@ -171,7 +172,7 @@ class Training:
         soft, job = self._gates(gate)
         replayed = ReplayedPasses(job, soft, self._shapes)
         weights = self.selection.weights.values()
-        shortcuts = taking_shortcuts(job.host, weights, skip_rows=job.ablation == "zero")
+        shortcuts = taking_shortcuts(job.host, weights, skip_rows=about(job.loss) is not None)
         with soft.applied(job.host), shortcuts, checkpointing(job.host):
             state.means = soft.means if isinstance(soft, UnitGates) else {}
             for step in range(len(state.history), round_.stop):

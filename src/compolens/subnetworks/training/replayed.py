@@ -12,9 +12,10 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
+from compolens.batch.batch import Batch
 from compolens.core.data.padding import LEFT_OUT
 from compolens.core.nested import map_leaves
-from compolens.hosts.running.replay import PAYS_FROM, Fixed, Replays, as_tensors, signature
+from compolens.run.shortcuts.replay import PAYS_FROM, Fixed, Replays, as_tensors, signature
 from compolens.subnetworks.training.job import Job
 from compolens.subnetworks.training.soft_masks import SoftMasks
 from compolens.subnetworks.training.unit_gates import UnitGates
@@ -48,7 +49,7 @@ class Shapes:
 
     def fitted(self, batch: Any) -> Any:
         """The batch as tensors of such a shape, or `None`."""
-        if (read := as_tensors(self._job.host, self._job.loss, batch)) is None:
+        if (read := as_tensors(self._job.loss, Batch(self._job.host, batch))) is None:
             return None
         width = _width(read) if self._may_pad else 0
         for wider in sorted(w for w in self._widths if width <= w <= _MOST_PADDING * width):

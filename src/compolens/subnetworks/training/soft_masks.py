@@ -16,8 +16,8 @@ from torch import Tensor
 from compolens.core.runtime.processes import SINGLE_PROCESS, ProcessGroup
 from compolens.core.runtime.recompute import recomputable, recomputing
 from compolens.hosts.adapters.base import Host
-from compolens.hosts.running.replay import Fixed
 from compolens.hosts.weights.naming import reading_as
+from compolens.run.shortcuts.replay import Fixed
 from compolens.subnetworks.training.gates import (
     ContinuousSparsification,
     Entries,
@@ -150,10 +150,21 @@ class SoftMasks:
 class Gated(torch.autograd.Function):
     """Returns `compute()`, and passes the gradient of that value to the leaf."""
 
+    generate_vmap_rule = True
+
     @staticmethod
-    def forward(ctx: Any, leaf: Entries, compute: Callable[[], Entries]) -> Entries:
+    def forward(leaf: Entries, compute: Callable[[], Entries]) -> Entries:
         """The computed value."""
         return compute().detach()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        """Nothing is needed. It is apart from `forward` so that `torch.func` can run it."""
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Entries, _: Any) -> Entries:
+        """Its tangent, unchanged."""
+        return tangent
 
     @staticmethod
     def backward(ctx: Any, gradient: Entries) -> Any:

@@ -9,10 +9,10 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from compolens.core.data.batches import to_device
+from compolens.batch.batch import Batch
 from compolens.hosts.adapters.base import Host
-from compolens.hosts.running.replay import Fixed
-from compolens.interventions.ablation import Ablator, Paired
+from compolens.run.runner import Paired, Runner
+from compolens.run.shortcuts.replay import Fixed
 from compolens.subnetworks.patching import taps_of
 from compolens.subnetworks.training.gates import Gate, ScoreState, Step, gate_values, update_scores
 from compolens.subnetworks.training.gradients import Gradients
@@ -39,7 +39,7 @@ class UnitGates:
         self._job, self._selection, self._steps = job, selection, steps
         self._learned, self._reached = learned, reached
         taps, counts = taps_of(job.host, selection.units), counts_of(selection.units)
-        self._ablator = Ablator(job.host, taps, counts, job.ablation)
+        self._runner = Runner(job.host, taps, counts, job.ablation)
         scores = {group: state.scores for group, state in learned.items()}
         self.gradients = Gradients(scores, set(), job.processes, scale)
         self.use(gate)
@@ -48,26 +48,26 @@ class UnitGates:
     def applied(self, host: Host) -> Iterator[None]:
         """Put the hooks in place."""
         job = self._job
-        with self._ablator.open():
+        with self._runner.open():
             # A stream may never end, so the means see no more of it than training does.
             most = self._steps * job.accumulate
             parts = (itertools.islice(b, b.count or most) for b in job.mean_data or [job.batches])
-            self._ablator.take_means(job.loss, itertools.chain(*parts), job.processes)
+            self._runner.take_means(job.loss, itertools.chain(*parts), job.processes)
             yield
 
     @property
     def means(self) -> dict[str, Tensor]:
         """Under mean ablation, what each group is set to. Known once it is applied."""
-        return self._ablator.means
+        return self._runner.means
 
     def loss(self, model: Any, batch: Any) -> Float[Tensor, ""]:
         """The job's loss under the gates."""
-        batch = self._ablator.prepare(self._job.loss, batch)
-        return self._ablator.run(self._job.loss, batch, self._ablated)
+        batch = self._runner.prepare(self._job.loss, Batch(self._job.host, batch))
+        return self._runner.run(self._job.loss, batch, self._ablated)
 
     def paired(self, batch: Any, tensors: Any) -> Paired | None:
         """What `loss` takes in a graph, for a batch that has been read as these tensors."""
-        return self._ablator.paired(self._job.loss, to_device(batch, self._ablator.device), tensors)
+        return self._runner.paired(self._job.loss, Batch(self._job.host, batch), tensors)
 
     def recording(self) -> AbstractContextManager[Any]:
         """A block for the forward pass of a step."""

@@ -17,10 +17,9 @@ from compolens.core.runtime.processes import SINGLE_PROCESS, ProcessGroup
 from compolens.core.runtime.recompute import recomputable, recomputing
 from compolens.hosts import overrides
 from compolens.hosts.adapters.base import Host
-from compolens.hosts.running.replay import Fixed
-from compolens.hosts.running.taps import Side
 from compolens.hosts.weights.naming import Weight, reading_as
 from compolens.hosts.weights.neuron_layers import input_axis, only_convolves, only_multiplies
+from compolens.run.shortcuts.replay import Fixed
 from compolens.subnetworks.training.gates import (
     Entries,
     Gate,
@@ -33,6 +32,7 @@ from compolens.subnetworks.training.gradients import Gradients
 from compolens.subnetworks.training.pruning import Kept
 from compolens.subnetworks.training.soft_masks import Gated
 from compolens.subnetworks.units import Selection, UnitMap
+from compolens.units.taps import Side
 
 
 class UnitMasks:
@@ -141,12 +141,17 @@ class UnitMasks:
 class _GatedWeight(torch.autograd.Function):
     """Returns `gated()`, and passes the gradient of each unit's gate to the leaf."""
 
+    generate_vmap_rule = True
+
     @staticmethod
     def forward(
-        ctx: Any, leaf: Tensor, gated: Callable[[], Entries], base: Entries, unit: UnitMap
+        leaf: Tensor, gated: Callable[[], Entries], base: Entries, unit: UnitMap
     ) -> Entries:
-        ctx.base, ctx.unit = base, unit
         return gated()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        ctx.base, ctx.unit = inputs[2:]
 
     @staticmethod
     def backward(ctx: Any, gradient: Entries) -> Any:

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from compolens.core.runtime.processes import ProcessGroup
 from compolens.hosts.adapters.base import Host
-from compolens.hosts.running.activations import editable_sites, editing
-from compolens.interventions.padding import Call, tracking
-from compolens.interventions.subspace import Activation
+from compolens.hosts.sites.editing import editable_sites, editing
 from compolens.syntax.erasers.leace import Fit
+from compolens.units.calls import Call, tracking
+from compolens.units.patch import Activation
 
 
 class Distance:

@@ -7,7 +7,7 @@ from compolens.core.data.groups import in_words
 from compolens.core.data.tables import frame
 from compolens.core.lazy_types import Axes, DataFrame
 from compolens.core.names import brief
-from compolens.core.results.verdicts import VerdictResult, crossed, overall
+from compolens.stats.verdicts import VerdictResult, crossed, overall
 from compolens.syntax import plots
 
 _TABLES = ("scores", "findings", "checks")

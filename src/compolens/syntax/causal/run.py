@@ -12,18 +12,21 @@ import numpy as np
 from jaxtyping import Float
 from tqdm.auto import tqdm
 
+from compolens.batch.batch import Batch
 from compolens.core.checks import require_integer
-from compolens.core.data.batches import Batches
 from compolens.core.data.groups import Grouping, Groups, groups_by_set
-from compolens.core.results.intervals import Sample, known
-from compolens.core.results.verdicts import Baseline, what_would_settle
+from compolens.core.data.stream import Batches
 from compolens.core.runtime.processes import SINGLE_PROCESS, ProcessGroup
 from compolens.core.runtime.seeds import derive, fork_rng
 from compolens.hosts.adapters.base import Host
 from compolens.hosts.adapters.detect import host_of
-from compolens.hosts.open_blocks import interventions
-from compolens.hosts.running.frozen import frozen
-from compolens.hosts.running.scoring import Score, Scorer, Scores
+from compolens.hosts.frozen import frozen
+from compolens.hosts.open_blocks import described
+from compolens.run.ready import Function, called, with_options
+from compolens.run.scorer import Score, Scorer, Scores
+from compolens.run.scores.metric import accuracy_of
+from compolens.stats.estimate import Sample, known
+from compolens.stats.verdicts import Baseline, what_would_settle
 from compolens.syntax.causal import verdict, verification
 from compolens.syntax.causal.distance import Distance
 from compolens.syntax.causal.result import CausalTest
@@ -31,7 +34,6 @@ from compolens.syntax.causal.swap import Source, Swap
 from compolens.syntax.erasers.fit import FitArguments
 from compolens.syntax.erasers.scrubber import Scrubber
 from compolens.syntax.erasers.targets import default_labels
-from compolens.syntax.scores import CHANCE
 
 Scrubbers = Scrubber | Mapping[str, Scrubber]
 
@@ -41,7 +43,8 @@ def causal_test(
     data: Mapping[str, Any],
     *,
     scrubbers: Scrubbers,
-    score: Score,
+    score: Score | None = None,
+    metric: Function | None = None,
     subnetwork: Any = None,
     groups: Groups | Mapping[str, Groups] = None,
     chance: float | None = None,
@@ -62,6 +65,7 @@ def causal_test(
             other than its own, such as the subnetwork's. A loaded one has no data for that: it
             is applied as it is, and takes the labels of a split from its `tags`.
         score: `score(model, batch)` gives accuracies from 0 to 1, best one for each example.
+        metric: In its place, a number for each example that is above 0 where it is right.
         subnetwork: A `Subnetwork`, to repeat the table inside `subnetwork.only(model)`.
         groups: Examples that are not independent: a column's name, a function of an example, or
             each split's labels. Intervals count groups.
@@ -77,7 +81,7 @@ def causal_test(
     test = _CausalRun(
         data,
         scrubbers,
-        score,
+        accuracy_of(metric, score, "exact_match"),
         groups,
         chance,
         margin,
@@ -96,7 +100,8 @@ def layer_sweep(
     data: Mapping[str, Any],
     *,
     scrubbers: Scrubbers,
-    score: Score,
+    score: Score | None = None,
+    metric: Function | None = None,
     subnetwork: Any = None,
     groups: Groups | Mapping[str, Groups] = None,
     chance: float | None = None,
@@ -114,7 +119,7 @@ def layer_sweep(
     test = _CausalRun(
         data,
         scrubbers,
-        score,
+        accuracy_of(metric, score, "exact_match"),
         groups,
         chance,
         margin,
@@ -135,7 +140,8 @@ def checkpoint_sweep(
     *,
     load: Callable[[Any], Any],
     scrubbers: Scrubbers,
-    score: Score,
+    score: Score | None = None,
+    metric: Function | None = None,
     subnetwork: Any = None,
     groups: Groups | Mapping[str, Groups] = None,
     chance: float | None = None,
@@ -162,7 +168,7 @@ def checkpoint_sweep(
     test = _CausalRun(
         data,
         scrubbers,
-        score,
+        accuracy_of(metric, score, "exact_match"),
         groups,
         chance,
         margin,
@@ -221,8 +227,6 @@ class _CausalRun:
             raise TypeError("data must name its splits: {'test': batches, 'generalization': ...}.")
         if not _is_named(named) or not all(isinstance(s, Scrubber) for s in named.values()):
             raise TypeError("scrubbers must be {feature name: Scrubber}, from fit_scrubber.")
-        if not callable(score):
-            raise TypeError("score must be a function, such as compolens.accuracy.exact_match.")
         if not 0 < margin < 1 or not 0 <= (chance or 0) < 1:
             raise ValueError(f"margin and chance lie between 0 and 1, not {margin} and {chance}.")
         require_integer("controls", controls, minimum=1)
@@ -232,8 +236,7 @@ class _CausalRun:
             given = {k: Batches(v, batch_size, name=f"data[{k!r}]") for k, v in data.items()}
             self._groups = groups_by_set(groups, given)
             self._data = {split: list(batches) for split, batches in given.items()}
-        ready = getattr(score, "func", score)
-        usual = next((value for function, value in CHANCE.items() if function is ready), None)
+        usual = (known := with_options(score)) and known.chance
         self._scrubbers, self._score = named, score
         self._progress = progress and self._processes.is_main
         self._chance = usual if chance is None else chance
@@ -252,7 +255,7 @@ class _CausalRun:
         if subnetwork is not None and not hasattr(subnetwork, "only"):
             raise TypeError(f"subnetwork must be a Subnetwork, not a {type(subnetwork).__name__}.")
         host = host_of(model)
-        self._open |= interventions(host)
+        self._open |= described(host)
         blocks = {"whole": nullcontext()} | (
             {"subnetwork": subnetwork.only(model)} if subnetwork else {}
         )
@@ -308,10 +311,10 @@ class _CausalRun:
         distance = Distance(host, scrubber._fits, self._processes)
 
         def under(edit: AbstractContextManager[None], each: Any = None) -> _Edited:
-            def scored(score: Score, batch: Any) -> list[Any]:
+            def scored(score: Score, batch: Batch) -> list[Any]:
                 if each:
-                    each(batch)
-                return [score(model, batch)]
+                    each(batch.source)
+                return [called(score, batch)]
 
             found = _Edited({}, {})
             with distance.around(edit):
@@ -333,9 +336,9 @@ class _CausalRun:
         """Those of the fit, since the feature need not vary within a split."""
         if (fit := eraser.fit) is None:
             batches = [batch for split in self._data.values() for batch in split]
-            return Source(batches, (), partial(self._score, host.model), self._processes)
+            return Source(batches, (), partial(called, self._score), self._processes)
         processes = fit.processes if self._processes.size > 1 else SINGLE_PROCESS
-        run = partial(host.call, forward=fit.forward)
+        run = partial(Batch.run, forward=fit.forward)
         return Source(fit.batches, eraser.scrubber._labelled, run, processes)
 
     def _add(

@@ -14,16 +14,18 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from compolens.core.data.batches import count_examples, digest, to_device
+from compolens.batch.batch import Batch
+from compolens.core.data.batches import count_examples, digest
 from compolens.core.runtime.precision import full_precision
 from compolens.core.runtime.processes import ProcessGroup
 from compolens.core.runtime.seeds import derive, generator
 from compolens.hosts.adapters.base import Host
-from compolens.hosts.running.activations import editing
-from compolens.interventions.padding import by_example, real_or_all, real_tokens
-from compolens.interventions.positions import Mask
-from compolens.interventions.subspace import Activation, Subspace
+from compolens.hosts.sites.editing import editing
 from compolens.syntax.erasers.probe import ridge
+from compolens.units.calls import real_or_all
+from compolens.units.patch import Activation
+from compolens.units.positions import Mask
+from compolens.units.subspace import Subspace
 
 _DONORS, _TOKENS = 64, 32  # examples, and the most tokens kept of each: with a label, and without
 _ROWS = 256  # that are matched at once
@@ -102,14 +104,14 @@ class Swap:
     def _read(self, source: Source, index: int, rows: list[int]) -> list[Donor]:
         """Some rows of one batch, without their padding."""
         host, donors = self._host, [Donor() for _ in rows]
-        batch = to_device(source.batches[index], host.device)
+        batch = Batch(host, source.batches[index])
 
         def keep(x: Activation, site: str) -> None:
             if site in donors[0]:  # a score may run the model again
                 return
-            x = by_example(host, batch, site, x) if source.labelled else x
+            x = batch.by_example(site, x) if source.labelled else x
             x = x.reshape(len(x), -1, len(self._subspaces[site].mean))
-            real = real_or_all(real_tokens(host, batch, site), x.shape[:2])
+            real = real_or_all(batch.real_at(site), x.shape[:2])
             labelled = source.labelled[index] if source.labelled else real
             for donor, row in zip(donors, rows, strict=True):
                 row %= len(x)  # or on fewer rows
@@ -143,7 +145,7 @@ class _Donors:
         kind = ridge(rest[real], marks[:, None].to(rest))[:, 0]
         scores = rest[real] @ kind
         self._cut = float((scores[marks].mean() + scores[~marks].mean()).nan_to_num(-torch.inf) / 2)
-        self._parts = [subspace.coordinates(x), rest, labelled, real, scale, kind]
+        self._parts = [subspace.read(x), rest, labelled, real, scale, kind]
 
     def __len__(self) -> int:
         return len(self._parts[0])

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from compolens.core.results.intervals import Estimate
-from compolens.core.results.verdicts import (
+from compolens.stats.estimate import Estimate
+from compolens.stats.verdicts import (
     DOES_NOT,
     INCONCLUSIVE,
     Baseline,

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compolens.core.data.batches import Batches
+from compolens.batch.batch import Batch
+from compolens.core.data.stream import Batches
 from compolens.core.names import brief
 from compolens.core.runtime.processes import ProcessGroup
 from compolens.hosts.adapters.base import Forward, Host
-from compolens.hosts.running.activations import editing, stream
-from compolens.interventions.padding import by_example
+from compolens.hosts.sites.editing import editing
+from compolens.run.reading import stream
 from compolens.syntax.erasers import probe
 from compolens.syntax.erasers.outliers import norms_of
 from compolens.syntax.erasers.scrubber import Scrubber
@@ -94,19 +95,19 @@ def _read(
     def erased(_: Any, batch: Any) -> None:
         # These hooks come after those that read, which so see what each eraser is given.
         with editing(host, sites, lambda x, site: subspaces[site].like(x).set(x), copies=False):
-            host.call(batch, forward)
+            Batch(host, batch).run(forward)
 
     def run(part: Sequence[Any], visit: Any) -> None:
         with processes.fail_together():
             stream(host, Batches(part), sites, visit, forward=erased, seed=seed, progress=False)
 
-    def note_axes(batch: Any, seen: dict[str, Tensor]) -> None:
-        x = by_example(host, batch, sites[0], seen[sites[0]])
+    def note_axes(batch: Batch, seen: dict[str, Tensor]) -> None:
+        x = batch.by_example(sites[0], seen[sites[0]])
         options["axes"] = x.ndim - len(subspaces[sites[0]].shape)
 
-    def keep(batch: Any, seen: dict[str, Tensor]) -> None:
+    def keep(batch: Batch, seen: dict[str, Tensor]) -> None:
         for site, parts in held.items():
-            x, layout = by_example(host, batch, site, seen[site]), targets.layouts[len(parts)]
+            x, layout = batch.by_example(site, seen[site]), targets.layouts[len(parts)]
             if x.shape != (*layout, *subspaces[site].shape):
                 raise mismatch(site, layout, list(x.shape[: len(layout)]))
             places = targets.probed[len(parts)].places.to(x.device)

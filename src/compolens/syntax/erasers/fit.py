@@ -11,20 +11,22 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from compolens.batch.batch import Batch
 from compolens.core import names
 from compolens.core.checks import require_bytes, require_integer
-from compolens.core.data.batches import Batches, to_device
+from compolens.core.data.batches import to_device
 from compolens.core.data.groups import Groups, Identities, require_order
+from compolens.core.data.stream import Batches
 from compolens.core.runtime.processes import ProcessGroup
 from compolens.core.runtime.seeds import fork_rng
 from compolens.hosts.adapters.base import Forward, Host
 from compolens.hosts.adapters.detect import host_of
-from compolens.hosts.open_blocks import interventions, live_state
-from compolens.hosts.running.activations import Activation
-from compolens.hosts.running.passes import Passes, SkippingFailed
+from compolens.hosts.open_blocks import described, live_state
+from compolens.hosts.sites.editing import Activation
 from compolens.hosts.weights.fingerprint import fingerprint
-from compolens.interventions.padding import by_example
+from compolens.run.passes import Passes, SkippingFailed
 from compolens.syntax.erasers import probe
+from compolens.syntax.erasers.labels import Column, OfConcepts
 from compolens.syntax.erasers.leace import Fit, Fitter
 from compolens.syntax.erasers.outliers import NormScreen, divided, norms_of
 from compolens.syntax.erasers.scrubber import NOT_VERIFIED, Scrubber
@@ -38,7 +40,7 @@ def fit_scrubber(
     data: Any,
     *,
     sites: names.Patterns,
-    labels: Labels | None = None,
+    labels: Labels | Any = None,
     forward: Forward | None = None,
     validation: Any = None,
     groups: Groups = None,
@@ -57,7 +59,8 @@ def fit_scrubber(
         sites: Names or globs over `compolens.sites(model)`.
         labels: `labels(batch)` gives integer classes `[batch, position]`, with -100 to leave a
             token out, or floats `[batch, position, k]`, with NaN. By default, `batch["tags"]`.
-            Padding is always left out.
+            Padding is always left out. It may also name a column, or be the `Concepts` of the
+            examples. A label of a whole example then holds for all its tokens.
         forward: `forward(model, batch)` runs the model, where the default would not.
         validation: Labelled data for the probe alone. By default the probe checks erasers that
             are fitted on four fifths of `data`, which for several sites takes a second pass.
@@ -74,8 +77,9 @@ def fit_scrubber(
     """
     require_integer("seed", seed, minimum=0)
     require_bytes("memory_budget", memory_budget)
-    if labels is not None and not callable(labels):
-        raise TypeError("labels must be a function, such as lambda batch: batch['tags'].")
+    of_concepts = hasattr(labels, "_labels") and not callable(labels)
+    if not (labels is None or callable(labels) or isinstance(labels, str) or of_concepts):
+        raise TypeError("labels must be a function of a batch, a column's name, or Concepts.")
     processes = ProcessGroup(accelerator, model)
     with fork_rng(seed), processes.fail_together():
         require_order(Identities(groups), source := Batches(data, batch_size))
@@ -83,6 +87,12 @@ def fit_scrubber(
         held = []
         if validation is not None:
             held = list(Batches(validation, batch_size, name="validation", may_be_batched=True))
+    if isinstance(labels, str):
+        labels = Column(labels, batches, processes.gather)
+    elif of_concepts and (processes.size > 1 or not source.in_order):
+        raise ValueError("Concepts need all the examples in their order. Use a column instead.")
+    elif of_concepts:
+        labels = OfConcepts(labels, host_of(model), [*batches, *held])
     options = (
         forward,
         spare_outliers,
@@ -164,20 +174,21 @@ class FitArguments:
     ) -> dict[str, "_SiteFit"]:
         """One fit of all the sites, with a probe on this fold, if any."""
         every = [*self.batches, *self.validation]
-        passes = Passes(host, every, self.sites, self.forward, budget)
+        read_once = list(Batch.each(host, every))
+        passes = Passes(host, read_once, self.sites, self.forward, budget)
         fits: dict[str, _SiteFit] = {}
         with ExitStack() as stack:
             with self.processes.fail_together():
                 stack.enter_context(passes.open(self.seed))
             shapes = {
-                site: by_example(host, every[0], site, torch.empty(shape, device="meta")).shape
+                site: read_once[0].by_example(site, torch.empty(shape, device="meta")).shape
                 for site, shape in passes.shapes.items()
             }
             targets = self._targets(host, shapes, fold)
             joins = fold == 0 and not (self.validation or self._holds_out(stacked, len(shapes)))
             for site in tqdm(passes.shapes, "Fitting", leave=False, disable=not self.progress):
-                pairs = zip(every, passes.read(site), strict=True)
-                read = (by_example(host, batch, site, x) for batch, x in pairs)
+                pairs = zip(read_once, passes.read(site), strict=True)
+                read = (batch.by_example(site, x) for batch, x in pairs)
                 fits[site] = _fit_site(site, read, targets[site], self, joins)
                 if stacked:
                     passes.edit(site, fits[site].erase)
@@ -242,7 +253,7 @@ class FitArguments:
             "names": targets.names,
             "settings": {"seed": self.seed, "validation": bool(self.validation)}
             | {"spare_outliers": self.spare_outliers, "sites": list(sites)}
-            | interventions(host),
+            | described(host),
             "fingerprint": fingerprint(host),
             "checks": rows,
         }

@@ -14,13 +14,14 @@ from compolens.core.results.result import Record, Result, Tensors
 from compolens.hosts.adapters.base import Host
 from compolens.hosts.adapters.detect import host_of
 from compolens.hosts.weights.fingerprint import require_same_shapes, warn_if_different
-from compolens.interventions.blocks import intervened, require_reached
-from compolens.interventions.editor import Editor, Place
-from compolens.interventions.padding import Call
-from compolens.interventions.positions import Chosen, Positions
-from compolens.interventions.replacement import Replacement
-from compolens.interventions.subspace import Activation, Subspace
 from compolens.syntax import plots
+from compolens.units.blocks import intervened, require_reached
+from compolens.units.calls import Call
+from compolens.units.editor import Editor, Place
+from compolens.units.patch import Activation
+from compolens.units.positions import Chosen, Positions
+from compolens.units.replacement import Replacement
+from compolens.units.subspace import Subspace
 
 Subspaces = dict[str, Subspace]  # by site
 Replacements = dict[str, Replacement]
@@ -55,9 +56,7 @@ class Intervention(Result):
         return f"{operation.capitalize()}{detail}, at {names.brief(self.sites, 3)}."
 
     @contextmanager
-    def applied(
-        self, model: Any, *, positions: Positions | None = None, count_padding: bool = False
-    ) -> Iterator[None]:
+    def applied(self, model: Any, *, positions: Positions | None = None) -> Iterator[None]:
         """A block in which the model's activations are changed.
 
         Args:
@@ -65,14 +64,8 @@ class Intervention(Result):
             positions: An index, a list, a slice or a bool tensor `[batch, position]`; by default
                 all. Indices count each row's tokens, special ones too, and run on through a
                 generation. -1 is the last token of the prompt that is not padding.
-            count_padding: Makes indices count the columns of the padded batch instead.
         """
-        chosen = None if positions is None else Chosen.of(positions, count_padding)
-        if count_padding and (chosen is None or isinstance(chosen.given, Tensor)):
-            raise ValueError(
-                "count_padding= says how indices are counted, but positions= gives none. Leave it "
-                "out, or pass an index, a list or a slice."
-            )
+        chosen = None if positions is None else Chosen.of(positions)
         host, editors = host_of(model), [self._editor(site, chosen) for site in self.sites]
         self._require_sites(host)
         warn_if_different(self._record["fingerprint"], host, OTHER_MODEL)
@@ -100,7 +93,7 @@ class Intervention(Result):
                 f"activation must be a tensor, not a {type(activation).__name__}. If the module "
                 "returns several, pass the first."
             )
-        chosen = None if positions is None else Chosen.of(positions, count_padding=True)
+        chosen = None if positions is None else Chosen.of(positions)
         editor = Editor(Place(site, chosen), self._replacements[site], moves=self._moves)
         changed = editor(activation, Call())
         require_reached([editor])
@@ -121,7 +114,9 @@ class Intervention(Result):
         for index, (site, new) in enumerate(self._replacements.items()):
             sites.append([site, new.shape, not new.subspace])
             reach[site] = self._subspaces[site].reach
-            parts = vars(self._subspaces[site]) | {"given": new.given}
+            own = self._subspaces[site]
+            parts: Any = {"mean": own.mean, "read": own.readout, "write": own.directions}
+            parts |= {"given": new.given}
             parts |= {"target": new.values} if new.subspace else {}
             # Copies, as safetensors refuses tensors that share memory.
             tensors |= {

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from compolens.core.runtime.precision import with_float64
 from compolens.core.runtime.processes import ProcessGroup
-from compolens.interventions.subspace import Subspace
+from compolens.units.subspace import Subspace
 
 with warnings.catch_warnings(action="ignore", category=FutureWarning):  # it uses torch.jit
     from concept_erasure import LeaceFitter
@@ -50,7 +50,7 @@ class Fit:
         read, write = directions / scales @ axes.T, directions * scales @ axes.T
         # This makes it a projection, despite the axes' rounding.
         read = torch.linalg.solve(read @ write.T, read).contiguous()
-        return replace(self, subspace=replace(self.subspace, read=read, write=write))
+        return replace(self, subspace=replace(self.subspace, readout=read, directions=write))
 
     def _varying_axes(self, device: torch.device) -> list[Tensor]:
         """The standard deviations and the axes, which serve all seeds."""
@@ -110,8 +110,8 @@ class Fitter(LeaceFitter):
         """The fit, and the largest share of a label's covariance that it leaves."""
         subspace, count = self.subspace(), int(self.n)
         before = self.sigma_xz.cpu().double().T * (count - 1) / count
-        coordinates = before @ subspace.read.T
-        after = before - coordinates @ subspace.write
+        coordinates = before @ subspace.readout.T
+        after = before - coordinates @ subspace.directions
         covariance = self._measured().float().cpu()
         # For a label that the site never encoded, the share would be a ratio of rounding errors.
         floor = _MIN_COVARIANCE * float(covariance.trace().sqrt()) + 1e-30

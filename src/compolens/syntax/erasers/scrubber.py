@@ -7,7 +7,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from compolens.core.data.batches import Batches, as_tensor
+from compolens.batch.batch import Batch
+from compolens.core.data.batches import as_tensor
+from compolens.core.data.stream import Batches
 from compolens.core.data.tables import frame
 from compolens.core.lazy_types import Axes, DataFrame
 from compolens.core.names import brief
@@ -15,17 +17,17 @@ from compolens.core.results.result import Record, Tensors
 from compolens.core.runtime import seeds
 from compolens.hosts.adapters.base import Forward, Host
 from compolens.hosts.adapters.detect import host_of
-from compolens.hosts.open_blocks import interventions, live_state
-from compolens.hosts.running.activations import stream
+from compolens.hosts.open_blocks import described, live_state
 from compolens.hosts.weights import first_fingerprints
 from compolens.hosts.weights.fingerprint import difference, warn_if_different
-from compolens.interventions.padding import by_example, real_or_all, real_tokens
-from compolens.interventions.positions import Chosen, Mask, Positions
-from compolens.interventions.replacement import Replacement
+from compolens.run.reading import stream
 from compolens.syntax import plots
 from compolens.syntax.erasers import probe
 from compolens.syntax.erasers.intervention import OTHER_MODEL, Intervention
 from compolens.syntax.erasers.leace import Fit
+from compolens.units.calls import real_or_all
+from compolens.units.positions import Chosen, Mask, Positions
+from compolens.units.replacement import Replacement
 
 _LABEL_STATISTICS = ("label_mean", "label_covariance")
 NOT_VERIFIED = (
@@ -153,13 +155,13 @@ class Scrubber(Intervention):
         warn_if_different(self._record["fingerprint"], host, OTHER_MODEL)
         changes = {}
 
-        def take(batch: Any, activations: dict[str, Tensor]) -> None:
+        def take(batch: Batch, activations: dict[str, Tensor]) -> None:
             for site, fit in self._fits.items():
-                x = by_example(host, batch, site, activations[site])
-                target = fit.subspace.like(x).coordinates(x).cpu()
+                x = batch.by_example(site, activations[site])
+                target = fit.subspace.like(x).read(x).cpu()
                 if target.ndim != 3:
                     raise ValueError(f"{site!r} has no axis of positions to interchange along.")
-                real = real_or_all(real_tokens(host, batch, site), target.shape[:2])
+                real = real_or_all(batch.real_at(site), target.shape[:2])
                 given = real if chosen is None else _source_mask(chosen, real)
                 changes[site] = Replacement.projection(fit.subspace, target, given)
 
@@ -167,7 +169,7 @@ class Scrubber(Intervention):
         stream(host, batches, self.sites, take, forward=forward, seed=0, progress=False)
         record = self._derived("interchange", chosen_positions=chosen is not None)
         record["settings"].pop("interventions", None)  # those of the fit
-        record["settings"] |= interventions(host)
+        record["settings"] |= described(host)
         return Intervention._of(record, self._subspaces, changes)
 
     def to_frame(self) -> DataFrame:
@@ -203,9 +205,7 @@ class Scrubber(Intervention):
         if "masks" in expected:
             same_blocks = expected["masks"] == first_fingerprints.open_masks(host)
         else:
-            same_blocks = self.settings.get("interventions") == interventions(host).get(
-                "interventions"
-            )
+            same_blocks = self.settings.get("interventions") == described(host).get("interventions")
         return same_blocks and not difference(expected, host)
 
     def _summary(self) -> DataFrame:

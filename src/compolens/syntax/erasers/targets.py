@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 
+from compolens.batch.batch import Batch
 from compolens.core.data.batches import digest, leaves, to_device
 from compolens.core.data.groups import Groups, Identities, Numbers, connected
 from compolens.core.data.padding import LEFT_OUT
@@ -17,7 +18,7 @@ from compolens.core.names import brief
 from compolens.core.runtime.processes import ProcessGroup
 from compolens.core.runtime.seeds import numpy_generator
 from compolens.hosts.adapters.base import Host
-from compolens.interventions.padding import real_or_all, real_tokens
+from compolens.units.calls import real_or_all
 
 Labels = Callable[[Any], Any]
 TokenMask = Bool[Tensor, "batch *position"]
@@ -77,10 +78,11 @@ class Targets:
     ) -> None:
         every, reader = [*batches, *validation], Identities(groups)
         with processes.fail_together():
-            masked = [_read(host, labels, batch, site, axes) for batch in every]
+            read_once = list(Batch.each(host, every))
+            masked = [_read(labels, batch.anew(), site, axes) for batch in read_once]
             inputs = [
-                _input_digests(host, batch, site, *masks)
-                for batch, (_, *masks) in zip(every, masked, strict=True)
+                _input_digests(batch, site, *masks)
+                for batch, (_, *masks) in zip(read_once, masked, strict=True)
             ]
             grouped = [reader.labels(b, len(own)) for b, own in zip(every, inputs, strict=True)]
             reader.require_all_used()
@@ -113,7 +115,8 @@ class Targets:
             > 1
         ):
             raise ValueError("The labels differ in type or in width between batches.")
-        self._describe(torch.cat([summary.values for summary in of_fit]), _common_names(summaries))
+        named = getattr(labels, "names", None) or _common_names(summaries)
+        self._describe(torch.cat([summary.values for summary in of_fit]), named)
 
         first = sum(len(summary.counts) for summary in of_fit) if validation else 0
         counts = torch.cat([summary.counts for summary in summaries])
@@ -213,10 +216,13 @@ def default_labels(batch: Any) -> Any:
 
 
 def _read(
-    host: Host, labels: Labels, batch: Any, site: str, axes: int
+    labels: Labels, batch: Batch, site: str, axes: int
 ) -> tuple[Shaped[Tensor, "token ..."], TokenMask, TokenMask]:
     """The labels of a batch's tokens that count, which those are, and which are not padding."""
-    values = torch.as_tensor(labels(to_device(batch, host.device)), device="cpu").detach()
+    values = torch.as_tensor(labels(batch.given), device="cpu").detach()
+    real = batch.real_at(site) if axes == 2 else None
+    if real is not None and values.ndim <= getattr(labels, "axes_of_an_example", 0):
+        values = values[:, None].expand(*real.shape, *values.shape[1:])
     if values.ndim == axes and not values.is_floating_point():
         values = values.long()
         kept = values != LEFT_OUT
@@ -227,7 +233,6 @@ def _read(
         kept = ~(values.isnan().any(-1) | (values == LEFT_OUT).all(-1))
     else:
         raise mismatch(site, values.shape, "[batch, position]" if axes == 2 else "[batch]")
-    real = real_tokens(host, batch, site) if axes == 2 else None
     # A site's positions need not be the tokens. Labels that fit neither are refused later.
     real = real_or_all(real, kept.shape)
     kept &= real
@@ -259,17 +264,13 @@ def _common_names(summaries: Sequence[_BatchLabels]) -> Sequence[str] | None:
     return next(iter(named), None)
 
 
-def _input_digests(
-    host: Host, batch: Any, site: str, kept: TokenMask, real: TokenMask
-) -> list[str]:
+def _input_digests(batch: Batch, site: str, kept: TokenMask, real: TokenMask) -> list[str]:
     """For each example, a hash of all that its labelled tokens can depend on."""
-    try:
-        inputs = host.model_inputs(batch)
-    except (TypeError, ValueError):  # text that only the user's forward= can tokenize
-        inputs = batch
+    host, inputs = batch.host, batch.prompts if batch.ids is None else batch.tokens
     if isinstance(inputs, Mapping):
+        inputs = host.readable(inputs)
         if not set(inputs) - {"attention_mask", "labels"}:  # keys that only their forward= knows
-            inputs = batch
+            inputs = batch.source
         unread = () if host.on_decoder(site) else _NOT_READ
         inputs = {key: x for key, x in inputs.items() if key not in unread}
     if host.causal and not host.encoder_decoder and kept.ndim == 2:
@@ -279,7 +280,7 @@ def _input_digests(
     texts = [] if len(texts) % rows else texts
     columns = [x for x in parts if isinstance(x, Tensor) and x.shape[:1] == (rows,)]
     if not (texts or columns):  # we cannot read this batch, so its examples all count as different
-        return [f"{id(batch)}/{row}" for row in range(rows)]
+        return [f"{id(batch.source)}/{row}" for row in range(rows)]
     return [
         digest(
             [x[row][real[row]] if x.shape[:2] == real.shape else x[row] for x in columns]

@@ -1,1 +1,0 @@
-"""Running a model: forward passes, generation, scoring, and what is cached between passes."""

@@ -1,0 +1,1 @@
+"""The places in a model where activations are read and edited."""

@@ -1,1 +1,0 @@
-"""Changing an activation: a place (site, units, positions) and a replacement."""

@@ -1,0 +1,1 @@
+"""Work that a pass can leave out without changing its result."""

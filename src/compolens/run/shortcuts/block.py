@@ -1,0 +1,59 @@
+"""The block in which the ready losses leave out work that cannot change their value."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+from jaxtyping import Int
+from torch import Tensor
+
+from compolens.batch.batch import Batch
+from compolens.hosts.adapters.base import Host
+from compolens.hosts.weights.naming import Weight
+from compolens.run.shortcuts.fused_gelu import fused_gelu
+from compolens.run.shortcuts.needed_rows import NeededRows
+
+
+@dataclass
+class Shortcuts:
+    """What is known of one model's shortcuts.
+
+    Attributes:
+        rows: `None` if hooks of ours, or a loss of the user's, may read all tokens.
+        logit_cap: The model's soft cap on its logits: `inf` for none, `nan` if it changes them in
+            some other way, and `None` until it has been tried.
+    """
+
+    host: Host
+    rows: NeededRows | None
+    logit_cap: float | None = None
+
+
+_open: ContextVar[Shortcuts | None] = ContextVar("shortcuts", default=None)
+
+
+@contextmanager
+def taking_shortcuts(host: Host, masked: Iterable[Weight], *, skip_rows: bool) -> Iterator[None]:
+    """A block for training a mask on these weights."""
+    token = _open.set(Shortcuts(host, NeededRows(host, masked) if skip_rows else None))
+    try:
+        with fused_gelu(host):
+            yield
+    finally:
+        _open.reset(token)
+
+
+def shortcuts_of(host: Host) -> Shortcuts | None:
+    """Those of the open block, if it is for this model."""
+    found = _open.get()
+    return found if found and found.host.module is host.module else None
+
+
+def on_needed_rows(
+    batch: Batch, read: Callable[[], Tensor], columns: Int[Tensor, "batch read"] | None = None
+) -> Tensor:
+    """`read()`, which runs the model on a batch and uses these columns, or all real ones."""
+    if not (found := shortcuts_of(batch.host)) or not found.rows or batch.ids is None:
+        return read()
+    return found.rows.run(read, batch.ids.shape, batch.real, columns)

@@ -1,0 +1,1 @@
+"""Estimates with their intervals, probes and verdicts."""

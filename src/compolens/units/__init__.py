@@ -1,0 +1,1 @@
+"""Heads, neurons, channels and subspaces, and how their values are patched."""

@@ -1,0 +1,69 @@
+"""The `with` blocks in which activations are changed.
+
+Blocks nest by one rule: at a site, the outer block acts first and the inner one on its result. So
+where both replace the same values, the inner one decides.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from compolens.core import names
+from compolens.hosts.adapters.base import Host
+from compolens.hosts.adapters.detect import host_of
+from compolens.hosts.open_blocks import Block, opened
+from compolens.hosts.sites.editing import Edit, editable_sites, editing
+from compolens.units.calls import Call, tracking
+from compolens.units.editor import Editor
+
+
+@contextmanager
+def edited(model: Any, *, sites: names.Patterns, edit: Edit) -> Iterator[None]:
+    """Replace the activation at each site with `edit(activation, site)` until the block ends.
+
+    Args:
+        model: A model of any host.
+        sites: Names or globs over `compolens.sites(model)`.
+        edit: Returns a tensor of the activation's shape, or `None` to keep it.
+
+    Raises:
+        ValueError: When the block ends, if the model ran and a site never fired.
+    """
+    chosen = editable_sites(host := host_of(model), sites)
+    block = Block(f"your own edit at {names.brief(chosen, 3)}", chosen.values(), list(chosen))
+    with editing(host, list(chosen), edit, copies=True), opened(block):
+        yield
+
+
+@contextmanager
+def intervened(host: Host, editors: Sequence[Editor], description: str) -> Iterator[None]:
+    """Apply each editor at its site until the block ends.
+
+    Args:
+        host: The model's.
+        editors: One for each site.
+        description: What they do, for the results that are made inside the block.
+    """
+    by_site = {editor.place.site: editor for editor in editors}
+    modules = editable_sites(host, list(by_site))
+    tracked = {site: module for site, module in modules.items() if by_site[site].by_position}
+    # A slice has no tensors to hash, so the positions come as text too.
+    content = [(e.place, str(e.place.positions), e.replacement) for e in editors]
+    with (
+        tracking(host, tracked) as calls,
+        editing(
+            host, list(modules), lambda x, s: by_site[s](x, calls.get(s, Call())), copies=False
+        ),
+        opened(Block(description, modules.values(), content)),
+    ):
+        yield
+    require_reached(editors)
+
+
+def require_reached(editors: Sequence[Editor]) -> None:
+    """Refuse a run in which none of the chosen positions came."""
+    if all(editor.missed for editor in editors):
+        raise ValueError(
+            f"The model ran, but never reached {editors[0].place.positions or 'the source'}, so "
+            "nothing was changed. Choose positions within its input."
+        )

@@ -1,0 +1,163 @@
+"""Where the tokens are at a site: among a batch's padding, and along a generation."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from jaxtyping import Bool, Int
+from torch import Tensor, nn
+
+from compolens.batch.batch import Batch
+from compolens.hosts.adapters.base import Host, parameter_names
+from compolens.hosts.adapters.detect import is_a
+from compolens.hosts.overrides import Override, overriding
+from compolens.hosts.sites.hooks import watching_calls
+from compolens.units.positions import Mask, Position, token_columns
+
+# TransformerLens's names for the arguments that Hugging Face, and a batch, call otherwise.
+_SYNONYMS = {"input": "input_ids", "one_zero_attention_mask": "attention_mask"}
+
+
+_generation: ContextVar[object] = ContextVar("generation", default=None)
+_prompt: ContextVar[Tensor | None] = ContextVar("prompt", default=None)
+
+
+def running_generation() -> object:
+    """What tells the generation that is running from all others; `None` outside of any."""
+    return _generation.get()
+
+
+@contextmanager
+def generating() -> Iterator[None]:
+    """Mark the forward passes in this block as the steps of one generation."""
+    token = _generation.set(running_generation() or object())
+    try:
+        yield
+    finally:
+        _generation.reset(token)
+
+
+def running_prompt() -> Bool[Tensor, "batch position"] | None:
+    """Inside `continuing`, which positions belong to the prompt."""
+    return _prompt.get()
+
+
+@contextmanager
+def continuing(prompt: Bool[Tensor, "batch position"]) -> Iterator[None]:
+    """Mark the passes in this block as prompts with answers after them, as if generated."""
+    token = _prompt.set(prompt)
+    try:
+        yield
+    finally:
+        _prompt.reset(token)
+
+
+def real_or_all(real: Tensor | None, shape: Sequence[int]) -> Mask:
+    """`Batch.real_at` on the CPU, or all true if the site has other positions than the tokens."""
+    if real is not None and real.shape == tuple(shape):
+        return real.cpu()
+    return torch.ones(tuple(shape), dtype=torch.bool, device="cpu")
+
+
+def token_places(
+    batch: Batch, site: str, position: Position, shape: Sequence[int]
+) -> Int[Tensor, " batch"]:
+    """Each row's column for one position, at a site whose first two axes have this shape."""
+    return token_columns(real_or_all(batch.real_at(site), shape), position, batch.given, site)
+
+
+@dataclass
+class Call:
+    """What the forward pass that is running has been given, as one site meets it.
+
+    Attributes:
+        past: The positions that a key-value cache already holds.
+        real: Which positions are not padding, if the arguments say so.
+        generation: The `running_generation`.
+        ids: Its tokens, if the arguments have them.
+    """
+
+    past: int = 0
+    real: Bool[Tensor, "batch position"] | None = None
+    generation: object = None
+    ids: Int[Tensor, "batch position"] | None = None
+
+
+@contextmanager
+def tracking(host: Host, sites: Mapping[str, nn.Module]) -> Iterator[dict[str, Call]]:
+    """Keep each site's `Call` up to date, however the user runs the model."""
+    for site in sites:
+        host.require_own_positions()
+        host.require_batch_first(site)
+    calls = {site: Call() for site in sites}
+    prompt_mask: dict[str, Tensor] = {}
+
+    def note(below: list[str], module: nn.Module, args: Any, kwargs: Mapping[str, Any]) -> None:
+        past, given = _cached([*args, *kwargs.values()]), arguments_as_batch(module, args, kwargs)
+        given = prompt_mask | given  # with a static cache, a step gets only a mask of four axes
+        masks: dict[bool, Any] = {}  # for the decoder's sites, and for the others
+        for site in below:
+            decoder = host.on_decoder(site)
+            calls[site].past, calls[site].generation = past, running_generation()
+            # A decoder's own `attention_mask` and `input_ids` are not those of a batch.
+            if module is host.module or not (host.encoder_decoder and "decoder" in site):
+                if decoder not in masks:
+                    prompt = running_prompt()
+                    masks[decoder] = Batch(host, given).real_at(site) if prompt is None else prompt
+                calls[site].real = masks[decoder]
+            outer = decoder and "decoder_input_ids" in given
+            calls[site].ids = given.get("decoder_input_ids" if outer else "input_ids")
+
+    def note_tokenized(args: Any, _: Any) -> None:
+        """A `HookedTransformer` that is given text pads it itself."""
+        for site, call in calls.items():
+            if call.real is None and args:
+                call.real, call.ids = Batch(host, args[0]).real_at(site), args[0]
+
+    def marked(generate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(mask := kwargs.get("attention_mask"), Tensor):
+            prompt_mask["attention_mask"] = mask
+        try:
+            with generating():
+                return generate(*args, **kwargs)
+        finally:
+            prompt_mask.clear()
+
+    # The innermost is called last, and has the last word: an encoder has no cache.
+    stacks = [m for m in host.modules() if is_a(m, "transformers", "PreTrainedModel")]
+    with ExitStack() as stack:
+        for module in dict.fromkeys([host.module, *stacks]):
+            parts = set(module.modules())
+            if below := [site for site, part in sites.items() if part in parts]:
+                stack.enter_context(watching_calls(module, partial(note, below, module)))
+        if (
+            sites
+            and not stacks
+            and isinstance(embed := getattr(host.module, "embed", 0), nn.Module)
+        ):
+            stack.enter_context(watching_calls(embed, note_tokenized))
+        for owner in {host.module, host.generator} if sites else ():
+            if hasattr(type(owner), "generate") and "generate" not in vars(owner):
+                marking = Override(owner, "generate", partial(partial, marked))
+                stack.enter_context(overriding([marking]))
+        yield calls
+
+
+def arguments_as_batch(module: nn.Module, args: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """A call's tensors under the keys that a batch would have."""
+    given = dict(zip(parameter_names(module.forward), args, strict=False))
+    named = {_SYNONYMS.get(name, name): value for name, value in {**given, **kwargs}.items()}
+    return {name: x for name, x in named.items() if isinstance(x, Tensor) and x.ndim == 2}
+
+
+def _cached(arguments: list[Any]) -> int:
+    for value in arguments:
+        if is_a(value, "transformers", "Cache"):
+            return int(value.get_seq_length())
+        if type(value).__name__.endswith("KeyValueCache"):
+            return value[0].past_keys.shape[1]
+    return 0
