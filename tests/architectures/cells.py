@@ -32,13 +32,13 @@ class Subject:
     """A model on one host, and a twin that compolens never touches."""
 
     kind: str
-    family: str  # "causal", "seq2seq" or "timm"
+    family: str  # "causal", "seq2seq", "masked", "classifier", "images" or "timm"
     bridged: bool = False
 
     def build(self):
         if self.family == "timm":
             return tiny.vision_model(self.kind)
-        return tiny.language_model(self.kind, seq2seq=self.family == "seq2seq")
+        return tiny.language_model(self.kind, self.family)
 
     @cached_property
     def twin(self):
@@ -59,6 +59,16 @@ class Subject:
         batch["attention_mask"] = torch.ones_like(batch["input_ids"])
         if getattr(self.twin.config, "is_encoder_decoder", False) and self.family == "seq2seq":
             batch["decoder_input_ids"] = ids[:, SOURCE:].contiguous()
+        if self.family == "masked":
+            batch["input_ids"][:, 3] = tiny.MASK_TOKEN
+        if self.family == "classifier" and self.twin.config.is_encoder_decoder:
+            batch["input_ids"][:, 3] = 2  # these read the class at the end token
+        if self.family == "images":
+            patches = {"git": 0, "aya_vision": 1}.get(self.kind, 4)
+            places = torch.full((ROWS, patches), tiny.IMAGE_TOKEN)
+            batch["input_ids"] = torch.cat([ids[:, :3], places, ids[:, 3:SOURCE]], 1)
+            batch["attention_mask"] = torch.ones_like(batch["input_ids"])
+            batch["pixel_values"] = torch.randn(ROWS, 3, tiny.IMAGE_SIZE, tiny.IMAGE_SIZE, **draw)
         return batch
 
     def logits(self, model, batch=None):
@@ -69,7 +79,8 @@ class Subject:
         rest = {key: value for key, value in batch.items() if key != "input_ids"}
         if self.bridged and model is self.model:
             return model(batch["input_ids"], **rest, use_cache=False)
-        return model(input_ids=batch["input_ids"], **rest, use_cache=False).logits
+        rest |= {} if self.family in ("masked", "classifier") else {"use_cache": False}
+        return model(input_ids=batch["input_ids"], **rest).logits
 
     def require_runs(self):
         with torch.no_grad():
@@ -241,10 +252,16 @@ def padding(subject, side="left"):
     batch = {key: value.clone() for key, value in subject.batch.items()}
     expected = []
     for row, pads in enumerate((0, 2, 3)):
-        real = slice(pads, None) if side == "left" else slice(SOURCE - pads)
+        width = batch["input_ids"].shape[1]
+        real = slice(pads, None) if side == "left" else slice(width - pads)
         alone = {key: value[row : row + 1].clone() for key, value in batch.items()}
         alone |= {key: alone[key][:, real] for key in ("input_ids", "attention_mask")}
-        last = subject.logits(subject.twin, alone)[0, -1]
+        if subject.kind == "funnel":  # it cannot run so few tokens
+            raise NoOracle
+        last = subject.logits(subject.twin, alone)[0]
+        if subject.family == "masked":
+            last = last[alone["input_ids"][0] == tiny.MASK_TOKEN]
+        last = last if last.ndim == 1 else last[-1]
         expected.append(last[10] - last[11])
         for key in ("input_ids", "attention_mask"):
             batch[key][row] = 0
@@ -339,6 +356,11 @@ CELLS = {
     "edit": edit,
     "axis": axis,
 }
+
+
+def cells_of(family):
+    """The further families have the layers of the first ones. Only their batches are new."""
+    return list(CELLS) if family in ("causal", "seq2seq", "timm") else ["padding"]
 
 
 def refuses(error):

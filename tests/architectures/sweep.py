@@ -24,6 +24,9 @@ TITLES = {
     ("seq2seq", False): "Encoder-decoders in transformers",
     ("causal", True): "Causal models on the bridge",
     ("seq2seq", True): "Encoder-decoders on the bridge",
+    ("masked", False): "Masked language models",
+    ("classifier", False): "Text classifiers",
+    ("images", False): "Vision-language models",
     ("timm", False): "timm",
 }
 
@@ -34,6 +37,8 @@ def subjects():
             yield kind, family, False
             if tiny.has_bridge(kind, seq2seq=family == "seq2seq"):
                 yield kind, family, True
+    further = {"masked": tiny.MASKED, "classifier": tiny.CLASSIFIERS, "images": tiny.WITH_IMAGES}
+    yield from ((kind, family, False) for family in further for kind in sorted(further[family]))
     yield from ((kind, "timm", False) for kind in tiny.TIMM)
 
 
@@ -46,7 +51,7 @@ def row(key):
     except Exception as error:
         print(f"{key} does not run: {error!r:.150}", file=sys.stderr)
         return key, None
-    return key, {cell: cells.outcome(cell, subject) for cell in cells.CELLS}
+    return key, {cell: cells.outcome(cell, subject) for cell in cells.cells_of(key[1])}
 
 
 def page(rows):
@@ -63,7 +68,8 @@ def page(rows):
             if tuple(place) == group:
                 alike[found and tuple(outcome for outcome, _ in found.values())].append(kind)
         unbuilt = alike.pop(None, [])
-        table = [("Models", *cells.CELLS), ("---",) * (1 + len(cells.CELLS))]
+        columns = ("Models", *cells.cells_of(group[0]))
+        table = [columns, ("---",) * len(columns)]
         for outcomes in sorted(alike, key=lambda o: (o.count("refused"), -o.count("right"), o)):
             table.append(
                 (", ".join(alike[outcomes]), *(o.replace("no oracle", "n/a") for o in outcomes))

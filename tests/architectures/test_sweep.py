@@ -19,6 +19,9 @@ KINDS = [
     ("diffllama", "causal", False, {"head": "refused"}),
     ("t5", "seq2seq", True, {}),
     ("bart", "seq2seq", False, {"padding": "refused"}),
+    ("roberta", "masked", False, {}),
+    ("bert", "classifier", False, {"padding": "refused"}),
+    ("llava", "images", False, {}),
     ("swin_tiny_patch4_window7_224", "timm", False, {"padding": "no oracle"}),
     ("vit_base_patch16_reg4_gap_256", "timm", False, {"padding": "no oracle"}),
 ]
@@ -27,7 +30,7 @@ KINDS = [
 @pytest.mark.parametrize(("kind", "family", "bridged", "others"), KINDS, ids=[k[0] for k in KINDS])
 def test_each_cell_is_right_or_refused(kind, family, bridged, others):
     _, row = sweep.row((kind, family, bridged))
-    expected = dict.fromkeys(cells.CELLS, "right") | others
+    expected = dict.fromkeys(cells.cells_of(family), "right") | others
     assert {cell: outcome for cell, (outcome, _) in row.items()} == expected, row
 
 

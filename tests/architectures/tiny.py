@@ -8,6 +8,17 @@ from transformers.models.auto import modeling_auto
 
 CAUSAL = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 SEQ2SEQ = modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
+MASKED = modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES.keys() - SEQ2SEQ.keys()
+CLASSIFIERS = modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
+WITH_IMAGES = ("aya_vision", "gemma3", "git", "llava", "paligemma", "vipllava")
+_AUTO = {
+    "causal": transformers.AutoModelForCausalLM,
+    "seq2seq": transformers.AutoModelForSeq2SeqLM,
+    "masked": transformers.AutoModelForMaskedLM,
+    "classifier": transformers.AutoModelForSequenceClassification,
+    "images": transformers.AutoModelForImageTextToText,
+}
+MASK_TOKEN, IMAGE_TOKEN, IMAGE_SIZE = 5, 6, 8
 # All differ from each other and from the batch's sizes, so that an oracle can go by shape.
 VOCABULARY, WIDTH, HEADS, HIDDEN, EXPERTS = 67, 32, 4, 40, 6
 _MOST_PARAMETERS = 3e7
@@ -32,6 +43,10 @@ _SIZES = {
     r"(kv|q|o)_lora_rank|hidden_size_per_layer_input|(mamba_d_|ssm_)?state(_size)?"
     r"|(mamba_)?chunk_size|moe_latent_size|router_hidden_size|swa_(kv|q)_lora_rank": 16,
     r"mamba_(n|num)_heads|mamba_d_head|mamba_head_?dim|time_step_rank|mamba_dt_rank": 8,
+    r"image_size": IMAGE_SIZE,
+    r"patch_size|mm_tokens_per_image|image_seq_length|num_image_tokens": 4,
+    r"image_token_(id|index)": IMAGE_TOKEN,
+    r"projection_dim|alignment_intermediate_size": WIDTH,
     r"mamba_d_ssm": 2 * WIDTH,
     r"num_kv_shared_layers|num_nextn_predict_layers": 0,
 }
@@ -61,6 +76,7 @@ _SPECIAL = {
     "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local", "local"]},
     "zaya": {"num_experts_per_tok": 1},
+    "vipllava": {"vision_feature_layers": [-1, -2]},
     "xmod": {"default_language": "en_XX"},
     "zamba": {"num_hidden_layers": 4, "layers_block_type": ["mamba", "hybrid"] * 2} | _DOUBLED,
     "zamba2": {"hybrid_layer_ids": [1]} | _DOUBLED,
@@ -90,11 +106,15 @@ def _shrunk(config, causal=False, **changes):
     return type(config)(**settings | changes)
 
 
-def language_model(kind, *, seq2seq=False):
+def language_model(kind, family="causal"):
     """The same weights each time, large enough for every part to matter."""
     default = transformers.AutoConfig.for_model(kind)
-    config = _shrunk(default, causal=not seq2seq, **_SPECIAL.get(kind, {}))
-    auto = transformers.AutoModelForSeq2SeqLM if seq2seq else transformers.AutoModelForCausalLM
+    config = _shrunk(default, causal=family == "causal", **_SPECIAL.get(kind, {}))
+    auto = _AUTO[family]
+    if family == "masked":
+        config.mask_token_id = MASK_TOKEN
+    if family == "classifier":
+        config.num_labels, config.get_text_config().pad_token_id = 12, 0
     with torch.device("meta"):
         count = auto.from_config(config, attn_implementation="eager").num_parameters()
     if count > _MOST_PARAMETERS:

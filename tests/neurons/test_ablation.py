@@ -80,7 +80,13 @@ def test_a_score_of_ones_own_is_split_by_the_concept():
     result = run(model, explained(model), data, score=score, batch_size=None)
     assert (result.verdict, list(result.to_frame()["score"])) == ("specific", [1, 0, 1, 1, 1, 1])
     with pytest.raises(ValueError, match="not a batch's mean"):
-        run(model, explained(model), data, score=lambda *a: 1.0, batch_size=None)
+        run(
+            model,
+            explained(model),
+            data,
+            score=lambda *a: score(*a).float().mean(),
+            batch_size=None,
+        )
 
 
 def test_mistakes_are_named():

@@ -82,7 +82,7 @@ def test_the_paper_preset_resumes_after_ctrl_c(tmp_path, monkeypatch):
     preset = small_language(
         "paper", conditions=conditions, base_seeds=1, masked_shares=(1.0,), search=search
     )
-    steps, logits = [], subroutines.odd_one_out_logits
+    steps, logits = [], subroutines.odd_one_out.logits
 
     def interrupted(*arguments):
         steps.append(torch.is_grad_enabled())
@@ -90,7 +90,7 @@ def test_the_paper_preset_resumes_after_ctrl_c(tmp_path, monkeypatch):
             raise KeyboardInterrupt
         return logits(*arguments)
 
-    monkeypatch.setattr(subroutines, "odd_one_out_logits", interrupted)
+    monkeypatch.setattr(subroutines.odd_one_out, "logits", interrupted)
     assert study(preset, tmp_path / "resumed") == 130
     assert study(preset, tmp_path / "resumed") == 0
     resumed = sum(steps)

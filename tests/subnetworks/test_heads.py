@@ -183,10 +183,14 @@ def test_a_layer_whose_heads_cannot_be_placed_does_not_silently_stay_whole():
     odd = model.model.layers[1].self_attn
     odd.first, odd.second = odd.q_proj, odd.o_proj
     del odd.q_proj, odd.o_proj
-    data = [{"input_ids": cases.tokens(), "correct": [3] * 4, "incorrect": [4] * 4}]
+    data = [cases.tokens()]
+
+    def metric(model, _):  # the weights that it does not read are left out
+        return odd.first.weight.sum() + model.model.layers[0].self_attn.o_proj.weight.sum()
+
     for call in (
         lambda: cl.Subnetwork.from_heads(model, []),
-        lambda: cl.rank_units(model, data, metric=lambda *_: None),
+        lambda: cl.rank_units(model, data, metric=metric),
     ):
         with pytest.raises(ValueError, match=r"layers\.1\.self_attn' cannot be placed"):
             call()

@@ -63,7 +63,7 @@ def answered(batch: Batch) -> tuple[Batch, Answers]:
             columns = masks
             spaces = [" " * bool(n > 1) for n in (masks - first_real(real)).tolist()] * spoken
             spelled = _spelled_alone(batch, sides, spaces) if spoken else None
-        elif host.causal is False:
+        elif host.causal is False and not (host.generator and host.generator.can_generate()):
             unplaced = _NO_MASK
             spelled = _spelled_alone(batch, sides, [""] * len(ids)) if spoken else None
         else:

@@ -40,7 +40,7 @@ def select_units(host: Host, patterns: names.Patterns | None, granularity: Any) 
     chosen = own_layers(available, patterns, [n for n, w in available.items() if not w.auxiliary])
     units: dict[str, UnitMap] = {}
     if "head" in kinds:
-        units |= _heads(host, available, chosen, named=patterns is not None)
+        units |= _heads(host, available, chosen, names.as_list(patterns))
     if "neuron" in kinds:
         units |= hidden_neurons(available, chosen, names.as_list(patterns))
     layout: Any = kinds[0] if len(set(kinds)) == 1 else "mixed"
@@ -111,10 +111,12 @@ def _width(tap: Tap, unit: UnitMap) -> int:
 
 
 def _heads(
-    host: Host, available: dict[str, Weight], chosen: dict[str, Weight], *, named: bool
+    host: Host, available: dict[str, Weight], chosen: dict[str, Weight], patterns: list[str]
 ) -> Units:
     """Over the same weights as `Subnetwork.from_heads`, so that the two can be compared."""
-    units, parts = select(host, None, "head", known=named).units, attention_weights(host, available)
+    if all(pattern.startswith("!") for pattern in patterns):
+        select(host, patterns or None, "head")  # refuses layers that would silently stay whole
+    units, parts = select(host, None, "head", known=True).units, attention_weights(host, available)
     layers = {parts[name].layer for name in chosen if name in parts}
     if not layers:
         raise ValueError(

@@ -584,19 +584,26 @@ class Subnetwork(Result):
 
     def _packed(self, prefix: str = "") -> tuple[Record, Tensors]:
         record, tensors = packed_units(self._units, prefix)
+        # The mask of a unit's entries is one bit that is repeated.
+        stored = {
+            name: mask[tuple(slice(None if stride else 1) for stride in mask.stride())]
+            for name, mask in self._masks.items()
+        }
         record |= {
+            "stored_shapes": {name: list(mask.shape) for name, mask in stored.items()},
             "granularity": self._granularity,
             "shapes": {name: list(mask.shape) for name, mask in self._masks.items()},
         }
-        tensors |= {f"{prefix}mask/{name}": saved.pack(m) for name, m in self._masks.items()}
+        tensors |= {f"{prefix}mask/{name}": saved.pack(m) for name, m in stored.items()}
         tensors |= {f"{prefix}scores/{group}": s.clone() for group, s in self._scores.items()}
         ablation, means = self._ablation.packed(prefix)
         return self._record | record | ablation, tensors | means
 
     @classmethod
     def _unpacked(cls, record: Record, tensors: Tensors, prefix: str = "") -> Self:
+        stored = record.pop("stored_shapes")
         masks = {
-            name: saved.unpack(tensors[f"{prefix}mask/{name}"], shape)
+            name: saved.unpack(tensors[f"{prefix}mask/{name}"], stored[name]).expand(shape)
             for name, shape in record.pop("shapes").items()
         }
         units = unpacked_units(record, tensors, prefix)

@@ -42,7 +42,7 @@ class UnitMap:
         ids: The unit of each entry, broadcastable to the weight's shape.
         count: The number of units in the group.
         heads: Query heads per unit; above 1 when they share keys and values that are masked.
-        kind: What the units are, as in `Subnetwork.units()`. Unknown in neurons saved by 0.1.0.
+        kind: What the units are, as in `Subnetwork.units()`. Old saved neurons have none.
         side: Whether neurons are the weight's outputs or its inputs. Those of a `"site"` have no
             weight, and their mask has the shape of `ids`.
     """
@@ -207,12 +207,9 @@ def packed_units(units: Mapping[str, UnitMap], prefix: str) -> tuple[Record, Ten
 
 def unpacked_units(record: Record, tensors: Tensors, prefix: str) -> dict[str, UnitMap]:
     """The inverse of `packed_units`, whose keys it takes out of the record."""
-    kinds = record.pop("unit_kinds", {})
-    unknown = ("head", "input") if record.get("granularity") == "head" else ("", "output")
+    kinds = record.pop("unit_kinds")
     return {
-        name: UnitMap(
-            group, tensors[f"{prefix}units/{name}"].long(), count, heads, *kinds.get(name, unknown)
-        )
+        name: UnitMap(group, tensors[f"{prefix}units/{name}"].long(), count, heads, *kinds[name])
         for name, (group, count, heads) in record.pop("units").items()
     }
 
@@ -342,7 +339,11 @@ def _heads(
         raise ValueError(
             f"granularity='head' found no attention layer{where}. {needs} Use 'neuron' or 'weight'."
         )
-    if unknown and patterns is None and not only_known:
+    listed = names.as_list(patterns)
+    if listed and all(pattern.startswith("!") for pattern in listed):
+        left = {layers[name] for name in select_weights(available, listed, list(available))}
+        unknown = [layer for layer in unknown if layer in left]
+    if unknown and all(pattern.startswith("!") for pattern in listed) and not only_known:
         raise ValueError(
             f"The heads of {names.brief(unknown, 3)} cannot be placed, so those layers would stay "
             f"whole. {needs} Name the other layers with weights=, or use granularity='neuron'."

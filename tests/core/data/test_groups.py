@@ -170,3 +170,16 @@ def test_what_a_batch_says_of_all_its_examples_does_not_hide_their_groups():
     batch = {"input_ids": ids, "tag_names": ["a", "b"], "weight": torch.tensor(1.0)}
     assert Grouping.of(Identities().of(batch, 6)).count == 3
     assert Grouping.of(Identities("noun").of(batch | {"noun": list("xxyxxy")}, 6)).count == 2
+
+
+@pytest.mark.parametrize(
+    "batch",
+    [
+        lambda x, n: (x, x[:, 0] > 0, n),
+        lambda x, n: (x, x[:, 0] > 0, "a name"),
+        lambda x, n: {"x": x, "y": x[:, 0] > 0, "idx": n},
+    ],
+)
+def test_an_index_does_not_hide_equal_examples(batch):
+    repeats = batch(torch.eye(4).repeat(10, 1), torch.arange(40))
+    assert Grouping.of(Identities().of(repeats, 40)).count == 4

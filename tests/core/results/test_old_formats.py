@@ -132,3 +132,14 @@ def test_the_checkpoint_of_a_meta_training_from_version_0_1_resumes(tmp_path):
     log = released.meta_training(folder)
     was = json.loads((folder / "compolens.json").read_bytes())
     assert ("losses" in was, log.to_frame().to_dict("records")) == (False, was["rows"])
+
+
+def test_the_subnetworks_of_version_2_open_whole():
+    hidden, at_site = (cl.load(released.FOLDER / "version-2" / name) for name in ("hidden", "site"))
+    assert hidden.masks["2.weight"].tolist() == [[False, True, True]] * 2
+    assert hidden.units()["neuron"].tolist() == at_site.units()["neuron"].tolist() == [1, 2]
+    model = nn.Sequential(nn.Linear(1, 3, bias=False), nn.ReLU(), nn.Linear(3, 2, bias=False))
+    model[0].weight.data, model[2].weight.data = torch.tensor([[1.0], [2], [3]]), torch.ones(2, 3)
+    for subnetwork in (hidden, at_site):
+        with subnetwork.only(model):
+            assert model(torch.ones(1, 1)).tolist() == [[5, 5]]

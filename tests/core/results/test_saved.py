@@ -82,7 +82,7 @@ def test_a_missing_file_is_refused_by_name(folder):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": 2}, "Upgrade compolens"),
+        ({"format_version": 3}, "Upgrade compolens"),
         ({"kind": "Scrubber"}, "holds a Scrubber, not a Subnetwork"),
         ({"shapes": {"w": [20, 80]}}, "has changed since it was saved"),
     ],
@@ -146,7 +146,7 @@ def test_load_refuses_what_is_no_result(kind, tmp_path):
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"kind": "Ranking"}, "holds a Ranking"), ({"format_version": 2}, "Upgrade compolens")],
+    [({"kind": "Ranking"}, "holds a Ranking"), ({"format_version": 3}, "Upgrade compolens")],
 )
 def test_a_result_of_another_kind_or_a_newer_format_is_not_replaced(folder, change, message):
     file = folder / saved.MANIFEST
@@ -216,3 +216,23 @@ def test_a_file_that_cannot_be_written_is_an_os_error(folder, monkeypatch):
     with pytest.raises(OSError, match="Could not write to"):
         NEW.save(folder)
     assert cl.Subnetwork.load(folder) == OLD
+
+
+def test_a_mask_of_units_takes_no_room_for_their_entries(tmp_path):
+    model = torch.nn.Sequential(torch.nn.Linear(4, 500), torch.nn.Linear(500, 4000))
+    subnet = cl.find_subnetwork(model, [], method="magnitude", granularity="neuron", density=0.1)
+    subnet.save(tmp_path / "units")
+    assert sum(file.stat().st_size for file in (tmp_path / "units").iterdir()) < 20_000
+    assert cl.load(tmp_path / "units") == subnet
+
+
+def test_a_report_replaces_only_a_report(tmp_path):
+    subnet = cl.Subnetwork({"a": torch.ones(2, 2, dtype=torch.bool)})
+    subnet.save(tmp_path / "saved")
+    (tmp_path / "notes.html").write_text("<!doctype html>mine")
+    for file in ("notes.html", "saved/compolens.json"):
+        with pytest.raises(FileExistsError, match="not a report"):
+            cl.write_report(subnet, tmp_path / file)
+    for _ in range(2):
+        cl.write_report(subnet, tmp_path / "report.html")
+    assert cl.load(tmp_path / "saved") == subnet

@@ -49,7 +49,7 @@ def structural_test():
     assert made["on_neurons"].verdict == "inconclusive"  # of an untrained model
 
 
-def described():
+def interventions():
     model = lens()
     with pytest.warns(UserWarning, match="not verified"):  # on so few sentences
         scrubber = cl.fit_scrubber(model, labelled(model), sites="blocks.0.hook_resid_post")

@@ -98,3 +98,14 @@ def test_virtual_tokens_are_refused_where_positions_matter():
     torch.testing.assert_close(cl.losses.next_token(model, tokens()), expected)
     with pytest.raises(ValueError, match="2 virtual tokens"):
         cl.rank_units(model, [(tokens(), [3] * 4, [4] * 4)], ablation="zero", positions=-1)
+
+
+def test_an_adapter_cannot_be_merged_into_a_masked_weight():
+    model, _ = adapted("llama", target_modules=["q_proj"])
+    before = model(tokens()).logits
+    options = {"method": "magnitude", "density": 0.5}
+    subnet = cl.find_subnetwork(model, [tokens()], **options)
+    with pytest.raises(ValueError, match="cannot be merged"), subnet.only(model):
+        model.merge_adapter()
+    model.unmerge_adapter()
+    assert torch.equal(model(tokens()).logits, before)

@@ -46,7 +46,7 @@ def test_a_removed_expert_gives_nothing(bridged, tmp_path):
 
 @pytest.mark.parametrize(("kind", "seq2seq"), [("mixtral", False), ("switch_transformers", True)])
 def test_a_search_keeps_whole_experts(kind, seq2seq):
-    model = tiny.language_model(kind, seq2seq=seq2seq)
+    model = tiny.language_model(kind, "seq2seq" if seq2seq else "causal")
     batch = {"input_ids": tokens(), "labels": tokens(1), "decoder_input_ids": tokens(2)}
     found = find(model, [batch], loss=cl.losses.next_token, granularity="expert", density=0.5)
     assert len(found.units()) == len((~found).units()) == tiny.EXPERTS

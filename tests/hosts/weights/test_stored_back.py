@@ -50,7 +50,8 @@ def test_a_weight_that_is_stored_back_is_refused_and_kept(store, use):
 
     def call():
         if use != "only":
-            return find(model, [x], loss=lambda m, x: m(x).square().mean(), granularity=use)
+            loss = lambda m, x: m(x).square().mean()  # noqa: E731
+            return find(model, [x], loss=loss, granularity=use, weights="*")
         with random_subnetwork(model).only(model):
             return model(x)
 

@@ -260,8 +260,7 @@ def test_an_expert_is_not_linked_to_a_level_that_merely_comes_with_its_own(facto
 def test_links_that_cannot_be_told_apart_are_refused():
     with pytest.raises(ValueError, match="a=5 and c=0 occur in the same tasks"):
         links_of(randn(6, 16, 4), F.one_hot(A).float(), GRID.assign(c=5 - GRID["a"]))
-    with pytest.raises(ValueError, match="at least two with experts="):
-        links_of(randn(1, 16, 4), torch.ones(len(GRID), 1))
+    assert links_of(randn(1, 16, 4), torch.ones(len(GRID), 1)) == [[], []]
 
 
 def test_what_cannot_be_measured_is_refused_by_name():

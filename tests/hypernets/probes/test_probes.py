@@ -5,7 +5,6 @@ from hypothesis import strategies as st
 from sklearn.linear_model import Ridge
 
 import compolens as cl
-from compolens.hypernets.probes import ridge
 from compolens.tasks import teachers
 
 MODULES = teachers.Teacher.random(0).modules.double().numpy()
@@ -56,7 +55,7 @@ def test_alignment_names_what_is_wrong():
 
 @pytest.mark.parametrize("width", [10, 300])
 def test_the_decoder_is_scikit_learns_ridge_regression(width, monkeypatch):
-    monkeypatch.setattr(ridge, "_PENALTIES", np.array([0.1]))
+    monkeypatch.setattr("compolens.stats.ridge._PENALTIES", np.array([0.1]))
     rng, held = np.random.default_rng(0), np.arange(len(CODES)) % 21 % 4 == 1
     learned = CODES @ rng.normal(size=(6, width)) + rng.normal(size=(len(CODES), width))
     x = (learned - learned[~held].mean(0)) / learned[~held].std(0)

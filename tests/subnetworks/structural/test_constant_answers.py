@@ -153,6 +153,34 @@ def test_two_classes_against_the_other_two_are_one_ability(widths, options):
     assert "cut in two by its answers" in result.explanation
 
 
+class Headed(nn.Module):
+    """A classifier whose readout is not simply its last layer."""
+
+    def __init__(self, kind):
+        super().__init__()
+        self.kind, self.body, self.value = kind, nn.Linear(10, 32), nn.Linear(32, 1)
+        self.head = nn.Conv1d(32, 4, 1) if kind == "convolution" else nn.Linear(32, 4)
+
+    def forward(self, x):
+        hidden = self.body(x).relu()
+        if self.kind == "convolution":
+            return self.head(hidden[..., None].expand(-1, -1, 3)).mean(2)
+        if self.kind == "pooled":
+            return self.head(hidden[:, None].expand(-1, 3, -1)).mean(1)
+        logits = self.head(hidden)
+        return logits + 0 * self.value(hidden)
+
+
+@pytest.mark.parametrize("kind", ["convolution", "pooled", "with a value head"])
+def test_the_readout_is_found_wherever_it_is(kind):
+    torch.manual_seed(0)
+    centres, labels = 1.5 * torch.randn(4, 10), torch.arange(200) % 2
+    halves = [(centres[y] + 0.5 * torch.randn(200, 10), y) for y in (labels, labels + 2)]
+    options = {"seeds": 1, "steps": 100, "weights": ["body.*", "head.*"]}
+    result = run(trained(Headed(kind), halves), [[half] for half in halves], correct, **options)
+    assert (result.verdict, "cut in two" in result.explanation) == ("inconclusive", True)
+
+
 def test_masks_of_the_readout_alone_only_silence_answers():
     batches = [[examples(group, 4)] for group in ([0, 1], [2, 3])]
     model = classifier(4)

@@ -62,7 +62,7 @@ def findings(a, b):
 )
 def test_the_overall_verdict_is_what_holds_for_all(verdicts, expected):
     findings = {str(index): Finding(verdict, "") for index, verdict in enumerate(verdicts)}
-    assert cl.StructuralTest._build({"findings": findings}).verdict == expected
+    assert cl.StructuralTest._build({"findings": findings, "left_out": []}).verdict == expected
 
 
 @pytest.mark.parametrize(("ranked", "verdict"), [(False, "modular"), (True, "inconclusive")])

@@ -1,5 +1,6 @@
 """Near misses of `modular`: a code that mixes the factors, and units that only stand for a word."""
 
+import functools
 import math
 
 import pytest
@@ -49,6 +50,50 @@ def test_a_rotated_code_is_modular_only_if_its_true_spill_is_within_the_margin(d
     spill = min(math.sin(math.radians(degrees)) ** 2, math.cos(math.radians(degrees)) ** 2)
     assert 1 - row["gap"].item() == pytest.approx(spill, abs=0.02)
     assert row["score"].item() == 1  # an accuracy shows none of it
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"score": lambda model, batch: cl.metrics.logit_diff(model, batch) > 0},
+        {"score": functools.partial(cl.accuracy.logit_diff)},
+        {"metric": lambda model, batch: cl.metrics.logit_diff(model, batch)},
+    ],
+)
+def test_a_score_or_metric_of_ones_own_hides_no_spill(options):
+    verdicts = [
+        cl.structural_test(rotated(d), FACTORS, **options, **QUICK).verdict for d in (0, 35)
+    ]
+    assert verdicts == ["modular", "partial"]
+
+
+def test_an_accuracy_alone_cannot_show_that_patching_spares_the_rest():
+    own = {
+        "loss": lambda *a: cl.losses.logit_diff(*a),
+        "score": lambda *a: cl.accuracy.logit_diff(*a),
+    }
+    result = cl.structural_test(rotated(32), FACTORS, **own, **QUICK)
+    assert (result.verdict, "pass metric=" in result.explanation) == ("specific", True)
+
+
+def test_units_that_only_pass_on_two_inputs_to_one_circuit_get_no_verdict():
+    model = nn.Sequential(nn.Linear(2, 8, bias=False), nn.ReLU(), nn.Linear(8, 8, bias=False))
+    model.extend([nn.ReLU(), nn.Linear(8, 2, bias=False)])
+    for parameter in model.parameters():
+        parameter.data.zero_()
+    model[0].weight.data[:4] = torch.cat([torch.eye(2), -torch.eye(2)])
+    model[2].weight.data[0, :2] = model[2].weight.data[1, 2:4] = 1
+    model[4].weight.data[:, :2] = torch.eye(2)
+
+    def wording(index):
+        x = SIGNS[torch.arange(400) % 2, 1:] * (1 + torch.rand(400, 1)) * torch.eye(2)[index]
+        y = (x[:, index] < 0).long()
+        return cl.Subroutine.split(
+            {"input": x, "counterfactual": -x, "correct": y, "incorrect": 1 - y}
+        )
+
+    result = cl.structural_test(model, {"a": wording(0), "b": wording(1)}, **QUICK)
+    assert (result.verdict, "in the first layer" in result.explanation) == ("inconclusive", True)
 
 
 def test_a_subroutine_that_the_model_cannot_do_drops_out(tmp_path):

@@ -21,10 +21,11 @@ import xxhash
 from jaxtyping import Bool, UInt8
 from torch import Tensor
 
+from compolens.core.results.migrations import migrate
 from compolens.core.runtime.cleanup import uninterrupted
 from compolens.core.version import __version__
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "compolens.json"
 _LOCK, _TENSOR_FILE = ".compolens.lock", "tensors-{}.safetensors"
 _ON_THE_HUB = re.compile(
@@ -83,7 +84,8 @@ def load(path: PathLike, kind: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
     if _TENSOR_FILE.format(xxhash.xxh3_64_hexdigest(content)) != record["tensor_file"]:
         raise _damaged(file, "it is truncated or altered")
     # Read, not mapped, so that the result outlives its folder.
-    return {k: v for k, v in record.items() if k not in _HEADER}, safetensors.torch.load(content)
+    own = {key: value for key, value in record.items() if key not in _HEADER}
+    return migrate(kind, record["format_version"], own), safetensors.torch.load(content)
 
 
 def kind_of(path: PathLike) -> str:

@@ -17,8 +17,12 @@ _SKIP_PADDING = (
     *("t5", "mt5", "umt5", "longt5", "switch_transformers"),
     *("fsmt", "m2m_100", "nllb-moe", "seamless_m4t", "seamless_m4t_v2"),
 )
-_READ_PADDING = ("deepseek_v4", "recurrent_gemma", "xlm")
-_READ_ALL_PADDING = ("cpmant", "prophetnet")  # on the right too
+_READ_PADDING = ("deepseek_v4", "flaubert", "git", "mpnet", "recurrent_gemma", "xlm")
+_READ_ALL_PADDING = (  # on the right too
+    *("canine", "convbert", "cpmant", "fnet", "funnel", "mobilebert", "mra", "nystromformer"),
+    *("prophetnet", "yoso"),
+)
+_CLASSIFIER = re.compile(r"For(SequenceClassification|MultipleChoice)")
 _POSITIONS_FIRST = ("fsmt", "xlnet")
 
 
@@ -35,6 +39,8 @@ class HuggingFaceHost(Host):
     @property
     def causal(self) -> bool:
         model = self.pretrained
+        if isinstance(declared := getattr(model.config, "causal", None), bool):
+            return declared
         return any(flags) if (flags := self._causal_flags()) else model.can_generate()
 
     @property
@@ -51,11 +57,25 @@ class HuggingFaceHost(Host):
 
     @property
     def takes_left_padding(self) -> bool:
-        return skips_left_padding(self.pretrained)
+        # Most classifiers read their first or their last position. A causal one finds its token.
+        reads_an_end = classifies(self.pretrained) and (self.encoder_decoder or not self.causal)
+        return skips_left_padding(self.pretrained) and (
+            self._reads_last_position or not reads_an_end
+        )
+
+    @property
+    def _reads_last_position(self) -> bool:
+        return getattr(self.config, "summary_type", "") == "last" and classifies(self.pretrained)
 
     def require_usable_padding(self, mask: Any) -> None:
         kind = self.pretrained.config.model_type
         reads = kind in _READ_ALL_PADDING and not self.encoder_decoder
+        reads = reads or (kind.startswith("t5gemma") and classifies(self.pretrained))
+        if self._reads_last_position and isinstance(mask, Tensor) and not mask[:, -1].all():
+            raise ValueError(
+                f"The batch is padded on the right, where a {kind} classifier reads its answer. "
+                "Pass token ids that are padded on the left."
+            )
         if reads and isinstance(mask, Tensor) and not mask.all():
             raise ValueError(
                 f"The batch is padded, which changes the outputs of a {kind} model on either "
@@ -90,7 +110,7 @@ class HuggingFaceHost(Host):
         taken = self._argument_names()
         if "use_cache" in taken and "past_key_values" not in arguments:
             arguments.setdefault("use_cache", False)
-        if self.encoder_decoder and "input_ids" in arguments:
+        if self.encoder_decoder and "input_ids" in arguments and not classifies(self.pretrained):
             arguments |= decoder_start(self.pretrained, arguments["input_ids"], arguments)
         return self._positions(arguments) | arguments
 
@@ -128,6 +148,11 @@ class HuggingFaceHost(Host):
         embeddings = getattr(self.pretrained.base_model, "embeddings", None)
         same_shape = arguments["attention_mask"].shape == arguments["input_ids"].shape
         return same_shape and not hasattr(embeddings, "padding_idx")
+
+
+def classifies(model: Any) -> bool:
+    """Whether a `PreTrainedModel` gives one answer for a whole text."""
+    return any(_CLASSIFIER.search(kind.__name__) for kind in type(model).__mro__)
 
 
 def skips_left_padding(model: Any) -> bool:

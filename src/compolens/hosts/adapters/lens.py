@@ -14,7 +14,7 @@ from compolens.core.data.examples import INPUT_KEYS
 from compolens.core.runtime.cleanup import cleanup_stack, uninterrupted
 from compolens.core.runtime.torch_internals import forward_hooks, forward_pre_hooks
 from compolens.hosts.adapters.base import ROUTER, Host, encoded, parameter_names
-from compolens.hosts.adapters.hugging_face import decoder_start, skips_left_padding
+from compolens.hosts.adapters.hugging_face import classifies, decoder_start, skips_left_padding
 
 # A fused layer, which a bridge keeps but never reads once it has split it.
 _FUSED = re.compile(r"(.+)\.(w?qkv|qkv_proj|c_attn|query_key_value|gate_up_proj)\.[^.]+", re.I)
@@ -132,7 +132,8 @@ class BridgeHost(LensHost):
 
     @property
     def takes_left_padding(self) -> bool:
-        return skips_left_padding(self.module.original_model)
+        inner = self.module.original_model
+        return skips_left_padding(inner) and (self.causal or not classifies(inner))
 
     def unembedding(self) -> list[nn.Module]:
         wrapper = dict(self.module.named_children()).get("unembed")

@@ -69,7 +69,12 @@ class WrapperHost(HuggingFaceHost):
 
     @property
     def takes_left_padding(self) -> bool:
-        return "attention_mask" in self._argument_names() and super().takes_left_padding
+        # Around an encoder, it may well read the first position.
+        return (
+            "attention_mask" in self._argument_names()
+            and self.causal
+            and super().takes_left_padding
+        )
 
     def unembedding(self) -> list[Any]:
         return []

@@ -174,7 +174,7 @@ class TaskVectorTest(TableResult):
     @property
     def explanation(self) -> str:
         """The verdict and its reason."""
-        tested = f"\nTested on {size}." if (size := self._record.get("tested_on")) else ""
+        tested = f"\nTested on {size}." if (size := self._record["tested_on"]) else ""
         return f"Verdict: {self.verdict}. {self._record['reason']}{tested}"
 
     def plot(self, *, ax: Axes | None = None) -> Axes:

@@ -77,7 +77,7 @@ class ConceptTest(VerdictResult, TableResult):
             f"Silencing the {len(settings['units'])} units of {settings['concept']} lowers "
             f"{measure} by {ours[0]:.3f} with the concept and {ours[1]:.3f} without it; random "
             f"units, by {random[0]:.3f} and {random[1]:.3f}. {self._record['reason']}."
-        ) + (f"\nTested on {tested}." if (tested := self._record.get("tested_on")) else "")
+        ) + (f"\nTested on {tested}." if (tested := self._record["tested_on"]) else "")
 
     def plot(self, *, ax: Axes | None = None) -> Axes:
         """Plot the score under each condition, with the concept and without it."""

@@ -70,8 +70,8 @@ class Faithfulness(TableResult):
         record, rows = self._record, self.to_frame().query("order == 'absolute'")
         cmd, cpr = (self._area("random", distance=distance) for distance in (True, False))
         near = rows[(rows["faithfulness"] - 1).abs() <= 0.1 + 1e-9].iloc[0]
-        tested = f"\nTested on {record['tested_on']}" if "tested_on" in record else ""
-        if record.get("left_out"):
+        tested = f"\nTested on {record['tested_on']}" if record["tested_on"] else ""
+        if record["left_out"]:
             tested += f", without {record['left_out']:,} that the ranking had seen"
         tested += "." * bool(tested)
         return (

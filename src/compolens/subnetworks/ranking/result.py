@@ -62,7 +62,7 @@ class Ranking(Result):
         units = {"head": "heads", "neuron": "neurons"}.get(self._record["granularity"], "units")
         how = "one at a time" if settings["method"] == "exact" else "by integrated gradients"
         examples: int = self._record["examples"]
-        tested = in_words(examples, self._record.get("groups", examples))
+        tested = in_words(examples, self._record["groups"])
         words = (
             f"{count:,} {units}, ranked {how} on {tested}. An effect "
             f"is how far the metric ({settings['metric']}) falls when {units} "

@@ -63,7 +63,7 @@ def only_voiced(
         features = alone and _read_by(host, found[other], alone)
         groups, answers = scorer.grouping(name).groups, by_name[name].answers
         if features is not None and (accuracy := _decoded(features, answers, groups)):
-            reasons[name] = (
+            reasons[name] = reasons[other] = (
                 f"{opening} the subnetwork for {other} works out the answers of {name} too: a "
                 f"linear probe before the readout gets {accuracy:.2f} of them"
             )
@@ -75,7 +75,8 @@ def only_voiced(
 def only_relayed(found: Mapping[str, Subnetwork]) -> str | None:
     """Units in the first of several layers may only pass on the inputs, whatever follows."""
     for subnetwork in found.values():
-        first, *later = (int(kept.sum()) for kept in subnetwork._kept_units().values())
+        kept = subnetwork._kept_units().items()
+        first, *later = (float(subnetwork._scores[group][marks].sum()) for group, marks in kept)
         if not later or first < 9 * sum(later):
             return None
     return (
@@ -93,12 +94,16 @@ def _readout(
     outputs: list[Tensor] = []
     found: list[_Readout | None] = []
 
-    def remember(layer: nn.Module, args: Any, output: Any) -> None:
-        if args and isinstance(args[0], Tensor) and isinstance(output, Tensor):
-            calls[:] = [*calls[-_LAST_LAYERS:], (layer, args[0], output)]
+    inputs: dict[nn.Module, Any] = {}  # in an nnsight trace, a hook on the output does not get them
+
+    def remember(layer: nn.Module, _: Any, output: Any) -> None:
+        x = next(iter(inputs.pop(layer, ())), None)
+        if isinstance(x, Tensor) and isinstance(output, Tensor):
+            calls[:] = [*calls[-_LAST_LAYERS:], (layer, x, output)]
 
     def hooks() -> Iterator[Any]:
         for layer in layers:
+            yield layer.register_forward_pre_hook(Hook(partial(inputs.__setitem__, layer)))
             yield layer.register_forward_hook(Hook(partial(remember, layer)))
         yield host.module.register_forward_hook(Hook(lambda _, output: outputs.append(output)))
 

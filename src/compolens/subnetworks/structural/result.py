@@ -36,7 +36,7 @@ class StructuralTest(VerdictResult):
         `"inconclusive"`. Beside a `"specific"` one, `"modular"` and `"partial"` count as that too.
         A subroutine that the model cannot do does not count, if two others remain.
         """
-        left_out = self._record.get("left_out", ())
+        left_out = self._record["left_out"]
         verdicts = {verdict for name, verdict in self.verdicts.items() if name not in left_out}
         return overall(verdicts - {MODULAR, PARTIAL} if SPECIFIC in verdicts else verdicts)
 
@@ -64,11 +64,11 @@ class StructuralTest(VerdictResult):
             for name, found in self.subnetworks.items()
             if found and found[0]._units
         ]
-        if sets := self._record.get("tested_on"):
+        if sets := self._record["tested_on"]:
             reasons.append(
                 f"Tested on {'; '.join(f'{own} of {name}' for name, own in sets.items())}."
             )
-        return "\n".join([*reasons, *self._sham_words(), *self._record.get("caveats", ())])
+        return "\n".join([*reasons, *self._sham_words(), *self._record["caveats"]])
 
     @property
     def runs(self) -> DataFrame:

@@ -129,7 +129,7 @@ class Intervention(Result):
         subspaces, replacements = {}, {}
         for index, (site, shape, whole) in enumerate(record["sites"]):
             mean, read, write = (tensors[f"{index}/{name}"] for name in ("mean", "read", "write"))
-            subspace = Subspace(tuple(shape), mean, read, write, record.get("reach", {}).get(site))
+            subspace = Subspace(tuple(shape), mean, read, write, record["reach"].get(site))
             target, given = (tensors.get(f"{index}/{name}") for name in ("target", "given"))
             subspaces[site] = subspace
             replacements[site] = Replacement.projection(subspace, target, given)
