@@ -51,14 +51,14 @@ class Wrapper(nn.Module):
 
 def hosted(kind, tokenizer):
     """The model, and the Hugging Face model with the same weights."""
-    plain = cases.transformer(vocab_size=len(tokenizer), max_position_embeddings=64)
-    model = cases.transformer(vocab_size=len(tokenizer), max_position_embeddings=64)
+    plain = cases.transformer(vocab_size=300, max_position_embeddings=64)
+    model = cases.transformer(vocab_size=300, max_position_embeddings=64)
     if kind == "nnsight":
         import nnsight
 
         model = nnsight.NNsight(model)
     elif kind == "bridge":
-        model = cases.bridge(vocab_size=len(tokenizer), max_position_embeddings=64)
+        model = cases.bridge(vocab_size=300, max_position_embeddings=64)
     elif kind == "wrapper":
         model = Wrapper(model)
     model.tokenizer = tokenizer

@@ -8,6 +8,7 @@ from compolens.core import names
 from compolens.core.data.tables import frame
 from compolens.core.lazy_types import DataFrame
 from compolens.core.runtime import seeds
+from compolens.stats.permutation import p_value
 from compolens.subnetworks.masking import Masks
 
 _COLUMNS, _DRAWS = ["weight", "iou", "chance"], 9999
@@ -40,11 +41,10 @@ def against(table: DataFrame, unrelated: Sequence[DataFrame]) -> DataFrame:
     others = pandas.concat(unrelated)
     if "weight" in table:
         return table.assign(chance=table["weight"].map(others.groupby("weight")["iou"].mean()))
-    as_high = int((~(others["iou"] < table["iou"].item())).sum())
     return table.assign(
         expected=others["shared"].mean(),
         chance=others["iou"].mean(),
-        p_value=(1 + as_high) / (1 + len(others)),
+        p_value=p_value(table["iou"].item(), others["iou"]),
     )
 
 
@@ -62,4 +62,4 @@ def require_same_weights(a: Masks, b: Masks, *, where_shared: bool = False) -> N
 def _p_value(counts: list[tuple[int, ...]]) -> float:
     rng = seeds.numpy_generator(0, "overlap")
     drawn = sum(rng.hypergeometric(q, total - q, p, _DRAWS) for total, p, q, _ in counts)
-    return (1 + np.count_nonzero(drawn >= sum(row[3] for row in counts))) / (1 + _DRAWS)
+    return p_value(sum(row[3] for row in counts), drawn)

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,13 +12,19 @@ from torch import Tensor
 from compolens.batch.batch import Batch
 from compolens.core import names
 from compolens.core.data.stream import Batches
+from compolens.core.nested import map_leaves
 from compolens.core.runtime.processes import ProcessGroup
 from compolens.hosts.adapters.base import Host
 from compolens.hosts.frozen import frozen
 from compolens.hosts.weights.naming import maskable_weights, reading_as
-from compolens.run.ready import Function, called, with_options
+from compolens.run.ready import Function, called
 
 PATIENCE = 50  # batches, after which a weight that none has reached counts as unused
+
+
+def _first_row(inputs: Any) -> Any:
+    """Of each tensor."""
+    return map_leaves(lambda x: x[:1] if isinstance(x, Tensor) and x.ndim else x, inputs)
 
 
 def without_idle(
@@ -44,10 +51,9 @@ def without_idle(
         return value
 
     def run(batch: Batch) -> None:
-        # The plain pass mostly settles it, so the user's function need not be called once more.
-        if not with_options(function):
-            with suppress(Exception), torch.no_grad():
-                batch.run()
+        # A plain pass on one example mostly settles it. Any fault shows again in the function.
+        with suppress(Exception), torch.no_grad():
+            Batch(host, _first_row(batch.as_tokens.inputs)).predict()
         if unread:
             called(function, batch)
 

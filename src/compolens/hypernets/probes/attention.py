@@ -25,6 +25,7 @@ from compolens.hypernets.probes.decode import caveats
 from compolens.hypernets.probes.reading import in_order
 from compolens.hypernets.probes.ridge import Decoder, Features, means, summary
 from compolens.run.reading import stream
+from compolens.stats.permutation import p_value
 from compolens.units.calls import Position, token_places
 
 ALL = "all sites"
@@ -90,7 +91,7 @@ def probe_attention(
     # To correct for the number of sites, compare each with the best site of each shuffle.
     best = np.max([means(r2)[1:] for r2 in scores.values()], 0)
     for row in rows:
-        row["p_value"] = float((1 + (best >= row["r2"] - 1e-12).sum()) / (1 + len(best)))
+        row["p_value"] = p_value(row["r2"], best)
     baseline = summary(decoder.r2(_counts(tokens), shuffles=False))["r2"] if tokens else None
     record: dict[str, Any] = {"rows": rows, "tokens_r2": baseline, "seen": int(decoder.seen)}
     record |= {"constant": np.flatnonzero(~decoder.varies).tolist()}

@@ -10,6 +10,7 @@ from compolens.core.checks import require_integer
 from compolens.core.data.codes import Codes, as_array, combinations, shuffled_order
 from compolens.core.runtime.precision import with_float64
 from compolens.core.runtime.seeds import numpy_generator
+from compolens.stats.permutation import p_value
 from compolens.stats.ridge import Ridge
 
 Features = Float[np.ndarray, "task feature"]
@@ -79,7 +80,7 @@ def summary(r2: Float[np.ndarray, "draw module"]) -> dict[str, float]:
         "r2": float(observed),
         "shuffled_r2": float(np.median(shuffled)),
         "shuffled_high": float(np.quantile(shuffled, 0.95)),
-        "p_value": float((1 + (shuffled >= observed - 1e-12).sum()) / (1 + len(others))),
+        "p_value": p_value(observed, others),
     }
 
 

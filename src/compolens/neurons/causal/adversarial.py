@@ -27,6 +27,7 @@ from compolens.neurons.concepts.vocabulary import Concepts
 from compolens.neurons.formula import Formula
 from compolens.neurons.inputs import with_images
 from compolens.neurons.options import require_same_samples
+from compolens.stats.estimate import Sample
 
 _EXAMPLES = 8
 _PASTES = {"formula": "after", "random": "after_random"}
@@ -66,13 +67,9 @@ class PasteTest(Result):
 
     def to_frame(self) -> DataFrame:
         """The `success` rate of each `paste`, with its exact 95% interval over the `trials`."""
-        from scipy.stats import binomtest
-
-        tests = {
-            p: binomtest(int(self._successes(p).sum()), len(self._record["trials"]))
-            for p in _PASTES
-        }
-        rows = [(p, test.statistic, *test.proportion_ci(), test.n) for p, test in tests.items()]
+        rates = {paste: Sample(self._successes(paste)[None] * 1.0).mean() for paste in _PASTES}
+        count = len(self._record["trials"])
+        rows = [(paste, *rate.as_score().values(), count) for paste, rate in rates.items()]
         return frame(rows, ["paste", "success", "low", "high", "trials"])
 
     def plot(self, *, ax: Axes | None = None) -> Axes:

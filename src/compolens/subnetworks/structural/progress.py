@@ -54,7 +54,8 @@ class Progress:
             self._save()
 
     def _keep(self, found: dict[str, Tensor]) -> None:
-        self._done, self._unsaved = self._done | found, True
+        self._done |= found
+        self._unsaved = True
         if time.monotonic() > self._due:
             self._save()
 
