@@ -148,7 +148,7 @@ def explain_neurons(
 
     Args:
         model: A model of any host. It runs in evaluation mode.
-        data: Batches, or examples with `batch_size`, in the concepts' order. Images may be
+        data: Batches or single examples, in the concepts' order. Images may be
             paths or PIL images.
         concepts: The concepts of the same samples.
         site: One of `compolens.sites(model)`. The result is an `Explanations`.
@@ -161,7 +161,7 @@ def explain_neurons(
         preprocess: Turns a PIL image into the model's input. By default that of the concepts, or
             `model.preprocess`.
         forward: `forward(model, batch)` runs the model, where the default would not.
-        batch_size: Cuts a dataset, a tensor or a list of strings into batches.
+        batch_size: For data that comes as single examples; 32 by default.
         accelerator: An `accelerate.Accelerator`. Each process passes its own share of the batches,
             with `index`, and the concepts of all samples.
     """

@@ -51,12 +51,12 @@ def heads_at_mean(
 
     Args:
         model: A model of any host.
-        data: Batches, or examples with `batch_size`. The mean is the whole model's, over all their
+        data: Batches or single examples. The mean is the whole model's, over all their
             tokens but padding.
         by_position: Take a mean for each position. Use it for prompts from a template, where heads
             also tell the model which slot it is in. All inputs must then have one length.
         forward: `forward(model, batch)` runs the model, where the default would not.
-        batch_size: Cuts a dataset, a tensor or a list of strings into batches.
+        batch_size: For data that comes as single examples; 32 by default.
         seed: Seeds whatever the loader or the model draws.
         progress: Whether to show a bar.
     """

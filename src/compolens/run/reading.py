@@ -43,10 +43,10 @@ def read_activations(
 
     Args:
         model: A model of any host. It runs in evaluation mode, without gradients.
-        data: Batches, or examples with `batch_size`.
+        data: Batches or single examples.
         sites: Names or globs over `compolens.sites(model)`.
         forward: `forward(model, batch)` runs the model, where the default would not.
-        batch_size: Cuts a dataset, a tensor or a list of strings into batches.
+        batch_size: For data that comes as single examples; 32 by default.
         seed: Seeds whatever the loader or the model draws.
         progress: Whether to show a bar.
     """

@@ -96,7 +96,7 @@ def find_subnetwork(
 
     Args:
         model: A TransformerLens, nnsight, Hugging Face or plain torch model.
-        data: Batches, or examples with `batch_size`.
+        data: Batches or single examples.
         loss: `loss(model, batch)` returns a scalar. Only magnitude pruning needs none.
         metric: In place of `loss`, a number for each example that should stay above 0.
         weights: Names or globs over `compolens.weights(model)`; a leading `!` leaves matches out.
@@ -114,7 +114,7 @@ def find_subnetwork(
         learning_rate: Adam's learning rate for the scores.
         initial_score: Where the scores start. A unit is kept if its score ends above 0.
         magnitude_prior: How much higher the scores of large weights start; with 0, all start equal.
-        batch_size: Cuts a dataset, a tensor or a list of strings into batches.
+        batch_size: For data that comes as single examples; 32 by default.
         validation: Held-out data, on which the history tracks the hard mask's loss.
         search: Settings to try, as `{"penalty": [0.3, 1, 3]}` or a list of dicts. The one with
             the lowest objective on the validation data wins.

@@ -59,7 +59,7 @@ def probe_experts(
 
     Args:
         model: A mixture of experts, a peft model with several LoRA adapters, or your own.
-        data: Batches, or examples with `batch_size`. A loader must not shuffle.
+        data: Batches or single examples. A loader must not shuffle.
         factors: A row for each example, and a column for each factor of its task: a DataFrame, or
             an array `[example, module]` of codes. A column of 0 and 1 says whether it has a module.
         score: `score(model, batch)` gives each example a number, where higher is better: its
@@ -72,7 +72,7 @@ def probe_experts(
         margin: The smallest difference that counts, as a share of the largest mean use or damage.
         shuffles: How often to shuffle the tasks.
         forward: `forward(model, batch)` runs the model, where the default would not.
-        batch_size: Cuts a dataset, a tensor or a list of strings into batches.
+        batch_size: For data that comes as single examples; 32 by default.
         seed: Fixes the shuffles.
         progress: Whether to show a bar.
     """

@@ -57,7 +57,7 @@ def probe_attention(
         key: The position of the key, or several, whose codes are joined. By default the query's.
         held_out: As for `decode_codes`.
         forward: `forward(model, batch)` runs the model, where the default would not.
-        batch_size: Cuts a dataset, a tensor or a list of strings into batches.
+        batch_size: For data that comes as single examples; 32 by default.
         seed: Fixes the folds and the shuffles.
         progress: Whether to show a bar.
     """

@@ -30,12 +30,12 @@ def read_codes(
 
     Args:
         model: A model of any host, such as your own hypernetwork. It is not changed.
-        data: Batches, or examples with `batch_size`. A loader must not shuffle.
+        data: Batches or single examples. A loader must not shuffle.
         site: One of `compolens.sites(model)`.
         position: For a site with tokens along its second axis, which one: 0 is the first and -1
             the last that is not padding. Or a function of the batch that gives each row's index.
         forward: `forward(model, batch)` runs the model, where the default would not.
-        batch_size: Cuts a dataset, a tensor or a list of strings into batches.
+        batch_size: For data that comes as single examples; 32 by default.
         seed: Seeds whatever the model draws.
         progress: Whether to show a bar.
     """

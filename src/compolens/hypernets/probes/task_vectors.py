@@ -64,7 +64,7 @@ def fit_task_vectors(
         position: 0 is the first token and -1 the last that is not padding.
         names: Of the modules. By default a DataFrame's columns, or numbers.
         forward: `forward(model, batch)` runs the model, where the default would not.
-        batch_size: Cuts a dataset, a tensor or a list of strings into batches.
+        batch_size: For data that comes as single examples; 32 by default.
         seed: Seeds whatever the model draws.
         progress: Whether to show a bar.
     """

@@ -78,7 +78,7 @@ def task_vector_test(
         margin: The accuracy by which the composed vectors must beat every control. Unlike the
             other tests' margins, it is not a share of the lead over chance.
         controls: The number of shuffled, and of random, sets of vectors.
-        batch_size: Cuts a dataset, a tensor or a list of strings into batches.
+        batch_size: For data that comes as single examples; 32 by default.
         seed: Fixes the controls.
         progress: Whether to show a bar.
     """

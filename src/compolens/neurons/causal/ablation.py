@@ -83,7 +83,7 @@ def concept_test(
         controls: How many sets of random units to silence.
         preprocess: As in `explain_neurons`.
         forward: `forward(model, batch)` gives logits, where the default would not.
-        batch_size: Cuts a dataset, a tensor or a list of strings into batches.
+        batch_size: For data that comes as single examples; 32 by default.
         cache_gb: Gigabytes in which to keep what runs before the site, on the CPU.
         seed: Draws the random units.
         progress: Whether to show a bar.

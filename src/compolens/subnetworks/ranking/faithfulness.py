@@ -142,7 +142,7 @@ def faithfulness(
         groups: As in `rank_units`.
         controls: The number of random rankings.
         seed: Fixes them.
-        batch_size: Cuts a dataset, a tensor or a list of strings into batches.
+        batch_size: For data that comes as single examples; 32 by default.
         cache_gb: Gigabytes for the results that the passes share, on the CPU.
         accelerator: An `accelerate.Accelerator`. Each process passes its own share of the batches.
         progress: Whether to show a bar.

@@ -59,7 +59,7 @@ def rank_units(
 
     Args:
         model: A model of any host.
-        data: Batches, or examples with `batch_size`. For the default metric and ablation, a batch
+        data: Batches or single examples. For the default metric and ablation, a batch
             is `{"text": ..., "counterfactual": ..., "correct": ..., "incorrect": ...}`.
         granularity: `"head"` (the default), `"neuron"`, or a list of both. A neuron is a hidden
             unit of an MLP, or a channel of a convolution.
@@ -80,7 +80,7 @@ def rank_units(
             near that of ablating the unit alone. With 1, it is the unit's share of the effect of
             ablating all.
         seed: Fixes the two halves of the data, which are ranked apart as a check.
-        batch_size: Cuts a dataset, a tensor or a list of strings into batches.
+        batch_size: For data that comes as single examples; 32 by default.
         cache_gb: Gigabytes for the results that exact passes share, on the CPU.
         accelerator: An `accelerate.Accelerator`. Each process passes its own share of the batches.
         progress: Whether to show a bar.

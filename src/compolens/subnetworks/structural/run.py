@@ -97,7 +97,7 @@ def structural_test(
             trained once more with a new seed.
         stop_early: Train no mask if the verdict is known beforehand to be `"inconclusive"`. By
             default that is a warning, and the masks are trained all the same.
-        batch_size: Cuts datasets, tensors or lists of strings into batches.
+        batch_size: For data that comes as single examples; 32 by default.
         checkpoint: A folder. The same call resumes from it.
         cache_gb: Memory for the results that passes share, on the CPU.
         accumulate: The batches in one step of a mask's training.

@@ -73,7 +73,7 @@ def causal_test(
             scores it is by default what the model gets with the scrubber's sites mean-ablated.
         margin: The share of the lead over chance below which a loss does not count.
         controls: The number of random erasures for each feature.
-        batch_size: Cuts a dataset, a tensor or a list of strings into batches.
+        batch_size: For data that comes as single examples; 32 by default.
         seed: Fixes the controls.
         accelerator: An `accelerate.Accelerator`. Each process passes its own share of every split.
         progress: Whether to show a bar.

@@ -68,7 +68,7 @@ def fit_scrubber(
             on other groups than it and the erasers saw. A list covers `data`, then `validation`.
         spare_outliers: Leave massive activations out of the fit and untouched, such as that of
             GPT-2's BOS token or SmolLM2's first word.
-        batch_size: Cuts a dataset, a tensor or a list of strings into batches.
+        batch_size: For data that comes as single examples; 32 by default.
         memory_budget: Bytes in which to keep one layer's activations on the model's device, so
             that no block runs again for a later site. Less is slower, with the same result.
         seed: Fixes which examples the probe holds out.
