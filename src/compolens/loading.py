@@ -13,6 +13,10 @@ def load(path: saved.PathLike) -> Any:
     Args:
         path: A folder, or a string `"hf://owner/repo"` for the Hugging Face Hub. That may go on
             with `@revision` and with `/folder`.
+
+    Examples:
+        >>> subnet.save("results/tense")
+        >>> subnet = cl.load("results/tense")
     """
     package, kind = importlib.import_module("compolens"), saved.kind_of(path)
     found = getattr(package, kind) if kind in package.__all__ else None

@@ -92,6 +92,9 @@ def explain(
             here and not beforehand, so that the controls know each sample's length.
         seed: Decides the split and the permutations.
         progress: Whether to show a bar.
+
+    Examples:
+        >>> found = cl.explain(activations, concepts, length=2)
     """
     units = units._numbers_at(None, "", None) if hasattr(units, "_numbers_at") else units
     options = Options.of(locals())
@@ -164,6 +167,9 @@ def explain_neurons(
         batch_size: Cuts a dataset, a tensor or a list of strings into batches.
         accelerator: An `accelerate.Accelerator`. Each process passes its own share of the batches,
             with `index`, and the concepts of all samples.
+
+    Examples:
+        >>> found = cl.explain_neurons(model, images, concepts, site="layer4", batch_size=64)
     """
     processes = ProcessGroup(accelerator, model)
     progress = progress and processes.is_main

@@ -77,6 +77,9 @@ def neuron_report(
         path: The file to write.
         samples: The images or texts to show the units on, as in `Explanations.plot_unit`.
         title: The page's heading.
+
+    Examples:
+        >>> cl.neuron_report(found, "units.html", samples=images)
     """
     if isinstance(found, SiteExplanations):
         lead = f"The units of {len(found)} sites, explained in one pass of the model."

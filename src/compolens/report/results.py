@@ -43,6 +43,9 @@ def write_report(
         title: The page's heading.
         samples: To show the top ones of each unit of an `Explanations`, as in `neuron_report`.
             For several, a mapping from their headings to their samples.
+
+    Examples:
+        >>> cl.write_report({"Top heads": ranking, "Circuit": circuit}, "report.html")
     """
     named = _named(results)
     explained = [name for name, result in named if isinstance(result, _EXPLAINED)]

@@ -59,6 +59,10 @@ def heads_at_mean(
         batch_size: Cuts a dataset, a tensor or a list of strings into batches.
         seed: Seeds whatever the loader or the model draws.
         progress: Whether to show a bar.
+
+    Examples:
+        >>> with cl.heads_at_mean(model, batches), circuit.only(model):
+        ...     logits = model(tokens)
     """
     host, batches = host_of(model), Batches(data, batch_size)
     weights = maskable_weights(host)

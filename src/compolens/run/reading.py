@@ -49,6 +49,9 @@ def read_activations(
         batch_size: Cuts a dataset, a tensor or a list of strings into batches.
         seed: Seeds whatever the loader or the model draws.
         progress: Whether to show a bar.
+
+    Examples:
+        >>> activations = cl.read_activations(model, batches, sites="blocks.*.hook_resid_post")
     """
     host, batches = host_of(model), Batches(data, batch_size)
     seen: dict[str, list[Tensor]] = {name: [] for name in select_sites(host, sites)}

@@ -130,6 +130,9 @@ def find_subnetwork(
 
     Returns:
         A `Subnetwork`, or a list of them if `density` is a list.
+
+    Examples:
+        >>> subnet = cl.find_subnetwork(model, batches, loss=cl.losses.logit_diff, density=0.1)
     """
     host, processes = host_of(model), ProcessGroup(accelerator, model)
     loss = loss if metric is None else Metric.of(metric, loss).loss

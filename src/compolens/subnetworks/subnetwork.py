@@ -228,7 +228,12 @@ class Subnetwork(Result):
         positions: Any = None,
         forward: Forward | None = None,
     ) -> AbstractContextManager[None]:
-        """A block in which the selected weights outside the mask are ablated. See `ablated`."""
+        """A block in which the selected weights outside the mask are ablated. See `ablated`.
+
+        Examples:
+            >>> with subnet.only(model):
+            ...     logits = model(tokens)
+        """
         return self._patched(model, True, source, mean, positions, forward)
 
     def ablated(
@@ -252,6 +257,10 @@ class Subnetwork(Result):
             mean: Batches of inputs. The heads and neurons take their mean values on them.
             positions: Patch only these tokens, counted in each prompt without its padding.
             forward: `forward(model, batch)` runs the model on `source` or `mean` your own way.
+
+        Examples:
+            >>> with subnet.ablated(model):
+            ...     logits = model(tokens)
         """
         return self._patched(model, False, source, mean, positions, forward)
 
@@ -647,6 +656,9 @@ def overlap(
             both were found in a model: searches favour the same units whatever their task.
         unrelated: Subnetworks found as `a` was, for tasks that are unrelated to `b`'s. They take
             the place of the random masks. It takes 19 for a `p_value` of 0.05.
+
+    Examples:
+        >>> table = cl.overlap(tense_subnet, number_subnet)
     """
 
     def with_b(own: Subnetwork) -> DataFrame:

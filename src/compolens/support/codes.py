@@ -36,6 +36,9 @@ def check_support(
             but it must be given if one 100 times larger or smaller would change the outcome.
         as_modules: Says that any task may mix the columns, where they look like factors in
             one-hot form. Factors are for `check_factors`.
+
+    Examples:
+        >>> report = cl.check_support([[1, 1, 0], [0, 1, 1], [1, 0, 1]], continuous=True)
     """
     tol_given, tol = tol is not None, _TOL if tol is None else tol
     if not isinstance(tol, Real) or not 0 < tol <= 0.01:

@@ -44,6 +44,9 @@ def check_latent_support(
             cover the integers.
         seed: Fixes the points that are drawn from the box, where there is no `test`.
         progress: Whether to show a bar.
+
+    Examples:
+        >>> report = cl.check_latent_support(train_latents, test=test_latents)
     """
     require_integer("seed", seed, minimum=0)
     rng = numpy_generator(seed, "latent support")

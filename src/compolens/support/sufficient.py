@@ -54,6 +54,9 @@ def check_sufficient_support(
         tol: A singular value below this share of the component's largest counts as zero.
         seed: Fixes the probes.
         progress: Whether to show a bar.
+
+    Examples:
+        >>> report = cl.check_sufficient_support(train_latents, parts=render, compose=torch.add)
     """
     for name, value in {"probes": probes, "neighbors": neighbors}.items():
         require_integer(name, value, minimum=1, maximum=2**14)

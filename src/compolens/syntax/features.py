@@ -34,6 +34,10 @@ def pos(*, relation: Patterns | None = None, phrase: Patterns | None = None) -> 
     """Part of speech: the universal tag, or else the treebank's own.
 
     With `relation` or `phrase`, only the words that have it, or are inside it, are labelled.
+
+    Examples:
+        >>> cl.features.pos()(sentence)  # "The dogs bark"
+        ['DET', 'NOUN', 'VERB']
     """
     return _classes(lambda word, _: word.upos or word.xpos, relation, phrase)
 
@@ -41,7 +45,12 @@ def pos(*, relation: Patterns | None = None, phrase: Patterns | None = None) -> 
 def morphology(
     name: str, *, relation: Patterns | None = None, phrase: Patterns | None = None
 ) -> Feature:
-    """A morphological feature, such as `"Number"`. Words without it are left out of the fit."""
+    """A morphological feature, such as `"Number"`. Words without it are left out of the fit.
+
+    Examples:
+        >>> cl.features.morphology("Number")(sentence)  # "The dogs bark"
+        [None, 'Plur', 'Plur']
+    """
 
     def value(word: Word, _: int) -> str | None:
         return next((v for key, v in word.features if key.lower() == name.lower()), None)
@@ -52,7 +61,12 @@ def morphology(
 def head(
     *, relation: Patterns | None = None, phrase: Patterns | None = None, limit: int = 5
 ) -> Feature:
-    """Where a word's head is: `"root"`, or a distance in words such as `"-2"`, up to `limit`."""
+    """Where a word's head is: `"root"`, or a distance in words such as `"-2"`, up to `limit`.
+
+    Examples:
+        >>> cl.features.head()(sentence)  # "The dogs bark"
+        ['+1', '+1', 'root']
+    """
     require_integer("limit", limit, minimum=1)
 
     def offset(word: Word, index: int) -> str | None:
@@ -64,7 +78,12 @@ def head(
 
 
 def relation(*, relation: Patterns | None = None) -> Feature:
-    """Each word's dependency relation. With `relation`, all others get the class `"other"`."""
+    """Each word's dependency relation. With `relation`, all others get the class `"other"`.
+
+    Examples:
+        >>> cl.features.relation(relation="nsubj")(sentence)  # "The dogs bark"
+        ['other', 'nsubj', 'other']
+    """
 
     def feature(sentence: Sentence) -> list[str | None]:
         chosen = set(_dependents(sentence, relation))
@@ -80,6 +99,10 @@ def dependency(*, relation: Patterns | None = None) -> Feature:
     """Both ends of each dependency, as marks such as `"nsubj head"` and `"nsubj dependent"`.
 
     These are the labels of Kumon and Yanaka. With `relation`, only those dependencies are marked.
+
+    Examples:
+        >>> cl.features.dependency(relation="nsubj")(sentence)  # "The dogs bark"
+        [set(), {'nsubj dependent'}, {'nsubj head'}]
     """
 
     def feature(sentence: Sentence) -> list[set[str]]:
@@ -94,7 +117,12 @@ def dependency(*, relation: Patterns | None = None) -> Feature:
 
 
 def constituents(*, phrase: Patterns | None = None) -> Feature:
-    """The kinds of phrase that each word is inside, as marks such as `"NP"`."""
+    """The kinds of phrase that each word is inside, as marks such as `"NP"`.
+
+    Examples:
+        >>> cl.features.constituents(phrase="NP")(sentence)  # "The dogs bark"
+        [{'NP'}, {'NP'}, set()]
+    """
 
     def feature(sentence: Sentence) -> list[set[str]]:
         marks: list[set[str]] = [set() for _ in sentence.words]
@@ -111,6 +139,10 @@ def boundaries(*, phrase: Patterns | None = None, nested: bool = False) -> Featu
 
     With `nested`, a phrase inside one of its own kind has its own marks, such as `"NP/2 ends"`,
     as in Kumon and Yanaka.
+
+    Examples:
+        >>> cl.features.boundaries(phrase="NP")(sentence)  # "The dogs bark"
+        [{'NP begins'}, {'NP ends'}, set()]
     """
 
     def feature(sentence: Sentence) -> list[set[str]]:
@@ -130,6 +162,10 @@ def depth(*, relation: Patterns | None = None, phrase: Patterns | None = None) -
 
     With `relation` or `phrase`, only those of that kind count. For a sentence that has both
     parses, dependencies are counted unless `phrase` is given.
+
+    Examples:
+        >>> cl.features.depth()(sentence)  # "The dogs bark"
+        [2.0, 1.0, 0.0]
     """
     if relation is not None and phrase is not None:
         raise ValueError("depth counts either dependencies or phrases. Give one of the two.")

@@ -45,6 +45,9 @@ def label_tokens(
     Returns:
         Batches for `fit_scrubber`, with `input_ids`, `attention_mask`, `tags` and `tag_names`.
         Classes give integer tags, with -100 to leave out; marks and floats give floats, with NaN.
+
+    Examples:
+        >>> batches = cl.label_tokens(sentences, cl.features.pos(), tokenizer=tokenizer)
     """
     require_integer("batch_size", batch_size, minimum=1)
     if subwords not in ("all", "first", "last") or padding_side not in ("left", "right"):

@@ -17,6 +17,9 @@ def read_blimp(path: PathLike, *, batch_size: int = 32) -> list[dict[str, list[s
     A batch has the lists `sentence_good`, `sentence_bad` and `UID`, the paradigm. Where its pairs
     differ after a shared prefix, it also has that prefix as `text`, and the two words as `correct`
     and `incorrect`, for `logit_diff`.
+
+    Examples:
+        >>> batches = cl.read_blimp("anaphor_number_agreement.jsonl")
     """
     require_integer("batch_size", batch_size, minimum=1)
     path = Path(path).expanduser()

@@ -22,6 +22,9 @@ def read_conllu(path: PathLike) -> list[Sentence]:
     Each sentence has a `text` and `words`. A word has `form`, `lemma`, `upos`, `xpos`,
     `features`, `head`, `relation`, and its `start` and `end` in the text. In CoNLL-U Plus,
     the line `# global.columns` says which column is which.
+
+    Examples:
+        >>> sentences = cl.read_conllu("en_ewt-ud-dev.conllu")
     """
     return _read(path, _conllu_sentences)
 
@@ -36,6 +39,9 @@ def read_trees(path: PathLike, *, detokenize: bool = True) -> list[Sentence]:
         path: The file. Lines between trees that start with `#` or `*` are comments.
         detokenize: Spell the text as people write it: `don't.` for `do n't .`, and `(` for
             `-LRB-`. Otherwise the leaves are joined by spaces.
+
+    Examples:
+        >>> sentences = cl.read_trees("wsj_0001.mrg")
     """
     return _read(path, partial(_trees, detokenize=detokenize))
 

@@ -28,6 +28,10 @@ def edited(model: Any, *, sites: names.Patterns, edit: Edit) -> Iterator[None]:
 
     Raises:
         ValueError: When the block ends, if the model ran and a site never fired.
+
+    Examples:
+        >>> with cl.edited(model, sites="blocks.0.hook_mlp_out", edit=lambda x, site: 2 * x):
+        ...     logits = model(tokens)
     """
     chosen = editable_sites(host := host_of(model), sites)
     block = Block(f"your own edit at {names.brief(chosen, 3)}", chosen.values(), list(chosen))

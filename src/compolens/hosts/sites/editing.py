@@ -24,6 +24,10 @@ def sites(model: Any) -> list[str]:
 
     These are hook names in TransformerLens. Elsewhere they are module paths, and a site is that
     module's output (the first item, if it returns several).
+
+    Examples:
+        >>> cl.sites(torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU()))
+        ['0', '1']
     """
     return list(host_of(model).sites())
 

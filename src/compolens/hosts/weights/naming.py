@@ -118,6 +118,10 @@ def weights(model: Any) -> list[str]:
 
     A tensor that two modules share, such as a tied embedding, is listed once, and a mask on it
     acts in both.
+
+    Examples:
+        >>> cl.weights(torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.LayerNorm(8)))
+        ['0.weight']
     """
     return list(find_weights(host_of(model)))
 
@@ -225,6 +229,10 @@ def unmasked(model: Any) -> Iterator[None]:
     """Run the model without its masks, from inside a loss or a `with` block.
 
     All weight masks that are open on the model pause until this block ends. Activation edits stay.
+
+    Examples:
+        >>> with subnet.only(model), cl.unmasked(model):
+        ...     logits = model(tokens)  # the whole model's
     """
     (host := host_of(model)).require_whole_run()
     pauses = [

@@ -40,6 +40,9 @@ def match_modules(
             0 says that there are none.
         threshold: The cosine from which a module counts as found.
         seed: Fixes the chance levels.
+
+    Examples:
+        >>> match = cl.match_modules(expert_weights, true_modules)
     """
     require_integer("seed", seed, minimum=0)
     require_shares(threshold=threshold)

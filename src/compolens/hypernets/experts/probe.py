@@ -75,6 +75,9 @@ def probe_experts(
         batch_size: Cuts a dataset, a tensor or a list of strings into batches.
         seed: Fixes the shuffles.
         progress: Whether to show a bar.
+
+    Examples:
+        >>> probe = cl.probe_experts(model, batches, factors=table, score=cl.accuracy.logit_diff)
     """
     require_integer("shuffles", shuffles, minimum=19)
     require_shares(margin=margin)

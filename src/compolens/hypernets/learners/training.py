@@ -65,6 +65,10 @@ def meta_train(
         checkpoint: A folder to save progress in. The same call on a new learner resumes from it.
         seed: Fixes the batches.
         progress: Whether to show a bar.
+
+    Examples:
+        >>> learner = cl.Hypernetwork(torch.nn.Linear(8, 3), n_modules=4)
+        >>> training = cl.meta_train(learner, tasks)
     """
     if not isinstance(learner, Learner):
         raise TypeError(f"learner must be a Hypernetwork, MAML or ANIL, not {type(learner)}.")

@@ -60,6 +60,9 @@ def probe_attention(
         batch_size: Cuts a dataset, a tensor or a list of strings into batches.
         seed: Fixes the folds and the shuffles.
         progress: Whether to show a bar.
+
+    Examples:
+        >>> probe = cl.probe_attention(model, batches, true_codes=codes)
     """
     host, true = host_of(model), as_codes(true_codes, "true_codes")
     decoder = Decoder(true, held_out, seed, host.device)

@@ -30,6 +30,9 @@ def decode_codes(
             in up to 8 folds.
         names: The names of the modules. By default a DataFrame's columns, or numbers.
         seed: Fixes the folds and the shuffles.
+
+    Examples:
+        >>> result = cl.decode_codes(learned_codes, true_codes)
     """
     learned = np.atleast_1d(as_array(learned_codes, "learned_codes"))
     true = as_codes(true_codes, "true_codes", rows=len(learned))

@@ -38,6 +38,9 @@ def read_codes(
         batch_size: Cuts a dataset, a tensor or a list of strings into batches.
         seed: Seeds whatever the model draws.
         progress: Whether to show a bar.
+
+    Examples:
+        >>> learned_codes = cl.read_codes(model, batches, site="encoder")
     """
     host, parts = host_of(model), []
     name = one_site(host, site)

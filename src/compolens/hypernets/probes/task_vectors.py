@@ -67,6 +67,10 @@ def fit_task_vectors(
         batch_size: Cuts a dataset, a tensor or a list of strings into batches.
         seed: Seeds whatever the model draws.
         progress: Whether to show a bar.
+
+    Examples:
+        >>> site = "blocks.1.hook_resid_post"
+        >>> vectors = cl.fit_task_vectors(model, batches, true_codes=codes, site=site)
     """
     host, true = host_of(model), as_codes(true_codes, "true_codes", empty=True)
     named, site = module_names(true_codes, names, true.shape[1]), one_site(host, site)

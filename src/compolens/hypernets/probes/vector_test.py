@@ -81,6 +81,11 @@ def task_vector_test(
         batch_size: Cuts a dataset, a tensor or a list of strings into batches.
         seed: Fixes the controls.
         progress: Whether to show a bar.
+
+    Examples:
+        >>> result = cl.task_vector_test(
+        ...     model, batches, vectors=vectors, true_codes=new_codes, score=score, prompted=shown
+        ... )
     """
     if not isinstance(vectors, TaskVectors):
         raise TypeError("vectors must come from fit_task_vectors.")

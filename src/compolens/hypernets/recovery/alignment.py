@@ -46,6 +46,9 @@ def module_alignment(
         base: Whether the learner adds its mixture to weights that all tasks share, which are then
             left out. By default they are if that fits clearly better, and the result says so.
         seed: Fixes the chance level.
+
+    Examples:
+        >>> alignment = cl.module_alignment(learned, true_modules=true_modules, true_codes=codes)
     """
     require_integer("seed", seed, minimum=0)
     truth = _as_modules(true_modules, "true_modules")

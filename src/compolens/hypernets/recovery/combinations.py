@@ -64,6 +64,9 @@ def combination_test(
         loss: As for `MAML`. By default the learner's own, or half the mean squared error.
         seed: Fixes the split of the examples, the control and the intervals.
         progress: Whether to show a bar.
+
+    Examples:
+        >>> result = cl.combination_test(learner, new_tasks, true_codes=new_codes, trained_on=codes)
     """
     require_integer("seed", seed, minimum=0)
     by_code = site is not None or argument is not None

@@ -48,6 +48,9 @@ def recover_modules(
             share of the outputs' mean square. For noisy data, set it above the noise.
         seed: Fixes the initial weights and the batches.
         progress: Whether to show a bar.
+
+    Examples:
+        >>> learned = cl.recover_modules(tasks, max_modules=8, max_hidden=16)
     """
     for name, value in {"max_modules": max_modules, "max_hidden": max_hidden}.items():
         require_integer(name, value, minimum=1, maximum=4096)

@@ -87,6 +87,9 @@ def concept_test(
         cache_gb: Gigabytes in which to keep what runs before the site, on the CPU.
         seed: Draws the random units.
         progress: Whether to show a bar.
+
+    Examples:
+        >>> result = cl.concept_test(model, images, concepts, explanations=found, concept="water")
     """
     require_shares(chance=chance, margin=margin)
     require_integer("controls", controls, minimum=2)

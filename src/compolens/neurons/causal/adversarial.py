@@ -126,6 +126,9 @@ def paste_test(
         batch_size: How many samples run at once.
         seed: Decides the samples, the patches and their places.
         progress: Whether to show a bar.
+
+    Examples:
+        >>> result = cl.paste_test(model, images, concepts, formula=found.formula(83), target=207)
     """
     require_integer("target", target, minimum=0)
     require_integer("trials", trials, minimum=1)

@@ -23,7 +23,11 @@ __all__ = ["exact_match", "logit_diff", "minimal_pairs", "odd_one_out"]
 def logit_diff(
     model: Any, batch: Any, *, forward: Forward | None = None
 ) -> Float[Tensor, " batch"]:
-    """1 where the correct answer is the likelier, 0 where it is not, and 0.5 for a tie."""
+    """1 where the correct answer is the likelier, 0 where it is not, and 0.5 for a tie.
+
+    Examples:
+        >>> right = cl.accuracy.logit_diff(model, (["The keys"], [" are"], [" is"]))
+    """
     return likelihoods.right(metrics.logit_diff(model, batch, forward=forward))
 
 
@@ -41,6 +45,9 @@ def minimal_pairs(model: Any, batch: Any, *, tokenizer: Any = None) -> Float[Ten
         batch: `(good, bad)`, or a mapping with `sentence_good` and `sentence_bad`, as from
             `read_blimp`. Each is a list of strings or, for a causal model, a batch of tokens.
         tokenizer: For text, if the model holds none.
+
+    Examples:
+        >>> right = cl.accuracy.minimal_pairs(model, (["The keys are here"], ["The keys is here"]))
     """
     return likelihoods.right(metrics.minimal_pairs(model, batch, tokenizer=tokenizer))
 
@@ -49,7 +56,11 @@ def minimal_pairs(model: Any, batch: Any, *, tokenizer: Any = None) -> Float[Ten
 def odd_one_out(
     model: Any, batch: Any, *, forward: Forward | None = None
 ) -> Float[Tensor, " problem"]:
-    """1 where the odd stimulus is picked. In a tie of n that includes it, 1 / n."""
+    """1 where the odd stimulus is picked. In a tie of n that includes it, 1 / n.
+
+    Examples:
+        >>> right = cl.accuracy.odd_one_out(model, (stimuli, odd))
+    """
     logits, odd = oddness.logits(Batch.of(model, batch), forward)
     best = (logits == logits.amax(1, keepdim=True)).float()
     return best.gather(1, odd[:, None])[:, 0] / best.sum(1)

@@ -34,6 +34,9 @@ def exact_match(
         beams: The width of the beam search. With 1 and `labels`, one forward pass is enough:
             greedy decoding gives the target exactly when each of its tokens is the likeliest.
         stop: Text at which an output ends, such as a line break, besides the end token.
+
+    Examples:
+        >>> right = cl.accuracy.exact_match(model, (["one key, two"], ["keys"]), stop=",")
     """
     require_integer("beams", beams, minimum=1)
     if stop is not None and not (isinstance(stop, str) and stop):

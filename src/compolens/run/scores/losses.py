@@ -29,6 +29,9 @@ def next_token(model: Any, batch: Any, *, forward: Forward | None = None) -> Flo
     """Mean cross-entropy of each token given those before it.
 
     If the batch has `labels`, they are the targets, as in Hugging Face: -100 leaves one out.
+
+    Examples:
+        >>> loss = cl.losses.next_token(model, ["The keys are here", "The dog is old"])
     """
     batch = Batch.of(model, batch)
     host, tokens = batch.host, batch.tokens
@@ -62,6 +65,9 @@ def logit_diff(model: Any, batch: Any, *, forward: Forward | None = None) -> Flo
     The batch is `(inputs, correct, incorrect)`, or a mapping with those last two keys. Answers
     are token ids, a classifier's classes, strings, or lists of answers that all count. For
     answers of several tokens and for lists, the difference is `log P(correct) - log P(incorrect)`.
+
+    Examples:
+        >>> loss = cl.losses.logit_diff(model, (["The keys"], [" are"], [" is"]))
     """
     return F.softplus(-likelihoods.log_odds(Batch.of(model, batch), forward)).mean()
 
@@ -71,13 +77,20 @@ def minimal_pairs(model: Any, batch: Any, *, tokenizer: Any = None) -> Float[Ten
     """Mean `softplus(log P(bad sentence) - log P(good sentence))`.
 
     It takes the batches of `compolens.accuracy.minimal_pairs`, and scores sentences as that does.
+
+    Examples:
+        >>> loss = cl.losses.minimal_pairs(model, (["The keys are here"], ["The keys is here"]))
     """
     return F.softplus(-sentences.log_odds(Batch.of(model, batch), tokenizer)).mean()
 
 
 @ready(lambda batch: batch.as_tokens.inputs)
 def kl(model: Any, batch: Any, *, forward: Forward | None = None) -> Float[Tensor, ""]:
-    """Mean KL divergence of the masked model's predictions from the whole model's."""
+    """Mean KL divergence of the masked model's predictions from the whole model's.
+
+    Examples:
+        >>> subnet = cl.find_subnetwork(model, batches, loss=cl.losses.kl, density=0.1)
+    """
     batch = Batch.of(model, batch)
     if not forward and (each := chunked_logits.divergences(batch)) is not None:
         return each.sum() / batch.real.sum().to(each.device)
@@ -106,5 +119,8 @@ def odd_one_out(model: Any, batch: Any, *, forward: Forward | None = None) -> Fl
     transformer, its last block's state at the first token (the last, if the model is causal);
     on a Hugging Face model, that is after any final norm.
     `forward` gets the stimuli as one flat batch, and returns their embeddings.
+
+    Examples:
+        >>> loss = cl.losses.odd_one_out(model, (stimuli, odd))
     """
     return F.cross_entropy(*oddness.logits(Batch.of(model, batch), forward))

@@ -23,17 +23,28 @@ def logit_diff(
     """The correct answer's logit minus the incorrect one's.
 
     For answers of several tokens, and for lists, it is `log P(correct) - log P(incorrect)`.
+
+    Examples:
+        >>> differences = cl.metrics.logit_diff(model, (["The keys"], [" are"], [" is"]))
     """
     return likelihoods.log_odds(Batch.of(model, batch), forward)
 
 
 @ready(likelihoods.as_tensors)
 def prob_diff(model: Any, batch: Any, *, forward: Forward | None = None) -> Float[Tensor, " batch"]:
-    """The probability of the correct answers minus that of the incorrect ones."""
+    """The probability of the correct answers minus that of the incorrect ones.
+
+    Examples:
+        >>> differences = cl.metrics.prob_diff(model, (["The keys"], [" are"], [" is"]))
+    """
     return likelihoods.probability_differences(Batch.of(model, batch), forward)
 
 
 @ready(sentences.as_tensors)
 def minimal_pairs(model: Any, batch: Any, *, tokenizer: Any = None) -> Float[Tensor, " pair"]:
-    """`log P(good sentence) - log P(bad sentence)`, on the batches of `losses.minimal_pairs`."""
+    """`log P(good sentence) - log P(bad sentence)`, on the batches of `losses.minimal_pairs`.
+
+    Examples:
+        >>> differences = cl.metrics.minimal_pairs(model, (["The keys are"], ["The keys is"]))
+    """
     return sentences.log_odds(Batch.of(model, batch), tokenizer)

@@ -146,6 +146,9 @@ def faithfulness(
         cache_gb: Gigabytes for the results that the passes share, on the CPU.
         accelerator: An `accelerate.Accelerator`. Each process passes its own share of the batches.
         progress: Whether to show a bar.
+
+    Examples:
+        >>> curve = cl.faithfulness(model, ranking, held_out_batches)
     """
     host, processes = host_of(model), ProcessGroup(accelerator, model)
     if not isinstance(ranking, Ranking):

@@ -84,6 +84,10 @@ def rank_units(
         cache_gb: Gigabytes for the results that exact passes share, on the CPU.
         accelerator: An `accelerate.Accelerator`. Each process passes its own share of the batches.
         progress: Whether to show a bar.
+
+    Examples:
+        >>> ranking = cl.rank_units(model, batches, granularity="head")
+        >>> circuit = ranking.top(5)
     """
     host, processes = host_of(model), ProcessGroup(accelerator, model)
     if method not in ("integrated", "exact"):

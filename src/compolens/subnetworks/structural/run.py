@@ -111,6 +111,10 @@ def structural_test(
             heads and neurons at a causal language model's last token, and otherwise neurons at all
             positions. `density` is then the share of the units, by default chosen on the
             validation data.
+
+    Examples:
+        >>> tense, number = cl.Subroutine.split(tense_rows), cl.Subroutine.split(number_rows)
+        >>> result = cl.structural_test(model, {"tense": tense, "number": number})
     """
     host, processes = host_of(model), ProcessGroup(accelerator, model)
     progress = progress and processes.is_main

@@ -55,6 +55,9 @@ class Subroutine:
                 0.2; with under 150 groups, the test gets 30 of them, or at most 0.6.
             batch_size: The most examples in a batch.
             seed: Fixes the draw.
+
+        Examples:
+            >>> tense = cl.Subroutine.split(rows, groups="noun")
         """
         require_integer("batch_size", batch_size, minimum=1)
         examples, reader = examples_of(data), Identities(groups)

@@ -44,6 +44,9 @@ def check_factors(
         bins: Other numbers with many values are cut into this many ranges of equal size. By
             default 4.
         seed: Fixes the rows of the repair.
+
+    Examples:
+        >>> report = cl.check_factors(train, factors=["color", "shape"], test=test)
     """
     for name, value, least in (("order", order, 1), ("thin", thin, 0), ("seed", seed, 0)):
         require_integer(name, value, minimum=least)

@@ -44,6 +44,9 @@ def split_factors(
         categorical: As in `check_factors`.
         bins: As in `check_factors`.
         seed: Chooses the combinations. The order of the rows does not matter.
+
+    Examples:
+        >>> train, test = cl.split_factors(table, factors=["color", "shape"], held_out=0.2)
     """
     require_integer("seed", seed, minimum=0)
     if not (isinstance(held_out, Real) and 0 < held_out < 1):

@@ -77,6 +77,10 @@ def causal_test(
         seed: Fixes the controls.
         accelerator: An `accelerate.Accelerator`. Each process passes its own share of every split.
         progress: Whether to show a bar.
+
+    Examples:
+        >>> splits, scrubbers = {"test": batches}, {"number": scrubber}
+        >>> test = cl.causal_test(model, splits, scrubbers=scrubbers, score=cl.accuracy.logit_diff)
     """
     test = _CausalRun(
         data,
@@ -115,6 +119,9 @@ def layer_sweep(
     """`causal_test` at each of a scrubber's sites alone, with an eraser fitted for that site.
 
     The tables gain the column `site`.
+
+    Examples:
+        >>> sweep = cl.layer_sweep(model, splits, scrubbers=scrubbers, score=cl.accuracy.logit_diff)
     """
     test = _CausalRun(
         data,
@@ -157,6 +164,10 @@ def checkpoint_sweep(
     `checkpoints` maps each step to what `load` turns into a model, such as a folder. One model is
     held at a time. `subnetwork` may be a function that finds one for each model. The tables gain
     the column `step`.
+
+    Examples:
+        >>> runs = {1000: "run/1000", 2000: "run/2000"}
+        >>> sweep = cl.checkpoint_sweep(runs, splits, load=load, scrubbers=scrubbers, score=score)
     """
     if not isinstance(checkpoints, Mapping) or not checkpoints:
         raise TypeError(

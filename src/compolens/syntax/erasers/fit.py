@@ -74,6 +74,10 @@ def fit_scrubber(
         seed: Fixes which examples the probe holds out.
         accelerator: An `accelerate.Accelerator`. Each process passes its own share of the batches.
         progress: Whether to show a bar.
+
+    Examples:
+        >>> data = cl.label_tokens(sentences, cl.features.morphology("Number"), tokenizer=model)
+        >>> scrubber = cl.fit_scrubber(model, data, sites="blocks.*.hook_resid_post")
     """
     require_integer("seed", seed, minimum=0)
     require_bytes("memory_budget", memory_budget)

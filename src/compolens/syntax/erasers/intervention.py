@@ -64,6 +64,10 @@ class Intervention(Result):
             positions: An index, a list, a slice or a bool tensor `[batch, position]`; by default
                 all. Indices count each row's tokens, special ones too, and run on through a
                 generation. -1 is the last token of the prompt that is not padding.
+
+        Examples:
+            >>> with scrubber.applied(model):
+            ...     logits = model(tokens)
         """
         chosen = None if positions is None else Chosen.of(positions)
         host, editors = host_of(model), [self._editor(site, chosen) for site in self.sites]
