@@ -75,6 +75,9 @@ def probe_experts(
         batch_size: For data that comes as single examples; 32 by default.
         seed: Fixes the shuffles.
         progress: Whether to show a bar.
+
+    Examples:
+        >>> probe = cl.probe_experts(model, batches, factors=table, score=cl.accuracy.logit_diff)
     """
     require_integer("shuffles", shuffles, minimum=19)
     require_shares(margin=margin)

@@ -38,6 +38,9 @@ def read_codes(
         batch_size: For data that comes as single examples; 32 by default.
         seed: Seeds whatever the model draws.
         progress: Whether to show a bar.
+
+    Examples:
+        >>> learned_codes = cl.read_codes(model, batches, site="encoder")
     """
     host, parts = host_of(model), []
     name = one_site(host, site)
