@@ -12,9 +12,11 @@ from torch import nn
 
 import compolens as cl
 from compolens.batch.batch import Batch
+from compolens.batch.twins import twin_of
 from compolens.core.data.stream import Batches
 from compolens.hosts.adapters.detect import host_of
 from compolens.run.scores.generation import generate
+from compolens.run.scores.metric import Metric
 
 import cases
 
@@ -311,3 +313,60 @@ def test_a_dataset_keeps_its_transform_and_a_stream_its_first_batch():
     stream = torch.utils.data.DataLoader(Stream(), batch_size=None)
     ranking = cl.rank_units(cases.transformer(), stream, ablation="mean", progress=False)
     assert "on 12 examples" in ranking.explanation
+
+
+@torch.no_grad()
+def test_a_causal_classifier_is_read_at_its_last_token_whatever_its_pad_id():
+    config = cases.transformer(vocab_size=300, pad_token_id=1, num_labels=2).config
+    model = transformers.GPT2ForSequenceClassification(config).eval()
+    model.tokenizer, texts = byte_level(), ["a cat", "a dog is on a cat"]
+    alone = torch.cat([model(**model.tokenizer(t, return_tensors="pt")).logits for t in texts])
+    found = cl.metrics.logit_diff(model, (texts, [0, 0], [1, 1]))
+    torch.testing.assert_close(found, alone[:, 0] - alone[:, 1])
+
+
+def test_a_counterfactual_keeps_its_own_token_types():
+    ids, types = cases.tokens(shape=(2, 4)), torch.tensor([[0, 0, 1, 1]] * 2)
+    own = {"input_ids": ids, "token_type_ids": 0 * types}
+    twin = own | {"token_type_ids": types}
+    read = twin_of(Batch.of(cases.transformer("bert"), own | {"counterfactual": twin}))
+    assert torch.equal(read.inputs["token_type_ids"], types)
+
+
+def test_lists_in_any_kind_of_example_stay_with_their_rows():
+    class Triples(torch.utils.data.Dataset):
+        def __len__(self):
+            return 2
+
+        def __getitem__(self, n):
+            return "a cat", [n, n + 2], [9]
+
+    assert next(iter(Batches(Triples())))[1] == [[0, 2], [1, 3]]
+    rows = [
+        {"input_ids": [5] * n, "ner": [1] * n, "correct": [n, 7], "incorrect": 3} for n in (2, 3)
+    ]
+    table = datasets.Dataset.from_list(rows)
+    for data in (rows, table, table.to_iterable_dataset(), table.to_pandas()):
+        (batch,) = Batches(data)
+        assert (batch["correct"], batch["ner"].tolist()) == (
+            [[2, 7], [3, 7]],
+            [[1, 1, -100], [1, 1, 1]],
+        )
+    assert len(cl.Subroutine.split([{"input_ids": [n, n]} for n in range(10)]).test) == 1
+    assert next(iter(Batches([{"input": torch.ones(4), "y": 1}] * 3)))["input"].shape == (3, 4)
+
+
+def test_a_metric_of_ones_own_is_right_only_above_0_and_is_no_probability():
+    def accuracy(values):
+        return Metric.of(lambda *_: torch.tensor(values * 4)).accuracy(nn.Identity(), None)[:2]
+
+    for values in ([1.0, 0.0], [True, False], [2.5, -0.1]):
+        assert accuracy(values).tolist() == [1, 0]
+    with pytest.raises(ValueError, match="as a probability's do"):
+        accuracy([0.9, 0.2])
+
+
+def test_units_of_a_model_without_its_adapter_are_refused_with_it():
+    heads = cl.Subnetwork.from_heads(cases.transformer("llama"), [(0, 1)])
+    with pytest.raises(ValueError, match="another model or host"), heads.ablated(adapted()[0]):
+        pass

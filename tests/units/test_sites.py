@@ -87,9 +87,15 @@ def test_ranked_units_are_explained_and_explained_ones_are_compared_with_them():
             model, x, concepts, site="1", units=units, threshold=0.5, **QUIET
         )
         assert found.to_frame()[["unit", "formula"]].values.tolist() == [[0, "a"]]
+    with pytest.raises(ValueError, match="may be the same ones"):
+        at_site & hidden
     explained = cl.Subnetwork.from_explanations(model, found, concept="a")
     assert explained == at_site
     both = cl.rank_units(model, x, sites=["0", "1"], **options).top(12)
+    several = cl.explain_neurons(
+        model, x, concepts, sites=["0", "1"], units=both & at_site, threshold=0.5, **QUIET
+    )
+    assert len(several.to_frame()) == 1
     assert cl.overlap(explained, both, pooled=True)[["shared", "iou"]].values.tolist() == [
         [1, 1 / 6]
     ]

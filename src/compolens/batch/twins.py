@@ -14,7 +14,6 @@ from compolens.core.data.examples import COUNTERFACTUAL, INPUT_KEYS
 from compolens.core.names import brief
 from compolens.hosts.adapters.base import Host
 
-_OF_TOKENS = ("text", "attention_mask", "type_ids", "position_ids")
 Tokens = tuple[Ids | None, Bool[Tensor, "batch position"]]  # the ids, and which are not padding
 
 
@@ -35,10 +34,8 @@ def twin_of(batch: Batch) -> Batch:
     other = given[COUNTERFACTUAL]
     changes = dict(other) if isinstance(other, Mapping) else {_stands_for(given): other}
     if "input_ids" in given and Batch(host, changes).holds_tokens:
-        ids = _laid_out(batch, Batch(host, changes), masked="attention_mask" in changes)
-        # What else has a value for each token stays the prompt's, as it is padded like that.
-        changes = {key: x for key, x in changes.items() if not key.endswith(_OF_TOKENS)}
-        changes["input_ids"] = ids
+        rest = {key: x for key, x in changes.items() if key not in ("text", "attention_mask")}
+        changes = rest | _laid_out(batch, Batch(host, changes), masked="attention_mask" in changes)
     for key, value in changes.items():
         _require_alike(key, given.get(key), value)
     twin = Batch(host, {**given, **changes})
@@ -112,8 +109,8 @@ def _form(value: Any) -> Any:
     return (value.shape, value.dtype) if isinstance(value, Tensor) else is_text(value)
 
 
-def _laid_out(batch: Batch, other: Batch, *, masked: bool) -> Ids:
-    """The counterfactual's tokens, padded as the prompt's are."""
+def _laid_out(batch: Batch, other: Batch, *, masked: bool) -> dict[str, Ids]:
+    """The counterfactual's tokens and their types, padded as the prompt's are."""
     host, ids, other_ids = batch.host, batch.tokens["input_ids"], other.tokens["input_ids"]
     real, other_real = (own.real.to(ids.device) for own in (batch, other))  # type: ignore[union-attr]
     other_ids = other_ids.to(ids)
@@ -127,7 +124,13 @@ def _laid_out(batch: Batch, other: Batch, *, masked: bool) -> Ids:
         elif other_ids.shape == ids.shape:
             other_real = real
     require_same_counts(host, (ids, real), (other_ids, other_real), COUNTERFACTUAL)
-    return ids.masked_scatter(real, other_ids[other_real].to(ids))
+    return {
+        key: batch.tokens[key].masked_scatter(
+            real, x.to(ids.device)[other_real].to(batch.tokens[key])
+        )
+        for key, x in other.tokens.items()
+        if key.endswith(("input_ids", "type_ids", "position_ids")) and key in batch.tokens
+    }
 
 
 def _between(marks: Bool[Tensor, "batch position"]) -> Bool[Tensor, "batch position"]:

@@ -207,6 +207,11 @@ def explain_neurons(
         run = partial(Batch(host, next(batches.peek())).run, forward)
         return replace(options, units=units._numbers_at(host, site, run))
 
+    by_site = {name: at(name) for name in names}
+    names = [name for name, own in by_site.items() if not hasattr(units, "only") or own.units]
+    if not names:
+        raise ValueError(f"The subnetwork has no unit at {brief(by_site)}. Explain another site.")
+
     def visit(batch: Batch, activations: dict[str, Tensor]) -> None:
         nonlocal done
         for name, own in each.items():
@@ -241,7 +246,7 @@ def explain_neurons(
         def file() -> IO[bytes]:
             return files.enter_context(tempfile.TemporaryFile())
 
-        each = {name: _Site(name, Collector(concepts, at(name), file())) for name in names}
+        each = {name: _Site(name, Collector(concepts, by_site[name], file())) for name in names}
         how: dict[str, Any] = {"forward": forward, "seed": seed, "progress": progress}
         with processes.fail_together():
             stream(host, batches, names, visit, stop_early=True, first_pass=first_pass(), **how)

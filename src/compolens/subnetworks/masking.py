@@ -97,6 +97,8 @@ def renaming(
         by_value[parameter["hash"]] += [name] * (name in available)
     found = {name: by_value[theirs[name]["hash"]] for name in masks}
     weights = {old: new[0] for old, new in found.items() if len(new) == 1}
+    if any(available[name].adapter for name in weights.values()):  # a unit has a share of that too
+        return None
     heads = {name for name, unit in units.items() if unit.kind == "head"}
     parts = attention_weights(host, available) if heads else {}
     outputs = {old: parts[weights[old]] for old in heads if weights.get(old) in parts}

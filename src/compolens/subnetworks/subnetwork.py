@@ -564,9 +564,27 @@ class Subnetwork(Result):
         kept = {"fingerprint": self._record["fingerprint"], "ablation": self._ablation}
         return self._of(masks, self._granularity, self._units, **kept)
 
+    def _require_comparable(self, other: "Subnetwork") -> None:
+        """Under two names, the same units would count as different ones."""
+        kinds = [
+            {u.side == "site" for u in s._units.values() if u.kind != "head"} for s in (self, other)
+        ]
+        if all(kinds) and len(kinds[0] | kinds[1]) > 1:
+            raise ValueError(
+                "One subnetwork has the units of a site, and the other neurons of weights, which "
+                "may be the same ones. Find both with sites=, or both with granularity='neuron'."
+            )
+        ours, theirs = ((s._record["fingerprint"] or {}).get("parameters") for s in (self, other))
+        if ours and theirs and ours.keys().isdisjoint(theirs):
+            raise ValueError(
+                "The subnetworks were found on different hosts or models, which name their "
+                "weights differently. Find both on one."
+            )
+
     def _combined(self, other: Any, combine: Callable[[Mask, Mask], Mask]) -> "Subnetwork":
         if not isinstance(other, Subnetwork):
             return NotImplemented
+        self._require_comparable(other)
         units = joined(self._units, other._units)
         require_same_weights(
             self._masks, other._masks, where_shared=bool(self._units and other._units)

@@ -1,5 +1,6 @@
 """Ctrl-C at every point at which Python can deliver it while a block opens or closes."""
 
+import gc
 import signal
 import sys
 import time
@@ -24,6 +25,7 @@ def interrupted_at(count, call):
             sys.setprofile(None)
             signal.raise_signal(signal.SIGINT)
 
+    gc.disable()  # Python drops an interrupt that lands in the finalizer of some other object
     try:
         sys.setprofile(profile)
         call()
@@ -32,6 +34,8 @@ def interrupted_at(count, call):
             time.sleep(0.001)
     except KeyboardInterrupt as error:
         return error
+    finally:
+        gc.enable()
     assert count > 0
     return None
 

@@ -1,6 +1,6 @@
 """From the forms that data comes in to single examples, and back to batches."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from contextlib import suppress
 from typing import Any
 
@@ -17,15 +17,16 @@ INPUT_KEYS = ("input", "input_ids", "tokens", "pixel_values", "images")
 COUNTERFACTUAL = "counterfactual"
 SIDES = ("sentence_good", "sentence_bad")
 _TOKEN_COLUMNS = ("input_ids", "attention_mask", "token_type_ids")
-_PADDED_WITH = dict.fromkeys((*_TOKEN_COLUMNS, "position_ids"), 0) | {
-    "labels": LEFT_OUT,
-    "tags": LEFT_OUT,
-}
-_ANSWERS = ("correct", "target", "answer", "label")
+_PADDED_WITH = dict.fromkeys((*_TOKEN_COLUMNS, "position_ids"), 0) | {"labels": LEFT_OUT}
+_ANSWERS = ("correct", "target", "targets", "answer", "label", "labels", "class", "y")
+OF_ANSWERS = ("correct", "incorrect")
 
 
-def are_examples(items: Sequence[Any]) -> bool:
-    """Whether a list holds a mapping for each example, and not for each batch."""
+def are_examples(items: Sequence[Any], *, sure: bool = False) -> bool:
+    """Whether a list holds a mapping for each example, and not for each batch.
+
+    A batch may hold a single value too, such as its task. With `sure`, any one marks an example.
+    """
     if not (
         len(items) and isinstance(items, list | tuple) and isinstance(row := items[0], Mapping)
     ):
@@ -34,7 +35,8 @@ def are_examples(items: Sequence[Any]) -> bool:
         return len(ids) > 0 and _is_single(ids[0])
     if texts := [row[key] for key in ("text", SIDES[0]) if key in row]:
         return isinstance(texts[0], str)
-    return all(map(_is_single, row.values())) or any(_is_single(row.get(k)) for k in _ANSWERS)
+    singles = [key for key, value in row.items() if _is_single(value)]
+    return len(singles) >= (1 if sure else len(row)) or any(key in _ANSWERS for key in singles)
 
 
 def examples_of(data: Any) -> list[Any]:
@@ -51,7 +53,7 @@ def examples_of(data: Any) -> list[Any]:
     else:
         items = list(data)  # type: ignore[arg-type]
         single = isinstance(data, Tensor | Dataset) or hasattr(data, "column_names")
-        single = single or any(map(_has_single_value, items[:1]))
+        single = single or are_examples(items) or any(map(_has_single_value, items[:1]))
     examples = items if single else [example for batch in items for example in _rows(batch, True)]
     if not examples:
         raise ValueError("data holds no example.")
@@ -129,6 +131,8 @@ def collated(rows: list[Any], outermost: bool = True) -> Any:
             raise ValueError(f"Only some examples have {odd[0]!r}. Give all the same entries.")
         columns = {key: [row[key] for row in rows] for key in first}
         tokens = _padded_tokens(columns) if "input_ids" in columns else {}
+        for key in columns.keys() & set(OF_ANSWERS):  # several that count stay a list
+            columns[key] = [x.tolist() if getattr(x, "ndim", 0) else x for x in columns[key]]
         inputs = {
             key: _stacked(columns[key]) for key in INPUT_KEYS if key in columns.keys() - tokens
         }
@@ -154,10 +158,13 @@ def _padded_tokens(columns: Mapping[str, list[Any]]) -> dict[str, Any]:
     """The columns with a value for each token. Rows of unequal length are padded on the right."""
     lengths = list(map(len, columns["input_ids"]))
     found: dict[str, Any] = {}
-    for key, fill in _PADDED_WITH.items():
-        rows = list(map(as_tensor, columns.get(key, ())))
-        if rows and all(row.ndim for row in rows):
-            found[key] = pad_sequence(rows, batch_first=True, padding_value=fill)
+    for key, values in columns.items():
+        sizes = [None if _is_single(x) or not isinstance(x, Sized) else len(x) for x in values]
+        of_tokens = sizes == lengths and key not in (*OF_ANSWERS, COUNTERFACTUAL, *INPUT_KEYS)
+        if of_tokens or (key in _PADDED_WITH and None not in sizes):
+            with suppress(TypeError, ValueError, RuntimeError):  # of words
+                rows, fill = list(map(as_tensor, values)), _PADDED_WITH.get(key, LEFT_OUT)
+                found[key] = pad_sequence(rows, batch_first=True, padding_value=fill)
     if "attention_mask" not in found and len(set(lengths)) > 1:
         found["attention_mask"] = padded([[1] * length for length in lengths])
     twins = columns.get(COUNTERFACTUAL, [None])

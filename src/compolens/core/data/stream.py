@@ -19,7 +19,7 @@ from torch.utils.data import (
 
 from compolens.core.checks import require_integer
 from compolens.core.data.batches import count_examples, is_text
-from compolens.core.data.examples import are_examples, collated
+from compolens.core.data.examples import OF_ANSWERS, are_examples, collated
 from compolens.core.runtime import seeds
 
 BATCH_SIZE = 32
@@ -64,15 +64,16 @@ class Batches:
             )
         if isinstance(data, np.ndarray):
             data = torch.from_numpy(data)
-        if hasattr(data, "iloc"):
+        if is_table := hasattr(data, "iloc"):
             data = data.to_dict("records") if data.ndim == 2 else data.tolist()
         # A format replaces any transform that the dataset has.
         if _is_hf(data, "Dataset") and data.format["type"] != "custom":
             data = data.with_format("torch", columns=data.format["columns"])
         elif _is_hf(data, "IterableDataset"):
             data = data.with_format("torch")
+        cuts = batch_size is not None and not may_be_batched
         single = isinstance(data, Tensor | Dataset) or _is_hf(data, "Dataset") or is_text(data)
-        if single or (isinstance(data, Sequence) and are_examples(data)):
+        if single or (isinstance(data, Sequence) and are_examples(data, sure=is_table or cuts)):
             batch_size = batch_size or BATCH_SIZE
             if isinstance(data, IterableDataset):
                 data = DataLoader(data, batch_size=int(batch_size), collate_fn=_collate)
@@ -178,7 +179,10 @@ class Batches:
         if _is_hf(self._data, "Dataset"):
             columns = self._data[list(indices)]
             rows = zip(*columns.values(), strict=True)
-            even = all(isinstance(x, Tensor) or is_text(x) for x in columns.values())
+            even = all(
+                is_text(x) or (isinstance(x, Tensor) and (x.ndim == 1 or key not in OF_ANSWERS))
+                for key, x in columns.items()
+            )
             return columns if even else collated([dict(zip(columns, r, strict=True)) for r in rows])
         return _collate([self._data[i] for i in indices])
 
@@ -205,7 +209,12 @@ def _shuffled(count: int, generator: torch.Generator) -> list[int]:
 
 
 def _collate(examples: list[Any]) -> Any:
-    return collated(examples) if isinstance(examples[0], Mapping) else default_collate(examples)
+    """Torch would transpose the lists in them."""
+    first = examples[0]
+    has_lists = type(first) is tuple and any(isinstance(part, list) for part in first)
+    return (
+        collated(examples) if has_lists or isinstance(first, Mapping) else default_collate(examples)
+    )
 
 
 def _is_filled_up(data: Any) -> bool:

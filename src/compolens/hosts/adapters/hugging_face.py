@@ -112,6 +112,10 @@ class HuggingFaceHost(Host):
             arguments.setdefault("use_cache", False)
         if self.encoder_decoder and "input_ids" in arguments and not classifies(self.pretrained):
             arguments |= decoder_start(self.pretrained, arguments["input_ids"], arguments)
+        if "input_ids" in arguments:
+            arguments["input_ids"] = with_own_padding(
+                self.pretrained, arguments["input_ids"], batch
+            )
         return self._positions(arguments) | arguments
 
     def _positions(self, arguments: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -153,6 +157,15 @@ class HuggingFaceHost(Host):
 def classifies(model: Any) -> bool:
     """Whether a `PreTrainedModel` gives one answer for a whole text."""
     return any(_CLASSIFIER.search(kind.__name__) for kind in type(model).__mro__)
+
+
+def with_own_padding(model: Any, ids: Tensor, batch: Mapping[str, Any]) -> Tensor:
+    """A causal classifier finds a row's last token by its pad id, and not by the mask."""
+    mask = batch.get("attention_mask")
+    if not (classifies(model) and isinstance(mask, Tensor) and mask.shape == ids.shape):
+        return ids
+    pad = getattr(model.config.get_text_config(), "pad_token_id", None)
+    return ids if pad is None else ids.where(mask != 0, pad)
 
 
 def skips_left_padding(model: Any) -> bool:

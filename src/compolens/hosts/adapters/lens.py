@@ -14,7 +14,12 @@ from compolens.core.data.examples import INPUT_KEYS
 from compolens.core.runtime.cleanup import cleanup_stack, uninterrupted
 from compolens.core.runtime.torch_internals import forward_hooks, forward_pre_hooks
 from compolens.hosts.adapters.base import ROUTER, Host, encoded, parameter_names
-from compolens.hosts.adapters.hugging_face import classifies, decoder_start, skips_left_padding
+from compolens.hosts.adapters.hugging_face import (
+    classifies,
+    decoder_start,
+    skips_left_padding,
+    with_own_padding,
+)
 
 # A fused layer, which a bridge keeps but never reads once it has split it.
 _FUSED = re.compile(r"(.+)\.(w?qkv|qkv_proj|c_attn|query_key_value|gate_up_proj)\.[^.]+", re.I)
@@ -217,6 +222,7 @@ class BridgeHost(LensHost):
         if self.encoder_decoder and not (ids := arguments["input"]).is_floating_point():
             # Or the bridge would have the decoder repeat the source, padding and all.
             arguments |= decoder_start(self.module.original_model, ids, arguments)
+        arguments["input"] = with_own_padding(self.module.original_model, arguments["input"], batch)
         return self._positions(arguments) | arguments
 
     def _positions(self, arguments: Mapping[str, Any]) -> dict[str, Tensor]:

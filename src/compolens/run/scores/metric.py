@@ -15,6 +15,8 @@ from compolens.core.data.examples import SIDES
 from compolens.run.ready import Function, about, called, ready, with_options
 from compolens.run.scores import likelihoods, metrics, sentences
 
+_ENOUGH_TO_TELL = 8  # examples, to tell a probability from a margin
+
 
 @dataclass(frozen=True)
 class Metric:
@@ -94,13 +96,33 @@ def _loss(metric: Function) -> Function:
 
 
 def _accuracy(metric: Function) -> Function:
-    return _derived(metric, likelihoods.right)
+    if with_options(metric):
+        return _derived(metric, likelihoods.right)
+    checked = False
+
+    def right(values: Tensor) -> Tensor:
+        nonlocal checked
+        if not checked and values.numel() >= _ENOUGH_TO_TELL:
+            checked = True
+            _require_signed(values)
+        return (values > 0).float().where(~values.isnan(), torch.nan)
+
+    return _derived(metric, right)
+
+
+def _require_signed(values: Tensor) -> None:
+    if ((values >= 0) & (values <= 1)).all() and (values != values.round()).any():
+        raise ValueError(
+            "An example counts as right where the metric is above 0, but all its values lie "
+            "between 0 and 1, as a probability's do. Use a difference of logits, or pass it as "
+            "score=."
+        )
 
 
 def _derived(metric: Function, reduce: Any) -> Function:
     def derived(model: Any, batch: Any) -> Tensor:
         values = torch.as_tensor(called(metric, Batch.of(model, batch)))
-        return reduce(2.0 * values - 1 if values.dtype == torch.bool else values)
+        return reduce(2.0 * values - 1 if values.dtype == torch.bool else values * 1.0)
 
     return ready(known.tensors, metric=metric)(derived) if (known := about(metric)) else derived
 
