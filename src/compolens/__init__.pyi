@@ -1,5 +1,8 @@
 # The public names. Type checkers read this file, and __init__.py imports each on first use.
 
+from .composition.parts import Part as Part
+from .composition.result import CompositionTest as CompositionTest
+from .composition.run import composition_test as composition_test
 from .hosts.sites.editing import sites as sites
 from .run.reading import read_activations as read_activations
 from .hosts.weights.naming import unmasked as unmasked, weights as weights

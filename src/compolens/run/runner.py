@@ -208,17 +208,36 @@ class Runner:
         if replayed := self.passes("choice", run, batch, ablating, count):
             yield lambda choice: replayed(self._joined(choice))
             return
+        with self.resuming(
+            lambda: self.run(run, batch, None), lambda: self.prepare(run, batch)
+        ) as intact:
+            yield lambda gates: self.run(run, batch, _fixed(gates)) if gates else intact
+
+    @contextmanager
+    def resuming(
+        self, intact: Callable[[], Any], before: Callable[[], Any] = lambda: None
+    ) -> Iterator[Any]:
+        """Yield `intact()`. Later passes in the block reuse its work, and that of `before()`."""
         try:
             skipping = self._prefix.around(tap.module for tap in self._taps.values())
             with self._shared.active(), skipping, remembering_tokens():
                 with self._shared.keeping():
-                    self.prepare(run, batch)
+                    before()
                     with self._prefix.recording():
-                        intact = self.run(run, batch, None)
-                yield lambda gates: self.run(run, batch, _fixed(gates)) if gates else intact
+                        result = intact()
+                yield result
         finally:
             self._shared.clear()
             self._prefix.clear()
+
+    def edited(self, function: Callable[[], Any], edit: UnitEdit) -> Any:
+        """`function()` without gradients, while `edit` reads or replaces the values at each tap."""
+        self._edit = edit
+        try:
+            with torch.no_grad():
+                return function()
+        finally:
+            self._edit = None
 
     def each(self, run: Run, batch: Batch, choices: Iterable[Choice]) -> list[Any]:
         """`run` with each choice of units ablated. Equal choices, given on the CPU, run once."""
@@ -271,12 +290,7 @@ class Runner:
         return self._masks[key][1]
 
     def _read(self, run: Run, batch: Batch, read: UnitEdit) -> Any:
-        self._edit = read
-        try:
-            with torch.no_grad():
-                return called(run, batch)
-        finally:
-            self._edit = None
+        return self.edited(partial(called, run, batch), read)
 
     def _target(self, name: str, number: int, x: Values, call: Call) -> Tensor:
         if self.ablation != "counterfactual":

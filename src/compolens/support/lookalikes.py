@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from jaxtyping import Float
 
+from compolens.stats import ties
 from compolens.support.factors import Factor
-from compolens.support.tables import ties
 
 _MOSTLY, _MIXED, _MOST_FACTORS, _SCREENED = 0.8, 0.7, 64, 4096
 

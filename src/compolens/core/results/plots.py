@@ -49,11 +49,12 @@ def heat_map(
     rows: Sequence[str],
     columns: Sequence[str],
     label: str,
+    wide: float = 1,
     **style: Any,
 ) -> Axes:
-    """A matrix with named rows and columns, and a colour bar with this label."""
+    """A matrix with named rows and so `wide` columns, and a colour bar with this label."""
     longest = [min(max(map(len, names)), _LABEL_LENGTH) for names in (rows, columns)]
-    width = min(max(2.6 + 0.06 * longest[0] + 0.3 * len(columns), 5.5), 14)
+    width = min(max(2.6 + 0.06 * longest[0] + 0.3 * wide * len(columns), 5.5), 14)
     height = min(max(1.4 + 0.06 * longest[1] + 0.24 * len(rows), 3.4), 14)
     ax = axes(ax, width=width, height=height)
     image = ax.imshow(values, aspect="auto", interpolation="nearest", **style)
@@ -63,7 +64,9 @@ def heat_map(
             n if len(n) <= _LABEL_LENGTH else f"{n[:12]}…{n[13 - _LABEL_LENGTH :]}" for n in names
         ]
         axis.set_ticks(range(0, len(names), every), shown[::every], parse_math=False, fontsize=8)
-    ax.tick_params(axis="x", labelrotation=90 if longest[1] > 2 else 0)
+    ax.tick_params(
+        axis="x", labelrotation=90 if longest[1] > max(2, 40 * (wide - 1) / len(columns)) else 0
+    )
     ax.figure.colorbar(image, ax=ax, label=label)
     return ax
 

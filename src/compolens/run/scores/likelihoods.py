@@ -12,12 +12,14 @@ from compolens.batch.answers import Answers, Sets, answered, require_rows
 from compolens.batch.batch import Batch
 from compolens.batch.spelling import Answer
 from compolens.core.data.padding import padded
+from compolens.core.names import brief
 from compolens.hosts.adapters.base import Forward, logits_of
 from compolens.run.shortcuts.block import on_needed_rows
 from compolens.run.shortcuts.logits import logits_at, picked
 from compolens.units.calls import continuing
 
 Values = Float[Tensor, " batch"]
+ByAnswer = Float[Tensor, "batch answer"]  # filled up with -inf
 
 
 def log_odds(batch: Batch, forward: Forward | None) -> Values:
@@ -43,8 +45,29 @@ def as_tensors(batch: Batch) -> tuple[Any, Answers] | None:
     return None if answers.tables is None else (prompts.as_tokens.inputs, answers)
 
 
+def of_each(batch: Batch, forward: Forward | None) -> Float[Tensor, "batch answer"]:
+    """The log-probability of each listed correct answer, but for a term that a row's all share."""
+    return _by_answer(batch, forward, normalized=False)[0]
+
+
+def require_distinct(batch: Batch) -> None:
+    """Refuse listed answers of which `of_each` would drop one."""
+    answers, listed = batch.read(answered)[1], batch.source["correct"][0]
+    counts = (answers.tables[0] >= 0).sum(1).tolist() if answers.tables else []
+    if min(counts or map(len, (answers.sets or [])[0])) < len(listed):
+        raise ValueError(
+            f"Of the answers {brief(listed, 8)}, one has the same tokens as another, or as the "
+            "start of another, so the model cannot choose between them. Reword one."
+        )
+
+
 def _log_probabilities(batch: Batch, forward: Forward | None, *, normalized: bool) -> list[Values]:
     """Of the two sides. Unless `normalized`, they may share an unknown term in each row."""
+    sides = _by_answer(batch, forward, normalized=normalized)
+    return [side[:, 0] if side.shape[1] == 1 else side.logsumexp(1) for side in sides]
+
+
+def _by_answer(batch: Batch, forward: Forward | None, *, normalized: bool) -> list[ByAnswer]:
     prompts, answers = batch.read(answered)
     if answers.tables is None:
         return _of_several_tokens(prompts, answers, forward)
@@ -57,10 +80,9 @@ def _log_probabilities(batch: Batch, forward: Forward | None, *, normalized: boo
     for table in (table.to(logits.device) for table in answers.tables):
         require_rows(len(table), len(logits))
         if table.shape[1] == 1:
-            totals.append(logits[torch.arange(len(logits), device=logits.device), table[:, 0]])
+            totals.append(picked(logits, table))
         else:
-            chosen = logits.gather(1, table.clamp(min=0))
-            totals.append(chosen.masked_fill(table < 0, -torch.inf).logsumexp(1))
+            totals.append(logits.gather(1, table.clamp(min=0)).masked_fill(table < 0, -torch.inf))
     return totals
 
 
@@ -82,7 +104,7 @@ def _at_answers(
     return logits[:, -1] if logits.ndim == 3 else logits
 
 
-def _of_several_tokens(prompts: Batch, answers: Answers, forward: Forward | None) -> list[Values]:
+def _of_several_tokens(prompts: Batch, answers: Answers, forward: Forward | None) -> list[ByAnswer]:
     """Each pass keeps the batch's rows, and appends to each the start of one of its answers."""
     host, sides, columns = prompts.host, answers.sets or list[Sets](), answers.columns
     if forward or host.encoder_decoder or host.causal is False or columns is None:
@@ -109,7 +131,7 @@ def _of_several_tokens(prompts: Batch, answers: Answers, forward: Forward | None
         *where, slot = torch.tensor(places, device=table.device).T
         sums = table.new_zeros(len(side) * size).index_add(0, slot, table[tuple(where)])
         unused = torch.ones_like(sums, dtype=torch.bool).index_fill(0, slot, False)
-        totals.append(sums.masked_fill(unused, -torch.inf).view(-1, size).logsumexp(1))
+        totals.append(sums.masked_fill(unused, -torch.inf).view(-1, size))
     return totals
 
 

@@ -61,7 +61,7 @@ class Replays:
     def __init__(self, host: Host) -> None:
         self._host, self._device = host, host.device
         wanted = os.environ.get("COMPOLENS_GRAPHS") == "1"  # see docs/scale.md for why it is off
-        self.possible = wanted and self._device.type in GRAPHS and _is_known(host)
+        self.possible = wanted and self._device.type in GRAPHS and is_known(host)
         self.capturing = False
         self._graphs: dict[Hashable, _Graph] = {}
         self._backend: Any = None
@@ -149,7 +149,8 @@ class Fixed(dict[str, Tensor]):
         return kept if kept is value else kept.copy_(value)
 
 
-def _is_known(host: Host) -> bool:
+def is_known(host: Host) -> bool:
+    """Whether a pass runs nothing but the code of libraries, on one device."""
     modules = host.modules()
     if has_global_hooks() or open_on(modules):
         return False

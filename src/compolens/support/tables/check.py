@@ -10,7 +10,8 @@ import torch
 from compolens.core.checks import require_integer
 from compolens.core.data.levels import MISSING, UNSEEN, Factor, as_table, read_factors
 from compolens.core.runtime.seeds import derive
-from compolens.support.tables import covering, ties
+from compolens.stats import ties
+from compolens.support.tables import covering, design
 from compolens.support.tables.cells import Cells, Rows, read_rules, stacked
 from compolens.support.tables.result import KINDS, FactorReport
 
@@ -63,8 +64,10 @@ def check_factors(
         for index, (a, b) in enumerate(pairs.groups)
     )
     whole = (rows >= 0).all(1)
-    gram = ties.gram(rows, sizes, known) if whole.all() else ties.gram(_only(rows, whole), sizes)
-    record: dict[str, Any] = {"tied": list(filter(None, tied)), "rank": ties.rank(gram)}
+    gram = (
+        design.gram(rows, sizes, known) if whole.all() else design.gram(_only(rows, whole), sizes)
+    )
+    record: dict[str, Any] = {"tied": list(filter(None, tied)), "rank": design.rank(gram)}
     record["examples"] = int((rows >= 0).any(1).sum())
     record["incomplete"] = record["examples"] - int(whole.sum())
     record["factors"] = [_described(factor) for factor in read]

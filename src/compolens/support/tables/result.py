@@ -9,7 +9,8 @@ import pandas
 from compolens.core.lazy_types import Axes
 from compolens.core.names import brief
 from compolens.core.results.result import TableResult
-from compolens.support.tables import plot, ties
+from compolens.stats import ties
+from compolens.support.tables import plot
 from compolens.support.tables.cells import Cells, Rows
 
 KINDS = ("seen", "new combination", "unseen level", "incomplete")

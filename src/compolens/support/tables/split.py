@@ -11,7 +11,7 @@ from compolens.core.checks import require_integer
 from compolens.core.data.levels import as_table
 from compolens.core.names import percent
 from compolens.core.runtime.seeds import numpy_generator
-from compolens.support.tables import ties
+from compolens.support.tables import design
 from compolens.support.tables.cells import Cells, Rows, read_rules, stacked
 from compolens.support.tables.check import check_factors, combination_numbers, read_binned
 
@@ -146,8 +146,8 @@ def _keep_rank(
     """Mark more rows until they span all. Returns the pseudo-inverse of their Gram matrix."""
     probe, count = np.cos(np.arange(1.0, sum(sizes) + 1) ** 2), 1
     while True:
-        values, axes = np.linalg.eigh(ties.gram(distinct[kept], sizes))
-        spanned = values > ties.TOLERANCE * values[-1]
+        values, axes = np.linalg.eigh(design.gram(distinct[kept], sizes))
+        spanned = values > design.TOLERANCE * values[-1]
         unreached = axes[:, ~spanned] @ (probe @ axes[:, ~spanned])
         outside = np.flatnonzero((np.abs(unreached[levels].sum(1)) > 1e-6) & ~kept)
         if not len(outside):

@@ -1,19 +1,15 @@
 """Factors that are tied to each other, so that their effects cannot be told apart."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Int
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 from scipy.special import chdtrc
 
-from compolens.support.tables.cells import Cells, Rows
-
 COLUMNS = ["first", "second", "tie", "strength", "groups"]
 _NEARLY, _BY_CHANCE = 0.7, 1e-3
-TOLERANCE = 1e-10
 
 
 def tie(counts: Int[np.ndarray, "first second"], first: str, second: str) -> dict[str, Any] | None:
@@ -50,22 +46,3 @@ def in_words(found: dict[str, Any]) -> str:
         "separate groups": "{first!r} and {second!r} fall into {groups} groups that never mix",
         "nearly": "{first!r} and {second!r} are nearly tied (Cramér's V is {strength:.2f})",
     }[found["tie"]].format(**found)
-
-
-def gram(rows: Rows, sizes: Sequence[int], pairs: Any = None) -> Float[np.ndarray, "level level"]:
-    """`X.T @ X` for the one-hot form of whole rows. `pairs` are their counts, if known."""
-    cells, ends = Cells(sizes, 2), np.cumsum([0, *sizes])
-    matrix = np.diag(
-        np.concatenate([np.bincount(c, None, n) for c, n in zip(rows.T, sizes, strict=True)])
-    )
-    if pairs is None and cells.groups:
-        pairs = cells.counts(rows)
-    for index, (a, b) in enumerate(cells.groups):
-        matrix[ends[a] : ends[a + 1], ends[b] : ends[b + 1]] = cells.block(pairs, index)
-    return (matrix + np.triu(matrix, 1).T).astype(float)
-
-
-def rank(matrix: Float[np.ndarray, "level level"]) -> int:
-    """The rank of the one-hot rows that have this `gram`."""
-    scale = np.sqrt(matrix.diagonal().clip(1))
-    return int((np.linalg.eigvalsh(matrix / np.outer(scale, scale)) > TOLERANCE).sum())

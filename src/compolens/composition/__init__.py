@@ -1,0 +1,1 @@
+"""Does the model put the parts together, and where?"""

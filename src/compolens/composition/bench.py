@@ -1,0 +1,212 @@
+"""Running the model: reading one vector for each example at each site, and moving it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from jaxtyping import Bool, Int
+from torch import Tensor
+
+from compolens.batch.batch import Batch
+from compolens.composition.choices import Choice, Scores
+from compolens.composition.parts import Vectors
+from compolens.composition.places import chosen_sites
+from compolens.core import names
+from compolens.core.data.examples import batch_rows
+from compolens.core.data.padding import first_real, last_real
+from compolens.core.data.stream import BATCH_SIZE, Batches
+from compolens.hosts.sites.editing import StopForward
+from compolens.run.patches import chosen_positions
+from compolens.run.reading import unit_shapes
+from compolens.run.runner import Runner
+from compolens.run.shortcuts.budget import Budget
+from compolens.run.shortcuts.last_token import may_keep_keys, on_last_token
+from compolens.units.calls import Call, real_or_all
+from compolens.units.patch import patch
+from compolens.units.taps import Values, tap_at
+
+_SHORT = 24  # tokens
+
+Mask = Bool[Tensor, "batch position"]
+Moved = Callable[[str, Vectors], Scores]  # the outcome, if so much is added at this site
+
+
+class Bench:
+    """One model and its examples.
+
+    An example's vector is its mean over the chosen positions, and a change is added to each.
+    Under a readout, a pass ends at the last site and gives the vectors there.
+
+    Attributes:
+        taps: The sites, in the order in which they fire.
+        where: The positions: `"answer"`, `"first"`, `"last"`, `"all"`, or `"chosen"` by the user.
+    """
+
+    def __init__(
+        self,
+        choice: Choice,
+        examples: Sequence[Any],
+        sites: names.Patterns | None,
+        positions: Any,
+        batch_size: int | None,
+        budget: Budget,
+    ) -> None:
+        self.choice, self._examples = choice, examples
+        host = choice.host
+        first = choice.batch([examples[row] for row in batch_rows(examples[:8], 8)[0]])
+        prompts = choice.prompts(first)
+        chosen = chosen_sites(host, sites, lambda: prompts.predict(choice.forward))
+        shapes = unit_shapes(
+            host, chosen, lambda *_: prompts.predict(choice.forward), Batches([first.source])
+        )
+        self.taps = {site: tap_at(host, site, shapes[site]) for site in chosen}
+        self._positions = chosen_positions(self.taps, positions)
+        self.runner = Runner(host, self.taps, {}, "zero", None, budget)
+        self.where = "answer" if choice.columns(first) is not None else "all"
+        if self._positions:
+            self.where = "chosen"
+        elif self.where == "all":
+            with self.runner.open():
+                self.where = self._read_by_the_head(first)
+        plain = choice.by == "tokens" and self.where == "answer" and not choice.forward
+        self._keeps_keys = plain and may_keep_keys(host)
+        is_short = first.ids is not None and first.ids.shape[1] <= _SHORT
+        self._size = batch_size or BATCH_SIZE * (4 if is_short else 1)
+
+    def batches(self, rows: Int[np.ndarray, " row"]) -> Iterator[tuple[list[int], Batch]]:
+        """Places among these rows, and their examples."""
+        examples = [self._examples[row] for row in rows]
+        for places in batch_rows(examples, self._size):
+            yield places, self.choice.batch([examples[place] for place in places])
+
+    def read(self, batch: Batch) -> tuple[dict[str, Vectors], Scores]:
+        """Each site's vectors on the CPU, and the outcome."""
+        found: dict[str, Vectors] = {}
+        with self.runner.resuming(lambda: None):
+            outcome = self._outcome(batch, {}, found)
+        return {site: found[site].cpu() for site in self.taps}, outcome
+
+    @contextmanager
+    def moving(self, batch: Batch, intact: Scores) -> Iterator[Moved]:
+        """A block for many passes over one batch, whose outcome is known to be `intact`."""
+        short = self._on_last_token(batch, intact) if self._keeps_keys else None
+        masks: dict[str, Mask] = {}
+        if short:
+            only = torch.ones(len(intact), 1, dtype=torch.bool, device=batch.host.device)
+            masks = dict.fromkeys(self.taps, only)
+        fresh = short or (lambda: batch)
+
+        def moved(site: str, change: Vectors) -> Scores:
+            def move(x: Values, mask: Mask) -> Values:
+                return patch(x, x + change.to(x.device)[:, None], mask[..., None])
+
+            return self._outcome(fresh(), masks, None, site, move)
+
+        with self.runner.resuming(lambda: self._outcome(fresh(), masks, {})):
+            yield moved
+
+    def _on_last_token(self, batch: Batch, intact: Scores) -> Callable[[], Batch] | None:
+        """From the first batch on which it gives other scores, this shortcut is not taken."""
+        try:
+            if not (short := on_last_token(batch)):
+                return None
+            gap = (self.choice.scores(short()).cpu() - intact).abs().max()
+        except Exception:  # a fault of the user's will show again in the usual pass
+            gap = torch.tensor(torch.inf)
+        tolerance = max(1e-4, 4 * torch.finfo(batch.host.dtype).eps)
+        self._keeps_keys = bool(gap <= tolerance * intact.abs().max())
+        return short if self._keeps_keys else None
+
+    def _outcome(
+        self,
+        batch: Batch,
+        masks: dict[str, Mask],
+        found: dict[str, Vectors] | None,
+        edited: str | None = None,
+        edit: Callable[[Values, Mask], Values] | None = None,
+    ) -> Scores:
+        """One pass. It fills in the `masks` that are lacking, and the vectors in `found`."""
+        stop = next(reversed(self.taps)) if self.choice.by == "readout" else None
+        last: list[Vectors] = []
+
+        def at_site(site: str, x: Values, _: Call) -> Values | None:
+            if site not in masks:
+                masks[site] = self._mask(batch, site, x.shape[:2]).to(x.device)
+            # An answer of several tokens comes after the prompt.
+            mask = F.pad(masks[site], (0, x.shape[1] - masks[site].shape[1]))
+            x = edit(x, mask) if edit and site == edited else x
+            if found is not None:
+                found[site] = _mean(x, mask)
+            if site == stop:
+                last.append(_mean(x, mask))
+                raise StopForward
+            return x if site == edited else None
+
+        with suppress(StopForward):
+            return self.runner.edited(lambda: self.choice.scores(batch), at_site)
+        return last[0]
+
+    def _mask(self, batch: Batch, site: str, shape: Sequence[int], where: str = "") -> Mask:
+        """On the CPU. `shape` is that of the site's rows and positions."""
+        prompts, where = self.choice.prompts(batch), where or self.where
+        if shape[0] != batch.count:
+            raise ValueError(
+                f"{site!r} has {shape[0]} rows for {batch.count} examples. Choose another site."
+            )
+        if self._positions and shape[1] == 1 and batch.ids is None:
+            raise ValueError(f"{site!r} has no axis of positions. Leave out positions=.")
+        if shape[1] == 1 or self.taps[site].channels_first:
+            return torch.ones(tuple(shape), dtype=torch.bool, device="cpu")
+        real = prompts.real_at(site)
+        if real is None or real.shape[1] > shape[1]:
+            real = real_or_all(None, shape)
+        elif not self.choice.has_long_answers(batch):
+            real = F.pad(real.cpu(), (shape[1] - real.shape[1], 0))  # for leading image patches
+        real, width = real.cpu(), real.shape[1]
+        if self._positions:
+            mask = self._positions.mask(real, width) & real
+            if not mask.any(1).all():
+                raise ValueError(
+                    f"Some examples have no {self._positions}. Choose other positions."
+                )
+            return mask
+        if where == "all":
+            return real
+        if where == "answer":
+            columns = torch.as_tensor(self.choice.columns(batch)).cpu().expand(len(real)) + width
+        else:
+            columns = first_real(real) if where == "first" else last_real(real)
+        return torch.arange(width, device="cpu") == columns[:, None]
+
+    def _read_by_the_head(self, batch: Batch) -> str:
+        """A classifier reads one token if, at the last site with tokens, all others may change."""
+        shapes: dict[str, torch.Size] = {}
+
+        def note(site: str, x: Values, _: Call) -> None:
+            if x.shape[1] > 1 and not self.taps[site].channels_first:
+                shapes[site] = x.shape[:2]
+
+        def outcome(edit: Any) -> Scores:
+            return self.runner.edited(lambda: self.choice.scores(batch), edit).float()
+
+        intact = outcome(note)
+        if not shapes:
+            return "all"
+        if self.choice.by_token:  # an encoder without a head, whose first token stands for all
+            return "first"
+        site = next(reversed(shapes))
+        for where in ("first", "last"):
+            others = ~self._mask(batch, site, shapes[site], where)[..., None]
+            changed = outcome(
+                lambda name, x, _, gate=others: patch(x, x.flip(2), gate) if name == site else None
+            )
+            if (changed - intact).abs().max() <= 1e-5 * intact.abs().max():
+                return where
+        return "all"
+
+
+def _mean(x: Values, mask: Mask) -> Vectors:
+    return x.float().where(mask[..., None], 0).sum(1) / mask.sum(1, keepdim=True)

@@ -1,0 +1,204 @@
+"""Which examples are put together, and which fit may be used on them.
+
+A case has a base, a target that differs from it in every factor, and a source for each factor. A
+source has the target's level of that factor, and of no other. All come from one bin of groups, so
+that the cases of different bins are independent.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, fields
+from functools import partial
+
+import numpy as np
+from jaxtyping import Bool, Int
+
+from compolens.composition.grid import Grid, Levels, at, swapped
+from compolens.core.data.groups import Numbers
+
+_MOST_FOLDS, _MOST_FOR_ONE_TARGET = 16, 40
+_BIN_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128)  # in groups
+_ENOUGH = 0.6  # of the cases that large bins give
+
+Cells = Bool[np.ndarray, "*level"]
+Case = tuple[int, Levels, list[int], int, int]
+
+
+@dataclass(frozen=True, eq=False)
+class Cases:
+    """Examples are given by their row.
+
+    Attributes:
+        donor: An example with another answer than the base's, which gives its whole activation.
+        bin: Cases with the same number are not independent.
+    """
+
+    base: Int[np.ndarray, " case"]
+    target: Levels
+    sources: Int[np.ndarray, "case factor"]
+    donor: Int[np.ndarray, " case"]
+    bin: Int[np.ndarray, " case"]
+
+    @classmethod
+    def of(cls, listed: list[Case], factors: int) -> "Cases":
+        """From one tuple for each."""
+        shapes = [(-1,), (-1, factors), (-1, factors), (-1,), (-1,)]
+        return cls(
+            *(np.array([c[n] for c in listed], int).reshape(s) for n, s in enumerate(shapes))
+        )
+
+    def __len__(self) -> int:
+        return len(self.base)
+
+    def __getitem__(self, chosen: np.ndarray) -> "Cases":
+        return Cases(*(getattr(self, field.name)[chosen] for field in fields(self)))
+
+    def __add__(self, other: "Cases") -> "Cases":
+        names = [field.name for field in fields(self)]
+        return Cases(*(np.concatenate([getattr(self, n), getattr(other, n)]) for n in names))
+
+
+def halves_of(grid: Grid, rng: np.random.Generator) -> Numbers:
+    """Each example's half. Groups stay whole, and each combination is shared out evenly."""
+    return _dealt(grid, np.arange(len(grid.levels)), 2, rng)
+
+
+def folds(
+    grid: Grid, cases: Cases, halves: Numbers, usable: np.ndarray, rng: np.random.Generator
+) -> Iterator[tuple[Numbers, Numbers]]:
+    """The examples of each fit, and the cases that it serves.
+
+    It sees neither their groups nor their targets. A case that no fit can serve is left out.
+    """
+    cells = np.ravel_multi_index(tuple(cases.target.T), grid.table.shape)
+    targets = rng.permutation(np.unique(cells))
+    own = np.ravel_multi_index(tuple(grid.levels.T), grid.table.shape)
+    count = len(targets) if len(targets) <= _MOST_FOLDS else _MOST_FOLDS // 2
+    for left_out in (targets[n::count] for n in range(count)):
+        for half in (0, 1):
+            rows = np.flatnonzero(usable & (halves != half) & ~np.isin(own, left_out))
+            served = np.flatnonzero((halves[cases.base] == half) & np.isin(cells, left_out))
+            if len(rows) and len(served):
+                base = grid.levels[cases.base[served]]
+                steps = swapped(base, cases.target[served]).swapaxes(0, 1)
+                known = np.all([grid.told_apart(grid.levels[rows], base, s) for s in steps], 0)
+                yield from [(rows, served[known])] * bool(known.any())
+
+
+class Drawing:
+    """Draws cases.
+
+    Args:
+        grid: The examples.
+        halves: Each example's.
+        usable: The examples that may be bases and sources.
+        sound: The combinations that swapping one part may lead to.
+        rng: For all choices.
+    """
+
+    def __init__(
+        self,
+        grid: Grid,
+        halves: Numbers,
+        usable: np.ndarray,
+        sound: Cells,
+        rng: np.random.Generator,
+    ) -> None:
+        self._grid, self._sound, self._rng = grid, sound, rng
+        self._halves = [np.flatnonzero(usable & (halves == half)) for half in (0, 1)]
+
+    def for_each_base(self, targets: Cells) -> Cases:
+        """One case for each example that can be a base."""
+        return self._in_small_bins(partial(self._by_base, np.argwhere(targets)))
+
+    def for_each_target(self, targets: Cells) -> Cases:
+        """Cases from different bins for each of these, about twice as many in all as examples."""
+        cases = self._in_small_bins(partial(self._by_target, np.argwhere(targets)))
+        most = np.clip(2 * len(self._grid.levels) // max(targets.sum(), 1), 1, _MOST_FOR_ONE_TARGET)
+        cases = cases[self._rng.permutation(len(cases))]
+        _, target = np.unique(cases.target, axis=0, return_inverse=True)
+        order = target.ravel().argsort(kind="stable")
+        ranks = np.arange(len(order)) - np.searchsorted(target[order], target[order])
+        return cases[order[ranks < most]]
+
+    def _in_small_bins(self, draw: Callable[[Numbers, int], list[Case]]) -> Cases:
+        """The more bins, the narrower the intervals; but a bin must hold a base and its sources."""
+        groups, best, found = self._grid.grouping.groups, list[Case](), []
+        largest = max(len(np.unique(groups[half])) for half in self._halves)
+        for size in (*(size for size in _BIN_SIZES if size < largest), largest):
+            bins = [
+                half[dealt == number]
+                for half in self._halves
+                if len(half)
+                for dealt in [self._dealt(half, size)]
+                for number in range(dealt.max() + 1)
+            ]
+            found.append([case for n, members in enumerate(bins) for case in draw(members, n)])
+            best = max(best, found[-1], key=len)
+            if len(best) > len(found[-1]) * 1.2 or len(best) >= _ENOUGH * sum(map(len, bins)):
+                break
+        cases = next(cases for cases in found if len(cases) >= _ENOUGH * len(best))
+        return Cases.of(cases, self._grid.table.ndim)
+
+    def _dealt(self, rows: Numbers, size: int) -> Numbers:
+        count = len(np.unique(self._grid.grouping.groups[rows]))
+        return _dealt(self._grid, rows, max(count // size, 1), self._rng)
+
+    def _by_base(self, targets: Levels, members: Numbers, number: int) -> list[Case]:
+        targets = self._with_sources(targets, members)
+        return [
+            self._case(base, targets[choice], members, number)
+            for base in (members if len(targets) else ())
+            if (choice := self._best(self._grid.levels[base], targets)) is not None
+        ]
+
+    def _by_target(self, targets: Levels, members: Numbers, number: int) -> list[Case]:
+        return [
+            self._case(members[choice], target, members, number)
+            for target in self._with_sources(targets, members)
+            if (choice := self._best(self._grid.levels[members], target)) is not None
+        ]
+
+    def _with_sources(self, targets: Levels, members: Numbers) -> Levels:
+        held = np.unique(self._grid.levels[members], axis=0)
+        for factor, levels in enumerate(held.T):
+            targets = targets[np.isin(targets[:, factor], levels)]
+        return targets[_is_source(held, targets[:, None]).any(1).all(1)]
+
+    def _best(self, base: Levels, target: Levels) -> int | None:
+        """Of several pairs, one in which most parts bear on an answer, and at least two do.
+
+        A part does if it alone changes the base's answer, or if the target's needs it.
+        """
+        base, target = np.broadcast_arrays(base, target)
+        table, alone = self._grid.table, swapped(base, target)
+        without = at(table, swapped(target, base))
+        bears = at(table, alone) != at(table, base)[:, None]
+        bears |= (without >= 0) & (without != at(table, target)[:, None])
+        counts = bears.sum(1) * ((base != target) & at(self._sound, alone)).all(1)
+        return self._pick(counts == counts.max()) if counts.max() > 1 else None
+
+    def _case(self, base: int, target: Levels, members: Numbers, number: int) -> Case:
+        grid = self._grid
+        sources = [members[self._pick(own)] for own in _is_source(grid.levels[members], target).T]
+        answers = at(grid.table, grid.levels[members])
+        others = answers != at(grid.table, grid.levels[base])
+        return base, target, sources, members[self._pick(others)] if others.any() else base, number
+
+    def _pick(self, allowed: Bool[np.ndarray, " choice"]) -> int:
+        choices = np.flatnonzero(allowed)
+        return int(choices[self._rng.integers(len(choices))])
+
+
+def _is_source(levels: Levels, target: Levels) -> Bool[np.ndarray, "*row factor"]:
+    same = levels == target
+    return same & (same.sum(-1, keepdims=True) == 1)
+
+
+def _dealt(grid: Grid, rows: Numbers, count: int, rng: np.random.Generator) -> Numbers:
+    """A pile for each of these rows. Groups that start with one combination are spread."""
+    _, first, group = np.unique(grid.grouping.groups[rows], return_index=True, return_inverse=True)
+    cells = np.ravel_multi_index(tuple(grid.levels[rows[first]].T), grid.table.shape)
+    _, cell, sizes = np.unique(cells, return_inverse=True, return_counts=True)
+    # Groups that hold several combinations need no sorting, and may all start with the same.
+    order = np.lexsort((rng.random(len(first)), rng.permutation(len(sizes))[cell]))
+    return (order.argsort() % count)[group]

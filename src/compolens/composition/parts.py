@@ -1,0 +1,121 @@
+"""The linear algebra: each part's directions, a readout, and how far a site is from a sum."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from compolens.composition.grid import Grid, Levels
+from compolens.units.patch import Activation, UnitValues
+from compolens.units.subspace import Subspace
+
+_SHRINKAGE = 0.1  # times the mean variance, added to each
+
+Vectors = Float[Tensor, "example width"]
+
+
+@dataclass(frozen=True)
+class Part(Subspace):
+    """One factor's directions at one site. Reading it ignores the other factors.
+
+    `read(x)` gives its coordinates, and `set(x, coordinates)` the activation that has them. In a
+    convolution's map, they are those of the mean over its pixels.
+
+    Attributes:
+        levels: The coordinates of each level.
+
+    Examples:
+        >>> tense = composition.parts()["tense"]
+        >>> in_the_past = tense.set(torch.zeros(1, *tense.shape), tense.levels["past"])
+    """
+
+    levels: Mapping[Any, Float[Tensor, " rank"]] = field(default_factory=dict)
+
+    def read(self, x: Activation) -> UnitValues:
+        """Where each token or map lies along its directions."""
+        pixels = self._pixels
+        return Subspace.read(self.like(x), x.mean(pixels, keepdim=True) if pixels else x)
+
+    def write(self, x: Activation, old: UnitValues, new: UnitValues) -> Activation:
+        """The activation, moved along its directions alone."""
+        change = ((new - old).unsqueeze(-1) * self.directions.to(old)).sum(-2)
+        return (x + change.unflatten(-1, self.shape)).to(x.dtype)
+
+    @property
+    def _pixels(self) -> tuple[int, ...]:
+        return tuple(range(1 - len(self.shape), 0)) if set(self.shape[1:]) == {1} else ()
+
+
+def fit_parts(grid: Grid, levels: Levels, x: Vectors) -> list[Subspace]:
+    """Regress the activations on the levels, for the directions along which each is written.
+
+    They are read so that other parts, and what varies within a combination, count least.
+    """
+    design, x = torch.from_numpy(grid.design(levels)), x.double()
+    effects = torch.linalg.pinv(design, rtol=1e-8) @ x
+    mean, directions = effects[0], effects[1:]
+    weighted = _solved(x - design @ effects, directions, x)
+    readout = torch.linalg.pinv(directions @ weighted.T, rtol=1e-9, hermitian=True) @ weighted
+    ranks = [size - 1 for size in grid.table.shape]
+    pairs = zip(readout.float().split(ranks), directions.float().split(ranks), strict=True)
+    return [Subspace((x.shape[1],), mean.float(), *pair) for pair in pairs]
+
+
+@dataclass(frozen=True)
+class Readout:
+    """A linear classifier: the nearest mean, in units of the spread within an answer (LDA)."""
+
+    weights: Float[Tensor, "answer width"]
+    bias: Float[Tensor, " answer"]
+
+    @classmethod
+    def fit(cls, x: Vectors, answers: Int[np.ndarray, " example"], count: int) -> "Readout":
+        """It never gives an answer that these examples lack."""
+        x, members = x.double(), torch.eye(count, dtype=torch.float64, device="cpu")[answers]
+        sizes = members.sum(0)
+        means = members.T @ x / sizes.clamp(min=1)[:, None]
+        weights = _solved(x - means[answers], means - x.mean(0), x)
+        bias = -(weights * (means + x.mean(0))).sum(1) / 2
+        return cls(weights, bias.where(sizes > 0, -torch.inf))
+
+    def __call__(self, x: Vectors) -> Float[Tensor, "example answer"]:
+        """Each answer's score."""
+        return x.double() @ self.weights.T + self.bias
+
+
+def interaction(grid: Grid, x: Vectors, halves: Int[np.ndarray, " example"]) -> float:
+    """The share of the variance between combinations that no sum of parts explains.
+
+    Each square is a product of the two halves' means, so that their noise does not add to it.
+    """
+    cells, cell = np.unique(grid.levels, axis=0, return_inverse=True)
+    place = torch.from_numpy(halves * len(cells) + cell.ravel())
+    counts = place.bincount(minlength=2 * len(cells)).view(2, -1)
+    sums = x.new_zeros(2 * len(cells), x.shape[1]).index_add(0, place, x - x.mean(0))
+    both = counts.all(0)
+    means = (sums.unflatten(0, (2, -1)) / counts[..., None])[:, both].double()
+    design = torch.from_numpy(grid.design(cells))[both]
+    if not both.any() or torch.linalg.matrix_rank(design, rtol=1e-8) == len(design):
+        return np.nan
+    left = means - design @ (torch.linalg.pinv(design, rtol=1e-8) @ means)
+    total = (means - means.mean(1, keepdim=True)).prod(0).sum()
+    # Where the combinations hardly differ, this would be a ratio of noise.
+    is_clear = total > 0.25 * (means - means.mean(1, keepdim=True)).square().sum() / 2
+    return float((left.prod(0).sum() / total).clamp(0, 1)) if is_clear else np.nan
+
+
+def _solved(residuals: Vectors, rows: Float[Tensor, "row width"], x: Vectors) -> Tensor:
+    """`rows` times the inverse of the residuals' shrunk covariance, up to a factor."""
+    count, width = residuals.shape
+    energy = residuals.square().sum() + 1e-6 * (x - x.mean(0)).square().sum() + 1e-30
+    scaled = residuals / (_SHRINKAGE * energy / width).sqrt()
+    small = scaled.T @ scaled if width <= count else scaled @ scaled.T
+    small.diagonal().add_(1)
+    factor = torch.linalg.cholesky(small)
+    if width <= count:
+        return torch.cholesky_solve(rows.T, factor).T
+    return rows - torch.cholesky_solve(scaled @ rows.T, factor).T @ scaled  # Woodbury's identity

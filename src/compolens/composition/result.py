@@ -1,0 +1,116 @@
+"""What the composition test found."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from scipy.linalg import helmert
+
+from compolens.composition import plots, words
+from compolens.composition.parts import Part
+from compolens.core.data.tables import frame
+from compolens.core.lazy_types import Axes, DataFrame
+from compolens.core.names import brief
+from compolens.core.results.result import TableResult
+from compolens.stats.verdicts import VerdictResult
+
+
+class CompositionTest(VerdictResult, TableResult):
+    """What `composition_test` found.
+
+    `to_frame()` has a row for each `site`, with the share of the cases that come out right:
+
+    - `recombined`, with its 95% interval from `low` to `high`, and each factor `alone`.
+    - `whole`, when all of the activation is swapped. That is the most that the site can give.
+    - `control`, the best of `random` directions, `shuffled` levels and, under a fitted readout,
+      an `untrained` copy.
+
+    `interaction` is the share of the variance between combinations that no sum of parts explains.
+    `distance` is that of recombined activations from the nearest real one, where real ones have 1.
+    """
+
+    @property
+    def verdict(self) -> str:
+        """`"additive"`, `"combined"`, `"joint"` or `"inconclusive"`."""
+        return self._record["verdict"]
+
+    @property
+    def explanation(self) -> str:
+        """Where each part arrives, where they can be recombined, and what that does not show."""
+        return "\n".join(words.sentences(self._record))
+
+    def combinations(self, site: str | None = None) -> DataFrame:
+        """A row for each combination, with the model's `accuracy` beside the `recombined` one.
+
+        Where the model is mostly wrong, `failure` says why: `"not extracted"`, `"not combined"` or
+        `"inconclusive"`.
+
+        Args:
+            site: Where to recombine; by default the first site at which that works, or else the
+                one at which it works best.
+        """
+        number, record = self._number(site), self._record
+        names = record["settings"]["factors"]
+        levels = [
+            [own[n] for own, n in zip(record["levels"], row["levels"], strict=True)]
+            for row in record["combinations"]
+        ]
+        columns = ["answer", "examples", "accuracy", "cases", "recombined", "failure"]
+        rows = [
+            [*own, *(row[c][number] if c == "recombined" else row[c] for c in columns)]
+            for own, row in zip(levels, record["combinations"], strict=True)
+        ]
+        names = [f"{name} (factor)" if name in columns else name for name in names]
+        return frame(rows, [*names, *columns]).astype({"accuracy": float, "recombined": float})
+
+    def parts(self, site: str | None = None) -> dict[str, Part]:
+        """Each factor's directions at a site, fitted on all examples that the model gets right.
+
+        Args:
+            site: By default as for `combinations`.
+        """
+        n, record, tensors = self._number(site), self._record, self._tensors
+        return {
+            name: Part(
+                tuple(record["shapes"][n]),
+                *(tensors[key] for key in (f"{n}/mean", f"{n}/{f}/read", f"{n}/{f}/write")),
+                levels=dict(zip(own, torch.from_numpy(helmert(len(own)).T).float(), strict=True)),
+            )
+            for f, (name, own) in enumerate(
+                zip(record["settings"]["factors"], record["levels"], strict=True)
+            )
+        }
+
+    def plot(self, *, ax: Axes | None = None) -> Axes:
+        """Plot each part alone, all together and the controls, site by site."""
+        return plots.by_site(self.to_frame(), self._record["labels"], ax)
+
+    def plot_combinations(self, *, site: str | None = None, ax: Axes | None = None) -> Axes:
+        """Plot the grid, with the model's own accuracy beside the recombined one."""
+        label, factors = self._record["labels"][self._number(site)], len(self._record["levels"])
+        return plots.grid(self.combinations(site), factors, label, ax)
+
+    def __repr__(self) -> str:
+        return f"CompositionTest({self.verdict}, factors={self.settings['factors']})"
+
+    def _number(self, site: str | None) -> int:
+        sites, working = self._record["settings"]["sites"], self._record["working"]
+        if site is None and not working:
+            return len(sites) - 1 - int(np.argmax(self.to_frame()["recombined"].fillna(0)[::-1]))
+        if (site := working[0] if site is None else site) not in sites:
+            raise ValueError(f"{site!r} was not tested. The sites are {brief(sites)}.")
+        return sites.index(site)
+
+    def _summary(self) -> DataFrame:
+        table = self.to_frame()
+        interval: Any = "{:.2f} [{:.2f}, {:.2f}]".format
+        shown = table[[*table.filter(like=" alone"), "recombined", "control", "whole"]]
+        shown = shown.map("{:.2f}".format)
+        shown["recombined"] = list(map(interval, table["recombined"], table["low"], table["high"]))
+        shown.insert(0, "site", self._record["labels"])
+        return shown.replace(r"^nan.*", "", regex=True)
+
+    def _plots(self) -> Iterator[Axes]:
+        yield self.plot()
+        yield self.plot_combinations()
