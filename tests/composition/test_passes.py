@@ -59,8 +59,9 @@ def compare(model, rows, inputs, places, read, answers=ANSWERS, where=None, **op
                 scores = {site: moved(site, change) for site, change in changes.items()}
     assert where in (None, bench.where)
     for site, change in changes.items():
-        assert not torch.allclose(scores[site], intact, atol=1e-3) or options
+        assert not torch.allclose(scores[site], intact, atol=1e-3)
         for n, (x, place) in enumerate(zip(inputs, places, strict=True)):
+            place = -1 if options and site == list(changes)[-1] else place
             vector, expected = by_hand(model, x, site, place, change[n], read(n))
             torch.testing.assert_close(vectors[site][n], vector, atol=1e-4, rtol=1e-4)
             ours = scores[site][n] - scores[site][n, 0]

@@ -42,7 +42,7 @@ class Bench:
 
     Attributes:
         taps: The sites, in the order in which they fire.
-        where: The positions: `"answer"`, `"first"`, `"last"`, `"all"`, or `"chosen"` by the user.
+        where: The positions that the model's output reads: `"answer"`, `"first"`, `"last"` or `"all"`.
     """
 
     def __init__(
@@ -66,12 +66,10 @@ class Bench:
         self._positions = chosen_positions(self.taps, positions)
         self.runner = Runner(host, self.taps, {}, "zero", None, budget)
         self.where = "answer" if choice.columns(first) is not None else "all"
-        if self._positions:
-            self.where = "chosen"
-        elif self.where == "all":
+        if self.where == "all":
             with self.runner.open():
                 self.where = self._read_by_the_head(first)
-        plain = choice.by == "tokens" and self.where == "answer" and not choice.forward
+        plain = choice.by == "tokens" and not (self._positions or choice.forward)
         self._keeps_keys = plain and may_keep_keys(host)
         is_short = first.ids is not None and first.ids.shape[1] <= _SHORT
         self._size = batch_size or BATCH_SIZE * (4 if is_short else 1)
@@ -151,12 +149,15 @@ class Bench:
 
     def _mask(self, batch: Batch, site: str, shape: Sequence[int], where: str = "") -> Mask:
         """On the CPU. `shape` is that of the site's rows and positions."""
+        # After the last block, only the position that is read can matter.
+        is_last = site == next(reversed(self.taps)) and len(self.taps) > 1 and self.where != "all"
+        positions = None if where or is_last else self._positions
         prompts, where = self.choice.prompts(batch), where or self.where
         if shape[0] != batch.count:
             raise ValueError(
                 f"{site!r} has {shape[0]} rows for {batch.count} examples. Choose another site."
             )
-        if self._positions and shape[1] == 1 and batch.ids is None:
+        if positions and shape[1] == 1 and batch.ids is None:
             raise ValueError(f"{site!r} has no axis of positions. Leave out positions=.")
         if shape[1] == 1 or self.taps[site].channels_first:
             return torch.ones(tuple(shape), dtype=torch.bool, device="cpu")
@@ -166,11 +167,11 @@ class Bench:
         elif not self.choice.has_long_answers(batch):
             real = F.pad(real.cpu(), (shape[1] - real.shape[1], 0))  # for leading image patches
         real, width = real.cpu(), real.shape[1]
-        if self._positions:
-            mask = self._positions.mask(real, width) & real
+        if positions:
+            mask = positions.mask(real, width) & real
             if not mask.any(1).all():
                 raise ValueError(
-                    f"Some examples have no {self._positions}. Choose other positions."
+                    f"Some examples have no {positions}. Choose other positions."
                 )
             return mask
         if where == "all":

@@ -65,7 +65,8 @@ def composition_test(
         sites: Names or globs over `compolens.sites(model)`; by default the outputs of all blocks.
             The last block is always tested.
         positions: An index, a list, a slice or a region's name; by default where the answer is
-            read. Over several, a part is read from their mean and written to each.
+            read. Over several, a part is read from their mean and written to each. The last of
+            several sites is always tested where the answer is read.
         readout: Whether to fit a linear readout on the last site. By default it is fitted if the
             model has no output for these answers.
         unseen: Rows with the factors and the answer, for combinations that have no example. They
@@ -91,7 +92,7 @@ def composition_test(
     rng = seeds.numpy_generator(seed, "cases")
     halves = halves_of(grid, rng)
     settings = {"factors": [factor.name for factor in grid.factors], "answer": answer, "seed": seed}
-    settings |= {"positions": repr(positions), "batch_size": batch_size}
+    settings |= {"positions": positions and repr(positions), "batch_size": batch_size}
     settings |= described(host)
     with (
         torch.inference_mode(False),

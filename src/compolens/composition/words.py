@@ -9,11 +9,10 @@ from compolens.core.results.result import Record
 from compolens.stats.verdicts import INCONCLUSIVE
 
 _WHERE = {
-    "answer": "where the answer is read",
-    "first": "at the first token",
-    "last": "at the last token",
+    "answer": "the answer's position",
+    "first": "the first token",
+    "last": "the last token",
     "all": "",
-    "chosen": "at the chosen positions",
 }
 _FAILURES = {
     NOT_EXTRACTED: (
@@ -43,11 +42,10 @@ def sentences(record: Record) -> Iterator[str]:
     labels = dict(zip(settings["sites"], record["labels"], strict=True))
     if settings["readout"]:
         yield (
-            f"The answers come from a linear readout of {record['labels'][-1]}, which was fitted on "
-            "other groups than it is tested on. It is not part of the model."
+            f"The answers come from a linear readout of {record['labels'][-1]}, which was fitted "
+            "on other groups than it is tested on. It is not part of the model."
         )
-    if record["sound"]:
-        yield from _findings(record, labels)
+    yield from _findings(record, labels)
     yield f"{record['reason']}." if verdict == INCONCLUSIVE else _conclusion(record, labels)
     yield from _failures(record, labels)
     if verdict != INCONCLUSIVE:
@@ -66,39 +64,43 @@ def listed(items: Sequence[str]) -> str:
 
 
 def _findings(record: Record, labels: dict[str, str]) -> Iterator[str]:
-    arrivals = zip(record["settings"]["factors"], record["arrivals"], strict=True)
-    parts = [f"{name} from {labels[site]}" for name, site in arrivals if site]
-    where = _WHERE[record["where"]]
-    if parts:
-        yield f"Swapped alone{' ' * bool(where)}{where}, a part changes the answer as it should: {listed(parts)}."
-    if working := record["working"]:
-        row = next(row for row in record["rows"] if row["site"] == working[0])
-        yield (
-            f"Taken from different examples, the parts give the answer of a combination that the "
-            f"fit never saw, first at {labels[working[0]]}: in {row['recombined']:.0%} of the cases "
-            f"(control: {row['control']:.0%})."
-        )
+    """One part alone leads to a combination that the fit has seen, so a joint code passes too."""
+    settings = record["settings"]
+    arrivals = zip(settings["factors"], record["arrivals"], strict=True)
+    parts = [f"{name} at {labels[site]}" for name, site in arrivals if site]
+    if not (parts and (working := record["working"])):
+        return
+    where = "the chosen positions" if settings["positions"] is not None else _WHERE[record["where"]]
+    yield f"The parts arrive{f' at {where}' * bool(where)} as follows: {listed(parts)}."
+    row = next(row for row in record["rows"] if row["site"] == working[0])
+    yield (
+        f"At {labels[working[0]]}, parts from different examples give the answer of a combination "
+        f"that the fit never saw, in {row['recombined']:.0%} of the cases (control: "
+        f"{row['control']:.0%})."
+    )
 
 
 def _conclusion(record: Record, labels: dict[str, str]) -> str:
-    sites, working = list(labels), record["working"]
-    score = record["rows"][-1]["recombined"]
+    last, working = record["labels"][-1], record["working"]
+    scores = [row["recombined"] for row in record["rows"]]
     if record["verdict"] == JOINT:
         return (
-            "The whole activation carries the answer, but at no site can the parts be put "
-            "together: each combination has a code of its own."
+            "Swapping the whole activation carries the answer. But at no site do parts from "
+            f"different examples give the answer of a new combination ({max(scores):.0%} at best)."
         )
     if record["verdict"] == COMBINED:
+        after = record["labels"][list(labels).index(working[-1]) + 1 :]
         return (
-            f"The model holds them apart up to {labels[working[-1]]}, and then merges them: at "
-            f"{labels[sites[-1]]}, recombining works in {score:.0%} of the cases."
+            f"The model holds them apart up to {labels[working[-1]]}, and merges them "
+            f"{'between there and' if after[1:] else 'on the way to'} {last}, where recombining "
+            f"works in {scores[-1]:.0%} of the cases."
         )
     if len(working) == 1:
         return (
-            "The parts add up at the last site. No earlier one shows it clearly, so this may be "
-            "no more than the geometry of the output layer."
+            "That is the last site, so the parts add up at the output. As no earlier site shows it "
+            "clearly, this may be no more than the geometry of the output layer."
         )
-    return f"They stay apart up to the output ({score:.0%} at {labels[sites[-1]]}): they add up."
+    return f"They stay apart up to the output ({scores[-1]:.0%} at {last}), so they add up."
 
 
 def _failures(record: Record, labels: dict[str, str]) -> Iterator[str]:
@@ -113,4 +115,5 @@ def _failures(record: Record, labels: dict[str, str]) -> Iterator[str]:
             found[row["failure"], labels.get(row["site"], "")].append(repr(name))
     for (failure, site), own in found.items():
         more = [f"{len(own) - _NAMED} more"] * (len(own) > _NAMED)
-        yield f"The model fails on {listed(own[:_NAMED] + more)}. {_FAILURES[failure].format(site=site)}"
+        why = _FAILURES[failure].format(site=site)
+        yield f"The model fails on {listed(own[:_NAMED] + more)}. {why}"
