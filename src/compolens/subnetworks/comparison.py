@@ -9,12 +9,29 @@ from compolens.core.data.tables import frame
 from compolens.core.lazy_types import DataFrame
 from compolens.core.runtime import seeds
 from compolens.stats.permutation import p_value
+from compolens.subnetworks.mask_set import MaskSet, require_same_weights
 from compolens.subnetworks.masking import Masks
 
 _COLUMNS, _DRAWS = ["weight", "iou", "chance"], 9999
 
 
-def overlap_table(masks: Sequence[Masks], *, pooled: bool, searched: bool) -> DataFrame:
+def overlap_of(own: MaskSet, b: MaskSet, within: MaskSet | None, pooled: bool) -> DataFrame:
+    """The table of `overlap`, with chance from random masks."""
+    require_same_weights(own._masks, b._masks, where_shared=True)
+    if not (common := {name: m for name, m in own._masks.items() if name in b._masks}):
+        raise ValueError(
+            f"The subnetworks have no weight or site in common: one covers "
+            f"{names.brief(own._masks, 2)}, and the other {names.brief(b._masks, 2)}."
+        )
+    masks = [common, *(other._covering(common) for other in (b, within) if other)]
+    units = [[s._units.get(name) for name in common] for s in (own, b)]
+    if pooled and all(x and y and x.same(y) for x, y in zip(*units, strict=True)):
+        masks = [own._kept_units(each) for each in masks]
+    searched = all(s._record["fingerprint"] and "listed" not in s._record for s in (own, b))
+    return _table(masks, pooled=pooled, searched=searched)
+
+
+def _table(masks: Sequence[Masks], *, pooled: bool, searched: bool) -> DataFrame:
     """The table of `overlap`, for two sets of masks and perhaps a third to count within."""
     counts = []
     for name in masks[0]:
@@ -46,17 +63,6 @@ def against(table: DataFrame, unrelated: Sequence[DataFrame]) -> DataFrame:
         chance=others["iou"].mean(),
         p_value=p_value(table["iou"].item(), others["iou"]),
     )
-
-
-def require_same_weights(a: Masks, b: Masks, *, where_shared: bool = False) -> None:
-    """Refuse subnetworks that cannot be compared or combined."""
-    compared = a.keys() & b.keys() if where_shared else a.keys() | b.keys()
-    shapes = [{(n, mask.shape) for n, mask in masks.items() if n in compared} for masks in (a, b)]
-    if differing := sorted({name for name, _ in shapes[0] ^ shapes[1]}):
-        raise ValueError(
-            f"The subnetworks cover different weights or shapes: {names.brief(differing)}. "
-            "Find both on one model with the same weights= argument."
-        )
 
 
 def _p_value(counts: list[tuple[int, ...]]) -> float:

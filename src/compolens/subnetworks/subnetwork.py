@@ -1,11 +1,9 @@
 """A set of weights, and what can be done with it."""
 
 import copy
-import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import replace
 from typing import Any, Literal, Self
 
 import torch
@@ -14,19 +12,18 @@ from torch import Tensor
 from compolens.core import names
 from compolens.core.data.tables import frame
 from compolens.core.lazy_types import Axes, DataFrame
-from compolens.core.results import saved
-from compolens.core.results.result import Record, Result, Tensors
 from compolens.core.runtime import seeds
 from compolens.hosts.adapters.base import Forward, Host
 from compolens.hosts.adapters.detect import host_of
-from compolens.hosts.weights.fingerprint import fingerprint, warn_if_different
-from compolens.hosts.weights.naming import Weight, maskable_weights
+from compolens.hosts.weights.fingerprint import fingerprint
+from compolens.hosts.weights.naming import maskable_weights
 from compolens.run.head_means import ablation_of, requiring_means
 from compolens.run.patches import means_over
 from compolens.subnetworks import controls, plots
-from compolens.subnetworks.comparison import against, overlap_table, require_same_weights
-from compolens.subnetworks.heads import Layer, kept_units, numbered
-from compolens.subnetworks.masking import OTHER_MODEL, Mask, masked, renaming, weights_for
+from compolens.subnetworks.comparison import against, overlap_of
+from compolens.subnetworks.heads import kept_units
+from compolens.subnetworks.mask_set import MaskSet, require_same_weights
+from compolens.subnetworks.masking import Mask, masked
 from compolens.subnetworks.own_ablation import OwnAblation
 from compolens.subnetworks.patching import patched_units, restored_positions, taps_of
 from compolens.subnetworks.readers import ExplanationsLike, passing_through, readers_of
@@ -35,20 +32,14 @@ from compolens.subnetworks.units import (
     Granularity,
     Layout,
     Selection,
-    UnitMap,
     at_sites,
     groups_of,
-    joined,
     masks_of,
-    packed_units,
     select,
-    unpacked_units,
 )
 
-Units = dict[str, UnitMap]
 
-
-class Subnetwork(Result):
+class Subnetwork(MaskSet):
     """Which entries of some of a model's weights are kept.
 
     Combine subnetworks over the same weights with `&`, `|`, `-` and `~`. Sets of heads and of
@@ -58,39 +49,6 @@ class Subnetwork(Result):
         masks: For each name in `compolens.weights(model)` that it covers, a bool tensor of that
             weight's shape. Weights with no mask are never touched.
     """
-
-    def __init__(self, masks: Mapping[str, Mask]) -> None:
-        if not isinstance(masks, Mapping) or not masks:
-            raise ValueError("A Subnetwork needs at least one mask: {weight name: bool tensor}.")
-        for name, mask in masks.items():
-            if not isinstance(mask, Tensor) or mask.dtype != torch.bool:
-                raise TypeError(
-                    f"The mask for {name!r} must be a bool tensor, not "
-                    f"{getattr(mask, 'dtype', type(mask).__name__)}. Threshold it: mask > 0."
-                )
-        self._masks = dict(masks)
-        self._granularity: Layout = "weight"
-        self._units: Units = {}
-        self._scores: dict[str, Tensor] = {}  # for each group of units, where they are known
-        self._ablation = OwnAblation()
-        self._record = {"fingerprint": None, "settings": {}, "history": [], "search": []}
-
-    @classmethod
-    def _of(
-        cls,
-        masks: Mapping[str, Mask],
-        granularity: Layout,
-        units: Units,
-        scores: Mapping[str, Tensor] | None = None,
-        ablation: OwnAblation | None = None,
-        **record: Any,
-    ) -> Self:
-        built = cls(masks)
-        built._granularity, built._units = granularity, units
-        built._scores = {group: values.cpu() for group, values in (scores or {}).items()}
-        built._record |= record
-        built._ablation = ablation or OwnAblation()
-        return built
 
     @classmethod
     def from_heads(
@@ -404,26 +362,6 @@ class Subnetwork(Result):
             raise ValueError("This subnetwork was not trained, so it has no history to plot.")
         return plots.history(self.history, ax)
 
-    def __and__(self, other: "Subnetwork") -> "Subnetwork":
-        return self._combined(other, operator.and_)
-
-    def __or__(self, other: "Subnetwork") -> "Subnetwork":
-        return self._combined(other, operator.or_)
-
-    def __sub__(self, other: "Subnetwork") -> "Subnetwork":
-        return self._combined(other, lambda ours, theirs: ours & ~theirs)
-
-    def __invert__(self) -> "Subnetwork":
-        return self._derived({name: ~mask for name, mask in self._masks.items()})
-
-    def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Subnetwork):
-            return NotImplemented
-        return self._masks.keys() == other._masks.keys() and all(
-            torch.equal(mask, other._masks[name].to(mask.device))
-            for name, mask in self._masks.items()
-        )
-
     def __repr__(self) -> str:
         return (
             f"Subnetwork(density={self.density:.4g}, granularity={self.granularity!r}, "
@@ -480,44 +418,6 @@ class Subnetwork(Result):
         )
         return patched_units(host, self._units, chosen, called, forward=forward, **how)
 
-    def _masks_of(self, kept: Mapping[str, Mask]) -> dict[str, Mask]:
-        """Masks like ours, that keep these units."""
-        if not self._units:
-            return {name: kept[name].to(mask.device) for name, mask in self._masks.items()}
-        return {
-            name: unit.spread(kept[unit.group].to(mask.device)).expand_as(mask)
-            for name, mask in self._masks.items()
-            for unit in [self._units[name]]
-        }
-
-    def _weights_in(self, host: Host) -> dict[str, Weight]:
-        masks = {name: mask for name, mask in self._masks.items() if name not in self._sites}
-        return weights_for(host, masks, self._record["fingerprint"])
-
-    @property
-    def _sites(self) -> list[str]:
-        return [name for name, unit in self._units.items() if unit.side == "site"]
-
-    def _require_weights(self, needed_by: str) -> None:
-        if self._sites:
-            raise ValueError(
-                f"{needed_by} needs weights, but these are the units of the site "
-                f"{self._sites[0]!r}. Use only(model) or ablated(model), and a plain control()."
-            )
-
-    def _on(self, host: Host) -> "Subnetwork":
-        """The same under the names of another host, if that has these very weights."""
-        if not (found := renaming(host, self._masks, self._units, self._record["fingerprint"])):
-            return self
-        weights, groups = found
-        masks = {new: self._masks[old] for old, new in weights.items()}
-        units = {
-            new: replace(self._units[old], group=groups[self._units[old].group])
-            for old, new in (weights.items() if self._units else ())
-        }
-        means = {groups[group]: mean for group, mean in self._ablation.means.items()}
-        return self._of(masks, self._granularity, units, None, replace(self._ablation, means=means))
-
     def _numbers_at(self, host: Host | None, site: str, run: Callable[[], Any]) -> list[int]:
         """Its units among those of a site, for `explain_neurons(units=)`."""
         here = self if host is None else self._on(host)
@@ -532,123 +432,6 @@ class Subnetwork(Result):
         taps = taps_of(host, here._units)
         group, width = passing_through(host, taps, site, run)
         return kept[group].repeat_interleave(width // len(kept[group])).nonzero()[:, 0].tolist()
-
-    def _covering(self, masks: Mapping[str, Mask]) -> dict[str, Mask]:
-        """Our masks for these weights, on their devices; all true where we have none."""
-        return {
-            name: self._masks[name].to(m.device) if name in self._masks else torch.ones_like(m)
-            for name, m in masks.items()
-        }
-
-    def _kept_units(self, masks: Mapping[str, Mask] | None = None) -> dict[str, Mask]:
-        masks = masks or self._masks
-        if not self._units:
-            return dict(masks)
-        kept: dict[str, Mask] = {}
-        for name, mask in masks.items():
-            unit = self._units[name]
-            kept[unit.group] = unit.touched(mask).cpu() | kept.get(unit.group, False)
-        return kept
-
-    def _kept_heads(self) -> dict[Layer, Mask]:
-        sizes = {unit.group: unit.heads for unit in self._units.values() if unit.kind == "head"}
-        kept = self._kept_units()
-        return {n: kept[name].repeat_interleave(sizes[name]) for name, n in numbered(sizes).items()}
-
-    def _same_units(self, other: "Subnetwork") -> bool:
-        return self.granularity == other.granularity and all(
-            unit.same(other._units[name]) for name, unit in self._units.items()
-        )
-
-    def _derived(self, masks: Mapping[str, Mask]) -> "Subnetwork":
-        kept = {"fingerprint": self._record["fingerprint"], "ablation": self._ablation}
-        return self._of(masks, self._granularity, self._units, **kept)
-
-    def _require_comparable(self, other: "Subnetwork") -> None:
-        """Under two names, the same units would count as different ones."""
-        kinds = [
-            {u.side == "site" for u in s._units.values() if u.kind != "head"} for s in (self, other)
-        ]
-        if all(kinds) and len(kinds[0] | kinds[1]) > 1:
-            raise ValueError(
-                "One subnetwork has the units of a site, and the other neurons of weights, which "
-                "may be the same ones. Find both with sites=, or both with granularity='neuron'."
-            )
-        ours, theirs = ((s._record["fingerprint"] or {}).get("parameters") for s in (self, other))
-        if ours and theirs and ours.keys().isdisjoint(theirs):
-            raise ValueError(
-                "The subnetworks were found on different hosts or models, which name their "
-                "weights differently. Find both on one."
-            )
-
-    def _combined(self, other: Any, combine: Callable[[Mask, Mask], Mask]) -> "Subnetwork":
-        if not isinstance(other, Subnetwork):
-            return NotImplemented
-        self._require_comparable(other)
-        units = joined(self._units, other._units)
-        require_same_weights(
-            self._masks, other._masks, where_shared=bool(self._units and other._units)
-        )
-        ours, found_on = self._record["fingerprint"], other._record["fingerprint"]
-        if ours and found_on:
-            warn_if_different(ours, found_on, OTHER_MODEL)
-        both = {**self._masks, **other._masks, **self._masks}
-        ablation = self._ablation.joined(other._ablation)
-        if units is None:
-            masks = _combine(self._masks, other._masks, combine)
-            return self._of(masks, "weight", {}, None, ablation, fingerprint=ours or found_on)
-        kept = _combine(self._kept_units(), other._kept_units(), combine)
-        layout = self.granularity if self.granularity == other.granularity else "mixed"
-        # Two scores for one unit come from different runs, so neither is the unit's score.
-        scores = {
-            group: values
-            for group, values in (self._scores | other._scores).items()
-            if torch.equal(values, self._scores.get(group, values))
-        }
-        built = self._of(both, layout, units, scores, ablation, fingerprint=ours or found_on)
-        built._masks = built._masks_of(kept)
-        return built
-
-    def _packed(self, prefix: str = "") -> tuple[Record, Tensors]:
-        record, tensors = packed_units(self._units, prefix)
-        # The mask of a unit's entries is one bit that is repeated.
-        stored = {
-            name: mask[tuple(slice(None if stride else 1) for stride in mask.stride())]
-            for name, mask in self._masks.items()
-        }
-        record |= {
-            "stored_shapes": {name: list(mask.shape) for name, mask in stored.items()},
-            "granularity": self._granularity,
-            "shapes": {name: list(mask.shape) for name, mask in self._masks.items()},
-        }
-        tensors |= {f"{prefix}mask/{name}": saved.pack(m) for name, m in stored.items()}
-        tensors |= {f"{prefix}scores/{group}": s.clone() for group, s in self._scores.items()}
-        ablation, means = self._ablation.packed(prefix)
-        return self._record | record | ablation, tensors | means
-
-    @classmethod
-    def _unpacked(cls, record: Record, tensors: Tensors, prefix: str = "") -> Self:
-        stored = record.pop("stored_shapes")
-        masks = {
-            name: saved.unpack(tensors[f"{prefix}mask/{name}"], stored[name]).expand(shape)
-            for name, shape in record.pop("shapes").items()
-        }
-        units = unpacked_units(record, tensors, prefix)
-        keys = {group: f"{prefix}scores/{group}" for group in groups_of(units)}
-        scores = {group: tensors[key] for group, key in keys.items() if key in tensors}
-        ablation = OwnAblation.unpacked(record, tensors, prefix)
-        return cls._of(masks, record.pop("granularity"), units, scores, ablation, **record)
-
-
-def _combine(
-    a: Mapping[str, Mask], b: Mapping[str, Mask], combine: Callable[[Mask, Mask], Mask]
-) -> dict[str, Mask]:
-    """What one of the two does not cover, it does not keep."""
-    combined = {}
-    for name, mask in {**a, **b, **a}.items():
-        empty = mask.new_zeros(())
-        combined[name] = combine(a.get(name, empty), b.get(name, empty).to(mask.device))
-    return combined
 
 
 def overlap(
@@ -678,19 +461,5 @@ def overlap(
     Examples:
         >>> table = cl.overlap(tense_subnet, number_subnet)
     """
-
-    def with_b(own: Subnetwork) -> DataFrame:
-        require_same_weights(own._masks, b._masks, where_shared=True)
-        if not (common := {name: m for name, m in own._masks.items() if name in b._masks}):
-            raise ValueError(
-                f"The subnetworks have no weight or site in common: one covers "
-                f"{names.brief(own._masks, 2)}, and the other {names.brief(b._masks, 2)}."
-            )
-        masks = [common, *(other._covering(common) for other in (b, within) if other)]
-        units = [[s._units.get(name) for name in common] for s in (own, b)]
-        if pooled and all(x and y and x.same(y) for x, y in zip(*units, strict=True)):
-            masks = [own._kept_units(each) for each in masks]
-        searched = all(s._record["fingerprint"] and "listed" not in s._record for s in (own, b))
-        return overlap_table(masks, pooled=pooled, searched=searched)
-
-    return against(with_b(a), list(map(with_b, unrelated))) if unrelated else with_b(a)
+    table, *others = (overlap_of(own, b, within, pooled) for own in (a, *unrelated))
+    return against(table, others) if others else table
