@@ -95,11 +95,8 @@ class Explanations(Result):
         | `short_formula`, `short_held_out_iou` | the shortest that is not clearly worse |
         | `testable` | false if not even a perfect formula could have beaten chance |
         """
-        numbers, newer = self._numbers, {}
-        if "short_length" in numbers:
-            scores = numbers["held_out_iou"][np.arange(len(self)), numbers["short_length"] - 1]
-            newer = {"short_formula": self._short_formulas, "short_held_out_iou": scores}
-            newer["testable"] = ~np.isnan(numbers["q_value"]) & ~self._untestable
+        numbers = self._numbers
+        short_scores = numbers["held_out_iou"][np.arange(len(self)), numbers["short_length"] - 1]
         return frame(
             {
                 "unit": numbers["unit"],
@@ -109,7 +106,8 @@ class Explanations(Result):
             | {name: numbers[name] for name in ("p_value", "q_value", "chance_iou")}
             | {"status": np.array(STATUSES)[numbers["status"]]}
             | {name: numbers[name] for name in ("threshold", "active")}
-            | newer
+            | {"short_formula": self._short_formulas, "short_held_out_iou": short_scores}
+            | {"testable": ~np.isnan(numbers["q_value"]) & ~self._untestable}
         )
 
     def by_length(self) -> DataFrame:
@@ -284,11 +282,8 @@ class Explanations(Result):
 
     @cached_property
     def _untestable(self) -> Bool[np.ndarray, " unit"]:
-        if (least := self._numbers.get("least_p")) is None:  # saved by 0.1.0
-            return np.zeros(len(self), bool)
-        return power.untestable(
-            least, self._numbers["q_value"], self._record["settings"]["permutations"]
-        )
+        numbers, permutations = self._numbers, self._record["settings"]["permutations"]
+        return power.untestable(numbers["least_p"], numbers["q_value"], permutations)
 
     @property
     def _has_no_power(self) -> bool:
@@ -312,14 +307,13 @@ class Explanations(Result):
 
     @cached_property
     def _short_formulas(self) -> list[str | None]:
-        lengths = self._numbers.get("short_length", np.zeros(len(self), int))  # else the longest
-        pairs = zip(self._record["formulas"], lengths, strict=True)
+        pairs = zip(self._record["formulas"], self._numbers["short_length"], strict=True)
         return [texts and texts[length - 1] for texts, length in pairs]
 
     @cached_property
     def _named(self) -> DataFrame:
         """The concepts in the short formulas that beat chance, each unit's best one first."""
-        rows, kinds = [], self._record.get("kinds", {})
+        rows, kinds = [], self._record["kinds"]
         for row, text in enumerate(self._short_formulas):
             if text and not self._numbers["q_value"][row] > FALSE_DISCOVERY_RATE:
                 best = Formula.parse(self._record["formulas"][row][0]).concepts
@@ -330,9 +324,8 @@ class Explanations(Result):
 
     def _ranked(self) -> DataFrame:
         """The table, with the strongest evidence first. Its index is the row."""
-        table = self.to_frame().assign(short_formula=self._short_formulas)
+        table = self.to_frame().assign(testable=~self._untestable)
         order = {"q_value": True, "p_value": True, "held_out_iou": False, "iou": False}
-        table = table.assign(testable=~self._untestable)
         return table.sort_values(list(order), ascending=list(order.values()))
 
     def _terms(self, row: int) -> list[tuple[str, float, float]]:
@@ -354,7 +347,7 @@ class Explanations(Result):
         if "unit_shape" not in settings or settings["encode"]:
             raise ValueError(
                 "To silence these units, their place in the model must be known. Explain them "
-                "with this version's explain_neurons, and without encode=."
+                "with explain_neurons, and without encode=."
             )
         if not (units := self.units(concept)):
             raise ValueError(

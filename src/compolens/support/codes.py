@@ -141,14 +141,6 @@ class SupportReport(TableResult):
     def explanation(self) -> str:
         """What was found, and what to add."""
         names, count = self._record["names"], len(self._record["rows"])
-        if groups := self._record.get("one_hot"):  # only in results that were saved by 0.2
-            return (
-                f"These codes look like {len(groups)} factors in one-hot form, the first with the "
-                f"levels {brief(groups[0])}. This check does not apply to factors: pass them to "
-                "check_factors.\n"
-                f"If they are modules that any task may mix, they have rank {self.rank} of "
-                f"{len(names)}, in {count} component{'s' * (count > 1)}, and .repair applies."
-            )
         lines = [f"Compositional: the codes span all {len(names)} modules."]
         if not self.compositional:
             needed = f"{len(names)} modules need rank {len(names)}"
@@ -168,7 +160,7 @@ class SupportReport(TableResult):
                 f"This result depends on tol={self.settings['tol']:g}: the codes are nearly "
                 "dependent, or have entries near 0. Round off any noise, or set tol= above it."
             )
-        return "\n".join(lines)
+        return "\n".join(filter(None, [self._record.get("caveat"), *lines]))
 
     def plot(self, *, ax: Axes | None = None) -> Axes:
         """Plot the modules, with a line between two that share a task, and the repair."""

@@ -9,6 +9,8 @@ import torch
 from torch import nn
 
 import compolens as cl
+from compolens.core.results import saved
+from compolens.core.results.migrations import migrate
 
 import released
 from toys import TwoQuestions, cross_entropy, questions
@@ -143,3 +145,18 @@ def test_the_subnetworks_of_version_2_open_whole():
     for subnetwork in (hidden, at_site):
         with subnetwork.only(model):
             assert model(torch.ones(1, 1)).tolist() == [[5, 5]]
+
+
+def test_the_first_explanations_take_their_longest_formula_for_the_short_one(tmp_path):
+    released.result("Explanations").save(tmp_path)
+    table = cl.load(tmp_path).to_frame()
+    assert table["short_formula"].equals(table["formula"])
+    assert table["short_held_out_iou"].equals(table["held_out_iou"])
+
+
+def test_a_report_on_one_hot_codes_keeps_its_caveat(tmp_path):
+    record, tensors = saved.load(VERSION_1 / "support-report", "SupportReport")
+    record["result"]["one_hot"] = [["red", "blue"], ["ball", "cube"]]
+    report = cl.SupportReport._unpacked(*migrate("SupportReport", 1, record, tensors))
+    report.save(tmp_path)
+    assert cl.load(tmp_path).explanation.startswith("These codes look like 2 factors")

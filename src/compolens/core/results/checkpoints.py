@@ -38,17 +38,16 @@ class Checkpoint:
         if not saved.exists(self._folder):
             return None
         record, tensors = saved.load(self._folder, self._kind)
-        # Version 0.1.0 recorded less of a run, and at most its first loss.
-        run, first = record["run"], [record["first_loss"]] if "first_loss" in record else []
+        run = record["run"]
         if changed := [key for key, value in self._run.items() if run.get(key, value) != value]:
             # `start` is one hash of the first weights, the data and the settings.
             named = [key for key in changed if key != "start"]
             raise self.mismatch(names.brief(named, 10) if named else "the data or the model")
-        if not _close(record.get("losses", first), self._losses):
+        if not _close(record["losses"], self._losses):
             raise self.mismatch("the loss, the data or the model")
-        if "losses" not in record:
+        if record.get("incomplete"):
             warnings.warn(
-                f"The checkpoint in {self._folder} is from compolens 0.1.0, which did not record "
+                f"The checkpoint in {self._folder} is from an early version, which did not record "
                 "open interventions or all of the model. It is resumed, so make sure that those "
                 "are as they were.",
                 stacklevel=2,

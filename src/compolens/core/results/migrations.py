@@ -1,40 +1,90 @@
-"""From the records of older format versions to today's."""
+"""From the records and tensors of older format versions to today's."""
 
 from typing import Any
 
-Record = dict[str, Any]
+import torch
+from torch import Tensor
 
-# What a result of version 1 may lack.
+from compolens.core.names import brief
+
+Record = dict[str, Any]
+Tensors = dict[str, Tensor]
+
+# What a result of version 1 may lack: in its record, and in its settings.
 _ABSENT: dict[str, Record] = {
+    "Alignment": {"base": ""},
     "ConceptTest": {"tested_on": None},
+    "Explanations": {"kinds": {}},
     "Faithfulness": {"tested_on": None, "left_out": 0},
     "Intervention": {"reach": {}},
+    "RecoveredModules": {"doubtful": False},
     "Scrubber": {"reach": {}},
     "StructuralTest": {"tested_on": None, "left_out": (), "caveats": ()},
     "TaskVectorTest": {"tested_on": None},
 }
+_ABSENT_SETTINGS: dict[str, Record] = {"StructuralTest": {"retrained": {}, "ablation": "zero"}}
 
 
-def migrate(kind: str, version: int, record: Record) -> Record:
-    """The record as this version would have written it."""
+def migrate(kind: str, version: int, record: Record, tensors: Tensors) -> tuple[Record, Tensors]:
+    """Both as this version would have written them. What cannot be worked out stays absent."""
     if version > 1:
-        return record
+        return record, tensors
     if "result" in record:  # a table
-        return record | {"result": _ABSENT.get(kind, {}) | record["result"]}
+        return record | {"result": _result(kind, record["result"])}, tensors
+    if "run" in record:
+        return _checkpoint(kind, record), tensors
+    if kind == "Explanations":
+        tensors = _without_short_formulas(record) | tensors
+    return _result(kind, record), tensors
+
+
+def _result(kind: str, record: Record) -> Record:
     record = _ABSENT.get(kind, {}) | record
-    if kind == "StructuralTest":
-        found = record["subnetworks"].items()
-        record["subnetworks"] = {name: list(map(_subnetwork, seeds)) for name, seeds in found}
-    elif kind == "Ranking":
-        record = {"groups": record["examples"]} | _with_unit_kinds(record)
-    return _subnetwork(record) if kind == "Subnetwork" else record
-
-
-def _subnetwork(record: Record) -> Record:
-    """Its masks had a bit for each entry, also those of whole units."""
-    return {"stored_shapes": record["shapes"]} | _with_unit_kinds(record)
+    if kind in _ABSENT_SETTINGS:
+        record["settings"] = _ABSENT_SETTINGS[kind] | record["settings"]
+    match kind:
+        case "Subnetwork":  # its masks had a bit for each entry, also those of whole units
+            return {"stored_shapes": record["shapes"]} | _with_unit_kinds(record)
+        case "Ranking":
+            return {"groups": record["examples"]} | _with_unit_kinds(record)
+        case "StructuralTest":
+            for seeds in record["subnetworks"].values():
+                seeds[:] = [_result("Subnetwork", own) for own in seeds]
+        case "CausalTest":
+            for row in record["scores"]:
+                row.setdefault("groups", row["examples"])
+        case "SupportReport" if factors := record.pop("one_hot", None):  # which are now refused
+            record["caveat"] = (
+                f"These codes look like {len(factors)} factors in one-hot form, the first with the "
+                f"levels {brief(factors[0])}. Pass factors to check_factors. What follows holds "
+                "only if they are modules that any task may mix."
+            )
+    return record
 
 
 def _with_unit_kinds(record: Record) -> Record:
     unknown = ["head", "input"] if record["granularity"] == "head" else ["", "output"]
     return {"unit_kinds": dict.fromkeys(record["units"], unknown)} | record
+
+
+def _without_short_formulas(record: Record) -> Tensors:
+    """The longest formula stands for the short one, and no unit has regions or lacks power."""
+    count = len(record["formulas"])
+    return {
+        "short_length": torch.full((count,), record["settings"]["length"], device="cpu"),
+        "least_p": torch.zeros(count, device="cpu"),
+        "regions": torch.zeros(0, dtype=torch.int16, device="cpu"),
+        "region_starts": torch.zeros(count + 1, dtype=torch.long, device="cpu"),
+    }
+
+
+def _checkpoint(kind: str, record: Record) -> Record:
+    """The first checkpoints had at most one loss, and less of the model: they are `incomplete`."""
+    if "losses" not in record:
+        losses = [record["first_loss"]] if "first_loss" in record else []
+        record = record | {"losses": losses, "incomplete": True}
+    if kind != "Checkpoint":  # that of a mask search
+        return record
+    absent: Record = {"final_scores": [], "means": [], "scale": 1024.0}
+    absent["fingerprint"] = record["run"].get("model")
+    return absent | record | {"run": {"ablation": "zero"} | record["run"]}

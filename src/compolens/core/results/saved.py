@@ -33,8 +33,8 @@ _ON_THE_HUB = re.compile(
     r"(?:@(?P<revision>[^/]+))?(?:/(?P<subfolder>.*?))?/?"
 )
 _OUR_FILES = re.compile(r"tensors-[0-9a-f]{16}\.safetensors|\.compolens-[0-9a-f]{32}\.partial")
-# What file managers and tools put into a folder that looks empty, and what safetensors left when
-# compolens 0.1.0 was killed in a first save. They do not stop a save, and are kept.
+# What file managers and tools put into a folder that looks empty, and what safetensors leaves when
+# it is killed. They do not stop a save, and are kept.
 _STRAY_FILES = re.compile(
     r"(?i)\.DS_Store|\._.*|\.localized|Thumbs\.db|desktop\.ini|\.directory|\.(git)?keep"
     r"|\.ipynb_checkpoints|\.tmp[0-9a-z]{6}"
@@ -85,7 +85,7 @@ def load(path: PathLike, kind: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
         raise _damaged(file, "it is truncated or altered")
     # Read, not mapped, so that the result outlives its folder.
     own = {key: value for key, value in record.items() if key not in _HEADER}
-    return migrate(kind, record["format_version"], own), safetensors.torch.load(content)
+    return migrate(kind, record["format_version"], own, safetensors.torch.load(content))
 
 
 def kind_of(path: PathLike) -> str:

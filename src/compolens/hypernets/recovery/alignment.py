@@ -182,7 +182,7 @@ class Alignment(TableResult, float):
         return (
             f"The alignment is {float(self):.4f} for the worst unit, and {mean:.4f} on average. "
             f"With scrambled inputs the worst unit gets {self.chance:.2f}, and less than "
-            f"{self._record['chance_high']:.2f} in 95% of draws. {self._record.get('base', '')}"
+            f"{self._record['chance_high']:.2f} in 95% of draws. {self._record['base']}"
         ).strip()
 
     def plot(self, *, ax: Axes | None = None) -> Axes:

@@ -157,7 +157,7 @@ class RecoveredModules(TableResult):
             lines.append(
                 f"The tasks {brief(misfits)} do not fit these modules. They may use another one."
             )
-        elif self._record.get("doubtful"):
+        elif self._record["doubtful"]:
             lines.append(
                 "Recovery is not shown: with one output, wrong units can fit this well. It takes "
                 "an exact fit in which no unit is a piece of another. Try another seed or more "

@@ -25,7 +25,7 @@ class Example:
 
     Attributes:
         role: Why it is shown.
-        flags: `ACTIVE` and `HOLDS` at each position; `None` in a result of compolens 0.1.0.
+        flags: `ACTIVE` and `HOLDS` at each position; `None` if the result has no regions.
         peak: In a top sample, the position of the highest value, before any upsampling.
         value: That value.
         context: In a top sentence, the values around the peak.
@@ -42,7 +42,8 @@ class Example:
 def examples(numbers: Numbers, row: int) -> list[Example]:
     """Those of the unit in this row of a result's tensors."""
     samples, flags = numbers["top_samples"][row, :TOP], [None] * SHOWN
-    if "regions" in numbers and len(runs := _runs(numbers, row)):
+    start, stop = numbers["region_starts"][row : row + 2]
+    if len(runs := numbers["regions"][start:stop]):
         samples, shape = numbers["shown_samples"][row], numbers["region_shape"].tolist()
         flags = list(np.repeat((runs % 4).astype(np.uint8), runs // 4).reshape(SHOWN, *shape))
     found = []
@@ -53,7 +54,3 @@ def examples(numbers: Numbers, row: int) -> list[Example]:
             top += [numbers["top_contexts"][row, slot]] if "top_contexts" in numbers else []
         found.append(Example(int(samples[slot]), ROLES[slot], flags[slot], *top))
     return found
-
-
-def _runs(numbers: Numbers, row: int) -> np.ndarray:
-    return numbers["regions"][slice(*numbers["region_starts"][row : row + 2])]

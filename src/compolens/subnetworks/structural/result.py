@@ -49,7 +49,7 @@ class StructuralTest(VerdictResult):
     def explanation(self) -> str:
         """The reasons for the verdict, a line each."""
         reasons = list(dict.fromkeys(reason for _, reason in self._record["findings"].values()))
-        for name, seeds in self._record["settings"].get("retrained", {}).items():
+        for name, seeds in self._record["settings"]["retrained"].items():
             reasons.append(
                 f"Of the masks for {name}, {len(seeds)} failed on the validation data and had one "
                 "more try, with a new seed."
@@ -196,7 +196,7 @@ class StructuralTest(VerdictResult):
 
     @property
     def _ablation(self) -> str:
-        return self._record["settings"].get("ablation", "zero")
+        return self._record["settings"]["ablation"]
 
     def _where(self, name: str) -> str:
         counts: Counter[Any] = Counter()

@@ -69,15 +69,11 @@ class State:
             group: ScoreState(*(tensors[f"{part}/{group}"] for part in ScoreState._fields))
             for group in record["learned"]
         }
-        plain: dict[str, Any] = {
-            key: record[key]
-            for key in ("history", "data", "initial_gate", "scale")
-            if key in record
-        }
+        plain = {key: record[key] for key in ("history", "data", "initial_gate", "scale")}
         final = {
             index: {group: tensors[f"final/{index}/{group}"] for group in finished[index]}
-            for index in record.get("final_scores", [])
+            for index in record["final_scores"]
         }
         plain["reached"] = set(record["reached"])
-        plain["means"] = {group: tensors[f"means/{group}"] for group in record.get("means", [])}
+        plain["means"] = {group: tensors[f"means/{group}"] for group in record["means"]}
         return cls(**plain, finished=finished, final_scores=final, learned=learned)

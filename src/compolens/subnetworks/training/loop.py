@@ -129,11 +129,8 @@ class Training:
         with processes.fail_together():
             if found := self._checkpoint.load():
                 self.state = State.unpacked(*found)
-                # Version 0.1.0 kept a fingerprint of the selected weights under this key.
-                if "model" in found[0]["run"] and difference(found[0]["run"]["model"], job.host):
+                if (known := found[0].get("fingerprint")) and difference(known, job.host):
                     raise self._checkpoint.mismatch("the model's parameters")
-                if "ablation" not in found[0]["run"] and job.ablation != "zero":  # it knew no other
-                    raise self._checkpoint.mismatch("'ablation'")
         processes.require_same(checkpoints=len(self.state.history))
         batches = itertools.chain([first], batches)
         for batch in itertools.islice(batches, len(self.state.history)):

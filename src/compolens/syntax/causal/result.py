@@ -51,8 +51,7 @@ class CausalTest(VerdictResult):
             for row in self._record["findings"]
         ]
         sizes = {
-            row["split"]: in_words(row["examples"], row.get("groups", row["examples"]))
-            for row in self._record["scores"]
+            row["split"]: in_words(row["examples"], row["groups"]) for row in self._record["scores"]
         }
         tested = "; ".join(f"{size} of {split}" for split, size in sizes.items())
         lines.append(f"Tested on {tested}.")
@@ -120,7 +119,7 @@ class CausalTest(VerdictResult):
         return crossed("erasure", ((self._label(r), r["split"], r) for r in self._record["scores"]))
 
     def _moves(self, finding: dict[str, Any]) -> str:
-        """How far the edits behind a finding move the activations. Early results do not say."""
+        """How far the edits behind a finding move the activations, if that was measured."""
         place = [name for name in ("step", "site", "model", "feature", "split") if name in finding]
         moved = {
             row["condition"]: row["moved"]
