@@ -20,9 +20,9 @@ from compolens.neurons import firing, plots, power, summary
 from compolens.neurons.concepts.arrays import as_numpy
 from compolens.neurons.concepts.source import kind_of
 from compolens.neurons.formula import Formula
-from compolens.neurons.power import FALSE_DISCOVERY_RATE
 from compolens.neurons.views.plot import unit_figure
 from compolens.neurons.views.viewer import Viewer
+from compolens.stats.permutation import FALSE_DISCOVERY_RATE
 
 # Saved as their index: add new ones at the end.
 STATUSES = ("explained", "dead", "saturated", "always on", "rare", "no concept", "inhibited")

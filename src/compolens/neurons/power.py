@@ -5,7 +5,7 @@ import math
 import numpy as np
 from jaxtyping import Bool, Float
 
-FALSE_DISCOVERY_RATE = 0.05
+from compolens.stats.permutation import FALSE_DISCOVERY_RATE
 
 
 def untestable(

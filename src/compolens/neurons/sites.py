@@ -9,7 +9,7 @@ from compolens.core.lazy_types import Axes, DataFrame
 from compolens.core.results.result import Record, Result, Tensors
 from compolens.neurons import plots
 from compolens.neurons.explanations import Explanations
-from compolens.neurons.power import FALSE_DISCOVERY_RATE
+from compolens.stats.permutation import FALSE_DISCOVERY_RATE
 
 
 class SiteExplanations(Result, Mapping[str, Explanations]):

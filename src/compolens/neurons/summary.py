@@ -3,7 +3,7 @@
 from collections import Counter
 
 from compolens.core.lazy_types import DataFrame
-from compolens.neurons.power import FALSE_DISCOVERY_RATE
+from compolens.stats.permutation import FALSE_DISCOVERY_RATE
 
 
 def scores(table: DataFrame, evidence: str | None) -> str:

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 import compolens as cl
 from compolens.neurons.activations import splits
 from compolens.neurons.search import significance
+from compolens.stats.permutation import q_values
 
 import dense
 from dense import blobs, explain, randn, random_masks
@@ -238,6 +239,6 @@ def test_without_held_out_samples_no_control_runs_and_the_summary_says_so():
 
 
 def test_q_values_leave_out_the_units_that_were_not_tested():
-    ours = significance.q_values(np.array([0.04, np.nan, 0.01, 0.03, 0.5]))
+    ours = q_values(np.array([0.04, np.nan, 0.01, 0.03, 0.5]))
     assert ours == pytest.approx([0.16 / 3, np.nan, 0.04, 0.16 / 3, 0.5], nan_ok=True)
-    assert np.isnan(significance.q_values(np.full(2, np.nan))).all()
+    assert np.isnan(q_values(np.full(2, np.nan))).all()

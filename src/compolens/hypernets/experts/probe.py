@@ -8,7 +8,6 @@ import numpy as np
 import pandas
 import torch
 from jaxtyping import Bool, Float, Shaped
-from scipy.stats import false_discovery_control
 from tqdm.auto import tqdm
 
 from compolens.batch.batch import Batch
@@ -29,9 +28,10 @@ from compolens.hypernets import plots
 from compolens.hypernets.experts.measures import Measures
 from compolens.hypernets.probes.reading import in_order
 from compolens.run.scorer import Score
+from compolens.stats.permutation import FALSE_DISCOVERY_RATE, p_from_counts, q_values
 from compolens.stats.verdicts import require_shares
 
-MAX_LEVELS, _FALSE_DISCOVERIES = 256, 0.05
+MAX_LEVELS = 256
 _MEASURES = ("use", "damage")
 _NEGLIGIBLE = 1e-4  # of the largest value, so that rounding gives no expert a share
 
@@ -123,7 +123,7 @@ def probe_experts(
     # The p-value of a perfect link, for the typical level, if each level had one such expert.
     ways = np.median([min(math.comb(len(has), int(count)), shuffles + 1) for count in has.sum(0)])
     record: dict[str, Any] = {"rows": rows, "use": measures.use, "tasks": len(has)}
-    record |= {"powerless": bool(len(found) / ways > _FALSE_DISCOVERIES)}
+    record |= {"powerless": bool(len(found) / ways > FALSE_DISCOVERY_RATE)}
     record |= {"intact": float(intact[:, 0].mean()), "idle": len(idle)}
     settings: dict[str, Any] = {"margin": margin}
     settings |= {"experts": dict(experts) if isinstance(experts, Mapping) else experts}
@@ -277,8 +277,8 @@ def _compared(
     shares, rng = _shares(values, peers), numpy_generator(seed, "experts")
     both = _contrasts(np.hstack([values, shares]), has, shuffles, rng)
     (mean, without, shuffled, p), (share, _, _, p_of_share) = np.split(both, 2, 1)
-    q = false_discovery_control(np.maximum(p, p_of_share), axis=None).reshape(p.shape)
-    linked = q <= _FALSE_DISCOVERIES
+    q = q_values(np.maximum(p, p_of_share))
+    linked = q <= FALSE_DISCOVERY_RATE
     linked &= _least_gaps(values, has, levels) > margin * max(mean.max(), 0)
     linked &= _least_gaps(shares, has, levels) > margin * share
     return {"": mean, "_without": without, "_shuffled": shuffled, "_q": q, "_linked": linked}
@@ -339,11 +339,12 @@ def _contrasts(
     """The mean with each level and without it, its shuffled 95th percentile, and its p-value."""
     weights = has / has.sum(0)
     mean, without = values.T @ weights, values.T @ (~has / (~has).sum(0))
-    bound, reached = mean - 1e-9 * np.abs(values).max(0)[:, None], np.ones_like(mean)
+    bound, reached = mean - 1e-9 * np.abs(values).max(0)[:, None], np.zeros_like(mean)
     kept = []
     for draw in range(shuffles):
         shuffled = values.T @ weights[rng.permutation(len(has))]
         reached += shuffled >= bound
         if draw < 500:
             kept.append(shuffled)
-    return np.stack([mean, without, np.quantile(kept, 0.95, axis=0), reached / (shuffles + 1)])
+    high = np.quantile(kept, 0.95, axis=0)
+    return np.stack([mean, without, high, p_from_counts(reached, shuffles)])

@@ -28,6 +28,7 @@ from compolens.neurons.formula import Formula
 from compolens.neurons.inputs import with_images
 from compolens.neurons.options import require_same_samples
 from compolens.stats.estimate import Sample
+from compolens.stats.permutation import sign_test
 
 _EXAMPLES = 8
 _PASTES = {"formula": "after", "random": "after_random"}
@@ -50,10 +51,7 @@ class PasteTest(Result):
     @property
     def p_value(self) -> float:
         """Of an exact one-sided sign test: does the formula's paste beat the random one?"""
-        from scipy.stats import binom
-
-        ours, random = map(self._successes, _PASTES)
-        return float(binom.sf((ours & ~random).sum() - 1, (ours != random).sum(), 0.5))
+        return sign_test(*map(self._successes, _PASTES))
 
     @property
     def explanation(self) -> str:

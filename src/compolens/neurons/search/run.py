@@ -35,6 +35,7 @@ from compolens.neurons.search.counting import (
 from compolens.neurons.search.significance import Layout, Tested
 from compolens.neurons.search.tables import Index
 from compolens.neurons.views import stored, tokens
+from compolens.stats.permutation import q_values
 
 _OPERATORS = {tables.OR: formula.OR, tables.AND: formula.AND, tables.AND_NOT: formula.NOT}
 _JUNK_RATE = 0.1  # a bound on the chance that a useless term stays in a short formula
@@ -61,7 +62,7 @@ def search(
         limit = max(finer, 2 * limit)
         _for_each(partial(job.retest, limit=limit), undecided, job.counter, options.progress)
         job.gather(processes, ["p_value"])
-    numbers = job.numbers | {"q_value": significance.q_values(p_values), "unit": collector.units}
+    numbers = job.numbers | {"q_value": q_values(p_values), "unit": collector.units}
     numbers |= {"held_out": collector.held, "upper_threshold": collector.bounds[1]}
     numbers |= _for_views(collector, job, tokenizer)
     low, high = json.loads(to_json([as_numpy(end).astype(float) for end in options.ends]))

@@ -4,7 +4,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
-from scipy.stats import false_discovery_control
 
 from compolens.core.runtime.seeds import numpy_generator
 from compolens.neurons.activations import splits
@@ -100,13 +99,6 @@ def permutation_test(
     )
     p_value = _permute(overlaps, shapes, observed, limit, np.uint64(seed)) if met else 1.0
     return Tested(p_value, max(expected, 0) / active if active else 0.0, *power)
-
-
-def q_values(p_values: Float[np.ndarray, " unit"]) -> Float[np.ndarray, " unit"]:
-    """Benjamini and Hochberg's adjustment, over the p-values that are not NaN."""
-    adjusted, tested = np.full(len(p_values), np.nan), ~np.isnan(p_values)
-    adjusted[tested] = false_discovery_control(p_values[tested])
-    return adjusted
 
 
 def _overlap_steps(layout: Layout, runs: Runs, *_: Any) -> int:

@@ -16,7 +16,7 @@ from compolens.core.runtime.linear import faster_products
 from compolens.hosts.adapters.base import Host
 from compolens.neurons.concepts.vocabulary import Concepts
 from compolens.neurons.explain import explain
-from compolens.neurons.power import FALSE_DISCOVERY_RATE
+from compolens.stats.permutation import FALSE_DISCOVERY_RATE
 from compolens.subnetworks.patching import taps_of
 from compolens.subnetworks.structural.result import StructuralTest
 from compolens.subnetworks.unit_labels import layers_of

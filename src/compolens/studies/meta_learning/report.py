@@ -9,6 +9,7 @@ from pandas import DataFrame
 
 from compolens.core.results import plots
 from compolens.report.page import Figure, Section, Table
+from compolens.stats.estimate import t_half_width
 from compolens.studies.common.figures import lines_by
 from compolens.studies.common.output import Rows
 
@@ -56,7 +57,8 @@ def _lead(split: str, unseen: DataFrame, score: str) -> str:
     ranked = sorted(samples, key=lambda name: samples[name].mean(), reverse=score != "loss")
     ours, theirs = (next(n for n in ranked if (n in _HYPERNETWORKS) == k) for k in (True, False))
     outcome = "it leads" if ranked[0] == ours else "it trails"
-    if not scipy.stats.ttest_rel(samples[ours], samples[theirs]).pvalue <= 0.05:
+    gaps = samples[ours] - samples[theirs]
+    if len(gaps) < 2 or not abs(gaps.mean()) > t_half_width(gaps):
         outcome = "no clear difference"
     return (
         f"• {split}: the best hypernetwork, {ours.lower()}, has {score} "

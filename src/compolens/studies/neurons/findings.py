@@ -15,9 +15,9 @@ from compolens.core.results import saved
 from compolens.neurons.causal.adversarial import PasteTest
 from compolens.neurons.causal.pastes import NothingToPaste
 from compolens.neurons.explanations import Explanations
-from compolens.neurons.power import FALSE_DISCOVERY_RATE
 from compolens.report.neurons import overview, table
 from compolens.report.page import Figure, Section, Table
+from compolens.stats.permutation import FALSE_DISCOVERY_RATE
 
 _PASTES, _ATTEMPTS = 3, 30
 

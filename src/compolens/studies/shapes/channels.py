@@ -13,8 +13,8 @@ from compolens.neurons.concepts.vocabulary import Concepts
 from compolens.neurons.explain import explain
 from compolens.neurons.explanations import Explanations
 from compolens.neurons.formula import Formula
-from compolens.neurons.power import FALSE_DISCOVERY_RATE
 from compolens.run.reading import read_activations
+from compolens.stats.permutation import FALSE_DISCOVERY_RATE
 from compolens.studies.common.output import Rows
 from compolens.studies.common.subroutines import Case, late_blocks
 from compolens.studies.shapes import models
