@@ -257,19 +257,11 @@ def explain_neurons(
         for name, own in each.items():
             if processes.size > 1:
                 collector = own.collector
+                searching = (length, beam, top_fraction, threshold, min_active, seed)
                 processes.require_same(
                     weights=fingerprint(host),
                     concepts=(concepts.names, concepts.shape),
-                    arguments=(
-                        names,
-                        pool,
-                        length,
-                        beam,
-                        top_fraction,
-                        threshold,
-                        min_active,
-                        seed,
-                    ),
+                    arguments=(names, pool, searching),
                     splits=digest([collector.groups, collector.held, collector.units]),
                 )
                 collector.gather(processes, file())

@@ -2,7 +2,6 @@
 
 import textwrap
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 
@@ -61,14 +60,9 @@ def accuracy(
             plain, fixed = correlations.set_index("score").loc[column]
             name += f": r = {plain:.2f}" * (not np.isnan(plain))
             name += f"; {fixed:.2f} with the firing rate held fixed" * (not np.isnan(fixed))
-            style: dict[str, Any] = {
-                "s": 10,
-                "color": color,
-                "alpha": 0.7,
-                "lw": 0,
-                "zorder": level,
-            }
-            entries[name] = ax.scatter(table[column], table["accuracy"], **style)
+            entries[name] = ax.scatter(
+                table[column], table["accuracy"], 10, color=color, alpha=0.7, lw=0, zorder=level
+            )
     line = ax.axhline(overall, color=NEUTRAL, linestyle="--", linewidth=1)
     ax.set_xlabel(f"{_SERIES[score][0].capitalize()} IoU")
     ax.set_ylabel("Accuracy when the unit fires")

@@ -42,11 +42,9 @@ def evidence(passing: int, units: int, tested: int, powerless: int, remedy: str)
             f"a perfect formula{'' if powerless == tested else ', and those do not'}. {remedy}"
         )
     words = f"{passing} of {units} units beat chance {rate}."
-    return (
-        words
-        + f" Not even a perfect formula would pass for {powerless} of the rest. {remedy}"
-        * bool(powerless)
-    )
+    if powerless:
+        words += f" Not even a perfect formula would pass for {powerless} of the rest. {remedy}"
+    return words
 
 
 def one_unit(row: DataFrame) -> list[str]:

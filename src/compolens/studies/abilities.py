@@ -1,5 +1,6 @@
 """Which abilities of a pretrained language model share their heads and neurons?"""
 
+import itertools
 import warnings
 from dataclasses import dataclass
 from functools import partial
@@ -104,12 +105,8 @@ def _competent(model: Any, preset: Preset, seed: int) -> tuple[dict[str, Subrout
             own = Subroutine.split(rows, groups="group", **options)
             with torch.no_grad():
                 batches = (to_device(b, host.device) for b in [*own.train, *own.validation])
-                score = (
-                    torch.cat([accuracy.logit_diff(model, b) for b in batches])
-                    .float()
-                    .mean()
-                    .item()
-                )
+                right = torch.cat([accuracy.logit_diff(model, batch) for batch in batches])
+            score = right.float().mean().item()
             data |= {name: own} if score >= _COMPETENCE else {}
         scores.append(
             {"ability": name, "prompts": len(rows), "accuracy": score, "tested": name in data}
@@ -133,29 +130,15 @@ def _overlap(model: Any, data: dict[str, Subroutine], preset: Preset, seed: int,
     for kind, count in zip(_KINDS, preset.top, strict=True):
         own = {key: table[table["kind"] == kind] for key, table in tables.items()}
         sizes = next(iter(own.values())).groupby("layer").size()
-        for first in data:
-            for second in data:
-                pairs = [
-                    (own[first, a].head(count), own[second, b].head(count))
-                    for a, b in (("train", "validation"), ("validation", "train"))
-                ]
-                share = np.mean([len(a.merge(b, on=["layer", "unit"])) / len(a) for a, b in pairs])
-                chance = np.mean(
-                    [
-                        (a.groupby("layer").size() * b.groupby("layer").size() / sizes).sum()
-                        / len(a)
-                        for a, b in pairs
-                    ]
-                )
-                rows.append(
-                    {
-                        "kind": kind,
-                        "first": first,
-                        "second": second,
-                        "shared": share,
-                        "chance": chance,
-                    }
-                )
+        for first, second in itertools.product(data, repeat=2):
+            shares, chances = [], []
+            for parts in itertools.permutations(("train", "validation")):
+                a, b = (own[key].head(count) for key in zip((first, second), parts, strict=True))
+                shares.append(len(a.merge(b, on=["layer", "unit"])) / len(a))
+                expected = a.groupby("layer").size() * b.groupby("layer").size() / sizes
+                chances.append(expected.sum() / len(a))
+            row = {"kind": kind, "first": first, "second": second}
+            rows.append(row | {"shared": np.mean(shares), "chance": np.mean(chances)})
     return rows
 
 

@@ -67,15 +67,9 @@ def check_latent_support(
             row = {"component": name, "dimensions": size, "width": width, "share": share}
             record["resolution"].append(row)
         for gap in search.gaps:
-            record["rows"] += [
-                {
-                    "gap": count,
-                    "component": name,
-                    **_interval_columns(own[d], interval),
-                    "share": gap.share,
-                }
-                for d, interval in gap.box.items()
-            ]
+            for d, interval in gap.box.items():
+                row = {"gap": count, "component": name, **_interval_columns(own[d], interval)}
+                record["rows"].append(row | {"share": gap.share})
             tensors[f"dots/{count}"], count = _nearby_samples(own, gap, rng), count + 1
         for factor in own:
             tensors[f"counts/{len(record['factors'])}"], described = _histogram(factor)

@@ -78,13 +78,8 @@ def _reflexive(rng: random.Random) -> Draw:
     forms = [(noun, " herself" if noun in ("girl", "nurse") else " himself")]
     forms.append((copulas.plural_of(noun), " themselves"))
     (own, correct), (other, incorrect) = rng.sample(forms, 2)
-    return (
-        f"At the {place}, the {own} {verb}",
-        f"At the {place}, the {other} {verb}",
-        correct,
-        incorrect,
-        noun,
-    )
+    prompts = (f"At the {place}, the {subject} {verb}" for subject in (own, other))
+    return next(prompts), next(prompts), correct, incorrect, noun
 
 
 def _gender(rng: random.Random) -> Draw:

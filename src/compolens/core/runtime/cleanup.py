@@ -59,9 +59,8 @@ def _between_blocks(frame: FrameType) -> bool:
 
 @contextmanager
 def _guarded(*, delay: bool) -> Iterator[None]:
-    if (
-        threading.current_thread() is not threading.main_thread()
-    ):  # no other thread is ever interrupted
+    # No other thread is ever interrupted.
+    if threading.current_thread() is not threading.main_thread():
         yield
         return
     if callable(handler := signal.getsignal(signal.SIGINT)) and handler is not _guard:

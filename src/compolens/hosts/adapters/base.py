@@ -279,12 +279,6 @@ def parameter_names(function: Callable[..., Any]) -> list[str]:
     return [p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
 
 
-def _model_input(batch: Any) -> Any:
-    if isinstance(batch, Sequence) and not all(isinstance(item, str) for item in batch):
-        return _model_input(batch[0])
-    return batch
-
-
 def main_output(output: Any) -> Float[Tensor, "batch ..."]:
     """The logits or states in whatever a model returned."""
     for field in ("logits", "last_hidden_state"):

@@ -138,15 +138,11 @@ class HuggingFaceHost(Host):
     def _padding_shifts(self, arguments: Mapping[str, Any]) -> bool:
         """Whether left padding would shift the positions that the model works out itself."""
         # With images, some models number the positions along several axes.
-        if (
-            arguments.get("input_ids") is None
-            or self.virtual_tokens
-            or any("grid" in key for key in arguments)
-        ):
+        on_grid = any("grid" in key for key in arguments)
+        if on_grid or arguments.get("input_ids") is None or self.virtual_tokens:
             return False
-        if any("pixel_values" in key for key in arguments) and not hasattr(
-            self.config, "image_token_id"
-        ):
+        has_image = any("pixel_values" in key for key in arguments)
+        if has_image and not hasattr(self.config, "image_token_id"):
             return False  # the image's patches come first, and take positions too
         # RoBERTa and similar models number positions from the pad id, and skip padding themselves.
         embeddings = getattr(self.pretrained.base_model, "embeddings", None)

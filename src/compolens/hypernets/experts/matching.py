@@ -46,10 +46,8 @@ def match_modules(
     """
     require_integer("seed", seed, minimum=0)
     require_shares(threshold=threshold)
-    (names, learned), (modules, true) = (
-        _named(experts, "experts"),
-        _named(true_modules, "true_modules"),
-    )
+    names, learned = _named(experts, "experts")
+    modules, true = _named(true_modules, "true_modules")
     _require_same_layout(learned.shape[1:], true.shape[1:])
     if base is not None:
         shared = as_array(base, "base")

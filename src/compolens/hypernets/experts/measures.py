@@ -1,6 +1,5 @@
 """How much each example uses each expert, and what it loses without it."""
 
-from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -76,14 +75,13 @@ class Measures:
         """Each expert's mean weight over an example's tokens, if each layer is given it once."""
         calls: dict[Any, list[Any]] = {expert.stack: [] for expert in self._experts}
 
-        def hooks() -> Iterator[Any]:
-            for stack, seen in calls.items():
-                note = Hook(
-                    partial(lambda seen, args, kw: seen.append([*args, *kw.values()]), seen)
-                )
-                yield stack.register_forward_pre_hook(note, with_kwargs=True)
+        def note(stack: Any, args: Any, kwargs: dict[str, Any]) -> None:
+            calls[stack].append([*args, *kwargs.values()])
 
-        with attached(hooks()):
+        with attached(
+            stack.register_forward_pre_hook(Hook(partial(note, stack)), with_kwargs=True)
+            for stack in calls
+        ):
             batch.run(self._forward)
         parts = []
         for stack, seen in calls.items():

@@ -148,15 +148,9 @@ def task_vector_test(
         {"condition": name, **accuracy.as_score(), "examples": len(true)}
         for name, accuracy in accuracies.items()
     ]
-    record = {
-        "rows": table,
-        "explained": explained,
-        "settings": settings,
-        "tested_on": str(grouping),
-    }
-    return TaskVectorTest._build(
-        record | _judge(accuracies, explained, margin, grouping.distinct)._asdict()
-    )
+    finding = _judge(accuracies, explained, margin, grouping.distinct)
+    record = {"rows": table, "explained": explained, "tested_on": str(grouping)}
+    return TaskVectorTest._build(record | finding._asdict() | {"settings": settings})
 
 
 class TaskVectorTest(TableResult):

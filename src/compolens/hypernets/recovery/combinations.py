@@ -122,11 +122,8 @@ def combination_test(
         row = {"modules": size, "combination": "seen" if was_seen else "unseen"}
         row |= {"tasks": len(values), "loss": mean, "low": low}
         rows.append(row | {"high": mean + half, "other_task": float(control.mean())})
-    settings: dict[str, Any] = {
-        "shots": shots,
-        "loss": "a function" if callable(loss) else loss,
-        "seed": seed,
-    }
+    named = "a function" if callable(loss) else loss
+    settings: dict[str, Any] = {"shots": shots, "loss": named, "seed": seed}
     if by_code:
         settings |= {"site": site, "argument": argument}
         settings |= {"start": start is not None, "forward": forward is not None}

@@ -135,8 +135,7 @@ def concept_test(
             raise ValueError(f"No sample is {part}, {concept!r}. Use new data with both kinds.")
         for condition, rows in zip(CONDITIONS, np.split(own, [1, 2]), strict=True):
             samples[condition, part] = Sample(rows, part, condition, groupings[part].groups)
-    settings: dict[str, Any] = {"site": site}
-    settings |= {"concept": concept}
+    settings: dict[str, Any] = {"site": site, "concept": concept}
     settings |= {"units": units.nonzero()[:, 0].tolist(), "chance": chance, "margin": margin}
     settings |= {"controls": controls, "batch_size": batch_size, "seed": seed}
     functions = {"score": score, "preprocess": preprocess, "forward": forward}

@@ -187,9 +187,8 @@ def paste_test(
             "none can supply a patch of it, or be edited to make it true. Try another unit."
         )
     settings = {"formula": str(formula), "target": target, "seed": seed, "trials": trials}
-    settings |= {"batch_size": batch_size}
+    settings |= {"batch_size": batch_size, "groups": groups is not None}
     settings |= {"preprocess": preprocess is not None, "forward": forward is not None}
-    settings["groups"] = groups is not None
     settings |= described(host)
     record = {"settings": settings, "trials": rows, "pairs": examples if text else []}
     images = {} if text else {f"example/{i}": image for i, image in enumerate(examples)}

@@ -21,7 +21,8 @@ from compolens.stats.verdicts import (
 
 SPECIFIC, NOT_SPECIFIC = "specific", "not specific"
 CONDITIONS = INTACT, SILENCED, RANDOM = ("intact", "its units silenced", "random units silenced")
-PARTS = WITH, WITHOUT = ("with the concept", "without it")
+WITH = "with the concept"
+PARTS = (WITH, "without it")
 _MIN_LEAD = 0.1
 
 

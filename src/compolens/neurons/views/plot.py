@@ -73,10 +73,8 @@ def _images(ax: Axes, viewer: Viewer, row: int, examples: list[Example], scale: 
     for index, example in enumerate(examples):
         left, top = index % _COLUMNS * (side + 0.1), _HEADING + index // _COLUMNS * _IMAGE_ROW
         ax.text(left, top, viewer.caption(example), size=7.5 * scale, color=NEUTRAL, **_PLAIN)
-        panel, picture = (
-            _panel(ax, left, top + 0.16, side, side, scale),
-            viewer.picture(example.sample),
-        )
+        panel = _panel(ax, left, top + 0.16, side, side, scale)
+        picture = viewer.picture(example.sample)
         panel.set_axis_off()
         overlay = viewer.overlay(example)
         extent = (0, (overlay or picture).width, (overlay or picture).height, 0)
@@ -91,10 +89,7 @@ def _sentences(ax: Axes, viewer: Viewer, row: int, examples: list[Example], scal
     from matplotlib.patches import Rectangle
 
     step, marked = _WIDTH / _CHARACTERS, False
-    font: dict[str, Any] = {
-        "family": "DejaVu Sans Mono",
-        "size": 116 * step * scale,
-    } | _PLAIN
+    font: dict[str, Any] = _PLAIN | {"family": "DejaVu Sans Mono", "size": 116 * step * scale}
     for index, example in enumerate(examples):
         left, top = 0.0, _HEADING + index * _TEXT_ROW
         ax.text(0, top, viewer.caption(example), size=7 * scale, color=NEUTRAL, **_PLAIN)

@@ -52,9 +52,9 @@ class Output:
         with self._processes.fail_together():
             if self.folder.exists() and not self.folder.is_dir():
                 raise NotADirectoryError(f"--out must be a folder, but {self.folder} is a file.")
-            _claim(self.folder, study) if self.main else self.folder.mkdir(
-                exist_ok=True, parents=True
-            )
+            self.folder.mkdir(exist_ok=True, parents=True)
+            if self.main:
+                _claim(self.folder, study)
         self._started = time.monotonic()
         self._settings: dict[str, Any] = {"study": study, "seed": seed, "device": str(self.device)}
         self._settings |= {"preset": asdict(preset)}
@@ -124,11 +124,8 @@ def _claim(folder: Path, study: str) -> None:
             with suppress(ValueError, KeyError, TypeError):
                 owner = json.loads(results.read_bytes())["study"]
         if owner != study and (owner or results.exists() or report.exists()):
-            held = (
-                f"the study {owner!r}"
-                if owner
-                else "a results.json or report.html of another origin"
-            )
+            held = "a results.json or report.html of another origin"
+            held = f"the study {owner!r}" if owner else held
             raise FileExistsError(
                 f"{folder} holds {held}, which is left as it is. Choose another --out."
             )

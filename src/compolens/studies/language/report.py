@@ -61,11 +61,8 @@ def ablation_effects(outcomes: Sequence[Outcome]) -> dict[str, float]:
     """The mean effect for pretrained and for random weights, over tasks that both learned."""
     effects: dict[Any, dict[str, float]] = {}
     for case, result, _ in outcomes:
-        if (
-            case.condition.pruned
-            or not case.condition.trained
-            or not all(result.subnetworks.values())
-        ):
+        condition = case.condition
+        if condition.pruned or not condition.trained or not all(result.subnetworks.values()):
             continue
         rows = structural.signatures(result)
         if all(row["intact"]["target"] >= result.settings["competence"] for row in rows):

@@ -44,19 +44,18 @@ class Findings:
         unique = self.found.uniqueness().groupby("length").size().rename("distinct_formulas")
         by_length = lengths.groupby("length").mean(numeric_only=True).join(unique)
         correlations = self.found.accuracy_correlation(self.correct).set_index("score")
+        plain, fixed = correlations["correlation"], correlations["firing_rate_fixed"].dropna()
         return {
             "summary": self.found.explanation,
             "settings": self.found.settings,
             "beat_chance": int((units["q_value"] <= FALSE_DISCOVERY_RATE).sum()),
             "by_length": by_length.reset_index().to_dict("records"),
             "accuracy": float(np.nanmean(self.correct)),
-            "correlation": correlations["correlation"]["iou"],
-            "shuffled_correlation": correlations["correlation"]["shuffled_iou"],
-            "firing_rate_correlation": correlations["correlation"]["firing_rate"],
-            "accuracy_correlation": correlations["correlation"].to_dict(),
-            "correlation_with_firing_rate_fixed": correlations["firing_rate_fixed"]
-            .dropna()
-            .to_dict(),
+            "correlation": plain["iou"],
+            "shuffled_correlation": plain["shuffled_iou"],
+            "firing_rate_correlation": plain["firing_rate"],
+            "accuracy_correlation": plain.to_dict(),
+            "correlation_with_firing_rate_fixed": fixed.to_dict(),
             "pastes": self._paste_rows(),
             "units": units.to_dict("records"),
         }

@@ -110,10 +110,8 @@ def run(
     concepts = Concepts.from_pairs(parsed if len(parsed) == len(probe) else texts)
     concepts = concepts.with_neighbors(encoder)
     with fork_rng(seed):
-        lstm, transformer = (
-            Recurrent([pair.texts for pair in train], **preset.lstm),
-            Pooled(encoder),
-        )
+        lstm = Recurrent([pair.texts for pair in train], **preset.lstm)
+        transformer = Pooled(encoder)
     search: dict[str, Any] = {"length": preset.length, "beam": preset.beam, "seed": seed}
     search["groups"] = nli.families(probe)
     # Each classifier, with its batch size, learning rate and epochs.

@@ -49,10 +49,8 @@ class _Polygon(nn.Module):
         self.skip = nn.Linear(5 * count, outputs, bias=False)
         nn.init.zeros_(self.skip.weight)
         self.log_sharpness = nn.Parameter(torch.ones(()))
-        angles, centres = (
-            torch.arange(_SIDES) * math.tau / _SIDES,
-            (torch.arange(size) + 0.5) / size,
-        )
+        angles = torch.arange(_SIDES) * math.tau / _SIDES
+        centres = (torch.arange(size) + 0.5) / size
         pixels = torch.stack(torch.meshgrid(centres, centres, indexing="ij")).flatten(1) * 2 - 1
         self.register_buffer("directions", torch.stack([angles.cos(), angles.sin()]))
         self.register_buffer("heights", self.directions.T @ pixels)

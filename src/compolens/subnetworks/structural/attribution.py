@@ -149,11 +149,8 @@ class Attribution:
         self, name: str, batches: list[Any], test: Scorer, plan: Plan
     ) -> list[Float[Tensor, "draw example"]]:
         """For each of this process's batches, what its examples count in each draw's mean."""
-        processes, reader, seed = (
-            test.processes,
-            Identities(plan.groups),
-            plan.candidates[0][1].seed,
-        )
+        processes, reader = test.processes, Identities(plan.groups)
+        seed = plan.candidates[0][1].seed
         with processes.fail_together():
             sizes = [count_examples(batch) or 1 for batch in batches]
             own = [

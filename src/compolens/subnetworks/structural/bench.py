@@ -91,40 +91,37 @@ class Outcome:
         return result
 
 
+@dataclass
 class Bench:
     """The model and its held-out data, on which subnetworks are put to the test.
 
     Attributes:
+        obstacle: One that the data shows, before anything has run.
         cache: The activations before the first masked weight, for training and for scoring.
     """
 
-    def __init__(
-        self,
-        host: Host,
-        selection: Selection,
-        metric: Metric,
-        validation: Scorer,
-        test: Scorer,
-        criteria: Criteria,
-        shared: SharedProducts,
-        budget: Budget,
-        match_magnitude: bool,
-        obstacle: str | None,
-    ) -> None:
-        self._host, self._selection, self._criteria = host, selection, criteria
-        self._validation, self._test, self._shared = validation, test, shared
-        self._metric, self._budget, self.cache = metric, budget, PrefixCache(host, budget)
-        self._cached = lambda: self.cache.around(selection.owners())
-        self._obstacle = obstacle  # one that the data shows, before anything has run
-        self._magnitudes_from = host.model if match_magnitude else None
-        self._alive = Subnetwork(selection.alive())
+    host: Host
+    selection: Selection
+    metric: Metric
+    validation: Scorer
+    test: Scorer
+    criteria: Criteria
+    shared: SharedProducts
+    budget: Budget
+    match_magnitude: bool
+    obstacle: str | None
+
+    def __post_init__(self) -> None:
+        self.cache = PrefixCache(self.host, self.budget)
+        self._cached = lambda: self.cache.around(self.selection.owners())
+        self._alive = Subnetwork(self.selection.alive())
 
     def learn(self, jobs: Mapping[str, Job], plan: Plan, *, retry: bool) -> Outcome:
         """Train masks. That takes long, so the baselines come first, and warn if they are poor."""
-        job, weights = next(iter(jobs.values())), self._selection.weights
+        job, weights = next(iter(jobs.values())), self.selection.weights
         if job.ablation == "zero":
-            states = MaskedWeights(self._host.model, self._alive, self._cached)
-            outcome = self._outcome(states, ablation_of(self._host, weights))
+            states = MaskedWeights(self.host.model, self._alive, self._cached)
+            outcome = self._outcome(states, ablation_of(self.host, weights))
         else:
             runner = self._runner(job.ablation, job.loss, job.mean_data)
             outcome = self._outcome(
@@ -150,38 +147,33 @@ class Bench:
         checkpoint: Path | None,
     ) -> Outcome:
         """Rank units, and score all states in one go over the test data."""
-        ablation, metric = ablation or self._default_ablation(), self._metric.values
+        ablation = ablation or self._default_ablation()
         train = {name: Batches(list(batches)) for name, batches in train.items()}
         positions = restored_positions(plan.candidates[0][1].positions)
-        runner = self._runner(ablation, metric, train.values(), positions)
-        with self._test.processes.fail_together():
-            how = runner, metric, train, plan
-            done = Progress(self._checkpoint(checkpoint, *how) if checkpoint else None)
+        runner = self._runner(ablation, self.metric.values, train.values(), positions)
+        with self.test.processes.fail_together():
+            saved = self._checkpoint(checkpoint, runner, train, plan) if checkpoint else None
+            done = Progress(saved)
         with done.kept():
-            return self._ranked(runner, metric, train, plan, done)
+            return self._ranked(runner, train, plan, done)
 
     def _ranked(
-        self,
-        runner: Runner,
-        metric: Run,
-        train: Mapping[str, Batches],
-        plan: Plan,
-        done: Progress,
+        self, runner: Runner, train: Mapping[str, Batches], plan: Plan, done: Progress
     ) -> Outcome:
-        host, test = self._host, self._test
+        host, test, metric = self.host, self.test, self.metric.values
         ablation = runner.ablation
         outcome = self._outcome(PatchedUnits(runner, self._alive, self._margin(), done), ablation)
         experiment, outcome.shams = outcome.experiment, {}
         if plan.stop_early and self._check(outcome):
             return outcome
-        attribution = Attribution(host, self._selection, {"ablation": ablation} | described(host))
+        attribution = Attribution(host, self.selection, {"ablation": ablation} | described(host))
         attribution.measure(runner, metric, train, test, plan, done)
         experiment.add_ranked(attribution.find, plan.candidates, plan.seeds)
         shams = {name: Sham.of(name, attribution, experiment.chosen[name]) for name in train}
         scores = iter(
             experiment.measure([s for sham in shams.values() if sham for s in sham.states])
         )
-        criteria = self._criteria.for_gaps() if experiment.gaps else self._criteria
+        criteria = self.criteria.for_gaps() if experiment.gaps else self.criteria
         pooled = any(test.processes.gather(test.pooled))  # a batch's mean hides its halves
         for name, sham in shams.items():
             found = sham and sham.record(
@@ -202,49 +194,49 @@ class Bench:
             outcome.objections = dict.fromkeys(found, only_relayed(found)) if outcome.shams else {}
             outcome.objections |= {
                 name: f"{why}. So this may be one ability, cut in two by its answers"
-                for name, why in only_voiced(self._host, self._test, found, baselines).items()
+                for name, why in only_voiced(self.host, self.test, found, baselines).items()
             }
         return outcome
 
     def _margin(self) -> Run | None:
         """What shows how far patching moves an example, of which an accuracy shows only flips."""
-        metric, batches = self._metric, itertools.chain(*self._test.batches.values())
+        metric, batches = self.metric, itertools.chain(*self.test.batches.values())
         runs_plainly = with_options(metric.values) and all(map(has_answers, batches))
         return metric.margin or (metric.values if runs_plainly else None)
 
     def _outcome(self, states: Any, ablation: str) -> Outcome:
-        scorers = self._validation, self._test
-        experiment = Experiment(states, *scorers, self._criteria, self._magnitudes_from)
+        magnitudes_from = self.host.model if self.match_magnitude else None
+        experiment = Experiment(states, self.validation, self.test, self.criteria, magnitudes_from)
         return Outcome(experiment, ablation)
 
     def _runner(
         self, ablation: Ablation, run: Any, mean_data: Any, positions: Any = None
     ) -> Runner:
-        host, units = self._host, self._selection.units
+        host, units = self.host, self.selection.units
         taps, counts = taps_of(host, units), counts_of(units)
-        runner = Runner(host, taps, counts, ablation, positions, self._budget)
+        runner = Runner(host, taps, counts, ablation, positions, self.budget)
         with runner.open():
-            runner.take_means(run, itertools.chain(*mean_data), self._test.processes)
+            runner.take_means(run, itertools.chain(*mean_data), self.test.processes)
         return runner
 
     def _checkpoint(
-        self, folder: Path, runner: Runner, metric: Run, train: Mapping[str, Batches], plan: Plan
+        self, folder: Path, runner: Runner, train: Mapping[str, Batches], plan: Plan
     ) -> Checkpoint:
         """Each process has its own, since it remembers what its own batches gave."""
-        host, processes = self._host, self._test.processes
+        host, processes, metric = self.host, self.test.processes, self.metric.values
         every_other = {g: torch.arange(n, device="cpu") % 2 == 0 for g, n in runner.counts.items()}
         with fork_rng(0), torch.no_grad(), runner.open():  # a loader may draw random numbers
             sets: list[Any] = [
                 *train.values(),
-                *self._validation.batches.values(),
-                *self._test.batches.values(),
+                *self.validation.batches.values(),
+                *self.test.batches.values(),
             ]
             data = [
                 reduce(lambda seen, batch: digest(batch, seen), batches, "") for batches in sets
             ]
             values = [
                 as_tensor(found).double()
-                for function, batches in ((metric, sets[0]), (self._test.score, sets[-1]))
+                for function, batches in ((metric, sets[0]), (self.test.score, sets[-1]))
                 for batch in itertools.islice(batches, 1)
                 for found in runner.each(function, Batch(host, batch), [{}, every_other])
             ]
@@ -257,15 +249,15 @@ class Bench:
         """Why no subnetwork could lead to a verdict, if none could."""
         outcome.experiment.measure()
         evidence = outcome.experiment.evidence()
-        outcome.check = AnswerCheck(evidence.obstacle(EMPTIED[outcome.ablation]) or self._obstacle)
+        outcome.check = AnswerCheck(evidence.obstacle(EMPTIED[outcome.ablation]) or self.obstacle)
         if not outcome.check.obstacle:
-            with self._cached(), whole_vocabulary(), self._shared.keeping():
-                outcome.check = check_answers(self._host, self._test, evidence.baselines)
-            self._shared.clear()
+            with self._cached(), whole_vocabulary(), self.shared.keeping():
+                outcome.check = check_answers(self.host, self.test, evidence.baselines)
+            self.shared.clear()
         return outcome.check.obstacle
 
     def _default_ablation(self) -> Ablation:
-        given = {name: has_counterfactual(parts[0]) for name, parts in self._test.batches.items()}
+        given = {name: has_counterfactual(parts[0]) for name, parts in self.test.batches.items()}
         if len(set(given.values())) > 1:
             raise ValueError(
                 f"The data of {max(given, key=given.__getitem__)!r} has counterfactuals, but that "

@@ -107,10 +107,8 @@ class Experiment:
     def measure(self, also: Sequence[State] = ()) -> list[Scores]:
         """Score all that waits on the test data. Returns what is judged of some further states."""
         runs, states = list(self._waiting), [*self._waiting.values(), *also]
-        scores, gaps = (
-            self._states.scores(self._test, states),
-            self._states.gaps(self._test, states),
-        )
+        scores = self._states.scores(self._test, states)
+        gaps = self._states.gaps(self._test, states)
         self.scores |= zip(runs, scores, strict=False)
         self.gaps |= zip(runs, gaps or (), strict=False)
         self._waiting.clear()

@@ -111,18 +111,13 @@ class StructuralTest(VerdictResult):
 
         The accuracies are `intact`, `ablated` and `random`; `damage` is the first less the second.
         """
+        removals = ("ablated", "random ablation")
         score = {
             (r["subroutine"], r["condition"], r["tested_on"]): r["score"]
             for r in self._record["scores"]
         }
         rows = [
-            (
-                name,
-                test,
-                score[None, "intact", test],
-                score[name, "ablated", test],
-                score[name, "random ablation", test],
-            )
+            (name, test, score[None, "intact", test], *(score[name, c, test] for c in removals))
             for name, test in itertools.product(self.subnetworks, repeat=2)
             if self.subnetworks[name]
         ]
@@ -224,7 +219,10 @@ class StructuralTest(VerdictResult):
         if passed := [
             f"{n} (by {s['by']})" for n, s in shams.items() if s and not s["dissociates"]
         ]:
-            yield f"Cut in two by wording as a control, {' and '.join(passed)} did not come apart."
+            yield (
+                f"Control: we split the prompts of {' and of '.join(passed)} in two, and found no "
+                "separate units for the two halves."
+            )
         if lacking := [name for name, sham in shams.items() if not sham]:
             yield (
                 f"The data of {' and '.join(lacking)} allows no sham split, so it is not checked "

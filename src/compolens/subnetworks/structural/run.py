@@ -166,24 +166,13 @@ def structural_test(
         for name in left_out:
             del train[name], validation[name], test[name], by_set[name]
         held_out = scorer(validation), scorer(test, groups=by_set)
+        matched = control == "magnitude"
         bench = Bench(
-            host,
-            selection,
-            measure,
-            *held_out,
-            criteria,
-            shared,
-            budget,
-            control == "magnitude",
-            obstacle,
+            host, selection, measure, *held_out, criteria, shared, budget, matched, obstacle
         )
-        plan = Plan(
-            list(zip(changes, resolved, strict=True)),
-            seeds,
-            stop_early,
-            progress,
-            None if isinstance(groups, Mapping) else groups,
-        )
+        candidates = list(zip(changes, resolved, strict=True))
+        of_training = None if isinstance(groups, Mapping) else groups
+        plan = Plan(candidates, seeds, stop_early, progress, of_training)
         if ranked:
             outcome = bench.rank(train, ablation, plan, folder)
         else:

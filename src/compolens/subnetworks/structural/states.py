@@ -45,11 +45,7 @@ class States(ABC):
 
     def scores(self, scorer: Scorer, states: Sequence[State]) -> list[Scores]:
         """The scores of each state."""
-        keys = [_key(state) for state in states]
-        wanted = [
-            {name: (scorer, name, key) for name in scorer.batches if state.only in (None, name)}
-            for key, state in zip(keys, states, strict=True)
-        ]
+        wanted = [_places(scorer, state) for state in states]
         missing = {
             place: state
             for state, places in zip(states, wanted, strict=True)
@@ -97,14 +93,7 @@ class PatchedUnits(States):
         """They are known for counterfactuals, if there is a metric, such as a logit difference."""
         if not self._margin:
             return None
-        return [
-            {
-                name: self._gaps[scorer, name, key]
-                for name in scorer.batches
-                if state.only in (None, name)
-            }
-            for state, key in zip(states, map(_key, states), strict=True)
-        ]
+        return [{n: self._gaps[at] for n, at in _places(scorer, s).items()} for s in states]
 
     def _computed(self, scorer: Scorer, missing: Mapping[Any, State]) -> dict[Any, np.ndarray]:
         found: dict[Any, np.ndarray] = {}
@@ -149,6 +138,8 @@ class PatchedUnits(States):
         return {group: kept ^ state.keep for group, kept in state.subnetwork._kept_units().items()}
 
 
-def _key(state: State) -> str:
+def _places(scorer: Scorer, state: State) -> dict[str, tuple[Scorer, str, str]]:
+    """For each set that a state is scored on, the key under which its scores are kept."""
     masks = state.subnetwork._masks.items() if state.subnetwork else ()
-    return digest([state.keep, *masks])
+    key = digest([state.keep, *masks])
+    return {name: (scorer, name, key) for name in scorer.batches if state.only in (None, name)}

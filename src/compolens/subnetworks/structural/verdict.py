@@ -171,12 +171,10 @@ class Evidence:
                 f"its removal is not clearly specific. Try {_OTHER_SETTINGS[ranked]}.",
             )
         if verdict == MODULAR and ablation == "counterfactual" and judged is self:
-            verdict, why = (
-                SPECIFIC,
-                (
-                    f"it hurts {name} most. An accuracy hides any spill of under half the way to "
-                    "the twins, so pass metric= in place of score= to show that the rest is spared"
-                ),
+            verdict = SPECIFIC
+            why = (
+                f"it hurts {name} most. An accuracy hides any spill of under half the way to the "
+                "twins, so pass metric= in place of score= to show that the rest is spared"
             )
         if why.endswith(_OPEN):
             smallest = min(self._names, key=lambda test: self.groupings[test].count)
@@ -228,10 +226,8 @@ class Evidence:
         if specific and harmed:
             return PARTIAL, f"it hurts {name} most, but not {name} alone"
         if specific and spared and not works:
-            return (
-                SPECIFIC,
-                f"it breaks {name} alone, but the subnetwork cannot do {name} by itself",
-            )
+            why = f"it breaks {name} alone, but the subnetwork cannot do {name} by itself"
+            return SPECIFIC, why
         if specific and spared:
             return SPECIFIC, (
                 f"it breaks {name} alone, but the subnetwork by itself is not clearly better at "

@@ -21,6 +21,7 @@ from compolens.hosts.weights.fingerprint import difference, fingerprint, run_ide
 from compolens.hosts.weights.naming import reading_as
 from compolens.run.ready import about
 from compolens.run.shortcuts.block import taking_shortcuts
+from compolens.subnetworks.idle import PATIENCE
 from compolens.subnetworks.own_ablation import OwnAblation
 from compolens.subnetworks.subnetwork import Subnetwork
 from compolens.subnetworks.training import memory, schedule
@@ -38,7 +39,6 @@ from compolens.subnetworks.training.unit_masks import UnitMasks
 from compolens.subnetworks.units import select
 
 _REPORT_EVERY = 10  # steps between reads of the loss, each of which waits for the device
-_PATIENCE = 50  # a weight that has had no gradient after this many steps is refused
 
 
 class Training:
@@ -119,13 +119,11 @@ class Training:
         job, processes, first = self._job, self._job.processes, next(batches)
         self._reseed("validation")
         validation = reduce(lambda seen, batch: digest(batch, seen), job.validation or (), "")
-        run = (
-            dataclasses.asdict(self._settings) | run_identity(job.host) | {"ablation": job.ablation}
-        )
-        run |= {"validation": processes.gather(validation), "accumulate": job.accumulate}
-        self._checkpoint = Checkpoint(
-            self._job.checkpoint, "Checkpoint", run, self._losses_on(first)
-        )
+        run = dataclasses.asdict(self._settings) | run_identity(job.host)
+        run |= {"ablation": job.ablation, "accumulate": job.accumulate}
+        run["validation"] = processes.gather(validation)
+        losses = self._losses_on(first)
+        self._checkpoint = Checkpoint(self._job.checkpoint, "Checkpoint", run, losses)
         with processes.fail_together():
             if found := self._checkpoint.load():
                 self.state = State.unpacked(*found)
@@ -207,10 +205,8 @@ class Training:
         """Backpropagate the batches. Returns the last one's loss if it is left, and the total."""
         last, reseed = None, partial(self._reseed, "loss", step)
         reseed()
-        loss, total = (
-            partial(scalar_loss, job.host, job.loss),
-            torch.zeros((), device=job.host.device),
-        )
+        loss = partial(scalar_loss, job.host, job.loss)
+        total = torch.zeros((), device=job.host.device)
 
         def weighted(batch: Any, share: Any) -> Float[Tensor, ""]:
             with soft.recording():
@@ -233,7 +229,7 @@ class Training:
         validating = job.validation is not None and (last or done % max(steps // 5, 1) == 0)
         saving = last or done % (job.checkpoint_every or max(steps // 10, 1)) == 0
         saving = saving and self._checkpoint is not None
-        if job.require_reach and done == min(steps, _PATIENCE, self._pass or _PATIENCE):
+        if job.require_reach and done == min(steps, PATIENCE, self._pass or PATIENCE):
             self._gather_reached()
             # One expert of a list may get no token, as long as its layer is reached.
             groups = self.selection.groups().values()

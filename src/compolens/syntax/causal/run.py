@@ -3,10 +3,10 @@
 import gc
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from jaxtyping import Float
@@ -82,19 +82,7 @@ def causal_test(
         >>> splits, scrubbers = {"test": batches}, {"number": scrubber}
         >>> test = cl.causal_test(model, splits, scrubbers=scrubbers, score=cl.accuracy.logit_diff)
     """
-    test = _CausalRun(
-        data,
-        scrubbers,
-        accuracy_of(metric, score, "exact_match"),
-        groups,
-        chance,
-        margin,
-        controls,
-        batch_size,
-        seed,
-        accelerator,
-        progress,
-    )
+    test = _CausalRun.of(locals())
     test.run(model, subnetwork, {})
     return test.result(None)
 
@@ -123,19 +111,7 @@ def layer_sweep(
     Examples:
         >>> sweep = cl.layer_sweep(model, splits, scrubbers=scrubbers, score=cl.accuracy.logit_diff)
     """
-    test = _CausalRun(
-        data,
-        scrubbers,
-        accuracy_of(metric, score, "exact_match"),
-        groups,
-        chance,
-        margin,
-        controls,
-        batch_size,
-        seed,
-        accelerator,
-        progress,
-    )
+    test = _CausalRun.of(locals())
     test.require_fit_data("layer_sweep")
     test.run(model, subnetwork, {}, by_site=True)
     return test.result("site")
@@ -176,19 +152,7 @@ def checkpoint_sweep(
     steps = [step.item() if hasattr(step, "item") else step for step in checkpoints]
     if not all(isinstance(step, int | float | str) for step in steps):
         raise TypeError("The keys of checkpoints must be numbers or strings, such as the steps.")
-    test = _CausalRun(
-        data,
-        scrubbers,
-        accuracy_of(metric, score, "exact_match"),
-        groups,
-        chance,
-        margin,
-        controls,
-        batch_size,
-        seed,
-        accelerator,
-        progress,
-    )
+    test = _CausalRun.of(locals())
     test.require_fit_data("checkpoint_sweep")
     for step, checkpoint in zip(steps, checkpoints.values(), strict=True):
         with fork_rng(seed):
@@ -216,47 +180,54 @@ class _Edited(NamedTuple):
     moved: dict[str, float]
 
 
+@dataclass
 class _CausalRun:
-    """Collects the rows of the tables, model by model."""
+    """Collects the rows of the tables, model by model. Its fields are those of `causal_test`."""
 
-    def __init__(
-        self,
-        data: Mapping[str, Any],
-        scrubbers: Scrubbers,
-        score: Score,
-        groups: Groups | Mapping[str, Groups],
-        chance: float | None,
-        margin: float,
-        controls: int,
-        batch_size: int | None,
-        seed: int,
-        accelerator: Any,
-        progress: bool,
-    ) -> None:
-        named = {"feature": scrubbers} if isinstance(scrubbers, Scrubber) else scrubbers
+    data: Mapping[str, Any]
+    scrubbers: Mapping[str, Scrubber]
+    score: Score
+    groups: Groups | Mapping[str, Groups]
+    chance: float | None
+    margin: float
+    controls: int
+    batch_size: int | None
+    seed: int
+    accelerator: Any
+    progress: bool
+
+    @classmethod
+    def of(cls, arguments: Mapping[str, Any]) -> Self:
+        """Pick the fields out of all the arguments of a call."""
+        own = {field.name: arguments[field.name] for field in fields(cls)}
+        own["score"] = accuracy_of(arguments["metric"], own["score"], "exact_match")
+        if isinstance(own["scrubbers"], Scrubber):
+            own["scrubbers"] = {"feature": own["scrubbers"]}
+        return cls(**own)
+
+    def __post_init__(self) -> None:
+        data, named, margin, chance = self.data, self.scrubbers, self.margin, self.chance
         if not _is_named(data) or any(key in data for key in ("input_ids", "sentence_good")):
             raise TypeError("data must name its splits: {'test': batches, 'generalization': ...}.")
         if not _is_named(named) or not all(isinstance(s, Scrubber) for s in named.values()):
             raise TypeError("scrubbers must be {feature name: Scrubber}, from fit_scrubber.")
         if not 0 < margin < 1 or not 0 <= (chance or 0) < 1:
             raise ValueError(f"margin and chance lie between 0 and 1, not {margin} and {chance}.")
-        require_integer("controls", controls, minimum=1)
-        require_integer("seed", seed, minimum=0)
-        self._processes = ProcessGroup(accelerator)
-        with fork_rng(seed), self._processes.fail_together():
-            given = {k: Batches(v, batch_size, name=f"data[{k!r}]") for k, v in data.items()}
-            self._groups = groups_by_set(groups, given)
-            self._data = {split: list(batches) for split, batches in given.items()}
-        usual = (known := with_options(score)) and known.chance
-        self._scrubbers, self._score = named, score
-        self._progress = progress and self._processes.is_main
-        self._chance = usual if chance is None else chance
-        self._margin, self._controls, self._seed = margin, controls, seed
-        self._batch_size, self._open = batch_size, dict[str, Any]()
+        require_integer("controls", self.controls, minimum=1)
+        require_integer("seed", self.seed, minimum=0)
+        self._processes = ProcessGroup(self.accelerator)
+        with fork_rng(self.seed), self._processes.fail_together():
+            given = {k: Batches(v, self.batch_size, name=f"data[{k!r}]") for k, v in data.items()}
+            self.groups = groups_by_set(self.groups, given)
+            self.data = {split: list(batches) for split, batches in given.items()}
+        if chance is None and (known := with_options(self.score)):
+            self.chance = known.chance
+        self.progress = self.progress and self._processes.is_main
+        self._open: dict[str, Any] = {}
         self._tables: dict[str, list[dict[str, Any]]] = {"scores": [], "findings": [], "checks": []}
 
     def require_fit_data(self, caller: str) -> None:
-        if any(scrubber._arguments is None for scrubber in self._scrubbers.values()):
+        if any(scrubber._arguments is None for scrubber in self.scrubbers.values()):
             raise ValueError(
                 f"{caller} fits each scrubber again, but one that was loaded or copied has no "
                 "data. Pass the scrubbers as fit_scrubber returns them."
@@ -267,26 +238,26 @@ class _CausalRun:
             raise TypeError(f"subnetwork must be a Subnetwork, not a {type(subnetwork).__name__}.")
         host = host_of(model)
         self._open |= described(host)
-        blocks = {"whole": nullcontext()} | (
-            {"subnetwork": subnetwork.only(model)} if subnetwork else {}
-        )
-        with frozen(host, self._seed) as reseed:
+        blocks: dict[str, Any] = {"whole": nullcontext()}
+        if subnetwork:
+            blocks["subnetwork"] = subnetwork.only(model)
+        with frozen(host, self.seed) as reseed:
             scorer = Scorer(
-                host, self._score, self._data, reseed, self._processes, groups=self._groups
+                host, self.score, self.data, reseed, self._processes, groups=self.groups
             )
             for state, block in blocks.items():
                 with block:
-                    intact, listed = {split: scorer(only=split)[split] for split in self._data}, []
+                    intact, listed = {split: scorer(only=split)[split] for split in self.data}, []
                     for eraser in tqdm(
                         self._fitted(host, by_site, refit="step" in at),
                         "Erasing in the " + ("whole model" if state == "whole" else state),
-                        sum(len(s.sites) if by_site else 1 for s in self._scrubbers.values()),
+                        sum(len(s.sites) if by_site else 1 for s in self.scrubbers.values()),
                         leave=False,
-                        disable=not self._progress,
+                        disable=not self.progress,
                     ):
                         key = at | ({"site": eraser.site} if by_site else {}) | {"model": state}
                         edited = self._edited(host, scorer, eraser)
-                        for split in self._data:
+                        for split in self.data:
                             own = intact[split], scorer.grouping(split)
                             self._add(host, key, eraser, split, *own, edited, key not in listed)
                         listed.append(key)
@@ -295,15 +266,15 @@ class _CausalRun:
                         self._tables["checks"] += checks
 
     def result(self, along: str | None) -> CausalTest:
-        settings = {"along": along, "chance": self._chance, "margin": self._margin}
-        settings |= {"controls": self._controls, "seed": self._seed, "batch_size": self._batch_size}
+        settings = {"along": along, "chance": self.chance, "margin": self.margin}
+        settings |= {"controls": self.controls, "seed": self.seed, "batch_size": self.batch_size}
         return CausalTest._build(self._tables | {"settings": settings | self._open})
 
     def _fitted(self, host: Host, by_site: bool, refit: bool) -> Iterator[_Eraser]:
         """Each feature's scrubbers for the model as it is now."""
-        for feature, given in self._scrubbers.items():
+        for feature, given in self.scrubbers.items():
             own = all(self._processes.gather(given._was_fitted_on(host))) and not refit
-            fit = given._arguments and replace(given._arguments, progress=self._progress)
+            fit = given._arguments and replace(given._arguments, progress=self.progress)
             if fit and (by_site or not own) and fit.processes.size > self._processes.size:
                 raise ValueError(
                     f"The scrubber for {feature!r} must be fitted again, and its data is spread "
@@ -329,25 +300,25 @@ class _CausalRun:
 
             found = _Edited({}, {})
             with distance.around(edit):
-                for split in self._data:
+                for split in self.data:
                     (found.scores[split],) = scorer.several(split, scored)
                     found.moved[split] = distance.take()
             return found
 
-        seeds = [derive(self._seed, "control", index) for index in range(self._controls)]
+        seeds = [derive(self.seed, "control", index) for index in range(self.controls)]
         edited = {"erased": [under(scrubber.applied(model))]}
         edited["random"] = [under(scrubber._control(s, host.device).applied(model)) for s in seeds]
-        swap = Swap(host, scrubber._subspaces, self._other_examples(host, eraser), self._seed)
+        swap = Swap(host, scrubber._subspaces, self._other_examples(eraser), self.seed)
         edited["swapped"] = [under(swap.applied(), swap.draw)]
-        if self._chance is None:
+        if self.chance is None:
             edited["mean-ablated"] = [under(scrubber.mean_ablation().applied(model))]
         return edited
 
-    def _other_examples(self, host: Host, eraser: _Eraser) -> Source:
+    def _other_examples(self, eraser: _Eraser) -> Source:
         """Those of the fit, since the feature need not vary within a split."""
         if (fit := eraser.fit) is None:
-            batches = [batch for split in self._data.values() for batch in split]
-            return Source(batches, (), partial(called, self._score), self._processes)
+            batches = [batch for split in self.data.values() for batch in split]
+            return Source(batches, (), partial(called, self.score), self._processes)
         processes = fit.processes if self._processes.size > 1 else SINGLE_PROCESS
         run = partial(Batch.run, forward=fit.forward)
         return Source(fit.batches, eraser.scrubber._labelled, run, processes)
@@ -374,11 +345,11 @@ class _CausalRun:
             row = key | {"feature": None if condition == "intact" else eraser.feature}
             row |= {"condition": condition, "split": split, **scores[condition].as_score()}
             self._tables["scores"].append(row | sizes | {"moved": moved[condition]})
-        chance = scores["mean-ablated"] if self._chance is None else known(self._chance)
-        baseline = Baseline(scores["intact"], chance, self._margin, grouping.distinct)
+        chance = scores["mean-ablated"] if self.chance is None else known(self.chance)
+        baseline = Baseline(scores["intact"], chance, self.margin, grouping.distinct)
         fit = eraser.fit
         reading = (fit.labels, fit.forward) if fit else (default_labels, None)
-        arguments = (eraser.scrubber, self._data[split], *reading, self._seed, self._processes)
+        arguments = (eraser.scrubber, self.data[split], *reading, self.seed, self._processes)
         erased, control, swapped = (scores[name] for name in ("erased", "random", "swapped"))
         doubt = partial(verification.doubt, host, *arguments)
         finding = verdict.judge(baseline, erased, control, swapped, doubt, borrowed=eraser.borrowed)

@@ -97,16 +97,9 @@ def fit_scrubber(
         raise ValueError("Concepts need all the examples in their order. Use a column instead.")
     elif of_concepts:
         labels = OfConcepts(labels, host_of(model), [*batches, *held])
-    options = (
-        forward,
-        spare_outliers,
-        memory_budget,
-        seed,
-        progress and processes.is_main,
-        processes,
-        groups,
-    )
-    return FitArguments(batches, held, labels or default_labels, sites, *options).stacked(model)
+    progress, labels = progress and processes.is_main, labels or default_labels
+    options = (forward, spare_outliers, memory_budget, seed, progress, processes, groups)
+    return FitArguments(batches, held, labels, sites, *options).stacked(model)
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
@@ -105,15 +106,8 @@ class Targets:
             for part in (summaries[: len(batches)], summaries[len(batches) :])
         )
         summaries = of_fit + of_validation
-        if (
-            len(
-                {
-                    (summary.values.shape[1:], summary.values.is_floating_point())
-                    for summary in summaries
-                }
-            )
-            > 1
-        ):
+        kinds = {(own.values.shape[1:], own.values.is_floating_point()) for own in summaries}
+        if len(kinds) > 1:
             raise ValueError("The labels differ in type or in width between batches.")
         named = getattr(labels, "names", None) or _common_names(summaries)
         self._describe(torch.cat([summary.values for summary in of_fit]), named)
@@ -129,14 +123,10 @@ class Targets:
             counts, connected(ties), first, (0, 1) if validation else fold, seed
         )
         parts = numbers.split([len(summary.counts) for summary in summaries])
-        own = [
-            part
-            for part, summary in zip(parts, summaries, strict=True)
-            if summary.rank == processes.rank
-        ]
+        ours = compress(parts, (summary.rank == processes.rank for summary in summaries))
         self.fitted: list[TokenGroup] = []
         self.probed: list[TokenGroup] = []
-        for index, number in enumerate(own):
+        for index, number in enumerate(ours):
             values, kept = read[index]
             places = kept.flatten().nonzero()[:, 0]
             number = number[places // kept[0].numel()]
