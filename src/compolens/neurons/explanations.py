@@ -60,7 +60,7 @@ class Explanations(Result):
         return None if texts is None else Formula.parse(texts[length - 1])
 
     def short_formula(self, unit: int) -> Formula | None:
-        """A unit's shortest formula that no longer one beats clearly on the fit samples."""
+        """A unit's shortest formula that scores about as well as any longer one when fitted."""
         text = self._short_formulas[self._row(unit)]
         return None if text is None else Formula.parse(text)
 

@@ -39,10 +39,11 @@ GUIDE = Section(
         "0.05; about one in twenty of those may be a false discovery. Beating chance shows that "
         "the formula is related to the unit. The held-out IoU shows how well it describes it. "
         "The method is that of Mu and Andreas (2020).",
-        "A unit's first formula is the shortest that no longer one beats clearly on the fitted "
-        "samples, and its view draws that one. The full formula stands under it in small print; "
-        "the table's scores are those of the full one. A q-value in brackets would not have "
-        "reached 0.05 with any formula, as the unit is active in too few held-out samples.",
+        "A unit's first formula is the shortest that scores about as well as any longer one on "
+        "the fitted samples, and its view draws that one. The full formula stands under it in "
+        "small print; the table's scores are those of the full one. A q-value in brackets would "
+        "not have reached 0.05 with any formula, as the unit is active in too few held-out "
+        "samples.",
     ],
 )
 

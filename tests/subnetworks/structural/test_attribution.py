@@ -72,7 +72,7 @@ def test_one_shared_route_is_not_modular():
 def test_the_sham_split_withdraws_the_verdict_where_wordings_have_routes_of_their_own():
     shared = run(network([3, 3, 7, 7]), [[0, 1], [2, 3]])
     assert shared.verdict == "modular"
-    assert "did not come apart" in shared.explanation
+    assert "found no separate units for the two halves" in shared.explanation
     separate = run(network([3, 4, 7, 7]), [[0, 1], [2, 3]], density=0.04)
     assert separate.verdicts == {"colour": "inconclusive", "shape": "modular"}
     assert "two halves of colour, cut by template, come apart too" in separate.explanation

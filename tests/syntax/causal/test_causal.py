@@ -68,6 +68,7 @@ def test_a_used_feature_is_told_from_a_decodable_one(chance):
     with untouched(model):
         result = causal(model, chance=chance)
     assert result.verdicts == {"used": "relies on it", "unused": "does not"}
+    assert ": does not rely on it. " in result.explanation
     assert result.verdict == "mixed"
     assert (result.checks.query("site == 'blocks.0'")["probe_before"] > 0.99).all()
 

@@ -1,7 +1,7 @@
 """A student for tasks with one output, written so that the signs of its units do not matter.
 
-`relu(u)` is `(|u| + u) / 2`. So the teacher is a sum of absolute values and one linear term, and a
-unit that starts with the wrong sign is no trap.
+`relu(u)` is `(|u| + u) / 2`. So the teacher is a sum of absolute values and one linear term, and
+the optimizer cannot get stuck with a unit's sign flipped.
 """
 
 from collections.abc import Callable

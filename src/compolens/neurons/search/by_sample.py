@@ -59,7 +59,7 @@ def examine(
 
 @helper
 def _shortest(active: Any, size: Any, overlap: Any, groups: Any, terms: Any, search: Any) -> int:
-    """The first formula that no longer one beats clearly on the fit samples.
+    """The first formula that scores about as well as any longer one on the fit samples.
 
     The best of n choices has a log likelihood ratio of about log(n) even in noise, so each further
     term must exceed that, by either of two measures.

@@ -7,10 +7,11 @@ from compolens.core.data.groups import in_words
 from compolens.core.data.tables import frame
 from compolens.core.lazy_types import Axes, DataFrame
 from compolens.core.names import brief
-from compolens.stats.verdicts import VerdictResult, crossed, overall
+from compolens.stats.verdicts import DOES_NOT, VerdictResult, crossed, overall
 from compolens.syntax import plots
 
 _TABLES = ("scores", "findings", "checks")
+_IN_FULL = {DOES_NOT: "does not rely on it"}
 _MOVES = (
     " The erasure moves the activations by {erased:.2f} of their spread, the swap by "
     "{swapped:.2f}, and the control by {random:.2f}."
@@ -46,7 +47,8 @@ class CausalTest(VerdictResult):
     def explanation(self) -> str:
         """The findings in words, a line each."""
         lines = [
-            f"{row['feature']}, {self._place(row)}on {row['split']}: {row['verdict']}. "
+            f"{row['feature']}, {self._place(row)}on {row['split']}: "
+            f"{_IN_FULL.get(row['verdict'], row['verdict'])}. "
             f"{row['reason'][0].upper()}{row['reason'][1:]}.{self._moves(row)}"
             for row in self._record["findings"]
         ]
