@@ -15,9 +15,9 @@ from compolens.core.results import saved
 from compolens.neurons.causal.adversarial import PasteTest
 from compolens.neurons.causal.pastes import NothingToPaste
 from compolens.neurons.explanations import Explanations
-from compolens.neurons.power import FALSE_DISCOVERY_RATE
 from compolens.report.neurons import overview, table
 from compolens.report.page import Figure, Section, Table
+from compolens.stats.permutation import FALSE_DISCOVERY_RATE
 
 _PASTES, _ATTEMPTS = 3, 30
 
@@ -44,19 +44,18 @@ class Findings:
         unique = self.found.uniqueness().groupby("length").size().rename("distinct_formulas")
         by_length = lengths.groupby("length").mean(numeric_only=True).join(unique)
         correlations = self.found.accuracy_correlation(self.correct).set_index("score")
+        plain, fixed = correlations["correlation"], correlations["firing_rate_fixed"].dropna()
         return {
             "summary": self.found.explanation,
             "settings": self.found.settings,
             "beat_chance": int((units["q_value"] <= FALSE_DISCOVERY_RATE).sum()),
             "by_length": by_length.reset_index().to_dict("records"),
             "accuracy": float(np.nanmean(self.correct)),
-            "correlation": correlations["correlation"]["iou"],
-            "shuffled_correlation": correlations["correlation"]["shuffled_iou"],
-            "firing_rate_correlation": correlations["correlation"]["firing_rate"],
-            "accuracy_correlation": correlations["correlation"].to_dict(),
-            "correlation_with_firing_rate_fixed": correlations["firing_rate_fixed"]
-            .dropna()
-            .to_dict(),
+            "correlation": plain["iou"],
+            "shuffled_correlation": plain["shuffled_iou"],
+            "firing_rate_correlation": plain["firing_rate"],
+            "accuracy_correlation": plain.to_dict(),
+            "correlation_with_firing_rate_fixed": fixed.to_dict(),
             "pastes": self._paste_rows(),
             "units": units.to_dict("records"),
         }

@@ -49,7 +49,7 @@ class StructuralTest(VerdictResult):
     def explanation(self) -> str:
         """The reasons for the verdict, a line each."""
         reasons = list(dict.fromkeys(reason for _, reason in self._record["findings"].values()))
-        for name, seeds in self._record["settings"].get("retrained", {}).items():
+        for name, seeds in self._record["settings"]["retrained"].items():
             reasons.append(
                 f"Of the masks for {name}, {len(seeds)} failed on the validation data and had one "
                 "more try, with a new seed."
@@ -111,18 +111,13 @@ class StructuralTest(VerdictResult):
 
         The accuracies are `intact`, `ablated` and `random`; `damage` is the first less the second.
         """
+        removals = ("ablated", "random ablation")
         score = {
             (r["subroutine"], r["condition"], r["tested_on"]): r["score"]
             for r in self._record["scores"]
         }
         rows = [
-            (
-                name,
-                test,
-                score[None, "intact", test],
-                score[name, "ablated", test],
-                score[name, "random ablation", test],
-            )
+            (name, test, score[None, "intact", test], *(score[name, c, test] for c in removals))
             for name, test in itertools.product(self.subnetworks, repeat=2)
             if self.subnetworks[name]
         ]
@@ -196,7 +191,7 @@ class StructuralTest(VerdictResult):
 
     @property
     def _ablation(self) -> str:
-        return self._record["settings"].get("ablation", "zero")
+        return self._record["settings"]["ablation"]
 
     def _where(self, name: str) -> str:
         counts: Counter[Any] = Counter()
@@ -224,7 +219,10 @@ class StructuralTest(VerdictResult):
         if passed := [
             f"{n} (by {s['by']})" for n, s in shams.items() if s and not s["dissociates"]
         ]:
-            yield f"Cut in two by wording as a control, {' and '.join(passed)} did not come apart."
+            yield (
+                f"Control: we split the prompts of {' and of '.join(passed)} in two, and found no "
+                "separate units for the two halves."
+            )
         if lacking := [name for name, sham in shams.items() if not sham]:
             yield (
                 f"The data of {' and '.join(lacking)} allows no sham split, so it is not checked "

@@ -7,10 +7,11 @@ from compolens.core.data.groups import in_words
 from compolens.core.data.tables import frame
 from compolens.core.lazy_types import Axes, DataFrame
 from compolens.core.names import brief
-from compolens.stats.verdicts import VerdictResult, crossed, overall
+from compolens.stats.verdicts import DOES_NOT, VerdictResult, crossed, overall
 from compolens.syntax import plots
 
 _TABLES = ("scores", "findings", "checks")
+_IN_FULL = {DOES_NOT: "does not rely on it"}
 _MOVES = (
     " The erasure moves the activations by {erased:.2f} of their spread, the swap by "
     "{swapped:.2f}, and the control by {random:.2f}."
@@ -46,13 +47,13 @@ class CausalTest(VerdictResult):
     def explanation(self) -> str:
         """The findings in words, a line each."""
         lines = [
-            f"{row['feature']}, {self._place(row)}on {row['split']}: {row['verdict']}. "
+            f"{row['feature']}, {self._place(row)}on {row['split']}: "
+            f"{_IN_FULL.get(row['verdict'], row['verdict'])}. "
             f"{row['reason'][0].upper()}{row['reason'][1:]}.{self._moves(row)}"
             for row in self._record["findings"]
         ]
         sizes = {
-            row["split"]: in_words(row["examples"], row.get("groups", row["examples"]))
-            for row in self._record["scores"]
+            row["split"]: in_words(row["examples"], row["groups"]) for row in self._record["scores"]
         }
         tested = "; ".join(f"{size} of {split}" for split, size in sizes.items())
         lines.append(f"Tested on {tested}.")
@@ -120,7 +121,7 @@ class CausalTest(VerdictResult):
         return crossed("erasure", ((self._label(r), r["split"], r) for r in self._record["scores"]))
 
     def _moves(self, finding: dict[str, Any]) -> str:
-        """How far the edits behind a finding move the activations. Early results do not say."""
+        """How far the edits behind a finding move the activations, if that was measured."""
         place = [name for name in ("step", "site", "model", "feature", "split") if name in finding]
         moved = {
             row["condition"]: row["moved"]
