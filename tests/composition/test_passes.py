@@ -95,6 +95,13 @@ def test_kept_keys_serve_other_architectures_or_are_not_used(kind):
     compare(model, rows, inputs, [-1] * 5, lambda _: lambda logits: logits[-1, ANSWERS])
 
 
+def test_the_hooks_that_transformers_leaves_behind_do_not_cost_the_shortcut():
+    model, inputs = cases.transformer(), ragged()
+    model(cases.tokens(), output_hidden_states=True)
+    read = lambda _: lambda logits: logits[-1, ANSWERS]  # noqa: E731
+    assert compare(model, padded(inputs), inputs, [-1] * 5, read)._keeps_keys
+
+
 def test_the_users_own_hook_sees_whole_prompts():
     model, inputs = cases.transformer(), ragged((6,) * 4)
 

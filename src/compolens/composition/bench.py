@@ -109,8 +109,9 @@ class Bench:
     def _on_last_token(self, batch: Batch, intact: Scores) -> Callable[[], Batch] | None:
         """From the first batch on which it gives other scores, this shortcut is not taken."""
         try:
-            if not (short := on_last_token(batch)):
-                return None
+            with self.runner.resuming(lambda: on_last_token(batch)) as short:
+                if not short:
+                    return None
             gap = (self.choice.scores(short()).cpu() - intact).abs().max()
         except Exception:  # a fault of the user's will show again in the usual pass
             gap = torch.tensor(torch.inf)
@@ -170,9 +171,7 @@ class Bench:
         if positions:
             mask = positions.mask(real, width) & real
             if not mask.any(1).all():
-                raise ValueError(
-                    f"Some examples have no {positions}. Choose other positions."
-                )
+                raise ValueError(f"Some examples have no {positions}. Choose other positions.")
             return mask
         if where == "all":
             return real

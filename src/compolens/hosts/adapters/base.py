@@ -4,6 +4,7 @@ import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -28,6 +29,8 @@ _ALWAYS_READ = (
     "decoder_input_ids",
     "decoder_attention_mask",
 )
+
+_COLLECTORS = "transformers.utils.output_capturing"
 
 ROUTER = re.compile(r"Router|Gate|Gating")  # in the class name of what chooses experts
 
@@ -70,9 +73,18 @@ class Host:
     def require_editable(self, site: str) -> None:
         """Refuse a site at which an edit would not reach everything downstream."""
 
-    def foreign_hooks(self, module: nn.Module) -> bool:
-        """Whether the module has hooks, or a replaced `forward`, other than the host's own."""
-        return bool(forward_hooks(module) or forward_pre_hooks(module) or "forward" in vars(module))
+    def foreign_hooks(self, module: nn.Module, *, collectors: bool = True) -> bool:
+        """Whether the module has hooks, or a replaced `forward`, other than the host's own.
+
+        transformers leaves `collectors` in place, which act only if hidden states are asked for.
+        """
+        hooks = forward_hooks(module).values()
+        return self._foreign_call(module) or any(
+            collectors or getattr(hook, "__module__", None) != _COLLECTORS for hook in hooks
+        )
+
+    def _foreign_call(self, module: nn.Module) -> bool:
+        return bool(forward_pre_hooks(module) or "forward" in vars(module))
 
     def seen_by_host(self) -> AbstractContextManager[None]:
         """A block in which the host's own ways to run the model see our changes, or are refused."""
@@ -132,6 +144,7 @@ class Host:
         """Whether a token sees only the tokens before it; `None` if we cannot tell."""
         return None
 
+    @cached_property
     def _causal_flags(self) -> list[bool]:
         """The `is_causal` attribute of each Hugging Face attention module that sees text."""
         texts = hasattr(self.config, "vision_config")

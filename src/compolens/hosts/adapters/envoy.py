@@ -24,10 +24,9 @@ class _Envoy(Host):
         sites = super().sites().items()
         return {name: m for name, m in sites if not type(m).__module__.startswith("nnsight.")}
 
-    def foreign_hooks(self, module: nn.Module) -> bool:
+    def _foreign_call(self, module: nn.Module) -> bool:
         # nnsight replaces every module's `forward`, but that only matters during a trace.
-        tracing = self.model.interleaver.interleaving
-        return bool(tracing or forward_hooks(module) or forward_pre_hooks(module))
+        return bool(self.model.interleaver.interleaving or forward_pre_hooks(module))
 
     def _require_no_edits(self) -> None:
         if getattr(self.model, "_edits", None):

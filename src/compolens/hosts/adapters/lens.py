@@ -123,7 +123,7 @@ class BridgeHost(LensHost):
     @property
     def causal(self) -> bool:
         # TransformerLens 3 leaves BERT's config at the default, which is causal.
-        return super().causal and any(self._causal_flags() or [True])
+        return super().causal and any(self._causal_flags or [True])
 
     @property
     def config(self) -> Any:
@@ -204,12 +204,12 @@ class BridgeHost(LensHost):
                     f"would change nothing. Edit '{block}.hook_z' instead."
                 )
 
-    def foreign_hooks(self, module: nn.Module) -> bool:
+    def _foreign_call(self, module: nn.Module) -> bool:
         # Blocks keep pre-hooks of their own, which feed hook points inside the same block.
         pre_hooks = [getattr(hook, "__name__", "") for hook in forward_pre_hooks(module).values()]
-        if all(name in ("_capture_pre_ln1", "_capture_mlp_in") for name in pre_hooks):
-            return bool(forward_hooks(module) or "forward" in vars(module))
-        return True
+        return "forward" in vars(module) or bool(
+            {*pre_hooks} - {"_capture_pre_ln1", "_capture_mlp_in"}
+        )
 
     def processing(self) -> str:
         return "compatibility mode" if getattr(self.module, "_weights_processed", False) else ""

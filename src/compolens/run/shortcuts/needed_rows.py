@@ -82,7 +82,7 @@ class NeededRows:
         """Whether anything but the model might read the skipped tokens."""
         if has_global_hooks() or in_checkpoint() or open_on(self._parts):
             return True
-        return any(map(self._host.foreign_hooks, self._parts))
+        return any(self._host.foreign_hooks(part, collectors=False) for part in self._parts)
 
 
 def _on_rows(

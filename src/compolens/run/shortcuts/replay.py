@@ -154,7 +154,7 @@ def is_known(host: Host) -> bool:
     modules = host.modules()
     if has_global_hooks() or open_on(modules):
         return False
-    if any(host.foreign_hooks(module) or has_backward_hooks(module) for module in modules):
+    if any(host.foreign_hooks(m, collectors=False) or has_backward_hooks(m) for m in modules):
         return False
     on_one_device = len({parameter.device for parameter in host.module.parameters()}) == 1
     return on_one_device and all(map(from_library, modules))
