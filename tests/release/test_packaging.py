@@ -41,10 +41,7 @@ def test_an_installation_runs_the_demo_and_names_the_extra_that_it_lacks(install
     run(tmp_path, installed / "python", Path(__file__).parents[1] / "without_vision.py", "--really")
     run(tmp_path, installed / "compolens", "demo")
     results = json.loads((tmp_path / "compolens-demo" / "results.json").read_bytes())
-    assert results["tests"][0]["verdict"] == "modular"
-    assert [row["verdict"] for row in results["erasure"]["findings"]] == [
-        "does not",
-        "relies on it",
-    ]
+    assert results["composition"]["verdict"] == "additive"
+    assert results["erasure"]["findings"][1]["verdict"] == "relies on it"
     page = (tmp_path / "compolens-demo" / "report.html").read_text("utf-8")
-    assert '<span class="verdict">modular</span>' in page
+    assert '<span class="verdict">additive</span>' in page

@@ -10,7 +10,7 @@ from compolens.tasks import copulas
 from cases import small_tokenizer, transformer
 from small_studies import results
 
-SMALL = {"per_noun": 1, "erased_per_noun": 1, "mask_steps": 2}
+SMALL = {"nouns": 20, "erased_per_noun": 1, "explained_per_noun": 4, "mask_steps": 2}
 
 
 def run(preset, out, *more):
@@ -21,18 +21,21 @@ def run(preset, out, *more):
 
 @pytest.mark.pretrained
 @pytest.mark.filterwarnings("ignore:The erasure is not verified")
-def test_distilgpt2_has_specific_units_and_the_report_opens_with_that(tmp_path, browse):
-    assert run(demo.Preset(labelled_per_noun=6, **SMALL), tmp_path) == 0
+def test_distilgpt2_composes_and_the_demo_gives_that_one_answer(tmp_path, browse, capsys):
+    assert run(demo.Preset(labelled_per_noun=4, **SMALL), tmp_path) == 0
+    printed = capsys.readouterr().out
+    assert printed.count("Verdict") == printed.count("Verdict: additive") == 1
+    assert printed.rpartition("\n\n")[2].startswith("Answer: Yes.")
     found = results(tmp_path)
     assert {"model", "tests", "pretraining"} < found.keys()
     assert cl.StructuralTest.load(tmp_path / "tests" / "neurons").verdict == "specific"
-    assert sum(row["about"] == row["subroutine"] for row in found["formulas"]) >= 7
+    assert sum(row["about"] == row["subroutine"] for row in found["formulas"]) >= 6
     erased = cl.CausalTest.load(tmp_path / "tests" / "erasure").findings
     assert erased["verdict"].tolist()[1] == "relies on it" != erased["verdict"].tolist()[0]
     page = browse(tmp_path / "report.html")
     assert page.locator("h2").first.inner_text() == "The answer"
-    assert "Largely. Each has units that matter" in page.locator("body").inner_text()
-    assert page.locator(".verdict").all_inner_texts() == [t["verdict"] for t in found["tests"]]
+    assert "Yes. The tense of one prompt" in page.locator("body").inner_text()
+    assert page.locator(".verdict").all_inner_texts() == [found["composition"]["verdict"]]
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

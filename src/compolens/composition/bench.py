@@ -42,7 +42,7 @@ class Bench:
 
     Attributes:
         taps: The sites, in the order in which they fire.
-        where: The positions that the model's output reads: `"answer"`, `"first"`, `"last"` or `"all"`.
+        where: The positions that the model reads: `"answer"`, `"first"`, `"last"` or `"all"`.
     """
 
     def __init__(

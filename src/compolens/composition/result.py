@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from scipy.linalg import helmert
 
@@ -40,6 +39,12 @@ class CompositionTest(VerdictResult, TableResult):
         """Where each part arrives, where they can be recombined, and what that does not show."""
         return "\n".join(words.sentences(self._record))
 
+    @property
+    def site(self) -> str:
+        """The first site at which recombining works, or else the one at which it does best."""
+        best = self.to_frame().set_index("site")["recombined"].fillna(0)[::-1].idxmax()
+        return next(iter(self._record["working"]), best)
+
     def combinations(self, site: str | None = None) -> DataFrame:
         """A row for each combination, with the model's `accuracy` beside the `recombined` one.
 
@@ -47,8 +52,7 @@ class CompositionTest(VerdictResult, TableResult):
         `"inconclusive"`.
 
         Args:
-            site: Where to recombine; by default the first site at which that works, or else the
-                one at which it works best.
+            site: Where to recombine; by default at `site`.
         """
         number, record = self._number(site), self._record
         names = record["settings"]["factors"]
@@ -68,7 +72,7 @@ class CompositionTest(VerdictResult, TableResult):
         """Each factor's directions at a site, fitted on all examples that the model gets right.
 
         Args:
-            site: By default as for `combinations`.
+            site: By default `site`.
         """
         n, record, tensors = self._number(site), self._record, self._tensors
         return {
@@ -95,10 +99,7 @@ class CompositionTest(VerdictResult, TableResult):
         return f"CompositionTest({self.verdict}, factors={self.settings['factors']})"
 
     def _number(self, site: str | None) -> int:
-        sites, working = self._record["settings"]["sites"], self._record["working"]
-        if site is None and not working:
-            return len(sites) - 1 - int(np.argmax(self.to_frame()["recombined"].fillna(0)[::-1]))
-        if (site := working[0] if site is None else site) not in sites:
+        if (site := site or self.site) not in (sites := self._record["settings"]["sites"]):
             raise ValueError(f"{site!r} was not tested. The sites are {brief(sites)}.")
         return sites.index(site)
 

@@ -67,11 +67,11 @@ def _findings(record: Record, labels: dict[str, str]) -> Iterator[str]:
     """One part alone leads to a combination that the fit has seen, so a joint code passes too."""
     settings = record["settings"]
     arrivals = zip(settings["factors"], record["arrivals"], strict=True)
-    parts = [f"{name} at {labels[site]}" for name, site in arrivals if site]
+    parts = [f"{name} in {labels[site]}" for name, site in arrivals if site]
     if not (parts and (working := record["working"])):
         return
     where = "the chosen positions" if settings["positions"] is not None else _WHERE[record["where"]]
-    yield f"The parts arrive{f' at {where}' * bool(where)} as follows: {listed(parts)}."
+    yield f"Where each part arrives{f' at {where}' * bool(where)}: {listed(parts)}."
     row = next(row for row in record["rows"] if row["site"] == working[0])
     yield (
         f"At {labels[working[0]]}, parts from different examples give the answer of a combination "

@@ -79,6 +79,18 @@ def examples(
     return rows
 
 
+def table(nouns: int, seed: int) -> list[dict[str, Any]]:
+    """Each noun in both tenses and numbers, with other words around it each time."""
+    rng, rows = random.Random(derive(seed, "copulas", "table")), []
+    for noun, (past, plural) in itertools.product(rng.sample(NOUNS + MORE_NOUNS, nouns), VERBS):
+        words = {slot: rng.choice(own) for slot, own in _FILLERS.items()}
+        words |= {"time": rng.choice(_PAST if past else _PRESENT)}
+        text = TEMPLATES["preposition"].format(noun=plural_of(noun) if plural else noun, **words)
+        levels = {"tense": ("present", "past")[past], "number": ("singular", "plural")[plural]}
+        rows.append({"text": text, "answer": VERBS[past, plural], "noun": noun} | levels)
+    return rows
+
+
 def plural_of(noun: str) -> str:
     """Of one of the task's nouns."""
     return noun + ("es" if noun.endswith("ch") else "s")

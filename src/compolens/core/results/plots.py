@@ -102,9 +102,12 @@ def score_bars(ax: Axes, series: Mapping[str, Any], chance: float | None) -> dic
         )
         for index, (name, part) in enumerate(series.items())
     }
+    for index, part in enumerate(series.values()):  # a bar of length 0 could not be seen
+        rows = [row + offset(index, len(series)) for row in range(len(part))]
+        ax.plot(part["score"], rows, "o", color=color(index), mec="black", ms=4, mew=0.6, zorder=3)
     if chance:
         entries["chance"] = ax.axvline(chance, color=NEUTRAL, linestyle="--", linewidth=1)
-    ax.set(xlabel="Accuracy, with 95% interval", xlim=(0, 1.02))
+    ax.set(xlabel="Accuracy, with 95% interval", xlim=(-0.02, 1.02))
     return entries
 
 

@@ -40,15 +40,12 @@ class Formulas:
     @property
     def explanation(self) -> str:
         """How many formulas are about the neuron's own subroutine."""
-        parts = [
-            f"{(rows['about'] == name).sum()} of the top {len(rows)} {name} neurons have a formula "
-            f"about {name} alone"
+        return "\n".join(
+            f"{(rows['about'] == name).sum()} of the top {len(rows)} {name} neurons respond to "
+            f"{name} and not to the other part. The first, {rows['neuron'].iloc[0]}, is best "
+            f"described as “{rows['formula'].iloc[0]}”."
             for name, rows in self.table.groupby("subroutine", sort=False)
-        ]
-        return f"{', and '.join(parts)} that beats chance on held-out prompts."
-
-    def __str__(self) -> str:
-        return f"{self.table.round(2).to_string(index=False)}\n\n{self.explanation}"
+        )
 
 
 def explain_top_neurons(
@@ -76,7 +73,7 @@ def explain_top_neurons(
     table = found[["formula", "held_out_iou", "chance_iou"]].assign(
         about=list(map(_about, found["formula"], found["q_value"]))
     )
-    table.insert(0, "neuron", [f"{layer}.{neuron}" for layer, neuron in labels])
+    table.insert(0, "neuron", [f"layer {layer}, neuron {neuron}" for layer, neuron in labels])
     table.insert(0, "subroutine", top["subroutine"].tolist())
     return Formulas(table)
 

@@ -1,122 +1,102 @@
-"""The demo's page: the answer, one picture, and the four steps behind it."""
+"""The demo's page: the answer, one picture, and the five steps behind it."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from compolens.report import causal, structural
-from compolens.report.page import Figure, Section, Table
+from compolens.report.page import Figure, Note, Section, Table
 from compolens.report.settings import settings_note
 from compolens.studies.common.output import Output
+from compolens.studies.demo import story
 from compolens.studies.demo.formulas import Formulas
-from compolens.subnetworks.structural.result import StructuralTest
-from compolens.subnetworks.subnetwork import overlap
-from compolens.syntax.causal.result import CausalTest
-
-STEPS = (
-    "Are there separate units for tense and for number?",
-    "Are there separate weights?",
-    "What do the top neurons respond to?",
-    "What happens if number is erased?",
-)
-_ANSWERS = {
-    "modular": "Yes. Each has units of its own, and can be switched without touching the other.",
-    "specific": "Largely. Each has units that matter clearly more for it than for the other.",
-    "partial": "In part. Each has units that matter most for it, but for the other too.",
-    "entangled": "No. The units that carry one also carry the other.",
-    "redundant": "Not in a few units. The model does both without the top ones.",
-    "mixed": "In part. The two do not come apart in the same way.",
-    "inconclusive": "This run cannot tell.",
-}
-
-
-def question(model: str) -> str:
-    """What the demo asks."""
-    return (
-        f"Does {model} choose among is, are, was and were with separate units for tense and number?"
-    )
 
 
 def write(
     output: Output,
     model: str,
-    example: dict[str, Any],
-    neurons: StructuralTest,
-    weights: StructuralTest,
+    example: Mapping[str, Any],
+    tests: Mapping[str, Any],
     formulas: Formulas,
-    erased: CausalTest,
+    told: Sequence[str],
 ) -> None:
-    """Write the whole report."""
+    """Write the whole report. `told` is what the terminal has shown for each step."""
+    composition = tests["composition"]
     caption = (
-        "Accuracy before and after one subroutine's units are patched. Beneath it, the same for "
-        "as many random units. If the two are separate parts, only the diagonal is dark."
+        "After each block, at the last token: how often the model gives the right verb when its "
+        "tense, its number, or both come from other prompts."
     )
-    parts = [_ranked(neurons, example), _learned(weights), _explained(formulas), _erased(erased)]
-    verdicts = [neurons.verdict, weights.verdict, None, None]
-    sections = [
-        Section(
-            "The answer", [_ANSWERS[neurons.verdict], Figure.of(neurons.plot_damage(), caption)]
-        )
+    answer = [story.answer(composition), Figure.of(composition.plot(), caption)]
+    findings = [[*text.splitlines()] for text in (composition.explanation, *told[1:])]
+    parts = [
+        _recombined(composition, findings[0]),
+        _ranked(tests["neurons"], example, findings[1]),
+        _learned(tests["weights"], findings[2]),
+        _explained(formulas, findings[3]),
+        _erased(tests["erasure"], findings[4]),
     ]
-    sections += map(Section, (f"{n}. {step}" for n, step in enumerate(STEPS, 1)), parts, verdicts)
+    sections = [Section("The answer", answer, composition.verdict)]
+    sections += map(Section, (f"{n}. {step}" for n, step in enumerate(story.STEPS, 1)), parts)
     lead = "The model is pretrained and was not changed. Every score is on nouns that no fit saw."
-    output.write_report(question(model), lead, [*sections, structural.GUIDE, causal.GUIDE])
+    output.write_report(story.question(model), lead, sections)
 
 
-def _ranked(test: StructuralTest, example: dict[str, Any]) -> list[object]:
-    twins = [
-        f"For {name}, “{row['text']}” should go on with “{row['correct'].strip()}”, and its twin "
-        f"“{row['counterfactual']}” with “{row['incorrect'].strip()}”."
-        for name, row in example.items()
-    ]
-    count = len(test.subnetworks["tense"][0].units())
+def _recombined(test: Any, findings: list[str]) -> list[object]:
     return [
-        f"Each prompt has a twin that differs in one respect. {' '.join(twins)} To patch a unit "
-        "is to give it the value that it has on the twin. If the unit carries the difference, "
-        "the model then gives the twin's verb.",
-        f"We took the {count:,} heads and neurons that, at the last token, matter most for tense "
-        "and least for number, and the other way round. The control is as many random units from "
-        "the same layers.",
-        *test.explanation.splitlines(),
-        Figure.of(test.plot(), "Each set of units alone ('subnetwork') and patched ('ablated')."),
+        "“Right now, the pilot at the lake” goes on with “is”. Inside the model, we give it the "
+        "tense of a past prompt about one pilot, and the number of a present prompt about several. "
+        "If the model composes the two, it now says “were”, which none of the three prompts asks "
+        "for. Each part is a direction, fitted on other nouns and without any prompt for “were”. "
+        "Each of the four verbs is left out in turn.",
+        *findings,
+        Table.of(test._summary(), "The share of the cases that are right, with its 95% interval."),
+        Figure.of(test.plot_combinations(), "The same for each combination."),
         *settings_note(test),
     ]
 
 
-def _learned(test: StructuralTest) -> list[object]:
-    (tense,), (number,) = test.subnetworks.values()
-    shared = overlap(tense, number, pooled=True).iloc[0]
+def _ranked(test: Any, example: Mapping[str, Any], findings: list[str]) -> list[object]:
+    row = example["tense"]
+    caption = (
+        "Accuracy before and after one part's units are patched. Beneath it, the same for as many "
+        "random units from the same layers."
+    )
     return [
-        f"For each subroutine we trained a mask that keeps {tense.density:.0%} of the MLP weights "
-        "after the first block, and sets the rest to zero. Then we tried each mask alone, and the "
-        "model without it. The control is a random mask of the same size. Zero is a value that "
-        "the model has never met, so this is a harsher test than patching, and its outcome varies "
-        "with the seed and the processor.",
-        *test.explanation.splitlines(),
-        f"The two masks overlap with an intersection over union of {shared['iou']:.2f}. "
-        f"Random masks would give {shared['chance']:.2f}, but masks for unrelated tasks give more.",
+        f"Each prompt has a twin that differs in one respect, as “{row['text']}” and "
+        f"“{row['counterfactual']}” do. To patch a unit is to give it the value that it has on the "
+        "twin. If it carries the difference, the model then gives the twin's verb, and scores 0. "
+        "We took the units that, at the last token, matter most for one part and least for the "
+        "other.",
+        *findings,
+        Figure.of(test.plot_damage(), caption),
+        *(Note(line) for line in test.explanation.splitlines() if line.startswith("The units of")),
+        *settings_note(test),
+    ]
+
+
+def _learned(test: Any, findings: list[str]) -> list[object]:
+    return [
+        "For each part we trained one mask on the weights of the blocks in which the parts arrive. "
+        "Then we tried it alone, and the model without it. Guessing scores 0.5. The figures vary "
+        "with the seed.",
+        *findings,
         Figure.of(test.plot(), "Each mask alone ('subnetwork') and removed ('ablated')."),
         *settings_note(test),
     ]
 
 
-def _explained(formulas: Formulas) -> list[object]:
-    caption = "A neuron is named by its layer and number. An IoU of 1 is a perfect match."
+def _explained(formulas: Formulas, findings: list[str]) -> list[object]:
     return [
         "We searched for the logical formula, over tense, number and the prompts' words, that best "
-        "matches when each top neuron is active at the last token. The control is "
-        "the match that chance gives.",
-        formulas.explanation,
-        Table.of(formulas.table, caption),
+        "matches when each top neuron is active at the last token. It counts only if it beats "
+        "chance on held-out prompts.",
+        *findings,
+        Table.of(formulas.table, "An intersection over union (IoU) of 1 is a perfect match."),
     ]
 
 
-def _erased(test: CausalTest) -> list[object]:
+def _erased(test: Any, findings: list[str]) -> list[object]:
     return [
-        "After each block but the first, we erased the one direction from which the subject's "
-        "number can be read. If the two are separate parts, number falls to guessing and tense "
-        "stays. The control erases a random direction, and the swap takes the number from another "
-        "prompt.",
-        *test.explanation.splitlines(),
-        Figure.of(
-            test.plot(), "Both subroutines, with number erased, swapped, and under the control."
-        ),
+        "We erased the one direction from which the subject's number can be read, at the subject "
+        "and all later tokens. If the two are separate parts, number suffers and tense stays.",
+        *findings,
+        Figure.of(test.plot(), "Both parts, with number erased, swapped, and under the control."),
     ]

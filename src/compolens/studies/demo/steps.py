@@ -1,4 +1,4 @@
-"""The demo's four measurements."""
+"""The demo's measurements."""
 
 from typing import Any
 
@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from compolens.batch.batch import Batch
+from compolens.composition.result import CompositionTest
+from compolens.composition.run import composition_test
 from compolens.core.data.examples import batched, examples_of
 from compolens.core.data.padding import LEFT_OUT
 from compolens.hosts.adapters.detect import host_of
@@ -20,7 +22,7 @@ from compolens.syntax.erasers.fit import fit_scrubber
 from compolens.syntax.erasers.scrubber import Scrubber
 from compolens.tasks import copulas
 
-_SHARES, _SCORED_BATCH, _TRAINED_BATCH = (0.4, 0.1, 0.5), 40, 16
+_SHARES, _SCORED_BATCH, _TRAINED_BATCH = (0.4, 0.1, 0.5), 50, 16
 
 
 class Steps:
@@ -36,37 +38,44 @@ class Steps:
         self._labelled = self._split("number", preset.labelled_per_noun)
         self.example = {name: examples_of(data.test)[-1] for name, data in self._data.items()}
 
+    def recombine(self) -> CompositionTest:
+        """The composition test, after each block."""
+        rows = copulas.table(self._preset.nouns, self._seed)
+        options: Any = {"factors": copulas.SUBROUTINES, "groups": "noun", "seed": self._seed}
+        return composition_test(self._model, rows, **options)
+
     def rank_neurons(self) -> StructuralTest:
         """The structural test on heads and neurons, patched at the last token."""
         options = {"method": "attribution", "density": self._preset.neuron_density}
         return structural_test(self._model, self._data, seed=self._seed, **options)
 
-    def learn_masks(self) -> StructuralTest:
-        """The same test with one learned mask for each subroutine, over the MLPs' weights."""
+    def learn_masks(self, first: int) -> StructuralTest:
+        """The same test with one learned mask for each subroutine, from this block on."""
         data = {
             name: Subroutine(
                 batched(examples_of(own.train), _TRAINED_BATCH), own.validation, own.test
             )
             for name, own in self._data.items()
         }
-        # The first MLP stays whole: it serves as part of the embedding.
-        weights = ["blocks.*.mlp.*", "!blocks.0.*"]
+        weights = [f"blocks.{block}.*" for block in range(first, len(self._model.blocks))]
         options = {"density": self._preset.weight_density, "steps": self._preset.mask_steps}
+        options["learning_rate"] = self._preset.learning_rate
         return structural_test(
             self._model, data, weights=weights, chance=0.5, seeds=1, seed=self._seed, **options
         )
 
     def explain(self, neurons: StructuralTest) -> Formulas:
         """Formulas for the top neurons, on prompts with the nouns of the test."""
-        count = self._preset.explained
-        return explain_top_neurons(self._host, neurons, self._labelled.test, count, self._seed)
+        count, prompts = (
+            self._preset.explained,
+            self._split("number", self._preset.explained_per_noun),
+        )
+        return explain_top_neurons(self._host, neurons, prompts.test, count, self._seed)
 
-    def erase_number(self) -> tuple[Scrubber, CausalTest]:
-        """Erase the subject's number after each later block, and score both subroutines."""
+    def erase_number(self, site: str) -> tuple[Scrubber, CausalTest]:
+        """Erase the subject's number at a site, and score both subroutines."""
         train = [self._tagged(b) for b in self._labelled.train + self._labelled.validation]
-        # Right after the first block, the erasure does not pass its held-out probe.
-        sites = ["blocks.*.hook_resid_post", "!blocks.0.*"]
-        scrubber = fit_scrubber(self._model, train, sites=sites, seed=self._seed)
+        scrubber = fit_scrubber(self._model, train, sites=site, seed=self._seed)
         # With tags, the erasure is verified on the prompts that are scored.
         tests = {
             name: [
