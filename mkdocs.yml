@@ -11,6 +11,7 @@ extra_css: [style.css]
 hooks: [tutorials/pages.py]
 nav:
   - Overview: index.md
+  - The composition test: composition.md
   - Tutorials:
       - tutorials/01-tense-and-number.md
       - tutorials/02-the-ioi-circuit.md

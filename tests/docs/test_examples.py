@@ -14,6 +14,7 @@ import torch
 import compolens as cl
 
 import cases
+from composers import Composer
 from docs.pages.modules import OwnHypernetwork
 from docs.pages.neurons import coco
 from docs.pages.shared import TEXTS, heads, labelled, lens, treebank
@@ -179,6 +180,12 @@ def support():
     }
 
 
+def composition():
+    model = Composer("sum", (2, 2))
+    table = pandas.DataFrame(model.rows(12)).rename(columns={"a": "tense", "b": "number"})
+    return {"model": model, "table": table}
+
+
 GROUPS = {  # The examples of all other functions get the names of `language`.
     parses: "features.pos features.morphology features.head features.relation "
     "features.dependency features.depth",
@@ -188,6 +195,7 @@ GROUPS = {  # The examples of all other functions get the names of `language`.
     "losses.odd_one_out accuracy.odd_one_out",
     modules: "recover_modules module_alignment match_modules combination_test meta_train "
     "read_codes decode_codes",
+    composition: "composition_test",
     experts: "probe_experts",
     support: "check_support check_factors split_factors check_latent_support "
     "check_sufficient_support",

@@ -27,10 +27,6 @@ class Part(Subspace):
 
     Attributes:
         levels: The coordinates of each level.
-
-    Examples:
-        >>> tense = composition.parts()["tense"]
-        >>> in_the_past = tense.set(torch.zeros(1, *tense.shape), tense.levels["past"])
     """
 
     levels: Mapping[Any, Float[Tensor, " rank"]] = field(default_factory=dict)

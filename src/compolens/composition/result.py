@@ -21,7 +21,7 @@ class CompositionTest(VerdictResult, TableResult):
     `to_frame()` has a row for each `site`, with the share of the cases that come out right:
 
     - `recombined`, with its 95% interval from `low` to `high`, and each factor `alone`.
-    - `whole`, when all of the activation is swapped. That is the most that the site can give.
+    - `whole`, when all of the activation is swapped. It shows whether the answer is there at all.
     - `control`, the best of `random` directions, `shuffled` levels and, under a fitted readout,
       an `untrained` copy.
 

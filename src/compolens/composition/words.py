@@ -67,11 +67,11 @@ def _findings(record: Record, labels: dict[str, str]) -> Iterator[str]:
     """One part alone leads to a combination that the fit has seen, so a joint code passes too."""
     settings = record["settings"]
     arrivals = zip(settings["factors"], record["arrivals"], strict=True)
-    parts = [f"{name} in {labels[site]}" for name, site in arrivals if site]
+    parts = [f"{name} by {labels[site]}" for name, site in arrivals if site]
     if not (parts and (working := record["working"])):
         return
     where = "the chosen positions" if settings["positions"] is not None else _WHERE[record["where"]]
-    yield f"Where each part arrives{f' at {where}' * bool(where)}: {listed(parts)}."
+    yield f"The parts have arrived{f' at {where}' * bool(where)}: {listed(parts)}."
     row = next(row for row in record["rows"] if row["site"] == working[0])
     yield (
         f"At {labels[working[0]]}, parts from different examples give the answer of a combination "
@@ -109,10 +109,9 @@ def _failures(record: Record, labels: dict[str, str]) -> Iterator[str]:
     found: dict[tuple[str, str], list[str]] = defaultdict(list)
     for row in record["combinations"]:
         if row["failure"]:
-            name = " ".join(
-                str(own[n]) for own, n in zip(record["levels"], row["levels"], strict=True)
-            )
-            found[row["failure"], labels.get(row["site"], "")].append(repr(name))
+            levels = zip(record["settings"]["factors"], record["levels"], row["levels"], strict=True)
+            name = ", ".join(f"{factor}={own[n]}" for factor, own, n in levels)
+            found[row["failure"], labels.get(row["site"], "")].append(f"({name})")
     for (failure, site), own in found.items():
         more = [f"{len(own) - _NAMED} more"] * (len(own) > _NAMED)
         why = _FAILURES[failure].format(site=site)
