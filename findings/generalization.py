@@ -248,11 +248,13 @@ def figures(runs):
     table = pandas.DataFrame([run | run["model"] for run in runs])
     means = table.groupby(["task", "family"])[["accuracy", "recombined"]].mean()
     each = (f"{t} {f} {a:.2f} ({r:.2f})" for (t, f), a, r in means.itertuples())
+    best = table[table.accuracy >= 0.95]
     return "\n".join(lines) + (
         f"\n\nAccuracy on seen combinations is at least {table.seen.min():.2f}. Of "
         f"{sum(map(len, good)):,} held-out ones, {sum(map(sum, good)):,} generalize and "
         f"{table.no_case.sum()} have no case; {sum(0 < g.mean() < 1 for g in good)} models have "
         f"both outcomes.\nMean held-out accuracy (and recombined score): {', '.join(each)}.\n"
+        f"Of {len(best)} models that reach 0.95, {sum(best.verdict == 'joint')} are `joint`.\n"
     )
 
 
