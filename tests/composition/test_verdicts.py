@@ -157,3 +157,11 @@ def test_combinations_without_an_example_are_recombined_too():
     seen = [row for row in rows if (row["a"], row["b"]) not in [(0, 1), (2, 2)]]
     table = model.tested(seen, unseen=unseen).combinations("first").query("examples == 0")
     assert table[["a", "b", "recombined"]].to_numpy().tolist() == [[0, 1, 1], [2, 2, 0]]
+
+
+def test_each_combination_that_has_a_base_gets_a_case():
+    model, rng = Composer("sum", (8, 8)), np.random.default_rng(0)
+    rows, held = model.rows(4), rng.random((8, 8)) < 0.3
+    unseen = [row for row in rows[:64] if held[row["a"], row["b"]]]
+    seen = [row for row in rows if not held[row["a"], row["b"]]]
+    assert model.tested(seen, groups=None, unseen=unseen).combinations()["cases"].min() > 0

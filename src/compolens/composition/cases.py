@@ -5,9 +5,8 @@ source has the target's level of that factor, and of no other. All come from one
 that the cases of different bins are independent.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, fields
-from functools import partial
 
 import numpy as np
 from jaxtyping import Bool, Int
@@ -107,41 +106,44 @@ class Drawing:
         self._halves = [np.flatnonzero(usable & (halves == half)) for half in (0, 1)]
 
     def for_each_base(self, targets: Cells) -> Cases:
-        """One case for each example that can be a base."""
-        return self._in_small_bins(partial(self._by_base, np.argwhere(targets)))
+        """One case for each example that can be a base, from the smallest bins that give enough.
+
+        The more bins, the narrower the intervals; but a bin must hold a base and its sources.
+        """
+        listed, found = np.argwhere(targets), []
+        for bins in self._ever_larger_bins():
+            found.append([c for n, own in enumerate(bins) for c in self._by_base(listed, own, n)])
+            if len(found[-1]) >= _ENOUGH * sum(map(len, bins)):
+                break
+        cases = next(own for own in found if len(own) >= _ENOUGH * max(map(len, found)))
+        return Cases.of(cases, targets.ndim)
 
     def for_each_target(self, targets: Cells) -> Cases:
-        """Cases from different bins for each of these, about twice as many in all as examples."""
-        cases = self._in_small_bins(partial(self._by_target, np.argwhere(targets)))
+        """For each of these, cases from different bins: in all up to twice the examples."""
         most = np.clip(2 * len(self._grid.levels) // max(targets.sum(), 1), 1, _MOST_FOR_ONE_TARGET)
-        cases = cases[self._rng.permutation(len(cases))]
-        _, target = np.unique(cases.target, axis=0, return_inverse=True)
-        order = target.ravel().argsort(kind="stable")
-        ranks = np.arange(len(order)) - np.searchsorted(target[order], target[order])
-        return cases[order[ranks < most]]
+        best: dict[tuple[int, ...], list[Case]] = {tuple(t): [] for t in np.argwhere(targets)}
+        for bins in self._ever_larger_bins():
+            found = {t: list[Case]() for t, own in best.items() if len(own) < min(most, len(bins))}
+            if not found:
+                break
+            for number in self._rng.permutation(len(bins)).tolist():
+                if wanted := [target for target, own in found.items() if len(own) < most]:
+                    for case in self._by_target(np.array(wanted), bins[number], number):
+                        found[tuple(case[1])].append(case)
+            best |= {target: own for target, own in found.items() if len(own) > len(best[target])}
+        return Cases.of([case for own in best.values() for case in own], targets.ndim)
 
-    def _in_small_bins(self, draw: Callable[[Numbers, int], list[Case]]) -> Cases:
-        """The more bins, the narrower the intervals; but a bin must hold a base and its sources."""
-        groups, best, found = self._grid.grouping.groups, list[Case](), []
-        largest = max(len(np.unique(groups[half])) for half in self._halves)
-        for size in (*(size for size in _BIN_SIZES if size < largest), largest):
-            bins = [
+    def _ever_larger_bins(self) -> Iterator[list[Numbers]]:
+        """Each bin's examples, up to one bin for each half."""
+        counts = [len(np.unique(self._grid.grouping.groups[half])) for half in self._halves]
+        for size in (*(size for size in _BIN_SIZES if size < max(counts)), max(counts)):
+            yield [
                 half[dealt == number]
-                for half in self._halves
-                if len(half)
-                for dealt in [self._dealt(half, size)]
+                for half, count in zip(self._halves, counts, strict=True)
+                if count
+                for dealt in [_dealt(self._grid, half, max(count // size, 1), self._rng)]
                 for number in range(dealt.max() + 1)
             ]
-            found.append([case for n, members in enumerate(bins) for case in draw(members, n)])
-            best = max(best, found[-1], key=len)
-            if len(best) > len(found[-1]) * 1.2 or len(best) >= _ENOUGH * sum(map(len, bins)):
-                break
-        cases = next(cases for cases in found if len(cases) >= _ENOUGH * len(best))
-        return Cases.of(cases, self._grid.table.ndim)
-
-    def _dealt(self, rows: Numbers, size: int) -> Numbers:
-        count = len(np.unique(self._grid.grouping.groups[rows]))
-        return _dealt(self._grid, rows, max(count // size, 1), self._rng)
 
     def _by_base(self, targets: Levels, members: Numbers, number: int) -> list[Case]:
         targets = self._with_sources(targets, members)
@@ -199,6 +201,7 @@ def _dealt(grid: Grid, rows: Numbers, count: int, rng: np.random.Generator) -> N
     _, first, group = np.unique(grid.grouping.groups[rows], return_index=True, return_inverse=True)
     cells = np.ravel_multi_index(tuple(grid.levels[rows[first]].T), grid.table.shape)
     _, cell, sizes = np.unique(cells, return_inverse=True, return_counts=True)
-    # Groups that hold several combinations need no sorting, and may all start with the same.
-    order = np.lexsort((rng.random(len(first)), rng.permutation(len(sizes))[cell]))
+    # Piles that are too small for all combinations would, if sorted, lack the same ones.
+    key = rng.permutation(len(sizes))[cell] * (2 * len(first) >= count * len(sizes))
+    order = np.lexsort((rng.random(len(first)), key))
     return (order.argsort() % count)[group]

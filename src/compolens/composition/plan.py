@@ -23,8 +23,8 @@ class Plan:
         intact: The model's accuracy.
         chance: That of always giving the most common answer.
         accuracy: The same for each combination; NaN where it has no example.
-        judged: The cases that the verdict rests on. The others have targets that the model gets
-            wrong, or that have no example.
+        judged: The cases that the verdict rests on. The others are for the targets that those
+            lack, such as the ones that the model gets wrong.
         sound: False if no such cases exist. Then `judged` ones are drawn from all examples.
     """
 
@@ -49,7 +49,9 @@ class Plan:
         able, usable = accuracy > 0.5, correct & at(accuracy > 0.5, grid.levels)
         drawing = Drawing(grid, halves, usable, able, rng)
         main, others = drawing.for_each_base(able), Cases.of([], grid.table.ndim)
-        if intact.value > chance and (asked := (grid.table != HOLE) & ~able).any():
+        asked = grid.table != HOLE
+        asked[tuple(main.target.T)] = False
+        if intact.value > chance:
             others = drawing.for_each_target(asked)
         sound = len(main) > 0 and intact.value > chance
         if not (sound or len(others)):

@@ -50,9 +50,7 @@ def grid(table: DataFrame, factors: int, site: str, ax: Axes | None) -> Axes:
     names = list(table.columns[:factors])
     sides = names[: (factors + 1) // 2], names[(factors + 1) // 2 :]
     keys = [list(map(tuple, table[side].to_numpy())) for side in sides]
-    rows, columns = (
-        {key: n for n, key in enumerate(dict.fromkeys(own))} for own in keys
-    )
+    rows, columns = ({key: n for n, key in enumerate(dict.fromkeys(own))} for own in keys)
     values = np.full((len(rows), len(columns), 2), np.nan)
     where = [rows[key] for key in keys[0]], [columns[key] for key in keys[1]]
     values[where] = table[["accuracy", "recombined"]].to_numpy()

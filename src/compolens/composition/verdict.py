@@ -134,8 +134,8 @@ class Judge:
     def _works(self, share: Estimate, tries: int | None = None) -> bool:
         return share.value >= _WORKS and clearly_above(share, 0.5, tries=tries or self._tries)
 
-    def _fails(self, share: Estimate, bound: float, tries: int = 1) -> bool:
-        return share.value <= bound and clearly_above(known(0.5), share, tries=tries)
+    def _fails(self, share: Estimate, bound: float) -> bool:
+        return share.value <= bound and clearly_above(known(0.5), share)
 
     def _matching_control(self, site: str) -> str:
         """A control that recombining does not clearly beat. An untrained model must not be near."""
@@ -146,12 +146,12 @@ class Judge:
         return ""
 
     def _exceptions(self, site: str) -> list[str]:
-        right, judged = self.outcomes[site].right["recombined"], self.plan.judged
-        targets = [(target, among) for target, among in self.targets() if judged[among].all()]
+        right = self.outcomes[site].right["recombined"]
         return [
             self.grid.named(target)
-            for target, among in targets
-            if self._fails(self._share(right, among), _FAILS)
+            for target, among in self.targets()
+            if at(self.plan.accuracy, target) > 0.5
+            and self._fails(self._share(right, among), _FAILS)
         ]
 
     def _why_untestable(self) -> str | None:

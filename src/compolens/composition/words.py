@@ -31,7 +31,10 @@ _NOT_SHOWN = {
         "Not shown: whether it merges them by a rule or by a table. Only combinations that it was "
         "never trained on can tell."
     ),
-    JOINT: "Not shown: that no other position, and no non-linear code, holds them apart.",
+    JOINT: (
+        "Not shown: that no other position, and no non-linear code, holds them apart, or that the "
+        "model fails on new combinations."
+    ),
 }
 _NAMED = 3
 
@@ -109,7 +112,9 @@ def _failures(record: Record, labels: dict[str, str]) -> Iterator[str]:
     found: dict[tuple[str, str], list[str]] = defaultdict(list)
     for row in record["combinations"]:
         if row["failure"]:
-            levels = zip(record["settings"]["factors"], record["levels"], row["levels"], strict=True)
+            levels = zip(
+                record["settings"]["factors"], record["levels"], row["levels"], strict=True
+            )
             name = ", ".join(f"{factor}={own[n]}" for factor, own, n in levels)
             found[row["failure"], labels.get(row["site"], "")].append(f"({name})")
     for (failure, site), own in found.items():

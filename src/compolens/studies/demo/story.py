@@ -1,6 +1,5 @@
 """The demo's findings in words. Only its first step gives a verdict."""
 
-
 from compolens.composition.result import CompositionTest
 from compolens.composition.verdict import ADDITIVE, COMBINED, JOINT
 from compolens.stats.verdicts import INCONCLUSIVE
