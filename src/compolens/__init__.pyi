@@ -33,6 +33,7 @@ from .hypernets.recovery.combinations import (
     CombinationTest as CombinationTest,
     combination_test as combination_test,
 )
+from .hypernets.recovery.table_result import CombinationScores as CombinationScores
 from .hypernets.recovery.recover import (
     RecoveredModules as RecoveredModules,
     recover_modules as recover_modules,

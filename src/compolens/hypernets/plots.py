@@ -70,6 +70,30 @@ def by_size(table: DataFrame, ax: Axes | None) -> Axes:
     return ax
 
 
+def by_combination(
+    totals: DataFrame, parts: dict[str, DataFrame], count: int, measure: str, ax: Axes | None
+) -> Axes:
+    """For each kind its total, and then some of the `count` combinations."""
+    labels, entries = [], dict[str, Any]()
+    for kind, part in parts.items():
+        labels += [f"all {kind}", *(n if len(n) < 61 else f"{n[:59]}…" for n in part["levels"])]
+    ax, start = plots.row_axes(ax, labels), 0
+    for kind, part in parts.items():
+        color = plots.color({"seen": 0, "unseen": 1}.get(kind, 3))
+        for rows, marker in ((totals[totals["combination"] == kind], "D"), (part, "o")):
+            values, places = rows[measure], range(start, start := start + len(rows))
+            errors = [(values - rows["low"]).clip(lower=0), (rows["high"] - values).clip(lower=0)]
+            style: Any = {"fmt": marker, "color": color, "markersize": 6 if marker == "D" else 4}
+            entries[kind] = ax.errorbar(values, places, xerr=errors, linewidth=1, **style)
+    shown = sum(map(len, parts.values()))
+    some = f"\n(the weakest {shown} of {count:,} combinations)" * (shown < count)
+    ax.set_xlabel(f"{measure.capitalize()}, with 95% interval{some}")
+    if measure == "score":
+        ax.set_xlim(-0.02, 1.02)
+    plots.legend(ax, entries)
+    return ax
+
+
 def training(table: DataFrame, ax: Axes | None) -> Axes:
     """The training loss."""
     ax = plots.axes(ax)

@@ -40,8 +40,9 @@ class Scorer:
         processes: ProcessGroup = SINGLE_PROCESS,
         shared: SharedProducts | None = None,
         groups: Groups | Mapping[str, Groups] = None,
+        accuracies: bool = True,
     ) -> None:
-        self._shared, self.pooled = shared, False
+        self._shared, self.pooled, self._accuracies = shared, False, accuracies
         self._host, self.score, self._reseed, self.processes = host, score, reseed, processes
         self._rng = np.random.default_rng(0)
         reseed("scored data")
@@ -99,7 +100,10 @@ class Scorer:
         first = not known
         for batch, result in zip(self.batches[name], results, strict=True):
             values = torch.as_tensor(result, device="cpu").detach().double().numpy()
-            if not ((values >= 0) & (values <= 1 + 1e-6)).all() or not values.size:
+            if not self._accuracies and not np.isfinite(values).all():
+                raise FloatingPointError(f"The loss is NaN or infinite on some rows of {name!r}.")
+            in_range = ((values >= 0) & (values <= 1 + 1e-6)).all() or not self._accuracies
+            if not in_range or not values.size:
                 raise ValueError(
                     "score(model, batch) must return accuracies from 0 to 1, one per example or "
                     f"their mean, but on {name!r} it gave {values.ravel()[:4].round(3).tolist()}. "

@@ -9,6 +9,7 @@ import pandas
 from jaxtyping import Float
 
 from compolens.core.data.codes import as_array
+from compolens.core.data.levels import stripped
 from compolens.core.data.misread import require_not_numbers, require_well_read
 from compolens.core.names import brief
 
@@ -180,6 +181,10 @@ def _encoded(
                 return values, None, integer
             return values - low, [str(n) for n in range(int(low), int(high) + 1)], True
     found = pandas.Categorical(column)
+    if (bare := stripped(found.categories)).hasnans:
+        raise ValueError(f"The factor {key!r} has a cell with nothing but spaces. Fill it in.")
+    merged, levels = pandas.factorize(bare, sort=column.dtype != "category" and bare.dtype == "str")
+    found = pandas.Categorical.from_codes(merged[found.codes], levels)
     if not categorical and not isinstance(column.dtype, pandas.CategoricalDtype):
         require_not_numbers(found.categories, key)
     return found.codes.astype(float), [str(level) for level in found.categories], True

@@ -8,31 +8,28 @@ from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
-from PIL import Image, ImageOps
+from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset
 
 from compolens.core.data.batches import as_tensor
 from compolens.core.runtime.seeds import fork_rng
+from compolens.vision.depth import label_values, rgb
+from compolens.vision.header import header_of
+from compolens.vision.orientation import Size, other_way
 
-Size = tuple[int, int]  # height, width
 Edges = tuple[float, float]
-
-
-def rgb(image: Image.Image) -> Image.Image:
-    """Any image as 8-bit RGB."""
-    if image.mode.startswith("I;16"):  # convert() would clip it to white
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    return image.convert("RGBA").convert("RGB") if image.mode == "P" else image.convert("RGB")
 
 
 def read_label_image(file: Path, *, channels: int) -> Int[np.ndarray, "row column"]:
     """Each pixel's label: its grey value, or `R + 256 * G + 65536 * B` over so many channels."""
-    with Image.open(file) as image:
-        if Image.getmodebase(image.mode) == "L":
-            return np.atleast_3d(np.asarray(image, np.int32))[..., 0]
-        pixels = np.asarray(image.convert("RGB"), np.int32)
-    return sum((pixels[..., c] << 8 * c for c in range(1, channels)), pixels[..., 0])
+    with opened(file) as image:
+        return packed(label_values(image, colors=True)[..., :channels])
+
+
+def packed(values: Int[np.ndarray, "... channel"]) -> Int[np.ndarray, "..."]:
+    """One number for each colour."""
+    return values @ 256 ** np.arange(values.shape[-1], dtype=np.int32)
 
 
 class Preprocess:
@@ -61,13 +58,17 @@ class Preprocess:
 
 @contextmanager
 def opened(item: Any, *, turned: bool = False) -> Iterator[Image.Image]:
-    """A PIL image as it is, or the one in a file. If `turned`, it gets its EXIF orientation."""
+    """A PIL image as it is, or the one in a file. For `turned`, see `orientation.other_way`."""
     if isinstance(item, Image.Image):
-        yield ImageOps.exif_transpose(item) if turned else item
+        header_of(item)
+        yield other_way(item) if turned else item
         return
-    with Image.open(Path(item).expanduser()) as image:
+    # Given a path, Pillow maps an uncompressed TIFF into memory, and scrambles a sideways one.
+    with (file := Path(item).expanduser()).open("rb") as stream:
         try:
-            yield ImageOps.exif_transpose(image) if turned else image
+            image = Image.open(stream)
+            header_of(image, file)
+            yield other_way(image) if turned else image
         except OSError as error:
             raise OSError(f"Cannot read {item}: {error}. Copy it again.") from error
 
@@ -75,7 +76,7 @@ def opened(item: Any, *, turned: bool = False) -> Iterator[Image.Image]:
 class ImageFiles(Dataset[Tensor]):
     """Preprocessed images, from files or PIL images, read when they are asked for.
 
-    Those whose index is in `turned` get their EXIF orientation first.
+    Those whose index is in `turned` were annotated the other way up from how Pillow reads them.
     """
 
     def __init__(
@@ -97,7 +98,7 @@ class Frames:
 
     Attributes:
         boxes: Left, top, right and bottom, as shares of the image.
-        turned: Whether it gets its EXIF orientation first.
+        turned: Whether it was annotated the other way up from how Pillow reads it.
     """
 
     preprocess: Preprocess

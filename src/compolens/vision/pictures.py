@@ -10,7 +10,8 @@ from jaxtyping import Float
 from PIL import Image
 from torch import Tensor
 
-from compolens.vision.images import opened, rgb
+from compolens.vision.depth import rgb
+from compolens.vision.images import opened
 
 _FORMATS = "png jpg jpeg jfif bmp gif tif tiff webp avif ppm pgm"
 SUFFIXES = tuple(f".{name}" for name in _FORMATS.split())

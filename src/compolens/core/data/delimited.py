@@ -25,17 +25,18 @@ def read_text(file: Path) -> str:
         raise ValueError(f"{file} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from error
 
 
-def read_rows(file: Path, required: Sequence[str]) -> Iterator[tuple[int, dict[str, str]]]:
+def read_rows(file: Path, *choices: Sequence[str]) -> Iterator[tuple[int, dict[str, str]]]:
     """Each row's line number, and its cells by column. A row is one line.
 
-    The header is the first line that has the required columns, whatever its separator. Column
-    names are put in lower case with underscores, cells are stripped, and empty rows are skipped.
+    The header is the first line that has all columns of one of the `choices`, whatever its
+    separator. Column names are put in lower case with underscores, cells are stripped, and empty
+    rows are skipped.
     """
     lines = read_text(file).split("\n")
-    start, separator, header = _header(file, lines, required)
+    start, separator, header, required = _header(file, lines, choices)
     for number, line in enumerate(lines[start:], start + 1):
         cells = split_cells(line, separator)
-        if not any(cells) or [_column(cell) for cell in cells] == header:
+        if not any(cells) or [column_name(cell) for cell in cells] == header:
             continue
         # Spreadsheets drop empty cells from the end of a row, or add some.
         row = dict.fromkeys(header, "") | dict(zip(header, cells, strict=False))
@@ -58,17 +59,19 @@ def read_json_rows(file: Path) -> Iterator[tuple[int, dict[str, Any]]]:
                 raise ValueError(f"{file}, line {number}: not one JSON object.") from error
 
 
-def _header(file: Path, lines: list[str], required: Sequence[str]) -> tuple[int, str, list[str]]:
+def _header(
+    file: Path, lines: list[str], choices: Sequence[Sequence[str]]
+) -> tuple[int, str, list[str], Sequence[str]]:
     for number, line in enumerate(lines[:_TITLE_LINES], 1):
         for separator in "\t,;|":
-            header = [_column(cell) for cell in split_cells(line, separator)]
-            if set(required) <= set(header):
+            header = [column_name(cell) for cell in split_cells(line, separator)]
+            if required := next((each for each in choices if set(each) <= set(header)), None):
                 if twice := {name for name in header if name and header.count(name) > 1}:
                     raise ValueError(f"{file} has the column {brief(twice)} twice. Remove one.")
-                return number, separator, header
+                return number, separator, header, required
+    wanted = brief(choices[0], 10) + ", or the like" * (len(choices) > 1)
     raise ValueError(
-        f"{file} has no header with the columns {brief(required, 10)}. "
-        f"It starts with {lines[0][:80]!r}."
+        f"{file} has no header with the columns {wanted}. It starts with {lines[0][:80]!r}."
     )
 
 
@@ -82,5 +85,6 @@ def split_cells(line: str, separator: str) -> list[str]:
     return [cell.strip() for cell in cells]
 
 
-def _column(cell: str) -> str:
+def column_name(cell: str) -> str:
+    """In lower case, with underscores."""
     return "_".join(cell.lower().split())

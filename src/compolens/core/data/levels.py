@@ -15,7 +15,7 @@ from compolens.core.names import brief, nearest
 
 MISSING, UNSEEN = -1, -2
 MAX_LEVELS = 2048
-_FEW, _SOME, _MANY = 12, 64, 1000
+_SOME = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +46,7 @@ class Factor:
             return [v if isinstance(v, str | int | float) else str(v) for v in self.values.tolist()]
         digits = next(
             d
-            for d in range(3, 19)
+            for d in range(6, 19)
             if len({f"{e:.{d}g}" for e in self.edges}) == len(set(self.edges))
         )
         ends = [f"{edge:.{digits}g}" for edge in self.edges]
@@ -55,7 +55,7 @@ class Factor:
     def codes_of(self, column: pandas.Series) -> Int[np.ndarray, " row"]:
         """The levels of other rows: also `UNSEEN`, for a value that is no level."""
         codes, distinct = pandas.factorize(column)
-        values = _stripped(distinct)
+        values = stripped(distinct)
         kinds = {_is_numeric(part) for part in (values.dropna(), self.values) if len(part)}
         if len(kinds) > 1:
             raise ValueError(
@@ -71,19 +71,55 @@ class Factor:
             found = np.where(inside, np.searchsorted(self.edges[1:-1], floats, "right"), UNSEEN)
         return np.append(np.where(values.isna(), MISSING, found), MISSING)[codes]
 
+    def seen_codes(self, column: pandas.Series) -> Int[np.ndarray, " row"]:
+        """The same, where a level that is declared and has no row is `UNSEEN` too."""
+        codes = self.codes_of(column)
+        return np.where((codes >= 0) & (self.counts[codes.clip(0)] == 0), UNSEEN, codes)
 
-def as_table(table: Any, columns: Sequence[Any] | None, name: str) -> pandas.DataFrame:
-    """These columns of a DataFrame, a `datasets.Dataset` or a dict of columns."""
+    @property
+    def counts(self) -> Int[np.ndarray, " level"]:
+        """How many rows each level has."""
+        return np.bincount(self.codes + 1, minlength=len(self.values) + 1)[1:]
+
+
+def shown_level(level: Any) -> str:
+    """A level as text, without a float's last digits."""
+    return f"{level:.6g}" if isinstance(level, float) else str(level)
+
+
+def combination_name(factors: Sequence[Factor], codes: Int[np.ndarray, " factor"]) -> str:
+    """As in `colour=red, shape=cube`."""
+    return ", ".join(
+        f"{factor.name}={shown_level(factor.labels[code]) if code >= 0 else '(unseen)'}"
+        for factor, code in zip(factors, codes, strict=True)
+    )
+
+
+def as_keys(keys: Any) -> list[Any]:
+    """One column's name or several, as a list."""
+    return [keys] if isinstance(keys, str) else list(keys)
+
+
+def whole_table(table: Any, name: str) -> Any:
+    """A DataFrame or a `datasets.Dataset` as it is. Columns or rows of dicts become a DataFrame."""
+    of_rows = isinstance(table, list) and all(isinstance(row, Mapping) for row in table)
+    if of_rows or (isinstance(table, Mapping) and not hasattr(table, "column_names")):
+        return pandas.DataFrame(table)
     is_dataset = hasattr(table, "select_columns") and hasattr(table, "to_pandas")
-    if isinstance(table, Mapping) and not hasattr(table, "column_names"):
-        table = pandas.DataFrame(table)
     if not (is_dataset or isinstance(table, pandas.DataFrame)):
         raise TypeError(
             f"{name} must be a DataFrame or a datasets.Dataset, with a column for each factor, and "
             f"not a {type(table).__name__}. Read a file with pandas.read_csv, or pick one split."
         )
+    return table
+
+
+def as_table(table: Any, columns: Sequence[Any] | None, name: str) -> pandas.DataFrame:
+    """These columns of a `whole_table`."""
+    table = whole_table(table, name)
+    is_dataset, attrs = not isinstance(table, pandas.DataFrame), getattr(table, "attrs", {})
     known = list(table.column_names if is_dataset else table.columns)
-    chosen = known if columns is None else [columns] if isinstance(columns, str) else list(columns)
+    chosen = known if columns is None else as_keys(columns)
     if absent := [key for key in chosen if key not in known]:
         if not is_dataset:
             require_well_read(table, name)
@@ -91,6 +127,7 @@ def as_table(table: Any, columns: Sequence[Any] | None, name: str) -> pandas.Dat
         raise ValueError(f"{name} has no column {brief(absent)}. Nearest names: {close}.")
     if is_dataset:
         features, table = table.features, table.select_columns(chosen).to_pandas()
+        table.attrs = attrs
         for key in chosen:
             if labels := getattr(features[key], "names", None):
                 table[key] = pandas.Categorical.from_codes(
@@ -106,37 +143,37 @@ def as_table(table: Any, columns: Sequence[Any] | None, name: str) -> pandas.Dat
 
 
 def read_factors(
-    table: pandas.DataFrame, categorical: Sequence[Any] = (), bins: int = 4
+    table: pandas.DataFrame,
+    categorical: Sequence[Any] = (),
+    edges: Mapping[Any, np.ndarray] | None = None,
 ) -> list[Factor]:
-    """Numbers with many values are cut into `bins` ranges, unless `categorical` names them."""
-    named = [categorical] if isinstance(categorical, str) else list(categorical)
+    """Numbers are cut at their `edges`. Those without are levels: `ranges` decides which."""
+    named = as_keys(categorical)
     if unknown := [key for key in named if key not in list(table.columns)]:
         raise ValueError(
             f"categorical has {brief(unknown)}, but the factors are {brief(table, 8)}."
         )
-    return [_factor(table[key], key, key in named, bins) for key in table.columns]
+    return [
+        _ranges(table[key], key, edges[key])
+        if edges and key in edges
+        else _levels(table[key], key, key in named)
+        for key in table.columns
+    ]
 
 
-def _factor(column: pandas.Series, key: Any, categorical: bool, bins: int) -> Factor:
+def _levels(column: pandas.Series, key: Any, categorical: bool) -> Factor:
     if isinstance(column.dtype, pandas.CategoricalDtype):
-        values = pandas.CategoricalIndex(column.cat.categories, dtype=column.dtype)
-        return _checked(Factor(key, values, column.cat.codes.to_numpy(int)))
+        merged, levels = pandas.factorize(stripped(column.cat.categories))
+        values = pandas.CategoricalIndex(levels, levels, column.cat.ordered)
+        return _checked(Factor(key, values, np.append(merged, MISSING)[column.cat.codes]))
     try:
         codes, distinct = pandas.factorize(column)
     except TypeError as error:
         raise ValueError(
             f"The column {key!r} holds lists or arrays, not levels. Choose columns with factors=."
         ) from error
-    values, rows = _stripped(distinct), int((codes >= 0).sum())
-    repeats = len(values) <= rows / 2
-    if not categorical and _is_numeric(values):
-        numbers = values.to_numpy(float)
-        if not np.isfinite(numbers).all():
-            raise ValueError(f"The column {key!r} has an infinite value. Replace it with NaN.")
-        limits = (_SOME, _MANY) if (numbers == numbers.round()).all() else (_FEW, _SOME)
-        if len(values) > limits[repeats]:
-            return _ranges(key, values, codes, bins)
-    elif not categorical:
+    values, rows = stripped(distinct), int((codes >= 0).sum())
+    if not categorical and not _is_numeric(values):
         require_not_numbers(values.dropna()[: 4 * MAX_LEVELS], key)
         if len(values) > _SOME and len(values) > 0.9 * rows:
             raise ValueError(
@@ -150,17 +187,15 @@ def _factor(column: pandas.Series, key: Any, categorical: bool, bins: int) -> Fa
     return _checked(Factor(key, levels, np.append(merged, MISSING)[codes]))
 
 
-def _ranges(key: Any, values: pandas.Index, codes: np.ndarray, bins: int) -> Factor:
-    """With about as many rows in each."""
-    numbers = values.to_numpy(float)
-    order = numbers.argsort()
-    below = np.bincount(codes[codes >= 0])[order].cumsum()
-    starts = np.searchsorted(below, below[-1] * np.arange(bins) / bins, "right")
-    starts = np.unique(np.append(starts, 1 if len(set(starts)) == 1 else 0))
-    edges = np.append(numbers[order[starts]], numbers.max())
-    middles = order[(starts + np.append(starts[1:], len(order)) - 1) // 2]
-    found = np.append(np.searchsorted(edges[1:-1], numbers, "right"), MISSING)
-    return Factor(key, values[middles], found[codes], edges)
+def _ranges(column: pandas.Series, key: Any, edges: np.ndarray) -> Factor:
+    numbers = column.to_numpy(float, na_value=np.nan)
+    codes = np.where(np.isnan(numbers), MISSING, np.searchsorted(edges[1:-1], numbers, "right"))
+    typical = []
+    for code, ends in enumerate(pairwise(edges)):
+        own = np.sort(column[codes == code].unique())
+        empty = ends[0] if np.isfinite(ends[0]) else ends[1] - 1
+        typical.append(own[(len(own) - 1) // 2] if len(own) else empty)
+    return _checked(Factor(key, pandas.Index(typical), codes, edges))
 
 
 def _checked(factor: Factor) -> Factor:
@@ -174,10 +209,10 @@ def _checked(factor: Factor) -> Factor:
     return factor
 
 
-def _stripped(distinct: Any) -> pandas.Index:
+def stripped(distinct: Any) -> pandas.Index:
     """Without spaces around text. An empty cell is a missing value."""
     values = pandas.Index(distinct, tupleize_cols=False)
-    if values.dtype.kind != "O":
+    if values.dtype.kind not in "OU":
         return values
     cells = [value.strip() or None if isinstance(value, str) else value for value in values]
     return pandas.Index(cells, tupleize_cols=False)

@@ -42,7 +42,7 @@ def require_well_read(table: pandas.DataFrame, name: str) -> None:
                 f"The last row of {name} has {word!r} in column {key!r}, so it is a total and not "
                 "an example. Remove it, as with table.iloc[:-1]."
             )
-    if len(headers) > 1 and table.dtypes.map(lambda dtype: dtype.kind == "O").all():
+    if len(headers) > 1 and table.dtypes.map(lambda dtype: dtype.kind in "OU").all():
         again = table[table.iloc[:, 0].isin(headers[:1])].astype(str)
         if len(again := again[(again == headers.to_numpy()).all(axis=1)]):
             raise ValueError(f"Row {again.index[0]} of {name} repeats the header. Remove it.")

@@ -53,6 +53,9 @@ def _result(kind: str, record: Record) -> Record:
         case "CausalTest":
             for row in record["scores"]:
                 row.setdefault("groups", row["examples"])
+        case "ExpertProbe":
+            for row in record["rows"]:
+                row.setdefault("too_few_tasks", False)
         case "SupportReport" if factors := record.pop("one_hot", None):  # which are now refused
             record["caveat"] = (
                 f"These codes look like {len(factors)} factors in one-hot form, the first with the "

@@ -13,10 +13,11 @@ from scipy.special import betaincinv
 from compolens.core.checks import require_integer
 from compolens.core.data.codes import as_array
 from compolens.core.lazy_types import Axes, DataFrame
-from compolens.core.names import brief
+from compolens.core.names import Patterns, brief
 from compolens.core.results.result import TableResult
 from compolens.core.runtime.seeds import numpy_generator
 from compolens.hypernets import plots
+from compolens.hypernets.experts.adapter_weights import laid_out, lora_layers
 from compolens.stats.verdicts import require_shares
 
 Vectors = Float[np.ndarray, "vector entry"]
@@ -26,7 +27,13 @@ _MOSTLY, _TRACE = 0.8, 0.2  # a share of a squared length, and a cosine
 
 
 def match_modules(
-    experts: Any, true_modules: Any, *, base: Any = None, threshold: float = 0.9, seed: int = 0
+    experts: Any,
+    true_modules: Any,
+    *,
+    layers: Patterns | None = None,
+    base: Any = None,
+    threshold: float = 0.9,
+    seed: int = 0,
 ) -> "ModuleMatch":
     """Pair experts with true modules one to one, so that the sum of their cosines is largest.
 
@@ -34,8 +41,12 @@ def match_modules(
     units does; `module_alignment` is for a learner that may have reordered them.
 
     Args:
-        experts: The learned weights, `[expert, ...]`, or a dict of them by name. For LoRA, `B @ A`.
-        true_modules: `[module, ...]` in the same layout, or a dict.
+        experts: The learned weights, `[expert, ...]`, or a dict of them by name. Or a peft model,
+            whose LoRA adapters are the experts.
+        true_modules: `[module, ...]` in the same layout, or a dict. For adapters on several layers,
+            each is a dict by layer, or they are another peft model's adapters.
+        layers: Of a peft model, globs of the layers to compare. By default those that
+            `true_modules` names, or else all that have adapters.
         base: Weights that every expert includes and the modules do not. They are subtracted.
             0 says that there are none.
         threshold: The cosine from which a module counts as found.
@@ -46,6 +57,10 @@ def match_modules(
     """
     require_integer("seed", seed, minimum=0)
     require_shares(threshold=threshold)
+    if lora_layers(experts):
+        experts, true_modules = laid_out(experts, true_modules, layers)
+    elif layers is not None:
+        raise ValueError("layers= is for a peft model, and experts has no adapters. Leave it out.")
     names, learned = _named(experts, "experts")
     modules, true = _named(true_modules, "true_modules")
     _require_same_layout(learned.shape[1:], true.shape[1:])
@@ -77,7 +92,14 @@ def match_modules(
     alike = np.abs(np.triu(a @ a.T, 1)).max() >= threshold
     record = {"rows": rows, "experts": names, "carriers": carriers, "alike": bool(alike)}
     record |= {"span_chance": float(np.sqrt(basis.shape[1] / a.shape[1]))}
-    record |= {"settings": {"base": base is not None, "threshold": threshold, "seed": seed}}
+    record |= {
+        "settings": {
+            "base": base is not None,
+            "layers": layers,
+            "threshold": threshold,
+            "seed": seed,
+        }
+    }
     return ModuleMatch._build(record, {"cosines": torch.from_numpy(cosines)})
 
 
@@ -168,6 +190,8 @@ class ModuleMatch(TableResult):
 def _named(values: Any, name: str) -> tuple[list[Any], np.ndarray]:
     by_name = isinstance(values, Mapping | torch.nn.ParameterDict)
     listed = isinstance(values, torch.nn.ParameterList)
+    if isinstance(values, torch.nn.Module) and not (by_name or listed):
+        raise TypeError(f"{name} is a model without peft's adapters. Pass its experts' weights.")
     array = as_array(list(values.values()) if by_name else list(values) if listed else values, name)
     if array.ndim < 2 or not array.size or array[0].size < 2:
         raise ValueError(
@@ -214,9 +238,9 @@ def _require_best_reading(
     if not base_known and min(len(learned), len(true)) > 2:
         fix = "without their mean. If they include a shared base, pass it as base=, or else base=0"
         readings[fix] = fit(learned - learned.mean(0), true - true.mean(0))
-    if len(shape := max(learned.shape[1:], true.shape[1:], key=len)) == 2:
-        swapped = learned.reshape(len(learned), *shape[::-1]).swapaxes(1, 2)
-        other = true.reshape(len(true), *shape[::-1]).swapaxes(1, 2)
+    if len(shape := max(learned.shape[1:], true.shape[1:], key=len)) in (2, 3):
+        turned = (*shape[:-2], shape[-1], shape[-2])
+        swapped, other = (x.reshape(len(x), *turned).swapaxes(-1, -2) for x in (learned, true))
         fix = "transposed. A torch Linear keeps its weight as [out, in]. Transpose them, or "
         fix += "flatten both experts and modules to compare them as they are"
         readings[fix] = max(fit(swapped, true), fit(learned, other))

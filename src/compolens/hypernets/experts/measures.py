@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from compolens.batch.batch import Batch
@@ -15,6 +15,7 @@ from compolens.hosts.sites.hooks import attached
 from compolens.hosts.weights.expert_groups import Expert
 from compolens.run.ready import called
 from compolens.run.scorer import Score
+from compolens.units.positions import Chosen
 
 ROUTING, CHANGE = "routing weight", "change in the output"
 
@@ -28,30 +29,41 @@ class Measures:
     """
 
     def __init__(
-        self, host: Host, experts: list[Expert], score: Score, forward: Forward | None
+        self,
+        host: Host,
+        experts: list[Expert],
+        score: Score,
+        forward: Forward | None,
+        positions: Chosen | None,
     ) -> None:
         self._host, self._experts, self._score, self._forward = host, experts, score, forward
         self.use = ROUTING if all(expert.stack is not None for expert in experts) else CHANGE
-        self._begun = False
+        self._positions, self._done = positions, 0
 
     def __call__(self, batch: Batch) -> Float[Tensor, "3 example expert"]:
         """The use, the damage, and the intact model's score."""
         intact = self._scores(batch)
         use = self._routing(batch, len(intact)) if self.use == ROUTING else None
         if use is None:
-            if self.use == ROUTING and self._begun:
+            if self.use == ROUTING and self._done:
                 raise ValueError("The routing could be read for some batches only.")
             self.use, output = CHANGE, self._output(batch, len(intact))
-        self._begun, damages, changes = True, [], []
+        damages, changes = [], []
         for expert in self._experts:
             with overriding(expert.removal):
                 damages.append(intact - self._scores(batch))
                 if use is None:
                     change = self._output(batch, len(intact)) - output
                     changes.append(self._mean(batch, _lengths(change)))
-        damage = torch.stack(damages, 1)
+        damage, self._done = torch.stack(damages, 1), self._done + len(intact)
         use = torch.stack(changes, 1) if use is None else use
         return torch.stack([use.to(damage), damage, intact[:, None].expand_as(damage)])
+
+    def require_all_used(self) -> None:
+        """Refuse a mask that has not a row for each example."""
+        given = self._positions and self._positions.given
+        if isinstance(given, Tensor) and len(given) not in (1, self._done):
+            raise ValueError(f"positions has {len(given)} rows for {self._done} examples.")
 
     def _scores(self, batch: Batch) -> Float[Tensor, " example"]:
         scores = torch.as_tensor(called(self._score, batch), device=self._host.device)
@@ -99,12 +111,39 @@ class Measures:
         return torch.cat(parts, 1)
 
     def _mean(self, batch: Batch, values: Float[Tensor, "example position ..."]) -> Tensor:
-        """Over the positions that are not padding."""
+        """Over the chosen positions that are not padding."""
         real = batch.real
-        if real is None or real.shape != values.shape[:2]:
+        if self._positions is not None:
+            real = self._chosen(self._positions, batch, values.shape[:2])
+        elif real is None or real.shape != values.shape[:2]:
             return values.mean(1)
         real = (real != 0).to(values).view(*real.shape, *[1] * (values.ndim - 2))
         return (values.where(real > 0, 0)).sum(1) / real.sum(1)
+
+    def _chosen(
+        self, chosen: Chosen, batch: Batch, shape: torch.Size
+    ) -> Bool[Tensor, "example position"]:
+        real = (
+            torch.ones(shape, dtype=torch.bool, device="cpu")
+            if batch.real is None
+            else batch.real.cpu()
+        )
+        if real.shape != shape or shape[1] == 1:
+            raise ValueError(
+                f"positions= needs the {self.use} at each token, but it has {shape[1]} for each "
+                "example. Leave positions out, or pass a forward= that gives all of them."
+            )
+        mask = chosen.mask(real, shape[1])
+        if isinstance(chosen.given, Tensor) and len(mask) > 1:  # a row for each example of the data
+            mask = mask[self._done : self._done + len(real)]
+            if len(mask) < len(real):
+                raise ValueError(f"positions has {len(chosen.given)} rows, and the data has more.")
+        if not (has := (mask := mask & real).any(1)).all():
+            raise ValueError(
+                f"Example {self._done + int(has.int().argmin())} has no token at {chosen}. Choose "
+                "positions that all have."
+            )
+        return mask
 
 
 def _lengths(change: Float[Tensor, "example ..."]) -> Float[Tensor, "example position"]:

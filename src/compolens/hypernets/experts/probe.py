@@ -15,7 +15,8 @@ from compolens.core import names
 from compolens.core.checks import require_integer
 from compolens.core.data.codes import as_array
 from compolens.core.data.groups import Grouping, Groups, Identities, Numbers
-from compolens.core.data.levels import as_table, read_factors
+from compolens.core.data.levels import as_table
+from compolens.core.data.ranges import read_binned
 from compolens.core.lazy_types import Axes, DataFrame
 from compolens.core.results.result import TableResult
 from compolens.core.runtime.seeds import numpy_generator
@@ -30,6 +31,7 @@ from compolens.hypernets.probes.reading import in_order
 from compolens.run.scorer import Score
 from compolens.stats.permutation import FALSE_DISCOVERY_RATE, p_from_counts, q_values
 from compolens.stats.verdicts import require_shares
+from compolens.units.positions import Chosen, Positions
 
 MAX_LEVELS = 256
 _MEASURES = ("use", "damage")
@@ -45,6 +47,7 @@ def probe_experts(
     metric: Any = None,
     groups: Groups = None,
     experts: names.Patterns | Mapping[str, names.Patterns] | None = None,
+    positions: Positions | None = None,
     margin: float = 0.1,
     shuffles: int = 9999,
     forward: Forward | None = None,
@@ -69,6 +72,8 @@ def probe_experts(
         experts: By default the LoRA adapters, or else the modules named `experts`. A glob chooses
             your own modules, or parameters that stack the experts along their first axis. A dict
             gives each expert's name its globs. To remove an expert, its parameters read as 0.
+        positions: The tokens at which use is read, such as -1 for the last. By default all. Damage
+            is always that of removing the expert at all tokens.
         margin: The smallest difference that counts, as a share of the largest mean use or damage.
         shuffles: How often to shuffle the tasks.
         forward: `forward(model, batch)` runs the model, where the default would not.
@@ -87,13 +92,15 @@ def probe_experts(
     _tasks(factors, None)  # refuses a faulty table before the run
     reader, parts, examples = Identities(groups), [], []
     found = find_experts(host, experts)
-    peers, measures = _peers(found), Measures(host, found, score or metric, forward)
+    chosen = None if positions is None else Chosen.of(positions)
+    peers, measures = _peers(found), Measures(host, found, score or metric, forward, chosen)
     with frozen(host, seed), torch.no_grad():
         bar = tqdm(batches, "Removing experts", batches.count, leave=False, disable=not progress)
         for batch in bar:
             parts.append(measures(Batch(host, batch)))
             examples += reader.of(batch, parts[-1].shape[1])
     reader.require_all_used()
+    measures.require_all_used()
     values = torch.cat(parts, 1).cpu().double().numpy()
     levels, has, tasks = _tasks(factors, Grouping.of(examples).groups)
     if not np.isfinite(values).all():
@@ -120,12 +127,16 @@ def probe_experts(
         for suffix, column in columns.items():
             for row, value in zip(rows, column.ravel().tolist(), strict=True):
                 row[measure + suffix] = value
+    few = _too_few_tasks(use, has, by_use["_q"]) & ~(by_use["_linked"] | by_damage["_linked"])
+    for row, value in zip(rows, few.ravel().tolist(), strict=True):
+        row["too_few_tasks"] = value
     # The p-value of a perfect link, for the typical level, if each level had one such expert.
     ways = np.median([min(math.comb(len(has), int(count)), shuffles + 1) for count in has.sum(0)])
-    record: dict[str, Any] = {"rows": rows, "use": measures.use, "tasks": len(has)}
+    record: dict[str, Any] = {"rows": rows, "tasks": len(has)}
+    record["use"] = measures.use + (f" at {chosen}" if chosen else "")
     record |= {"powerless": bool(len(found) / ways > FALSE_DISCOVERY_RATE)}
     record |= {"intact": float(intact[:, 0].mean()), "idle": len(idle)}
-    settings: dict[str, Any] = {"margin": margin}
+    settings: dict[str, Any] = {"margin": margin, "positions": chosen and str(chosen)}
     settings |= {"experts": dict(experts) if isinstance(experts, Mapping) else experts}
     settings |= {"shuffles": shuffles, "batch_size": batch_size, "seed": seed}
     return ExpertProbe._build(record | {"settings": settings | described(host)})
@@ -138,7 +149,8 @@ class ExpertProbe(TableResult):
     the tasks with that level, and `use_without` over the others. `use_shuffled` is the 95th
     percentile of `use` when the tasks are shuffled, `use_q` the q-value, and `use_linked` says
     whether the expert is clearly used more there, also as a share of its layer. `damage` is the
-    score lost when the expert is removed, and has the same five columns.
+    score lost when the expert is removed, and has the same five columns. `too_few_tasks` marks
+    the pairs that have no link because their tasks were too few to show one.
     """
 
     @property
@@ -149,15 +161,23 @@ class ExpertProbe(TableResult):
             f"The intact model scores {record['intact']:.3g} on {record['tasks']} tasks. Use is "
             f"the {record['use']}, and damage the score lost without the expert."
         ]
-        silent = []
+        silent, rare = [], []
         for level, rows in table.groupby("task factor", sort=False):
             uses, needs = (
                 rows[rows[f"{m}_linked"]].sort_values(m, ascending=False)["name"] for m in _MEASURES
             )
             if len(uses) or len(needs):
                 lines.append(f"{level} uses {_listed(uses)}, and suffers without {_listed(needs)}.")
-            else:
+            elif rows["too_few_tasks"].all():
+                rare.append(level)
+            elif not rows["too_few_tasks"].any():
                 silent.append(level)
+            if not rows["too_few_tasks"].all() and len(few := rows["name"][rows["too_few_tasks"]]):
+                lines.append(f"{level} may use {_listed(few)}, with too few tasks to tell.")
+        if rare:
+            lines.append(
+                f"Too few tasks have {names.brief(rare, 8)} to tell. Add some, or merge levels."
+            )
         if silent:
             lines.append(f"No expert stands out for {names.brief(silent, 8)}.")
         if table["name"].nunique() == 1:
@@ -224,7 +244,7 @@ def _tasks(
                 "the task lacks. For levels, pass a DataFrame with a column for each factor."
             )
         factors = pandas.DataFrame(codes != 0).add_prefix("module ")
-    read = read_factors(as_table(factors, None, "factors"))
+    read = read_binned(as_table(factors, None, "factors"), (), None)
     codes = np.stack([factor.codes for factor in read], 1)
     if (codes < 0).any():
         raise ValueError(f"factors has a missing value in row {(codes < 0).any(1).argmax()}.")
@@ -282,6 +302,19 @@ def _compared(
     linked &= _least_gaps(values, has, levels) > margin * max(mean.max(), 0)
     linked &= _least_gaps(shares, has, levels) > margin * share
     return {"": mean, "_without": without, "_shuffled": shuffled, "_q": q, "_linked": linked}
+
+
+def _too_few_tasks(
+    use: Float[np.ndarray, "task expert"],
+    has: Bool[np.ndarray, "task level"],
+    q: Float[np.ndarray, "expert level"],
+) -> Bool[np.ndarray, "expert level"]:
+    """Where no link of a level could pass, or an expert serves only that level and still fails."""
+    bound = FALSE_DISCOVERY_RATE * ((q <= FALSE_DISCOVERY_RATE).sum() + 1) / q.size
+    rare = np.array([math.comb(len(has), int(count)) < 1 / bound for count in has.sum(0)])
+    used = np.abs(use) > _NEGLIGIBLE * np.abs(use).max()
+    confined = used.any(0)[:, None] & ~(used.T @ ~has)
+    return (rare | confined) & (q > FALSE_DISCOVERY_RATE)
 
 
 def _shares(

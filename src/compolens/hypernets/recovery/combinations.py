@@ -1,5 +1,6 @@
 """Does a learner handle combinations of modules that it was not trained on?"""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from tqdm.auto import tqdm
 from compolens.core.checks import require_integer
 from compolens.core.data.batches import as_tensor
 from compolens.core.data.codes import as_codes, combinations
+from compolens.core.data.groups import Groups
 from compolens.core.lazy_types import Axes
 from compolens.core.results.result import TableResult
 from compolens.core.runtime import seeds
@@ -21,7 +23,9 @@ from compolens.hypernets import plots
 from compolens.hypernets.learners import losses
 from compolens.hypernets.recovery.code_search import CodeSearch, CodeSlot
 from compolens.hypernets.recovery.recover import RecoveredModules
+from compolens.hypernets.recovery.table_scores import score_tables
 from compolens.hypernets.task_set import Examples, TaskSet
+from compolens.run.scorer import Score
 from compolens.stats.estimate import t_half_width
 
 _CHUNK = 2**14
@@ -35,8 +39,15 @@ def combination_test(
     learner: Any,
     tasks: Any,
     *,
-    true_codes: Any,
     trained_on: Any,
+    true_codes: Any = None,
+    factors: Sequence[Any] | None = None,
+    score: Score | None = None,
+    metric: Any = None,
+    groups: Groups = None,
+    categorical: Sequence[Any] = (),
+    bins: Any = None,
+    batch_size: int | None = None,
     site: str | None = None,
     argument: str | None = None,
     start: Any = None,
@@ -45,15 +56,28 @@ def combination_test(
     loss: losses.Loss | str | None = None,
     seed: int = 0,
     progress: bool = True,
-) -> "CombinationTest":
-    """Adapt to each task on some of its examples, and take the loss on the others.
+) -> Any:
+    """Compare a model on combinations that it was trained on with those that it was not.
+
+    With `true_codes`, it adapts to each task on some examples and takes the loss on the others,
+    and returns a `CombinationTest`. Without, it scores any model on the rows of two tables, and
+    returns `CombinationScores`.
 
     Args:
         learner: Your own model, with `site` or `argument`. Or anything with `adapt(x, y)` that
-            returns `predict(x)`, or such a function itself.
-        tasks: `[(x, y), ...]`.
+            returns `predict(x)`, or such a function itself. For tables, any model at all.
+        tasks: `[(x, y), ...]`, or the test table.
+        trained_on: The true codes of the training tasks, or the training table. Its rows are
+            scored too if the test table has no seen combination.
         true_codes: The true codes of these tasks, `[task, module]`.
-        trained_on: The true codes of the training tasks, to tell which combinations are unseen.
+        factors: The tables' columns that make a combination. By default those of `split_factors`.
+        score: `score(model, rows)` gives each row an accuracy from 0 to 1. A torch model's rows
+            come as a batch, and any other's as a DataFrame.
+        metric: Instead, a number for each row that is above 0 where the model is right.
+        groups: Rows that are not independent.
+        categorical: As in `check_factors`.
+        bins: As in `check_factors`.
+        batch_size: How many rows to score at once. By default 32 for a torch model, or else all.
         site: The site whose output is the model's code. For each task, the code that fits its
             examples best takes that output's place. The model is not changed.
         argument: Instead, the name of the argument of `model(x, ...)` that takes the code.
@@ -61,7 +85,8 @@ def combination_test(
             `argument` they are needed, for the code's shape.
         forward: With `site`: `forward(model, x)` runs the model, where `model(x)` would not.
         shots: How many examples to adapt on. By default half of the smallest task's.
-        loss: As for `MAML`. By default the learner's own, or half the mean squared error.
+        loss: As for `MAML`. By default the learner's own, or half the mean squared error. For
+            tables, `loss(model, rows)` gives each row's, in place of a score.
         seed: Fixes the split of the examples, the control and the intervals.
         progress: Whether to show a bar.
 
@@ -69,6 +94,22 @@ def combination_test(
         >>> result = cl.combination_test(learner, new_tasks, true_codes=new_codes, trained_on=codes)
     """
     require_integer("seed", seed, minimum=0)
+    of_tables: dict[str, Any] = {"factors": factors, "score": score, "metric": metric}
+    of_tables |= {"groups": groups, "bins": bins, "batch_size": batch_size}
+    of_tasks = {
+        "site": site,
+        "argument": argument,
+        "start": start,
+        "forward": forward,
+        "shots": shots,
+    }
+    idle = of_tasks if true_codes is None else of_tables | {"categorical": categorical or None}
+    if unused := [name for name, value in idle.items() if value is not None]:
+        kind = "tasks, which need" if true_codes is None else "tables, which take no"
+        raise ValueError(f"{unused[0]}= is for {kind} true_codes=.")
+    if true_codes is None:
+        of_tables |= {"categorical": categorical, "loss": loss, "seed": seed}
+        return score_tables(learner, tasks, trained_on, **of_tables)
     by_code = site is not None or argument is not None
     if not by_code and (start is not None or forward is not None):
         raise ValueError("start= and forward= need site= or argument=, which holds the code.")
@@ -84,9 +125,9 @@ def combination_test(
         raise ValueError(
             f"true_codes has {true.shape[1]} modules, and trained_on {known.shape[1]}."
         )
-    groups, trained = np.split(combinations(np.vstack([true, known])), [len(true)])
+    numbers, trained = np.split(combinations(np.vstack([true, known])), [len(true)])
     rng = seeds.numpy_generator(seed, "combinations")
-    others = torch.from_numpy(_control_tasks(groups, rng)).to(given.x.device)
+    others = torch.from_numpy(_control_tasks(numbers, rng)).to(given.x.device)
     measure = losses.resolve(
         getattr(learner, "loss", None) if loss is None and not by_code else loss
     )
@@ -114,7 +155,7 @@ def combination_test(
 
     if (true == true[0]).all():  # there is no other task to adapt to
         found[1] = np.nan
-    sizes, seen, rows = (true != 0).sum(1), np.isin(groups, trained), []
+    sizes, seen, rows = (true != 0).sum(1), np.isin(numbers, trained), []
     for was_seen, size in sorted(set(zip(seen.tolist(), sizes.tolist(), strict=True))):
         values, control = found[:, (seen == was_seen) & (sizes == size)]
         mean, half = float(values.mean()), t_half_width(values) if len(values) > 1 else np.nan

@@ -1,15 +1,19 @@
 """Concepts from masks, label maps and sets that are already in memory."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
+from PIL import Image
 from torch import Tensor
 
 from compolens.core.names import brief
 from compolens.neurons.concepts import atoms
 from compolens.neurons.concepts.atoms import NO_CONCEPT, Builder, Layer
+from compolens.neurons.concepts.files.label_images import Classes
 from compolens.neurons.concepts.source import Source
+from compolens.vision.depth import label_values
 from compolens.vision.images import Framing, Preprocess, Size
 
 _USUAL_LAYERS = 4  # a longer list of matrices more likely has one for each image
@@ -30,13 +34,21 @@ def from_masks(masks: Mapping[str, Any]) -> Source:
 
 def from_label_maps(
     maps: Any,
-    names: Sequence[str] | Mapping[int, str],
-    ignore: int | Iterable[int],
+    names: Any,
+    ignore: Any,
     layered: bool | None,
     preprocess: Callable[[Any], Any] | None,
     size: int | Size | None,
 ) -> Source:
     """See `Concepts.from_label_maps`."""
+    classes = Classes(names, None, ignore)
+    named = [classes.names[index] for index in classes.table.values() if index != NO_CONCEPT]
+    if twice := [name for name, count in Counter(named).items() if count > 1]:
+        raise ValueError(f"Duplicate concept names: {brief(twice)}. Rename or merge them.")
+    if classes.colored:
+        if layered:
+            raise ValueError("Maps of colours have one layer. Add up several Concepts instead.")
+        maps, layered = [classes.of_colors(_colors(m), "Each map") for m in maps], False
     layers, frames = maps if _is_layered(maps, layered, preprocess) else [maps], None
     if preprocess is not None:
         framing = Framing(Preprocess(preprocess), size)
@@ -46,18 +58,15 @@ def from_label_maps(
         raise ValueError("size= needs preprocess=. Without it, the maps keep their own size.")
     layers = [_sliceable(layer) for layer in layers]
     shape = _common_shape({f"layer {index}": layer for index, layer in enumerate(layers)})
-    blank = set(ignore) if isinstance(ignore, Iterable) else {ignore}
-    labelled = names.items() if isinstance(names, Mapping) else enumerate(names)
-    kept = {label: name for label, name in labelled if label not in blank}
-    table = dict.fromkeys(blank, NO_CONCEPT) | {label: index for index, label in enumerate(kept)}
 
-    def error(unnamed: list[int]) -> str:
+    def error(codes: list[int]) -> str:
+        unnamed = list(map(classes.label, codes))
         return (
             f"The label maps hold {brief(unnamed)}, but names has no such label. Name them, "
             f"or pass ignore={unnamed[0]} for a label that stands for no concept."
         )
 
-    builder = Builder(len(kept))
+    builder = Builder(len(classes.names))
     for chunk in atoms.chunks(shape):
         parts = [as_numpy(layer[chunk]) for layer in layers]
         if wrong := [part.dtype for part in parts if part.dtype.kind not in "iu"]:
@@ -65,8 +74,8 @@ def from_label_maps(
                 f"Label maps must hold integers, not {wrong[0]}. Resize them with the nearest "
                 "neighbor, never by interpolation."
             )
-        builder.add([Layer.of_table(_rows(part, shape), table, error) for part in parts])
-    return Source(list(kept.values()), shape[1:], builder.finish(), frames=frames)
+        builder.add([Layer.of_table(_rows(part, shape), classes.table, error) for part in parts])
+    return Source(classes.names, shape[1:], builder.finish(), frames=frames)
 
 
 def _is_layered(maps: Any, layered: bool | None, preprocess: Any) -> bool:
@@ -86,6 +95,14 @@ def _is_layered(maps: Any, layered: bool | None, preprocess: Any) -> bool:
             f"they are layers over {rows} samples of {columns} positions, pass layered=True."
         )
     return True
+
+
+def _colors(labels: Any) -> np.ndarray:
+    if isinstance(labels, Image.Image):
+        return label_values(labels, colors=True)
+    if (pixels := as_numpy(labels)).dtype.kind not in "iu":
+        raise TypeError(f"Maps of colours must hold integers from 0 to 255, not {pixels.dtype}.")
+    return pixels
 
 
 def _matrix(labels: Any) -> np.ndarray:
@@ -125,6 +142,9 @@ def from_numbered_sets(labels: np.ndarray, sets: Sequence[Set[str]], real: np.nd
 
 def as_numpy(values: Any) -> np.ndarray:
     """An array, from a tensor on any device or from anything that NumPy takes."""
+    if isinstance(values, Image.Image) and values.format and values.mode != "1":
+        pixels = label_values(values, colors=False)
+        return pixels[..., 0] if pixels.shape[2] == 1 else pixels
     if not isinstance(values, Tensor):
         return np.asarray(values)
     return (values.float() if values.is_floating_point() else values).numpy(force=True)

@@ -50,9 +50,9 @@ class Concepts:
     def from_label_maps(
         cls,
         maps: Any,
-        names: Sequence[str] | Mapping[int, str],
+        names: Any,
         *,
-        ignore: int | Iterable[int] = (),
+        ignore: Any = (),
         layered: bool | None = None,
         preprocess: Callable[[Any], Any] | None = None,
         size: int | Size | None = None,
@@ -62,8 +62,8 @@ class Concepts:
         Args:
             maps: A tensor or array `[sample, *position]`, or a list of them: layers that may
                 overlap, such as objects and their parts, and that share one numbering.
-            names: The name of each label. For layers with numberings of their own, add up
-                several `Concepts`.
+            names: A class table, as in `from_folders`. For layers with numberings of their own,
+                add up several `Concepts`.
             ignore: Labels that stand for no concept. Their positions still count, and
                 `NOT c` is true there.
             layered: Whether a list holds layers, or a map for each sample. By default PIL images
@@ -81,35 +81,39 @@ class Concepts:
         images: PathLike,
         labels: PathLike,
         *,
-        names: Sequence[str | None] | Mapping[Any, str] | None = None,
+        names: Any = None,
         preprocess: Callable[[Any], Any],
         size: int | Size | None = None,
         color_table: Any = None,
         ignore: Any = (),
         label_suffix: str = "",
+        stems: tuple[str, str] | None = None,
         orientation: Literal["displayed", "stored"] | None = None,
         progress: bool = True,
     ) -> Self:
-        """From a folder of images and a folder of label PNGs, which are paired by file stem.
+        """From a folder of images and a folder of label PNGs, which are paired by their names.
 
         The samples are the images, sorted by path. Pass `concepts.images` as the data.
 
         Args:
             images: The folder of images, with its subfolders.
             labels: The folder of label maps: grey, palette or RGB.
-            names: `names[i]` is the class with the grey value or palette index `i`.
+            names: `names[i]` is the class with the grey value or palette index `i`. Or a mapping
+                in either direction, a table, or its JSON or CSV file.
             preprocess: What turns a PIL image into the model's input, such as
                 `model.preprocess`. The masks get its resize and crop.
             size: The size of the masks. By default half that of the model's input.
             color_table: For RGB labels: `{name: (r, g, b)}`, a colour for each of `names`, or a
-                file with a name and three numbers on each line.
+                table or file. A colour may be in hex.
             ignore: Values, colours or names that stand for no concept.
             label_suffix: What a label's stem has after its image's, such as `"_L"`.
+            stems: How an image and its label are named, where that does not show: with `*` for
+                what they have in common, as in `("*_left", "*_ids")`.
             orientation: As in `from_coco`.
             progress: Whether to show a bar.
         """
         classes = label_images.Classes(names, color_table, ignore)
-        options = (preprocess, size, label_suffix, orientation, progress)
+        options = (preprocess, size, label_suffix, stems, orientation, progress)
         return cls._of(folders.read(images, labels, classes, *options))
 
     @classmethod

@@ -8,14 +8,15 @@ import pandas
 import torch
 
 from compolens.core.checks import require_integer
-from compolens.core.data.levels import MISSING, UNSEEN, Factor, as_table, read_factors
+from compolens.core.data.levels import MISSING, UNSEEN, Factor, as_table, stripped
+from compolens.core.data.ranges import as_setting, read_binned
 from compolens.core.runtime.seeds import derive
 from compolens.stats import ties
 from compolens.support.tables import covering, design
 from compolens.support.tables.cells import Cells, Rows, read_rules, stacked
 from compolens.support.tables.result import KINDS, FactorReport
 
-_LISTED_UNSEEN, _BINS = 1000, 4
+_LISTED_UNSEEN = 1000
 
 
 def check_factors(
@@ -27,7 +28,7 @@ def check_factors(
     impossible: Any = None,
     thin: int = 5,
     categorical: Sequence[Any] = (),
-    bins: int | None = None,
+    bins: Any = None,
     seed: int = 0,
 ) -> FactorReport:
     """Find the combinations of levels that a training set lacks, and the factors that are tied.
@@ -42,8 +43,9 @@ def check_factors(
             or as rows of `missing`. They are neither missed nor offered.
         thin: A combination that occurs in fewer rows than this is thin.
         categorical: Columns whose every value is a level, however many there are.
-        bins: Other numbers with many values are cut into this many ranges of equal size. By
-            default 4.
+        bins: Measurements are cut into this many ranges of equal size, by default 4. A dict cuts
+            the columns that it names, whatever they hold: `{"mass": 3, "age": [0, 18, 99]}`. The
+            sides of a split keep the ranges that they were split by.
         seed: Fixes the rows of the repair.
 
     Examples:
@@ -51,7 +53,9 @@ def check_factors(
     """
     for name, value, least in (("order", order, 1), ("thin", thin, 0), ("seed", seed, 0)):
         require_integer(name, value, minimum=least)
-    read = read_binned(as_table(table, factors, "table"), categorical, bins)
+    chosen = as_table(table, factors, "table")
+    other = None if test is None else as_table(test, list(chosen.columns), "test")
+    read = read_binned(chosen, categorical, bins, other)
     if order > len(read):
         raise ValueError(f"order={order} needs as many factors, but the table has {len(read)}.")
     rows, sizes = stacked(read), [len(factor.values) for factor in read]
@@ -77,35 +81,18 @@ def check_factors(
     ]
     arrays = {"counts": counts, "repair": _repair(cells, counts == 0, seed)}
     arrays |= {"pair_counts": pair_counts} if order != 2 and len(read) > 1 else {}
-    if test is not None:
-        other = as_table(test, [factor.key for factor in read], "test")
+    if other is not None:
         arrays["test"], record["test"] = _compared(other, read, rows, cells, counts)
     record["settings"] = {"order": order, "factors": [factor.name for factor in read]}
     record["settings"] |= {"test": test is not None, "impossible": len(cells.rules), "thin": thin}
     record["settings"] |= {
         "categorical": list(map(str, np.ravel(categorical))),
-        "bins": bins or _BINS,
+        "bins": as_setting(bins),
         "seed": seed,
     }
     report = FactorReport._build(record, {k: torch.from_numpy(v) for k, v in arrays.items()})
     report._columns = {factor.key: factor.values for factor in read}
     return report
-
-
-def read_binned(
-    table: pandas.DataFrame, categorical: Sequence[Any], bins: int | None
-) -> list[Factor]:
-    """The factors. `bins` is refused if no column is cut."""
-    if bins is None:
-        return read_factors(table, categorical, _BINS)
-    require_integer("bins", bins, minimum=2)
-    read = read_factors(table, categorical, bins)
-    if all(factor.edges is None for factor in read):
-        raise ValueError(
-            f"bins={bins} has no effect: no column has so many numbers that it is cut into ranges. "
-            "Leave it out, or cut a column yourself with pandas.qcut."
-        )
-    return read
 
 
 def _counts(cells: Cells, rows: Rows) -> np.ndarray:
@@ -119,8 +106,7 @@ def _only(rows: Rows, marked: Any) -> Rows:
 
 
 def _described(factor: Factor) -> dict[str, Any]:
-    counts = np.bincount(factor.codes + 1, minlength=len(factor.values) + 1)[1:]
-    described = {"name": factor.name, "levels": factor.labels, "counts": counts.tolist()}
+    described = {"name": factor.name, "levels": factor.labels, "counts": factor.counts.tolist()}
     return described | {"typical": None if factor.edges is None else factor.values.tolist()}
 
 
@@ -159,10 +145,8 @@ def _compared(
     """Each test row's place in `KINDS`, and what is new in the test table."""
     columns, unseen = [], []
     for factor in read:
-        codes = factor.codes_of(test[factor.key])
-        declared = np.bincount(factor.codes + 1, minlength=len(factor.values) + 1)[1:] == 0
-        columns.append(codes := np.where((codes >= 0) & declared[codes.clip(0)], UNSEEN, codes))
-        new = test[factor.key][codes == UNSEEN].astype(str)
+        columns.append(codes := factor.seen_codes(test[factor.key]))
+        new = pandas.Series(stripped(test[factor.key][codes == UNSEEN]).astype(str))
         found = (new if factor.edges is None else new.map(lambda _: "out of range")).value_counts()
         unseen += [
             {"factor": factor.name, "level": level, "rows": int(count)}

@@ -4,17 +4,13 @@ from typing import Any
 
 import numpy as np
 
+from compolens.core.data.levels import shown_level
 from compolens.core.lazy_types import Axes
 from compolens.core.names import brief
 from compolens.core.results import plots
 from compolens.support.tables.cells import Cells
 
 _MOST_LEVELS, _MISSING = 48, plots.color(5)
-
-
-def shown_level(level: Any) -> str:
-    """A level as text, without a float's last digits."""
-    return f"{level:.6g}" if isinstance(level, float) else str(level)
 
 
 def pairs(

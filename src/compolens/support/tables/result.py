@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 import pandas
 
+from compolens.core.data.levels import shown_level
+from compolens.core.data.ranges import BINS, FEW
 from compolens.core.lazy_types import Axes
 from compolens.core.names import brief
 from compolens.core.results.result import TableResult
@@ -131,7 +133,7 @@ class FactorReport(TableResult):
         first[np.flatnonzero(marked)[:_EXAMPLES]] = True
         shown = "; ".join(
             " with ".join(
-                f"{f['name']}={plot.shown_level(f['levels'][n])}"
+                f"{f['name']}={shown_level(f['levels'][n])}"
                 for f, n in zip(described, row, strict=True)
                 if n >= 0
             )
@@ -172,6 +174,16 @@ class FactorReport(TableResult):
         if cut := [f["name"] for f in described if f["typical"]]:
             lines.append(
                 f"The numbers of {brief(cut)} were cut into ranges; see bins= and categorical=."
+            )
+        many = [
+            f
+            for f in described
+            if len(f["levels"]) > FEW and not any(isinstance(level, str) for level in f["levels"])
+        ]
+        if many and not self.covered:
+            lines.append(
+                f"Each number of {brief(f['name'] for f in many)} is a level. To cut measurements "
+                f"into ranges, pass bins={dict.fromkeys((f['name'] for f in many[:3]), BINS)}."
             )
         if constant := [f["name"] for f in described if len(f["levels"]) == 1]:
             lines.append(f"There is only one level of {brief(constant)}.")

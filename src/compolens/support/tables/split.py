@@ -1,5 +1,6 @@
 """A split that holds out whole combinations, while the training side keeps its support."""
 
+import warnings
 from collections.abc import Sequence
 from numbers import Real
 from typing import Any
@@ -8,12 +9,14 @@ import numpy as np
 from jaxtyping import Bool
 
 from compolens.core.checks import require_integer
-from compolens.core.data.levels import as_table
+from compolens.core.data.levels import Factor, as_table, whole_table
+from compolens.core.data.ranges import carry, read_binned
 from compolens.core.names import percent
 from compolens.core.runtime.seeds import numpy_generator
 from compolens.support.tables import design
 from compolens.support.tables.cells import Cells, Rows, read_rules, stacked
-from compolens.support.tables.check import check_factors, combination_numbers, read_binned
+from compolens.support.tables.check import combination_numbers
+from compolens.support.tables.sides import Sides, described
 
 _TRIES = 8
 
@@ -26,13 +29,16 @@ def split_factors(
     order: int | None = None,
     impossible: Any = None,
     categorical: Sequence[Any] = (),
-    bins: int | None = None,
+    bins: Any = None,
     seed: int = 0,
-) -> tuple[Any, Any]:
+) -> Sides:
     """Split into `(train, test)`, so that every test row is a new combination of seen levels.
 
-    The training side passes `check_factors` at this `order`, and links its levels as well as the
-    whole table does. Both sides keep the table's type, columns and order of rows.
+    The training side has every combination of `order` levels that the table has, and links its
+    levels as well as the whole table does. Both sides keep the table's type, columns and order of
+    rows. Print the pair to see what was done; `.held_out`, `.differences` and `.bins` have the
+    figures. A warning says if the sides differ much in another column, or the share of the rows
+    is far from that of the combinations.
 
     Args:
         table: A DataFrame or a `datasets.Dataset`.
@@ -51,6 +57,7 @@ def split_factors(
     require_integer("seed", seed, minimum=0)
     if not (isinstance(held_out, Real) and 0 < held_out < 1):
         require_integer("held_out, unless it is a share,", held_out, minimum=1)
+    table = whole_table(table, "table")
     read = read_binned(chosen := as_table(table, factors, "table"), categorical, bins)
     if len(read) < 2:
         raise ValueError("A combination needs at least two factors.")
@@ -73,33 +80,55 @@ def split_factors(
             f"be of a held-out combination. Drop the rows with a missing value ({unknown.sum():,} "
             "in all), or fill in a level such as 'none'."
         )
-    if ((empty := cells.counts(rows) == 0) & ~cells.impossible(empty)).any():
-        options: Any = {"impossible": impossible, "categorical": categorical, "bins": bins}
-        reason = check_factors(chosen, order=order, **options).explanation.splitlines()[0]
-        raise ValueError(
-            f"No such split exists, since the whole table fails the check. {reason} Add rows, "
-            "pass impossible=, or lower order=."
-        )
     numbers = combination_numbers(rows[whole])
     distinct = rows[whole][np.unique(numbers, return_index=True)[1]]
     wanted = max(round(held_out * len(distinct)), 1) if held_out < 1 else int(held_out)
+    pinned = _extremes(chosen[whole], read, numbers, distinct)
     rng, canonical, most = numpy_generator(seed, "split"), np.lexsort(distinct.T), 0
     for _ in range(_TRIES):
         shuffled = canonical[rng.permutation(len(distinct))]
-        held = shuffled[_removable(distinct[shuffled], cells, wanted)]
+        held = shuffled[_removable(distinct[shuffled], cells, wanted, pinned[shuffled])]
         most = max(most, len(held))
         if len(held) in (0, wanted) or len(distinct) > 10_000:
             break
     if most < wanted:
-        raise ValueError(_refusal(most, wanted, len(distinct), order))
+        raise ValueError(_refusal(most, wanted, len(distinct), order, bool(pinned.any())))
     test = np.zeros(len(rows), bool)
     test[whole] = np.isin(numbers, held)
-    take = table.select if hasattr(table, "select_columns") else type(chosen)(table).take
-    return take(np.flatnonzero(~test)), take(np.flatnonzero(test))
+    take = table.select if hasattr(table, "select_columns") else table.take
+    sides = Sides((take(np.flatnonzero(~test)), take(np.flatnonzero(test))))
+    for side in sides:
+        carry(side, read, bins)
+    described(sides, table, read, rows, test, len(distinct), _kept(cells, rows, order))
+    if sides.surprises:
+        advice = "Print the split for more, or try another seed=."
+        warnings.warn(" ".join([*sides.surprises, advice]), stacklevel=2)
+    return sides
 
 
-def _refusal(most: int, wanted: int, count: int, order: int) -> str:
+def _extremes(
+    table: Any, factors: list[Factor], numbers: np.ndarray, distinct: Rows
+) -> Bool[np.ndarray, " combination"]:
+    """Training keeps each measurement's ends, as a number beyond them is an unseen level."""
+    pinned = np.zeros(len(distinct), bool)
+    for factor in (factor for factor in factors if factor.edges is not None):
+        values = table[factor.key].to_numpy(float)
+        for end in (values.min(), values.max()):
+            pinned[min(set(numbers[values == end]), key=lambda n: distinct[n].tolist())] = True
+    return pinned
+
+
+def _kept(cells: Cells, rows: Rows, order: int) -> str:
+    empty = cells.counts(rows) == 0
+    what = {1: "levels", 2: "pairs of levels"}.get(order, f"sets of {order} levels")
+    line = f"Training keeps all {(~empty).sum():,} {what} that the table has"
+    lacking = (empty & ~cells.impossible(empty)).sum()
+    return line + (f"; the table lacks {lacking:,} more." if lacking else ".")
+
+
+def _refusal(most: int, wanted: int, count: int, order: int, measured: bool) -> str:
     kept = "level" if order == 1 else f"combination of {order} levels"
+    kept += " and the extremes of the measurements" * measured
     if not most:
         return (
             f"No such split exists: each of the {count:,} combinations is needed in training, to "
@@ -113,9 +142,11 @@ def _refusal(most: int, wanted: int, count: int, order: int) -> str:
     )
 
 
-def _removable(distinct: Rows, cells: Cells, wanted: int) -> np.ndarray:
+def _removable(
+    distinct: Rows, cells: Cells, wanted: int, pinned: Bool[np.ndarray, " row"]
+) -> np.ndarray:
     """Up to `wanted` rows without which the others have the same cells and the same rank."""
-    kept, sizes = np.zeros(len(distinct), bool), cells.sizes.tolist()
+    kept, sizes = pinned.copy(), cells.sizes.tolist()
     for index in range(len(cells.groups)):
         first = np.full(cells.starts[index + 1] - cells.starts[index], -1)
         np.maximum.at(first, cells.of(distinct, index), np.arange(len(distinct)))
@@ -131,7 +162,7 @@ def _removable(distinct: Rows, cells: Cells, wanted: int) -> np.ndarray:
     own += cells.starts[:-1]
     counts = np.bincount(own.ravel())
     for place, row_cells in zip(places, own, strict=True):
-        if len(removed) < wanted and (counts[row_cells] > 1).all():
+        if len(removed) < wanted and not pinned[place] and (counts[row_cells] > 1).all():
             pull = inverse[levels[place]].sum(0)
             if (leverage := pull[levels[place]].sum()) < 1 - 1e-6:  # at 1, the rank would fall
                 inverse += np.outer(pull, pull / (1 - leverage))

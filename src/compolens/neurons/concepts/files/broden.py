@@ -16,6 +16,7 @@ from compolens.core.data.delimited import read_rows
 from compolens.core.names import as_list, brief
 from compolens.core.results.saved import PathLike
 from compolens.neurons.concepts.atoms import NO_CONCEPT, Builder, Layer
+from compolens.neurons.concepts.files.class_tables import read_classes
 from compolens.neurons.concepts.source import Source
 from compolens.vision.images import Framing, Preprocess, Size, read_label_image
 
@@ -82,10 +83,11 @@ def _categories(root: Path, row: dict[str, str], chosen: Sequence[str] | None) -
 def _labels(file: Path) -> tuple[list[str], dict[int, int]]:
     """The names, and for each label number the index of its name."""
     named: dict[int, str] = {}
-    for line, row in read_rows(file, ("number", "name")):
-        number = _integer(row["number"], f"{file}, line {line}")
-        if number >= 2**16 or named.setdefault(number, row["name"]) != row["name"]:
-            raise ValueError(f"{file}, line {line}: label {number} has two names or exceeds 65535.")
+    for number, name in read_classes(file):
+        if not (isinstance(number, int) and 0 <= number < 2**16 and (name or not number)):
+            raise ValueError(f"{file}: label {number} needs a name, and a number up to 65535.")
+        if name and named.setdefault(number, name) != name:
+            raise ValueError(f"{file}: label {number} has two names. Remove one.")
     named.pop(0, None)
     if twice := [name for name, count in Counter(named.values()).items() if count > 1]:
         raise ValueError(f"{file} has duplicate concept names: {brief(twice)}. Rename them.")

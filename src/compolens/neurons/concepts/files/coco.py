@@ -1,6 +1,5 @@
 """Concepts from COCO annotations (Lin et al., 2014; Kirillov et al., 2019)."""
 
-import json
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
@@ -15,6 +14,8 @@ from compolens.core.names import brief
 from compolens.core.optional import vision_library
 from compolens.core.results.saved import PathLike
 from compolens.neurons.concepts.atoms import Builder, Layer
+from compolens.neurons.concepts.files.class_tables import read_json
+from compolens.neurons.concepts.files.coco_records import checked
 from compolens.neurons.concepts.source import Source
 from compolens.vision.images import Framing, Preprocess, Size, read_label_image
 from compolens.vision.orientation import turned_files
@@ -34,35 +35,23 @@ def read(
 ) -> Source:
     """See `Concepts.from_coco`."""
     file = Path(annotations).expanduser()
-    try:
-        content = json.loads(file.read_bytes())
-    except ValueError as error:
-        raise ValueError(f"{file} is not valid JSON: {error}.") from error
-    if not isinstance(content, dict) or not content.get("images"):
-        raise ValueError(f"{file} is not a COCO annotation file: it lists no 'images'.")
+    content = checked(read_json(file), file)
     transform = Preprocess(preprocess)
     framing = Framing(transform, size)
-    try:
-        by_image = _by_image(file, content)
-        names, concepts_of = _concepts(_distinct(file, content), supercategories)
-        files = _image_files(file, content["images"], images)
-        shapes = [_size(image["height"], image["width"]) for image in content["images"]]
-        turned = turned_files(files, shapes, orientation)
-        builder = Builder(len(names))
-        listed = list(zip(by_image.values(), shapes, strict=True))
-        for drawn, shape in tqdm(listed, "Reading masks", disable=not progress, leave=False):
-            layers = [Layer.of_mask(np.zeros((1, np.prod(framing.size)), bool), 0)]
-            for category, mask in _masks(drawn, shape, framing, file, masks):
-                if str(category) not in concepts_of:
-                    raise ValueError(
-                        f"{file} uses the category {category!r}, but does not list it."
-                    )
-                layers += [
-                    Layer.of_mask(mask.reshape(1, -1), c) for c in concepts_of[str(category)]
-                ]
-            builder.add(layers)
-    except KeyError as error:
-        raise ValueError(f"{file} is not in COCO's format: a record has no {error}.") from error
+    by_image = _by_image(file, content)
+    names, concepts_of = _concepts(_distinct(file, content), supercategories)
+    files = _image_files(file, content["images"], images)
+    shapes = [_size(image["height"], image["width"]) for image in content["images"]]
+    turned = turned_files(files, shapes, orientation)
+    builder = Builder(len(names))
+    listed = list(zip(by_image.values(), shapes, strict=True))
+    for drawn, shape in tqdm(listed, "Reading masks", disable=not progress, leave=False):
+        layers = [Layer.of_mask(np.zeros((1, np.prod(framing.size)), bool), 0)]
+        for category, mask in _masks(drawn, shape, framing, file, masks):
+            if str(category) not in concepts_of:
+                raise ValueError(f"{file} uses the category {category!r}, but does not list it.")
+            layers += [Layer.of_mask(mask.reshape(1, -1), c) for c in concepts_of[str(category)]]
+        builder.add(layers)
     frames, kinds = framing.frames(shapes, turned), {n: "object" for n in names if ":" not in n}
     return Source(names, framing.size, builder.finish(), frames.images(files), frames, kinds=kinds)
 
@@ -111,7 +100,7 @@ def _by_image(file: Path, content: Record) -> dict[Any, list[Record]]:
             )
         if "segments_info" in annotation or annotation.get("segmentation"):
             grouped[str(annotation["image_id"])].append(annotation)
-        elif min((annotation.get("bbox") or [0])[-2:]) > 0:
+        elif min(map(float, (annotation.get("bbox") or [0])[-2:])) > 0:
             raise ValueError(
                 f"{file} has an object with a box and no segmentation, in image "
                 f"{annotation['image_id']!r}. It would count as absent. Write such boxes as "
@@ -151,12 +140,7 @@ def _locate(names: list[str], usual: list[Path], given: PathLike | None, option:
 
 def _size(height: Any, width: Any) -> Size:
     """Some tools write sizes as text or as floats."""
-    try:
-        return round(float(height)), round(float(width))
-    except (TypeError, ValueError):
-        raise ValueError(
-            f"A COCO height and width must be numbers of pixels, not {height!r} and {width!r}."
-        ) from None
+    return round(float(height)), round(float(width))
 
 
 def _masks(
@@ -170,7 +154,7 @@ def _masks(
             for segment in annotation["segments_info"]:
                 yield segment["category_id"], ids == int(segment["id"])
         else:
-            shape = _encoded(annotation["segmentation"], size, annotation["image_id"])
+            shape = _encoded(annotation["segmentation"], size, annotation["place"])
             shapes[annotation["category_id"]] += shape
     for category, encoded in shapes.items():
         if encoded:
@@ -180,11 +164,13 @@ def _masks(
             yield category, framing(mask) > 0
 
 
-def _encoded(shape: Any, size: Size, image: Any) -> list[Record]:
+def _encoded(shape: Any, size: Size, place: str) -> list[Record]:
     """Polygons or run lengths in pycocotools' form, checked because it checks nothing."""
     tools, area = vision_library("pycocotools.mask"), size[0] * size[1]
     if isinstance(shape, list):
-        outlines = [np.asarray(p, float).ravel() for p in (shape if np.ndim(shape[0]) else [shape])]
+        outlines = [
+            np.asarray(p, float).ravel() for p in (shape if isinstance(shape[0], list) else [shape])
+        ]
         if all(len(p) % 2 == 0 and np.all(np.abs(p) < 10 * max(size)) for p in outlines):
             polygons = [p.tolist() for p in outlines if len(p) >= 6]  # fewer points hold no area
             return tools.frPyObjects(polygons, *size) if polygons else []
@@ -194,8 +180,8 @@ def _encoded(shape: Any, size: Size, image: Any) -> list[Record]:
         if sum(counts) == area and min(counts) >= 0:
             return [tools.frPyObjects({"size": size, "counts": counts}, *size)]
     raise ValueError(
-        f"A segmentation of image {image!r} does not fit its height and width, {size}: it is "
-        "damaged, or was drawn on another size. Export the annotations again."
+        f"{place}: the segmentation does not fit its image's height and width, {size}: "
+        "it is damaged, or was drawn on another size. Export the annotations again."
     )
 
 

@@ -1,0 +1,71 @@
+"""Images of more than 8 bits, which Pillow clips, rescales or cuts to their high byte."""
+
+import numpy as np
+from jaxtyping import Int
+from PIL import Image
+
+from compolens.vision.header import header_of
+
+_DARKEST = 16  # of 256 greys: 12 bits in a file of 16 reach no further
+
+
+def rgb(image: Image.Image) -> Image.Image:
+    """Any image as 8-bit RGB. The full range of a deeper one becomes 0 to 255."""
+    name, kind, scale, inverted, _ = header_of(image)
+    if image.mode.startswith("I;16") or (image.mode == "I" and kind == "PPM"):
+        bits = 12 if scale == 2**12 - 1 and kind == "TIFF" else 16
+        greys = (np.asarray(image) >> bits - 8).astype(np.uint8)
+        if np.asarray(image).any():
+            _require_visible(greys, name)
+        image = Image.fromarray(~greys if inverted else greys)
+    elif image.mode in ("I", "F"):
+        image = Image.fromarray(_without_scale(np.asarray(image), name))
+    elif scale > 255 and image.format:  # a copy has no format, and may be a dark crop
+        _require_visible(np.asarray(image.convert("RGB")), name)
+    return image.convert("RGBA").convert("RGB") if image.mode == "P" else image.convert("RGB")
+
+
+def label_values(image: Image.Image, *, colors: bool) -> Int[np.ndarray, "row column channel"]:
+    """The numbers in a label image: one channel, or three. `colors` looks through a palette."""
+    name, kind, scale, *_ = header_of(image)
+    if kind in ("JPEG", "MPO", "AVIF"):
+        raise ValueError(f"{name} is a {kind}, which blurs labels. Export them as PNG.")
+    grey = Image.getmodebase(image.mode) == "L"
+    if scale > 255 and not grey:
+        raise ValueError(
+            f"{name} has several channels of more than 8 bits, whose low bits Pillow drops. Save "
+            "the labels with one grey channel, which may have 16 bits, or as 8-bit colours."
+        )
+    if grey or (image.mode in ("P", "PA") and not colors):
+        values = np.atleast_3d(np.asarray(image))[..., :1]
+    else:
+        values = np.asarray(image.convert("RGBA"))[..., :3]
+    if kind == "PPM" and image.mode != "F":  # Pillow stretches these to the mode's range
+        values = np.rint(values * (scale / (255 if scale < 256 else 2**16 - 1)))
+    if values.dtype.kind == "f" and not ((values % 1 == 0) & (np.abs(values) < 2**31)).all():
+        raise ValueError(
+            f"{name} holds fractions or NaN, and labels are whole numbers. Resize them with the "
+            "nearest neighbor, and save them as integers."
+        )
+    return values.astype(np.int32)
+
+
+def _require_visible(pixels: Int[np.ndarray, "..."], name: str) -> None:
+    if pixels.max() < _DARKEST:
+        raise ValueError(
+            f"{name} has 16 bits but uses at most 12, so the model would see it nearly black. "
+            "Scale the images to their full range, or to 8 bits."
+        )
+
+
+def _without_scale(values: np.ndarray, name: str) -> Int[np.ndarray, "row column"]:
+    """Floats and signed or 32-bit integers, for which no format says what white is."""
+    low, high = values.min(), values.max()
+    if values.dtype.kind == "f" and 0 <= low <= high <= 1:
+        return np.rint(255 * values).astype(np.uint8)
+    if 0 <= low <= high <= 255 and (high >= _DARKEST or (values % 1 == 0).all()):
+        return np.rint(values).astype(np.uint8)
+    raise ValueError(
+        f"{name} has values from {low:g} to {high:g}, and its format does not say which is white. "
+        "Scale the images to 8 bits, to unsigned 16 bits, or to floats from 0 to 1."
+    )

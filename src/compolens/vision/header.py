@@ -1,0 +1,49 @@
+"""What an image file's header says, which Pillow forgets as it loads or copies the pixels."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import ExifTags, Image
+
+_KEPT = "compolens_header"
+
+
+class Header(NamedTuple):
+    """Of one image.
+
+    Attributes:
+        name: For messages.
+        scale: The largest value that the file can hold in a channel.
+        inverted: Whether 0 is white.
+        orientation: Its EXIF code.
+    """
+
+    name: str
+    format: str | None
+    scale: int
+    inverted: bool
+    orientation: int | None
+
+
+def header_of(image: Image.Image, file: Any = None) -> Header:
+    """It is kept in `image.info`, so call this before the pixels are read."""
+    if _KEPT not in image.info:
+        tags, name = getattr(image, "tag_v2", {}), file or getattr(image, "filename", "")
+        inverted = tags.get(ExifTags.Base.PhotometricInterpretation) == 0
+        # Through the base class, since a PNG's own method decodes all its pixels.
+        code = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
+        found = Header(str(name or "An image"), image.format, _scale(image), inverted, code)
+        image.info[_KEPT] = found
+    return image.info[_KEPT]
+
+
+def _scale(image: Any) -> int:
+    if image.format == "TIFF":
+        return 2 ** int(np.max(image.tag_v2.get(ExifTags.Base.BitsPerSample, 1))) - 1
+    if image.format in ("PNG", "PPM") and image.tile:
+        decoder, *_, arguments = image.tile[0]
+        if decoder.startswith("ppm") and image.mode != "1":
+            return arguments[-1]
+        if ";16" in str(arguments):
+            return 2**16 - 1
+    return 2**16 - 1 if image.format == "PPM" and image.mode == "I" else 255
