@@ -86,7 +86,7 @@ def by_combination(
             style: Any = {"fmt": marker, "color": color, "markersize": 6 if marker == "D" else 4}
             entries[kind] = ax.errorbar(values, places, xerr=errors, linewidth=1, **style)
     shown = sum(map(len, parts.values()))
-    some = f"\n(the weakest {shown} of {count:,} combinations)" * (shown < count)
+    some = f"\n({shown} of {count:,} combinations: the weakest of each kind)" * (shown < count)
     ax.set_xlabel(f"{measure.capitalize()}, with 95% interval{some}")
     if measure == "score":
         ax.set_xlim(-0.02, 1.02)

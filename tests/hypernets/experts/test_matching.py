@@ -1,6 +1,8 @@
+import copy
 import itertools
 
 import numpy as np
+import peft
 import pytest
 import torch
 
@@ -100,3 +102,24 @@ def test_a_base_or_a_transposition_is_refused_until_settled():
     assert cl.match_modules(true.swapaxes(1, 2).reshape(6, -1), true.reshape(6, -1)).score < 0.4
     with pytest.raises(ValueError, match="transposed"):
         cl.match_modules(modules().swapaxes(1, 2), modules())
+
+
+def test_a_peft_models_adapters_are_what_merging_them_adds():
+    torch.manual_seed(0)
+    base = torch.nn.Sequential(torch.nn.Linear(9, 7), torch.nn.Linear(7, 7))
+    config = peft.LoraConfig(r=2, target_modules=["0", "1"], init_lora_weights=False)
+    model = peft.get_peft_model(copy.deepcopy(base), config, adapter_name="x")
+    model.add_adapter("b", config)
+    true = {}
+    for name in "bx":
+        merged = copy.deepcopy(model).merge_and_unload(adapter_names=[name])
+        true[name] = {str(n): merged[n].weight - base[n].weight for n in range(2)}
+    first = [module["0"] for module in true.values()]
+    for modules, options in ((true, {}), (first, {"layers": "0"})):
+        table = cl.match_modules(model, modules, **options).to_frame()
+        assert (table["expert"].tolist(), table["score"].min() > 0.9999) == (["b", "x"], True)
+    assert cl.match_modules(model, model).score == pytest.approx(1)
+    with pytest.raises(ValueError, match="Choose one with layers="):
+        cl.match_modules(model, first)
+    with pytest.raises(ValueError, match="transposed"):
+        cl.match_modules(model, {n: {"1": module["1"].T} for n, module in true.items()})

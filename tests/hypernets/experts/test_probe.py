@@ -270,3 +270,37 @@ def test_what_cannot_be_measured_is_refused_by_name():
         probe_mixture(experts="bank", score=lambda model, batch: 0.5)
     with pytest.raises(ValueError, match="along their first axis"):
         probe_mixture(experts=["bank", "base.weight"])
+
+
+def test_use_is_read_at_the_chosen_positions(mixtral):
+    factors, ids = TASKS[["f", "g"]], BATCH["input_ids"]
+    top = mixtral(ids, output_router_logits=True).router_logits[0].topk(2)
+    last = (top.values.softmax(1) * (top.indices == 0)).sum(1).view(-1, 3)[:, -1]
+    padded = {"input_ids": F.pad(ids, (0, 1)), "attention_mask": F.pad(ids * 0 + 1, (0, 1))}
+    batches = [{key: x[part] for key, x in padded.items()} for part in (slice(50), slice(50, None))]
+    options = {"factors": factors, "score": lambda _, b: b["input_ids"][:, 0]} | QUIET
+    for positions in (-1, (torch.arange(4) == 2).expand(len(ids), 4)):
+        table = cl.probe_experts(mixtral, batches, positions=positions, **options).to_frame()
+        np.testing.assert_allclose(table["use"][:8], by_level(last, factors), atol=1e-5)
+    with pytest.raises(ValueError, match="no token at position 3"):
+        cl.probe_experts(mixtral, batches, positions=3, **options)
+    with pytest.raises(ValueError, match="Leave positions out"):
+        probe_mixture(experts="bank", positions=0)
+
+
+def test_an_expert_with_too_few_tasks_is_not_said_to_serve_nothing():
+    """Expert 5 serves one task of its level, and the level a=4 has a single task."""
+    kept = (A != 4) | (B == 0)
+    gates = (F.one_hot(A) * ((A != 5) | (B == 1))[:, None]).float()[kept]
+    probe = cl.probe_experts(
+        Bank(randn(6, 16, 4)),
+        [(randn(len(gates), 16), gates)],
+        factors=GRID[kept.numpy()],
+        score=lambda model, batch: model(*batch).norm(dim=1),
+        forward=lambda model, batch: model(*batch),
+        experts="bank",
+        **QUIET,
+    )
+    assert "a=5 may use expert 5, with too few tasks" in probe.explanation
+    assert "Too few tasks have 'a=4'" in probe.explanation
+    assert not probe.to_frame().query("expert < 4 and level < 4")["too_few_tasks"].any()

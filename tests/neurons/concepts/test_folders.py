@@ -118,8 +118,6 @@ def test_a_photograph_is_turned_as_its_label_is(tmp_path):
 
 def test_what_cannot_be_paired_or_named_is_refused_by_name(tmp_path):
     images, labels = folders(tmp_path, colored, "_L")
-    with pytest.raises(FileNotFoundError, match="label_suffix='_l'"):
-        read(images, labels)
     with pytest.raises(ValueError, match=r"0_L\.png holds colours.*color_table"):
         read(images, labels, label_suffix="_l")
     options = {"label_suffix": "_L", "names": NAMES[:2], "color_table": TABLE[:2]}

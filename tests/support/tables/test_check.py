@@ -4,6 +4,7 @@ import itertools
 import datasets
 import numpy as np
 import pandas
+import pyarrow
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -64,7 +65,8 @@ def test_missing_and_repair_agree_with_brute_force(seed, sizes, order):
 @pytest.mark.parametrize("seed", range(2))
 def test_the_repair_is_as_short_as_that_of_an_integer_program(sizes, order, seed):
     report = cl.check_factors(sampled(seed, sizes, 5), order=order)
-    rows = [combinations(row.to_frame().T, order) for _, row in every_row(sizes).iterrows()]
+    rows = every_row(sizes).to_dict("records")
+    rows = [set(itertools.combinations(row.items(), order)) for row in rows]
     holds = [[cell in row for row in rows] for cell in combinations(report.missing, order)]
     best = milp(np.ones(len(rows)), integrality=1, constraints=LinearConstraint(holds, 1))
     assert len(report.repair) == round(best.fun)
@@ -199,3 +201,32 @@ def test_check_latent_support_points_out_tied_factors():
     assert "check_factors" not in cl.check_latent_support(FULL, progress=False).explanation
     ring = np.eye(6) + np.roll(np.eye(6), 1, 1)
     assert "To repair" in cl.check_support(ring).explanation
+
+
+@pytest.mark.parametrize(
+    "dtype", [object, "string", "category", pandas.ArrowDtype(pyarrow.large_string())]
+)
+def test_spaces_are_dropped_from_every_kind_of_text(dtype):
+    clean = FULL.iloc[4:, :2]
+    table = clean.assign(colour=clean["colour"].mask(clean.index % 2 == 0, " " + clean["colour"]))
+    table = table.astype(dtype)
+    assert str(cl.check_factors(table, test=table)) == str(cl.check_factors(clean, test=clean))
+    spaced, plain = (cl.check_latent_support(t, test=clean, progress=False) for t in (table, clean))
+    assert spaced.explanation == plain.explanation
+
+
+def test_measurements_are_cut_and_classes_and_steps_are_not(tmp_path):
+    def levels(values, **options):
+        cl.check_factors(pandas.DataFrame({"x": values}), order=1, **options).save(tmp_path)
+        return cl.load(tmp_path).to_frame()["combinations"][0]
+
+    bell = np.random.default_rng(0).normal(0, 6, 340).round().astype(int)
+    classes, steps = bell - bell.min(), np.repeat(np.arange(0, 360, 9), 3)
+    assert [levels(4000 + 25 * bell), levels(classes), levels(steps)] == [4, len(set(bell)), 40]
+    assert [levels(steps, bins={"x": 5}), levels(steps, bins=[0, 9, 18, np.inf])] == [5, 3]
+    table, edges = pandas.DataFrame({"x": steps}), [0, 90, 100, 351]
+    thin = cl.check_factors(table, order=1, bins=edges, thin=999).thin
+    assert thin["rows"].tolist() == np.histogram(steps, edges)[0].tolist()
+    with pytest.raises(ValueError, match="from 0 to 351, beyond its edges"):
+        levels(steps, bins=[0, 90, 180])
+    assert cl.check_factors(CLEAN, test=CLEAN[-1:].assign(x=5)).test_rows[0] == "unseen level"

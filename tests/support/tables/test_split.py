@@ -15,19 +15,18 @@ def factorial(*sizes):
 
 
 def support(table, order):
-    groups = itertools.combinations(table, order)
-    cells = [len(table[list(group)].drop_duplicates()) for group in groups]
-    return cells, np.linalg.matrix_rank(pandas.get_dummies(table.astype(str)).to_numpy(float))
+    rows, groups = table.to_numpy(), itertools.combinations(range(table.shape[1]), order)
+    cells = [len(np.unique(rows[:, group], axis=0)) for group in groups]
+    return cells, np.linalg.matrix_rank(np.eye(3)[rows].reshape(len(rows), -1))
 
 
 @given(st.integers(0, 999), st.lists(st.integers(2, 3), min_size=2, max_size=3))
 def test_a_split_is_refused_exactly_when_none_exists(seed, sizes):
     table, order = factorial(*sizes).sample(frac=0.75, random_state=seed), len(sizes) - 1
-    if not cl.check_factors(table, order=order).covered:
-        return
-    if any(support(table.drop(index=row), order) == support(table, order) for row in table.index):
+    whole = support(table, order)
+    if any(support(table.drop(index=row), order) == whole for row in table.index):
         train, test = cl.split_factors(table, held_out=1, seed=seed)
-        assert (support(train, order), len(test)) == (support(table, order), 1)
+        assert (support(train, order), len(test)) == (whole, 1)
     else:
         with pytest.raises(ValueError, match="No such split exists"):
             cl.split_factors(table, held_out=1, seed=seed)
@@ -59,9 +58,8 @@ def test_a_refusal_gives_its_reason():
         cl.split_factors(table, factors=["f0", "f1"], order=2)
     with pytest.raises(ValueError, match="The most was"):
         cl.split_factors(table, held_out=0.8)
-    with pytest.raises(ValueError, match="f0=0 with f1=0"):
-        cl.split_factors(table[3:])
-    assert len(cl.split_factors(table[3:], impossible={"f0": 0, "f1": 0})[1]) == 5
+    assert "the table lacks 1 more" in str(cl.split_factors(table[3:]))
+    assert "lacks" not in str(cl.split_factors(table[3:], impossible={"f0": 0, "f1": 0}))
 
 
 def test_a_row_that_may_be_of_a_held_out_combination_is_refused():
@@ -82,3 +80,35 @@ def test_bins_need_a_column_to_cut(call):
     call(table, bins=3)
     with pytest.raises(ValueError, match="bins=3 has no effect"):
         call(table, bins=3, categorical=["f1"])
+
+
+def passengers(seed, count=200):
+    rng = np.random.default_rng(seed)
+    table = pandas.DataFrame({"sex": rng.choice(["f", "m"], count), "age": rng.gamma(4, 8, count)})
+    return table.assign(mass=25 * rng.normal(160, 4 + seed % 30, count).round().astype(int))
+
+
+@pytest.mark.filterwarnings("ignore:Held out")
+@pytest.mark.parametrize("bins", [None, 3, {"age": [0, 20, 40, np.inf], "mass": 5}])
+@pytest.mark.parametrize("seed", [0, 11, 22])
+def test_a_split_and_its_check_agree(seed, bins):
+    table = passengers(seed)
+    split = train, _ = cl.split_factors(table, bins=bins, seed=seed)
+    assert (cl.check_factors(train, test=table).test_rows == "seen").sum() == len(train)
+    missing = (cl.check_factors(side, bins=bins).to_frame()["missing"] for side in (train, table))
+    assert next(missing).equals(next(missing))
+    bare = [pandas.DataFrame(side.to_dict("list")) for side in split]  # as from a file
+    for own in (bins, split.bins):
+        kinds = cl.check_factors(bare[0], test=bare[1], bins=own).test_rows
+        assert set(kinds) == {"new combination"}
+    assert cl.check_factors(train.assign(age=train["age"] / 9), order=1).covered
+
+
+def test_a_split_says_what_came_apart_with_the_combinations():
+    table = factorial(3, 3).loc[[0] * 200 + [*range(9)] * 10]
+    table["survived"] = table["f0"] + table["f1"] == 0
+    with pytest.warns(UserWarning, match=r"rows \(76%\).*survived=True: 0% of the training rows"):
+        split = cl.split_factors(table, factors=["f0", "f1"], held_out=2, seed=7)
+    assert split.held_out["rows"].sum() == len(split[1])
+    assert split.differences["test"][0] == split[1]["survived"].mean()
+    assert "f0=0, f1=0" in str(split)

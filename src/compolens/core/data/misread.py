@@ -50,7 +50,7 @@ def require_well_read(table: pandas.DataFrame, name: str) -> None:
 
 def require_not_numbers(distinct: Any, key: Any) -> None:
     """Refuse the distinct values of a text column if they are numbers that were read as text."""
-    text = pandas.Series(distinct, dtype=object).astype(str).str.strip()
+    text = pandas.Series(distinct, dtype=object).astype(str).str.strip().drop_duplicates()
     plain = pandas.to_numeric(text, errors="coerce").notna()
     commas = ~plain & text.str.fullmatch(r"[-+]?[\d.]*,\d+([eE][-+]?\d+)?|[-+]?[\d,]+\.\d+")
     with_unit = ~plain & ~commas & text.str.fullmatch(r"[$€£]\s?[-\d.,]+|[-\d.,]+\s?[%$€£]")
@@ -77,7 +77,7 @@ def require_not_numbers(distinct: Any, key: Any) -> None:
             "with na_values=. If it is a level, make the column a pandas category."
         )
     alike = text.str.normalize("NFKC").str.casefold().str.split().str.join(" ").str.rstrip(".")
-    if len(twins := text[alike.duplicated(keep=False) & ~text.duplicated()]) > 1:
+    if len(twins := text[alike.duplicated(keep=False)]) > 1:
         raise ValueError(
             f"The column {key!r} has {brief(twins)}, which differ only in letter case, spaces, "
             "encoding or a full stop. Merge them. To keep both, make it a pandas category."

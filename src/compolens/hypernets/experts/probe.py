@@ -34,6 +34,7 @@ from compolens.stats.verdicts import require_shares
 from compolens.units.positions import Chosen, Positions
 
 MAX_LEVELS = 256
+_ENTRIES = 2**18  # of the shuffles that are done at once
 _MEASURES = ("use", "damage")
 _NEGLIGIBLE = 1e-4  # of the largest value, so that rounding gives no expert a share
 
@@ -373,11 +374,11 @@ def _contrasts(
     weights = has / has.sum(0)
     mean, without = values.T @ weights, values.T @ (~has / (~has).sum(0))
     bound, reached = mean - 1e-9 * np.abs(values).max(0)[:, None], np.zeros_like(mean)
-    kept = []
-    for draw in range(shuffles):
-        shuffled = values.T @ weights[rng.permutation(len(has))]
-        reached += shuffled >= bound
-        if draw < 500:
-            kept.append(shuffled)
+    kept, step = [], max(_ENTRIES // max(weights.size, mean.size), 1)
+    for done in range(0, shuffles, step):
+        orders = rng.permuted(np.tile(np.arange(len(has)), (min(step, shuffles - done), 1)), axis=1)
+        shuffled = values.T @ weights[orders]
+        reached += (shuffled >= bound).sum(0)
+        kept += list(shuffled[: max(500 - done, 0)])
     high = np.quantile(kept, 0.95, axis=0)
     return np.stack([mean, without, high, p_from_counts(reached, shuffles)])

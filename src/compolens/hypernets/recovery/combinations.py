@@ -92,6 +92,11 @@ def combination_test(
 
     Examples:
         >>> result = cl.combination_test(learner, new_tasks, true_codes=new_codes, trained_on=codes)
+        >>> rows = [{"a": a, "b": b, "sum": a + b} for a in range(4) for b in range(4)]
+        >>> train, test = cl.split_factors(rows, factors=["a", "b"])
+        >>> def right(model, rows):
+        ...     return model(rows["a"], rows["b"]) == rows["sum"]
+        >>> scores = cl.combination_test(lambda a, b: a + b, test, trained_on=train, score=right)
     """
     require_integer("seed", seed, minimum=0)
     of_tables: dict[str, Any] = {"factors": factors, "score": score, "metric": metric}

@@ -99,9 +99,11 @@ def _name(value: Any, place: str) -> str | None:
 def _of_mapping(table: Mapping[Any, Any], where: str, colors: bool) -> Pairs:
     def evidence(value: Any) -> int:
         """A name may look like a label, as "7" and "facade" do, so the plainer side counts."""
-        if (label := as_label(value)) is None:
-            return int(as_label(value, colors=colors) is not None)
-        return 4 if not isinstance(value, str) else 3 if isinstance(label, tuple) else 2
+        if as_label(value, colors=colors) is None:
+            return 0
+        if not isinstance(value, str):
+            return 4
+        return 3 if isinstance(as_label(value), tuple) else 2
 
     reverse = sum(map(evidence, table.values())) > sum(map(evidence, table))
     pairs = []

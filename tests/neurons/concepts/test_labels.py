@@ -1,0 +1,184 @@
+"""Labels as datasets ship them: their file names, class tables, depths and orientations."""
+
+import json
+import struct
+import zlib
+
+import numpy as np
+import pandas
+import pytest
+import torch
+from PIL import Image
+
+import compolens as cl
+from compolens.neurons.concepts.files.class_tables import read_classes
+from compolens.neurons.concepts.files.label_images import Classes
+from compolens.neurons.concepts.files.pairing import paired
+from compolens.vision.depth import rgb
+from compolens.vision.images import opened, read_label_image
+
+from dense import mask_of
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+def pairs(root, image, *labels, parts=("1", "2", "10", "11"), suffix="", stems=None):
+    for folder, patterns in (("a", [image]), ("b", labels)):
+        (root / folder).mkdir(exist_ok=True)
+        for name in (pattern.format(part) for pattern in patterns for part in parts):
+            (root / folder / f"{name}.png").touch()
+    return {a.stem: b.stem for a, b in paired(root / "a", root / "b", suffix, stems).items()}
+
+
+@pytest.mark.parametrize("parts", [("7",), ("1", "2", "10", "11"), ("ulm_0_19", "jena_0_19")])
+@pytest.mark.parametrize(
+    ("image", "label"),
+    [
+        ("{}_leftImg8bit", "{}_gtFine_labelIds"),
+        ("img_{}", "Mask_{}"),
+        ("{}_training", "{}_manual1"),
+        ("{}", "{}_L"),
+        ("case_{}_0000", "case_{}"),
+        ("{}-rgb", "seg-{}"),
+    ],
+)
+def test_names_pair_around_their_common_part(tmp_path, image, label, parts):
+    expected = {image.format(part): label.format(part) for part in parts}
+    assert pairs(tmp_path, image, label, parts=parts) == expected
+
+
+@pytest.mark.parametrize(
+    ("image", "label"),
+    [("cat_{}", "dog_{}"), ("train_img_{}", "val_mask_{}"), ("{}_19_left", "{}_20_gt")],
+)
+def test_names_of_other_images_pair_only_when_asked(tmp_path, image, label):
+    with pytest.raises(FileNotFoundError, match="stems="):
+        pairs(tmp_path, image, label)
+    stems = (image.format("*"), label.format("*"))
+    assert pairs(tmp_path, image, label, stems=stems)[image.format(10)] == label.format(10)
+
+
+def test_several_kinds_of_label_need_a_choice_and_a_missing_one_is_named(tmp_path):
+    names = ("{}_leftImg8bit", "{}_gtFine_labelIds", "{}_gtFine_instanceIds")
+    with pytest.raises(ValueError, match=r"several kinds.*instanceids.*labelids"):
+        pairs(tmp_path, *names)
+    assert pairs(tmp_path, *names, suffix="_labelIds")["2_leftImg8bit"] == "2_gtFine_labelIds"
+    (tmp_path / "b/1_gtFine_labelIds.png").unlink()
+    with pytest.raises(FileNotFoundError, match=r"1 of 4 .*'1_leftImg8bit"):
+        paired(tmp_path / "a", tmp_path / "b", "_labelIds", None)
+
+
+NUMBERS, COLORS = [(0, "facade"), (1, "7")], [((128, 64, 255), "facade"), ((0, 17, 0), "7")]
+RECORDS = [{"ID": 0, "Name": "facade", "color": "#8040ff"}, {"id": 1, "name": "7", "color": "#010"}]
+
+
+@pytest.mark.parametrize(
+    ("table", "expected"),
+    [
+        (["facade", "7"], NUMBERS),
+        ({"0": "facade", "1": "7"}, NUMBERS),
+        ({"facade": "0", "7": "1"}, NUMBERS),
+        ({"facade": 0, "7": 1.0}, NUMBERS),
+        ({"size": 3, "id2label": {"0": "facade", "1": "7"}}, NUMBERS),
+        ({"#8040FF": "facade", "#001100": "7"}, COLORS),
+        ({"facade": "8040ff", "sky": "001100"}, [COLORS[0], ((0, 17, 0), "sky")]),
+        ({"(128, 64, 255)": "facade", "0,17,0": "7"}, COLORS),
+        ({"facade": [128, 64, 255], "7": [0, 17, 0]}, COLORS),
+        (RECORDS, NUMBERS),
+        (RECORDS, COLORS),
+    ],
+)
+def test_a_class_table_reads_alike_in_memory_and_as_json(tmp_path, table, expected):
+    (file := tmp_path / "classes.JSON").write_text(json.dumps(table), encoding="utf-8-sig")
+    for given in (table, file):
+        assert read_classes(given, colors=expected is not NUMBERS) == expected
+
+
+def test_a_table_with_numbers_and_colours_serves_both_kinds_of_map(tmp_path):
+    (file := tmp_path / "t.csv").write_text("Key\nid;Name;Hex\n0;facade;8040ff\n;;\n1;7;001100")
+    for given in (file, pandas.read_csv(file, sep=";", skiprows=1, dtype=str).dropna()):
+        assert (read_classes(given), read_classes(given, colors=True)) == (NUMBERS, COLORS)
+    labels = np.array([[[0, 1], [1, 1]]])
+    painted = np.uint8([color for color, _ in COLORS])[labels]
+    for maps, names in ((labels, file), (painted, {"facade": "#8040ff", "7": "#010"})):
+        assert np.array_equal(mask_of(cl.Concepts.from_label_maps(maps, names), "7"), labels)
+    with pytest.raises(ValueError, match=r"names\['sky'\]: '#12' is neither"):
+        read_classes({"road": "#123", "sky": "#12"})
+    with pytest.raises(ValueError, match="has the numbers 'id', 'trainid'"):
+        read_classes([{"name": "road", "id": 7, "trainId": 0}])
+
+
+def netpbm(file, values, top):
+    head = f"P{5 if values.ndim == 2 else 6} {values.shape[1]} {len(values)} {top}\n"
+    file.write_bytes(head.encode() + values.astype(">u2" if top > 255 else "u1").tobytes())
+    return file
+
+
+def deep_png(file, values, kind):
+    def chunk(body):
+        return struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
+
+    head = struct.pack(">IIBBBBB", values.shape[1], 1, 16, kind, 0, 0, 0)
+    parts = (b"IHDR" + head, b"IDAT" + zlib.compress(b"\0" + values.astype(">u2").tobytes()))
+    file.write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, (*parts, b"IEND"))))
+    return file
+
+
+def saved(file, values):
+    Image.fromarray(values).save(file)
+    return file
+
+
+def test_a_deep_image_keeps_its_greys_or_is_refused(tmp_path):
+    greys = np.arange(256)[None]
+    deep, colored = np.uint16(257 * greys), np.dstack([257 * greys] * 3)
+    files = [saved(tmp_path / f"a.{kind}", deep) for kind in ("png", "tif", "pgm")]
+    files += [netpbm(tmp_path / "b.pgm", np.rint(greys * 4095 / 255), 4095)]
+    files += [netpbm(tmp_path / "b.ppm", colored, 65535), deep_png(tmp_path / "b.png", colored, 2)]
+    for file in [*files, saved(tmp_path / "b.tif", np.float32(greys / 255))]:
+        with opened(file) as image:
+            assert np.array_equal(np.asarray(rgb(image))[..., 1], greys), file.name
+    for values in (np.int32(deep), np.float32(greys - 9), deep >> 4):
+        file = saved(tmp_path / "c.tif", values)
+        with opened(file) as image, pytest.raises(ValueError, match=r"c\.tif has.*Scale"):
+            rgb(image)
+
+
+def test_deep_labels_keep_their_values_or_are_refused(tmp_path):
+    labels, classes = np.array([[0, 1, 2, 300]]), Classes(["a"], None, ())
+    files = [saved(tmp_path / f"a.{kind}", np.uint16(labels)) for kind in ("png", "tif", "pgm")]
+    files += [saved(tmp_path / f"{kind}.tif", labels.astype(kind)) for kind in ("i4", "f4")]
+    for file in [*files, netpbm(tmp_path / "b.pgm", labels, 1000)]:
+        assert classes.codes(file).tolist() == labels.tolist(), file.name
+        assert read_label_image(file, channels=2).tolist() == labels.tolist()
+    assert classes.codes(netpbm(tmp_path / "c.pgm", labels % 7, 6)).tolist() == [[0, 1, 2, 6]]
+    three = np.dstack([labels] * 3)
+    files = [deep_png(tmp_path / "c.png", three, 2), netpbm(tmp_path / "c.ppm", three, 65535)]
+    for file in [*files, deep_png(tmp_path / "d.png", three[..., :2], 4)]:
+        with pytest.raises(ValueError, match="more than 8 bits"):
+            classes.codes(file)
+        with Image.open(file) as image, pytest.raises(ValueError, match="more than 8 bits"):
+            cl.Concepts.from_label_maps([image], ["a"])
+    with pytest.raises(ValueError, match="fractions"):
+        classes.codes(saved(tmp_path / "d.tif", np.float32(labels / 2)))
+
+
+@pytest.mark.parametrize("way", ["stored", "displayed", "tagged too"])
+def test_a_tiff_meets_its_label_in_every_orientation(tmp_path, way):
+    stored = np.random.default_rng(0).integers(2, size=(4, 6), dtype=np.uint8)
+    turns = [stored, stored[:, ::-1], stored[::-1, ::-1], stored[::-1], stored.T]
+    turns += [np.rot90(stored, -1), stored[::-1, ::-1].T, np.rot90(stored)]
+    for name in ("images", "labels"):
+        (tmp_path / name).mkdir()
+    for code, displayed in enumerate(turns, 1):
+        (exif := Image.Exif())[274] = code
+        Image.fromarray(255 * stored).save(tmp_path / f"images/{code}.tif", exif=exif)
+        label = Image.fromarray(displayed.copy() if way == "displayed" else stored)
+        label.save(tmp_path / f"labels/{code}.tif", **({"exif": exif} if " " in way else {}))
+
+    def preprocess(image):
+        return torch.tensor(np.array(image.resize((24, 24), 0))).movedim(2, 0)
+
+    options = {"names": ["dark", "bright"], "preprocess": preprocess, "size": 24, "progress": False}
+    concepts = cl.Concepts.from_folders(tmp_path / "images", tmp_path / "labels", **options)
+    assert torch.equal(mask_of(concepts, "bright"), torch.stack(list(concepts.images))[:, 0] > 0)
