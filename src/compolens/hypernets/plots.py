@@ -125,7 +125,7 @@ def matching(
     cosines: Any, modules: list[str], experts: list[str], pairs: Any, ax: Axes | None
 ) -> Axes:
     """Each module's cosine with each expert. `pairs` has the rows and columns of the matching."""
-    style = {"cmap": "Blues", "vmin": 0, "vmax": 1}
+    style: Any = {"cmap": "Blues", "vmin": 0, "vmax": 1}
     ax = plots.heat_map(ax, cosines, modules, experts, "Cosine, without its sign", **style)
     ax.set(xlabel="Expert", ylabel="True module")
     plots.legend(ax, {"matched": _dots(ax, *pairs)})

@@ -132,6 +132,7 @@ MISREAD = {
     "'x' holds numbers as text.*decimal=','": CLEAN.assign(
         x=CLEAN["x"].astype(str).str.replace(".", ",")
     ).to_csv(index=False),
+    "units, as in '0.0 mm'": CLEAN.assign(x=CLEAN["x"].astype(str) + " mm").to_csv(index=False),
     "'Total'": CLEAN.iloc[:, ::-1].to_csv(index=False) + "Total,c\n",
     "sep=';'": CLEAN.to_csv(index=False, sep=";"),
     "skiprows=": "My table,\n" + CLEAN.to_csv(index=False),

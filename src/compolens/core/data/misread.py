@@ -54,13 +54,15 @@ def require_not_numbers(distinct: Any, key: Any) -> None:
     plain = pandas.to_numeric(text, errors="coerce").notna()
     commas = ~plain & text.str.fullmatch(r"[-+]?[\d.]*,\d+([eE][-+]?\d+)?|[-+]?[\d,]+\.\d+")
     with_unit = ~plain & ~commas & text.str.fullmatch(r"[$€£]\s?[-\d.,]+|[-\d.,]+\s?[%$€£]")
+    units = text.str.extract(r"^-?[\d.]+ ?([^\W\d]{1,4})$")[0]
+    with_unit |= units.notna() & (units.nunique() == 1)
     numeric, odd = plain | commas | with_unit, text[~(plain | commas | with_unit)]
     if numeric.sum() > _MANY and numeric.mean() >= _MOSTLY:
         if commas.any():
             cause = f"it has commas, as in {text[commas].iloc[0]!r}. "
             cause += "Read it with decimal=',' or thousands=','"
         elif with_unit.any():
-            cause = f"it has signs, as in {text[with_unit].iloc[0]!r}. Strip them"
+            cause = f"it has signs or units, as in {text[with_unit].iloc[0]!r}. Strip them"
         elif len(odd):
             cause = f"it also holds {brief(odd, 3)}. Remove such rows, or read it with na_values="
         elif text.str.fullmatch(r"[-+]?\d+").all():

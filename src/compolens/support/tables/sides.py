@@ -106,7 +106,7 @@ def _differences(
         if len(levels) < 2 or held.all() or not held.any():
             continue
         if column.dtype.kind in "iuf" and len(levels) > 2:
-            parts = {None: column}
+            parts: dict[str | None, Any] = {None: column}
         else:  # of two levels, one says it all
             shown = levels[: 1 if len(levels) == 2 else None] if len(levels) <= _FEW_VALUES else []
             parts = {str(level): column == level for level in shown}

@@ -29,12 +29,17 @@ _HEX = re.compile(r"#([\da-f]{6}|[\da-f]{3})", re.IGNORECASE)
 def read_classes(table: Any, *, colors: bool = False) -> Pairs:
     """Each number or colour with its name. `colors` chooses, where the table has both."""
     where = "color_table" if colors else "names"
-    if isinstance(table, str | PathLike):
-        if not (file := Path(table).expanduser()).is_file():
-            raise FileNotFoundError(f"{where}={str(table)!r} is no file. Pass a list, or a path.")
-        if file.suffix.lower() != ".json":
-            return _of_text(file, colors)
-        table, where = read_json(file), str(file)
+    if not isinstance(table, str | PathLike):
+        return _of_object(table, where, colors)
+    if not (file := Path(table).expanduser()).is_file():
+        raise FileNotFoundError(f"{where}={str(table)!r} is no file. Pass a list, or a path.")
+    if file.suffix.lower() != ".json":
+        return _of_text(file, colors)
+    pairs = _of_object(read_json(file), str(file), colors)
+    return [(label, name and name.strip()) for label, name in pairs]
+
+
+def _of_object(table: Any, where: str, colors: bool) -> Pairs:
     if isinstance(table, Mapping):
         inner = (table[key] for key in _INSIDE if isinstance(table.get(key), Mapping | list))
         table = next((part for part in inner if as_label(part) is None), table)

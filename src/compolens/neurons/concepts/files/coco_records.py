@@ -38,6 +38,7 @@ def checked(content: Any, file: Path) -> Record:
         _require(image, place, id=_ID, file_name=_TEXT, height=_PIXELS, width=_PIXELS)
     for place, category in _records(content, "categories", str(file)):
         _require(category, place, id=_ID, name=_TEXT)
+        category["name"] = category["name"].strip()
     for place, annotation in _records(content, "annotations", str(file)):
         _require(annotation, place, image_id=_ID)
         annotation["place"] = place = f"{place} of image {annotation['image_id']!r}"
