@@ -164,7 +164,7 @@ class Drawing:
         held = np.unique(self._grid.levels[members], axis=0)
         for factor, levels in enumerate(held.T):
             targets = targets[np.isin(targets[:, factor], levels)]
-        return targets[_is_source(held, targets[:, None]).any(1).all(1)]
+        return targets[np.all(_is_source(held, targets[:, None]).any(1), 1)]
 
     def _best(self, base: Levels, target: Levels) -> int | None:
         """Of several pairs, one in which most parts bear on an answer, and at least two do.

@@ -135,7 +135,7 @@ def _rows(data: Any, columns: list[Any], name: str) -> list[dict[str, Any]]:
 
 
 def _plain(value: Any, key: Any) -> Any:
-    if isinstance(value, list | tuple | set | Mapping) or getattr(value, "ndim", 0):
+    if isinstance(value, list | tuple | set | Mapping) or getattr(value, "ndim", 0) > 0:
         raise ValueError(f"The column {key!r} needs one value for each example, not several.")
     return value.item() if hasattr(value, "item") else value
 

@@ -25,7 +25,7 @@ def by_site(table: DataFrame, labels: Sequence[str], ax: Axes | None) -> Axes:
     )
     ax.fill_between(x, table["low"], table["high"], color="black", alpha=0.12, linewidth=0)
     for index, name in enumerate(table.filter(like=" alone")):
-        style = {"color": plots.color(index), "marker": "s^vD"[index], "markersize": 4}
+        style: Any = {"color": plots.color(index), "marker": "s^vD"[index], "markersize": 4}
         (entries[name],) = ax.plot(x, table[name], zorder=3, **style)
     (entries["whole activation"],) = ax.plot(
         x, table["whole"], "o-", color=plots.PALE, linewidth=4, markersize=5, zorder=1
@@ -56,9 +56,11 @@ def grid(table: DataFrame, factors: int, site: str, ax: Axes | None) -> Axes:
     values[where] = table[["accuracy", "recombined"]].to_numpy()
     words = [[", ".join(map(str, key)) for key in own] for own in (rows, columns)]
     extent = (-0.5, len(columns) - 0.5, len(rows) - 0.5, -0.5)
-    style = {"cmap": "viridis", "vmin": 0, "vmax": 1, "extent": extent}
+    style: Any = {"cmap": "viridis", "vmin": 0, "vmax": 1, "extent": extent}
     label = "Share answered correctly"
-    ax = plots.heat_map(ax, values.reshape(len(rows), -1), *words, label, wide=2, **style)
+    ax = plots.heat_map(
+        ax, values.reshape(len(rows), -1), words[0], words[1], label, wide=2, **style
+    )
     ax.hlines(np.arange(len(rows) - 1) + 0.5, *extent[:2], color="white", linewidth=3)
     ax.vlines(np.arange(len(columns) - 1) + 0.5, *extent[2:], color="white", linewidth=3)
     small = len(rows) * len(columns) <= _MOST_WITH_NUMBERS and len(columns) <= 10

@@ -27,7 +27,7 @@ def recorded(judge: Judge, trial: Trial, bench: Bench, halves: Numbers) -> tuple
 
     if verdict == INCONCLUSIVE and not is_open(30):
         reason += f". {what_would_settle(grid.grouping, is_open)}"
-    record = {"verdict": verdict, "reason": reason, "working": judge.working}
+    record: Record = {"verdict": verdict, "reason": reason, "working": judge.working}
     record |= {"arrivals": [judge.arrival(f) for f in range(grid.table.ndim)]}
     record |= {"rows": [_site_row(judge, trial, site, halves) for site in bench.taps]}
     record |= {"combinations": _combinations(judge), "labels": _labels(bench), "where": bench.where}
@@ -36,7 +36,7 @@ def recorded(judge: Judge, trial: Trial, bench: Bench, halves: Numbers) -> tuple
     record |= {"examples": len(grid.levels), "groups": grid.grouping.count}
     record |= {"cases": int(plan.judged.sum()), "bins": len(set(plan.cases.bin[plan.judged]))}
     record |= {"shapes": [list(tap.shape) for tap in bench.taps.values()]}
-    tensors = {}
+    tensors: Tensors = {}
     for n, x in enumerate(trial.vectors.values()):
         for f, part in enumerate(fit_parts(grid, grid.levels[plan.usable], x[plan.usable])):
             tensors |= {f"{n}/mean": part.mean, f"{n}/{f}/read": part.readout.clone()}
@@ -76,7 +76,7 @@ def _combinations(judge: Judge) -> list[dict[str, Any]]:
             np.nan if among is None else float(own.right["recombined"][among].mean())
             for own in judge.outcomes.values()
         ]
-        why = ("", None)
+        why: tuple[str, str | None] = ("", None)
         if accuracy <= 0.5:
             why = (INCONCLUSIVE, None) if among is None else judge.diagnosis(among)
         rows.append(row | {"failure": why[0], "site": why[1]})

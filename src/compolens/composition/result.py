@@ -75,16 +75,13 @@ class CompositionTest(VerdictResult, TableResult):
             site: By default `site`.
         """
         n, record, tensors = self._number(site), self._record, self._tensors
-        return {
-            name: Part(
-                tuple(record["shapes"][n]),
-                *(tensors[key] for key in (f"{n}/mean", f"{n}/{f}/read", f"{n}/{f}/write")),
-                levels=dict(zip(own, torch.from_numpy(helmert(len(own)).T).float(), strict=True)),
-            )
-            for f, (name, own) in enumerate(
-                zip(record["settings"]["factors"], record["levels"], strict=True)
-            )
-        }
+        shape, parts = tuple(record["shapes"][n]), {}
+        for f, name in enumerate(record["settings"]["factors"]):
+            own = record["levels"][f]
+            levels = dict(zip(own, torch.from_numpy(helmert(len(own)).T).float(), strict=True))
+            readout, directions = tensors[f"{n}/{f}/read"], tensors[f"{n}/{f}/write"]
+            parts[name] = Part(shape, tensors[f"{n}/mean"], readout, directions, levels=levels)
+        return parts
 
     def plot(self, *, ax: Axes | None = None) -> Axes:
         """Plot each part alone, all together and the controls, site by site."""

@@ -53,7 +53,7 @@ class Judge:
     @cached_property
     def working(self) -> list[str]:
         """The sites at which the parts can be recombined."""
-        last = next(reversed(self.outcomes))
+        last = list(self.outcomes)[-1]
         return [
             site
             for site in self.outcomes
@@ -113,7 +113,7 @@ class Judge:
         step that fails.
         """
         for site, own in self.outcomes.items() if self.plan.beats_chance else ():
-            if not self._works(self._share(own.alone.all(0), among), 1):
+            if not self._works(self._share(np.all(own.alone, 0), among), 1):
                 continue
             together = self._share(own.right["recombined"], among)
             if self._works(together, 1):
