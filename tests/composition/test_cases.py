@@ -43,7 +43,7 @@ def test_no_fit_sees_a_cases_target_or_groups_and_no_bins_share_a_group(sizes, s
             assert (grid.levels[base] != target).all()
             assert ((grid.levels[sources] == target) == np.eye(len(sizes))).all()
             assert not (grid.levels[rows] == target).all(1).any()
-            used = [base, *sources, plan.cases.donor[n]]
+            used = [base, *sources]
             assert not np.isin(groups[used], groups[rows]).any()
             assert correct[used].all() or not plan.sound
             for group in groups[used] if plan.judged[n] else ():
@@ -60,7 +60,9 @@ def test_a_swap_is_that_of_the_methods_formula():
         design = np.stack([a >= 0, a == 1, a == 2, b == 1], 1) * 1.0
         effects = np.linalg.lstsq(design, x)[0]
         d, s = effects[1:], np.cov((x - design @ effects).T)
-        w = np.linalg.solve(s + 0.1 * np.trace(s) / width * np.eye(width), d.T)
+        w = np.linalg.solve(
+            s + 0.1 * min(36 / width, (width / 36) ** 4) * np.trace(s) / width * np.eye(width), d.T
+        )
         r = w @ np.linalg.inv(d @ w)
         parts = fit_parts(grid, grid.levels, torch.from_numpy(x))
         for part, own in zip(parts, (slice(2), slice(2, 3)), strict=True):

@@ -36,12 +36,23 @@ def by_hand(model, x, site, place, change, read):
         if values.ndim == 4:
             seen.append(values[0].mean((1, 2)))
             values += change[:, None, None]
+        elif values.ndim == 2:
+            seen.append(values[0].clone())
+            values += change
         else:
             seen.append(values[0][place].reshape(-1, len(change)).mean(0))
             values[0][place] += change
         return (values, *output[1:]) if isinstance(output, tuple) else values
 
-    with host_of(model).sites()[site].register_forward_hook(hook), torch.no_grad():
+    if site.startswith("input of "):
+        modules = cases.module_of(model).named_modules()
+        head = [m for path, m in modules if site[9:] == path.replace("._original_component", "")][
+            -1
+        ]
+        handle = head.register_forward_pre_hook(lambda *call: hook(*call, call[1][0]))
+    else:
+        handle = host_of(model).sites()[site].register_forward_hook(hook)
+    with handle, torch.no_grad():
         scores = read(cases.output(model, x[None])[0])
     return seen[0], scores
 
@@ -61,7 +72,7 @@ def compare(model, rows, inputs, places, read, answers=ANSWERS, where=None, **op
     for site, change in changes.items():
         assert not torch.allclose(scores[site], intact, atol=1e-3)
         for n, (x, place) in enumerate(zip(inputs, places, strict=True)):
-            place = -1 if options and site == list(changes)[-1] else place
+            place = -1 if options and site in bench.at_output else place
             vector, expected = by_hand(model, x, site, place, change[n], read(n))
             torch.testing.assert_close(vectors[site][n], vector, atol=1e-4, rtol=1e-4)
             ours = scores[site][n] - scores[site][n, 0]

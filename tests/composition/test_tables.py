@@ -27,7 +27,8 @@ def test_all_forms_of_a_table_give_one_result():
     table = pandas.DataFrame(ROWS)
     gaps = pandas.concat([table[:5], pandas.DataFrame([{}]), table[5:]], ignore_index=True)
     listed = changed(input=lambda row: row["input"].tolist())
-    forms = [table, gaps, table.to_dict("list"), datasets.Dataset.from_list(listed)]
+    as_text = changed(a=lambda row: "+-"[row["a"]], answer=lambda row: str(row["answer"]))
+    forms = [as_text, table, gaps, table.to_dict("list"), datasets.Dataset.from_list(listed)]
     expected = MODEL.tested(ROWS).to_frame()
     for form in forms:
         pandas.testing.assert_frame_equal(MODEL.tested(form).to_frame(), expected)
@@ -48,6 +49,7 @@ def test_all_forms_of_a_table_give_one_result():
         (changed(answer=lambda row: f"x{row['answer']}"), {}, "pass readout=True"),
         (changed(a=lambda row: ["no", "No", "yes"][row["a"] * 2 or row["b"] % 2]), {}, "case"),
         ([row for row in ROWS if row["a"] == row["b"] % 2], {}, "'a' is a function of 'b'"),
+        (changed(input=lambda row: None), {}, "Row 0 of data has no 'input'"),
         (ROWS, {"answer": "label"}, "no column 'label'"),
         (ROWS, {"answer": "a"}, "other than the answer's"),
         (ROWS, {"answer": None, "readout": False}, "needs a readout"),
@@ -139,6 +141,8 @@ def test_distilgpt2_adds_up_tense_and_number_with_or_without_shortcuts():
         plain = cl.composition_test(model, rows, cache_gb=0, **options)
     pandas.testing.assert_frame_equal(fast.to_frame(), plain.to_frame(), atol=1e-3)
     assert fast.verdict == "additive"
+    with pytest.raises(ValueError, match="far likelier with a space"):
+        cl.composition_test(model, [r | {"answer": r["answer"][1:]} for r in rows], **options)
     with pytest.raises(ValueError, match="start of another"):
         cl.composition_test(
             model, [r | {"answer": r["answer"].replace("are", "is it")} for r in rows], **options

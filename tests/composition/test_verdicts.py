@@ -165,3 +165,86 @@ def test_each_combination_that_has_a_base_gets_a_case():
     unseen = [row for row in rows[:64] if held[row["a"], row["b"]]]
     seen = [row for row in rows if not held[row["a"], row["b"]]]
     assert model.tested(seen, groups=None, unseen=unseen).combinations()["cases"].min() > 0
+
+
+class Xor(nn.Module):
+    """XOR of two signs, by a hidden layer that no module gives the output of."""
+
+    def __init__(self, readout_is_a_layer):
+        super().__init__()
+        self.mix, self.out = nn.Linear(4, 4, bias=False), nn.Linear(4, 2, bias=False)
+        self.mix.weight.data = torch.tensor(
+            [[1.0, 1, 0, 0], [-1, -1, 0, 0], [1, -1, 0, 0], [-1, 1, 0, 0]]
+        )
+        self.out.weight.data = torch.tensor([[1.0, 1, 0, 0], [0, 0, 1, 1]])
+        self.read = self.out.__call__ if readout_is_a_layer else self.out.forward
+
+    def forward(self, x):
+        return self.read(self.mix(x).relu())
+
+
+def on_grid(model, sizes, code, answer, count=15, **options):
+    torch.manual_seed(0)
+    rows = [
+        {"input": code(a, b), "a": a, "b": b, "answer": answer(a, b)}
+        for a, b, _ in itertools.product(*map(range, (*sizes, count)))
+    ]
+    return cl.composition_test(model, rows, factors=["a", "b"], progress=False, **options)
+
+
+@pytest.mark.parametrize("kind", ["functional", "without a layer", "an early site", "a head"])
+def test_parts_that_are_merged_after_the_last_site_are_not_additive(kind):
+    xor = Xor(kind != "without a layer")
+    models = {
+        "an early site": nn.Sequential(xor.mix, nn.ReLU(inplace=True), xor.out),
+        "a head": nn.Sequential(nn.Identity(), xor),
+    }
+    result = on_grid(
+        models.get(kind, xor),
+        (2, 2),
+        lambda a, b: torch.tensor([a - 0.5, b - 0.5, 0, 0]) + 0.03 * torch.randn(4),
+        lambda a, b: a ^ b,
+        sites="0" if kind in models else None,
+    )
+    assert result.verdict == "combined", str(result)
+    assert len(result.to_frame()) == (1 if kind == "without a layer" else 2)
+
+
+@pytest.mark.parametrize("nuisance", [8, 300])
+def test_large_variation_that_the_model_ignores_does_not_hide_a_sum(nuisance):
+    model = nn.Sequential(nn.Identity(), nn.Linear(6 + nuisance, 9, bias=False))
+    cells = torch.eye(3)[torch.cartesian_prod(*[torch.arange(3)] * 2)].flatten(1)
+    model[1].weight.data = torch.cat([cells, torch.zeros(9, nuisance)], 1)
+    spread = torch.cat([torch.full((6,), 0.05), torch.full((8,), 10), torch.full((292,), 0.05)])
+
+    def code(a, b):
+        return model[1].weight.data[3 * a + b] + (spread * torch.randn(306))[: 6 + nuisance]
+
+    assert on_grid(model, (3, 3), code, lambda a, b: 3 * a + b, 20).verdict == "additive"
+
+
+def test_the_whole_activation_carries_a_rare_answer_too():
+    model = nn.Sequential(nn.Identity(), nn.Linear(25, 2, bias=False))
+    model[1].weight.data = torch.stack([1 - torch.eye(5).flatten(), torch.eye(5).flatten()])
+
+    def code(a, b):
+        return torch.eye(25)[5 * a + b] + 0.02 * torch.randn(25)
+
+    result = on_grid(model, (5, 5), code, lambda a, b: int(a == b), 8)
+    assert (result.verdict, result.to_frame()["whole"][0]) == ("joint", 1)
+
+
+def test_an_embedding_for_each_factor_holds_the_parts_apart():
+    class Slots(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.slots, self.xor = nn.Identity(), Xor(True)
+
+        def forward(self, x):
+            return self.xor(self.slots(x).mT.flatten(1))
+
+    def code(a, b):
+        return torch.tensor([[a - 0.5, 0], [b - 0.5, 0]]) + 0.03 * torch.randn(2, 2)
+
+    result = on_grid(Slots(), (2, 2), code, lambda a, b: a ^ b)
+    assert (result.verdict, result.parts()["a"].shape) == ("combined", (2, 2))

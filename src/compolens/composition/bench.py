@@ -13,7 +13,7 @@ from torch import Tensor
 from compolens.batch.batch import Batch
 from compolens.composition.choices import Choice, Scores
 from compolens.composition.parts import Vectors
-from compolens.composition.places import chosen_sites
+from compolens.composition.places import Places
 from compolens.core import names
 from compolens.core.data.examples import batch_rows
 from compolens.core.data.padding import first_real, last_real
@@ -28,7 +28,7 @@ from compolens.units.calls import Call, real_or_all
 from compolens.units.patch import patch
 from compolens.units.taps import Values, tap_at
 
-_SHORT = 24  # tokens
+_SHORT, _FEW = 24, 8  # positions
 
 Mask = Bool[Tensor, "batch position"]
 Moved = Callable[[str, Vectors], Scores]  # the outcome, if so much is added at this site
@@ -43,6 +43,8 @@ class Bench:
     Attributes:
         taps: The sites, in the order in which they fire.
         where: The positions that the model reads: `"answer"`, `"first"`, `"last"` or `"all"`.
+        at_output: The sites that are tested there in any case, as nothing else can matter.
+        optional: A site that we added, and that is shown only if the verdict needs it.
     """
 
     def __init__(
@@ -58,17 +60,33 @@ class Bench:
         host = choice.host
         first = choice.batch([examples[row] for row in batch_rows(examples[:8], 8)[0]])
         prompts = choice.prompts(first)
-        chosen = chosen_sites(host, sites, lambda: prompts.predict(choice.forward))
-        shapes = unit_shapes(
-            host, chosen, lambda *_: prompts.predict(choice.forward), Batches([first.source])
-        )
-        self.taps = {site: tap_at(host, site, shapes[site]) for site in chosen}
-        self._positions = chosen_positions(self.taps, positions)
+
+        def run(*_: Any) -> Any:
+            return prompts.predict(choice.forward)
+
+        places = Places(host, sites, run)
+        shapes = unit_shapes(host, places.sites, run, Batches([first.source]))
+        if positions is None and not (
+            places.has_blocks or choice.by_token or _are_ragged(examples)
+        ):
+            # A few slots, such as one embedding for each factor, would be lost in their mean.
+            slots = {site: list(places.outputs[site].shape[1:]) for site in shapes}
+            shapes |= {
+                s: own for s, own in slots.items() if own[1:] == shapes[s] and own[0] <= _FEW
+            }
+        self.taps = {site: tap_at(host, site, shapes[site]) for site in places.sites}
+        self.optional = None
+        if (head := places.head) and choice.by != "readout":
+            self.taps[head.name] = head
+            self.optional = head.name if places.has_blocks or sites is not None else None
+        self._positions, self.at_output = chosen_positions(self.taps, positions), list[str]()
         self.runner = Runner(host, self.taps, {}, "zero", None, budget)
         self.where = "answer" if choice.columns(first) is not None else "all"
         if self.where == "all":
             with self.runner.open():
                 self.where = self._read_by_the_head(first)
+        ends = [head.name] if head and head.name in self.taps else []
+        self.at_output = ends + places.sites[1:][-1:] * (self.where != "all")
         plain = choice.by == "tokens" and not (self._positions or choice.forward)
         self._keeps_keys = plain and may_keep_keys(host)
         is_short = first.ids is not None and first.ids.shape[1] <= _SHORT
@@ -150,9 +168,7 @@ class Bench:
 
     def _mask(self, batch: Batch, site: str, shape: Sequence[int], where: str = "") -> Mask:
         """On the CPU. `shape` is that of the site's rows and positions."""
-        # After the last block, only the position that is read can matter.
-        is_last = site == next(reversed(self.taps)) and len(self.taps) > 1 and self.where != "all"
-        positions = None if where or is_last else self._positions
+        positions = None if where or site in self.at_output else self._positions
         prompts, where = self.choice.prompts(batch), where or self.where
         if shape[0] != batch.count:
             raise ValueError(
@@ -206,6 +222,11 @@ class Bench:
             if (changed - intact).abs().max() <= 1e-5 * intact.abs().max():
                 return where
         return "all"
+
+
+def _are_ragged(examples: Sequence[Any]) -> bool:
+    padded = not {"text", "attention_mask"}.isdisjoint(examples[0])
+    return padded or len(batch_rows(examples, len(examples))) > 1
 
 
 def _mean(x: Values, mask: Mask) -> Vectors:

@@ -182,9 +182,10 @@ class Drawing:
     def _case(self, base: int, target: Levels, members: Numbers, number: int) -> Case:
         grid = self._grid
         sources = [members[self._pick(own)] for own in _is_source(grid.levels[members], target).T]
-        answers = at(grid.table, grid.levels[members])
-        others = answers != at(grid.table, grid.levels[base])
-        return base, target, sources, members[self._pick(others)] if others.any() else base, number
+        for rows in (members, np.concatenate(self._halves)):  # in a bin, all answers may be alike
+            if (others := grid.expected[rows] != grid.expected[base]).any():
+                break
+        return base, target, sources, rows[self._pick(others)] if others.any() else base, number
 
     def _pick(self, allowed: Bool[np.ndarray, " choice"]) -> int:
         choices = np.flatnonzero(allowed)

@@ -16,6 +16,7 @@ from compolens.hosts.adapters.base import Forward, Host, main_output
 from compolens.run.scores import likelihoods
 
 NO_ANSWER = -1
+_FAR_LIKELIER = 3  # in log-odds
 Scores = Float[Tensor, "example answer"]
 
 
@@ -59,6 +60,8 @@ class Choice:
         own = answers if predicts or not named else _classes(host, answers, x.shape[-1], readout)
         if has_logits and own is not None:
             _require_outputs(own, x)
+            if predicts and host.causal and not (forward or host.encoder_decoder):
+                _require_spaces(host, row, own)
             return made("tokens" if predicts else "classes", own)
         if readout is None:
             return made("readout", answers)
@@ -137,6 +140,7 @@ def _classes(host: Host, answers: list[str], count: int, readout: bool | None) -
     labels = getattr(host.config, "id2label", None) or {}
     labels = dict(enumerate(getattr(host.module, "class_names", None) or ())) or labels
     numbers = {str(label).strip().casefold(): int(number) for number, label in labels.items()}
+    numbers = {str(number): number for number in range(count)} | numbers
     found = [numbers.get(answer.strip().casefold()) for answer in answers]
     if None not in found:
         return found  # type: ignore[return-value]
@@ -147,6 +151,21 @@ def _classes(host: Host, answers: list[str], count: int, readout: bool | None) -
             f"{known}. Use those, or pass readout=True to fit a readout for these answers."
         )
     return None
+
+
+def _require_spaces(host: Host, row: Any, answers: Sequence[Any]) -> None:
+    """Refuse words without the space before them, which would be scored as parts of other words."""
+    if not all(isinstance(answer, str) and answer[:1].isalnum() for answer in answers):
+        return
+    sides = {"correct": [f" {answer}" for answer in answers], "incorrect": list(answers)}
+    if (
+        likelihoods.log_odds(Batch(host, collated([with_tensors(host, row) | sides])), None)
+        > _FAR_LIKELIER
+    ):
+        raise ValueError(
+            f"The model finds the answers far likelier with a space before them. Write "
+            f"{sides['correct'][0]!r} for {answers[0]!r}, or give token ids if you mean these."
+        )
 
 
 def _require_outputs(answers: Sequence[Any], output: Tensor) -> None:

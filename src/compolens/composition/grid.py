@@ -10,8 +10,10 @@ import numpy as np
 import pandas
 from jaxtyping import Bool, Float, Int
 from scipy.linalg import helmert
+from scipy.optimize import linprog
+from scipy.sparse import coo_array
 
-from compolens.core.data.examples import COUNTERFACTUAL, OF_ANSWERS, examples_of
+from compolens.core.data.examples import COUNTERFACTUAL, INPUT_KEYS, OF_ANSWERS, examples_of
 from compolens.core.data.groups import Grouping, Groups, Identities, is_missing
 from compolens.core.data.levels import Factor, as_table, read_factors
 from compolens.core.names import brief
@@ -19,6 +21,9 @@ from compolens.stats import ties
 
 MOST_FACTORS, MOST_LEVELS = 4, 40
 HOLE = -1
+_MOST_INEQUALITIES, _INFEASIBLE = 30_000, 2  # the second is a status of linprog
+
+_INPUTS = ("text", "image", *INPUT_KEYS)
 
 Levels = Int[np.ndarray, "*row factor"]
 
@@ -46,7 +51,7 @@ class Grid:
         """All that have an answer."""
         return np.argwhere(self.table != HOLE)
 
-    @property
+    @cached_property
     def expected(self) -> Int[np.ndarray, " example"]:
         """The number of each example's answer."""
         return at(self.table, self.levels)
@@ -65,6 +70,22 @@ class Grid:
         steps = self.design(second) - self.design(first)
         projection = np.linalg.pinv(design, rcond=1e-8) @ design
         return np.abs(steps @ projection - steps).max(1) < 1e-6
+
+    def is_a_sum(self, known: Levels) -> bool:
+        """Whether a linear readout of a sum of parts can give these combinations' answers."""
+        answers = np.unique(at(self.table, known), return_inverse=True)[1]
+        count = answers.max() + 1
+        if count == len(known) or count * len(known) > _MOST_INEQUALITIES:
+            return True
+        # Each combination's own answer must lead each other one by 1.
+        row, other = np.nonzero(answers[:, None] != np.arange(count))
+        columns = known + np.cumsum([0, *self.table.shape[:-1]])
+        places = [columns[row] * count + own[:, None] for own in (other, answers[row])]
+        signs = np.broadcast_to(np.array([1.0, -1])[:, None, None], (2, *places[0].shape))
+        rows = np.broadcast_to(np.arange(len(row))[:, None], signs.shape)
+        leads = coo_array((signs.ravel(), (rows.ravel(), np.ravel(places))))
+        found = linprog(np.zeros(leads.shape[1]), leads, -np.ones(len(row)), bounds=(None, None))
+        return found.status != _INFEASIBLE
 
     def named(self, levels: Levels) -> str:
         """One combination, in words."""
@@ -90,6 +111,8 @@ def read_grid(data: Any, factors: Any, answer: str | None, groups: Groups, unsee
             f"factors must name 2 to {MOST_FACTORS} different columns, other than the answer's, "
             f"not {factors!r}."
         )
+    if taken := [key for key in keys if key in _INPUTS]:
+        raise ValueError(f"The column {taken[0]!r} would be the model's input. Rename that factor.")
     columns = keys if answer is None else [*keys, answer]
     rows = _rows(data, columns, "data")
     listed = rows + ([] if unseen is None else _rows(unseen, columns, "unseen"))
@@ -128,6 +151,11 @@ def _rows(data: Any, columns: list[Any], name: str) -> list[dict[str, Any]]:
             )
         plain = {key: _plain(row[key], key) for key in columns}
         empty = [key for key, x in plain.items() if is_missing(x) or x == ""]
+        if name == "data" and not empty:
+            inputs = {
+                key: row[key] for key in _INPUTS if isinstance(row.get(key, 0), str | float | None)
+            }
+            empty = [key for key, x in inputs.items() if is_missing(x) or not str(x).strip()]
         if 0 < len(empty) < len(columns):
             raise ValueError(f"Row {number} of {name} has no {empty[0]!r}. Fill it in, or drop it.")
         kept += [] if empty else [{**row, **plain}]

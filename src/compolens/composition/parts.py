@@ -54,7 +54,10 @@ def fit_parts(grid: Grid, levels: Levels, x: Vectors) -> list[Subspace]:
     design, x = torch.from_numpy(grid.design(levels)), x.double()
     effects = torch.linalg.pinv(design, rtol=1e-8) @ x
     mean, directions = effects[0], effects[1:]
-    weighted = _solved(x - design @ effects, directions, x)
+    # More would hide a small part behind large variation, wherever the covariance is known well.
+    ratio = len(x) / x.shape[1]
+    shrinkage = max(_SHRINKAGE * min(ratio, ratio**-4), 1e-6)
+    weighted = _solved(x - design @ effects, directions, x, shrinkage)
     readout = torch.linalg.pinv(directions @ weighted.T, rtol=1e-9, hermitian=True) @ weighted
     ranks = [size - 1 for size in grid.table.shape]
     pairs = zip(readout.float().split(ranks), directions.float().split(ranks), strict=True)
@@ -74,7 +77,7 @@ class Readout:
         x, members = x.double(), torch.eye(count, dtype=torch.float64, device="cpu")[answers]
         sizes = members.sum(0)
         means = members.T @ x / sizes.clamp(min=1)[:, None]
-        weights = _solved(x - means[answers], means - x.mean(0), x)
+        weights = _solved(x - means[answers], means - x.mean(0), x, _SHRINKAGE)
         bias = -(weights * (means + x.mean(0))).sum(1) / 2
         return cls(weights, bias.where(sizes > 0, -torch.inf))
 
@@ -104,11 +107,13 @@ def interaction(grid: Grid, x: Vectors, halves: Int[np.ndarray, " example"]) -> 
     return float((left.prod(0).sum() / total).clamp(0, 1)) if is_clear else np.nan
 
 
-def _solved(residuals: Vectors, rows: Float[Tensor, "row width"], x: Vectors) -> Tensor:
+def _solved(
+    residuals: Vectors, rows: Float[Tensor, "row width"], x: Vectors, shrinkage: float
+) -> Tensor:
     """`rows` times the inverse of the residuals' shrunk covariance, up to a factor."""
     count, width = residuals.shape
     energy = residuals.square().sum() + 1e-6 * (x - x.mean(0)).square().sum() + 1e-30
-    scaled = residuals / (_SHRINKAGE * energy / width).sqrt()
+    scaled = residuals / (shrinkage * energy / width).sqrt()
     small = scaled.T @ scaled if width <= count else scaled @ scaled.T
     small.diagonal().add_(1)
     factor = torch.linalg.cholesky(small)

@@ -1,5 +1,6 @@
 """The composition test's plots, drawn from its tables."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,6 +25,8 @@ def by_site(table: DataFrame, labels: Sequence[str], ax: Axes | None) -> Axes:
         x, table["recombined"], "o-", color="black", linewidth=2, markersize=5, zorder=4
     )
     ax.fill_between(x, table["low"], table["high"], color="black", alpha=0.12, linewidth=0)
+    if len(x) == 1:
+        ax.vlines(x, table["low"], table["high"], color="black", alpha=0.12, linewidth=12)
     for index, name in enumerate(table.filter(like=" alone")):
         style: Any = {"color": plots.color(index), "marker": "s^vD"[index], "markersize": 4}
         (entries[name],) = ax.plot(x, table[name], zorder=3, **style)
@@ -45,12 +48,15 @@ def by_site(table: DataFrame, labels: Sequence[str], ax: Axes | None) -> Axes:
     return ax
 
 
-def grid(table: DataFrame, factors: int, site: str, ax: Axes | None) -> Axes:
+def grid(table: DataFrame, levels: Sequence[list[Any]], site: str, ax: Axes | None) -> Axes:
     """Each cell has the model's accuracy on its left, and the recombined one on its right."""
-    names = list(table.columns[:factors])
+    names = list(table.columns[: (factors := len(levels))])
+    order = dict(zip(names, levels, strict=True))
     sides = names[: (factors + 1) // 2], names[(factors + 1) // 2 :]
-    keys = [list(map(tuple, table[side].to_numpy())) for side in sides]
-    rows, columns = ({key: n for n, key in enumerate(dict.fromkeys(own))} for own in keys)
+    keys = [list(zip(*(table[name].tolist() for name in side), strict=True)) for side in sides]
+    listed = (itertools.product(*(order[name] for name in side)) for side in sides)
+    present = (filter(set(own).__contains__, full) for own, full in zip(keys, listed, strict=True))
+    rows, columns = ({key: n for n, key in enumerate(own)} for own in present)
     values = np.full((len(rows), len(columns), 2), np.nan)
     where = [rows[key] for key in keys[0]], [columns[key] for key in keys[1]]
     values[where] = table[["accuracy", "recombined"]].to_numpy()

@@ -19,7 +19,7 @@ from compolens.stats.verdicts import INCONCLUSIVE, what_would_settle
 
 def recorded(judge: Judge, trial: Trial, bench: Bench, halves: Numbers) -> tuple[Record, Tensors]:
     """All that a `CompositionTest` holds, but for its settings."""
-    grid, plan = judge.grid, judge.plan
+    grid, plan, sites = judge.grid, judge.plan, list(judge.outcomes)
     verdict, reason = judge.verdict()
 
     def is_open(copies: int) -> bool:
@@ -29,15 +29,16 @@ def recorded(judge: Judge, trial: Trial, bench: Bench, halves: Numbers) -> tuple
         reason += f". {what_would_settle(grid.grouping, is_open)}"
     record: Record = {"verdict": verdict, "reason": reason, "working": judge.working}
     record |= {"arrivals": [judge.arrival(f) for f in range(grid.table.ndim)]}
-    record |= {"rows": [_site_row(judge, trial, site, halves) for site in bench.taps]}
-    record |= {"combinations": _combinations(judge), "labels": _labels(bench), "where": bench.where}
+    record |= {"rows": [_site_row(judge, trial, site, halves) for site in sites]}
+    record |= {"combinations": _combinations(judge), "labels": _labels(bench, sites)}
+    record |= {"where": bench.where, "at_output": bench.at_output}
     record |= {"levels": [factor.labels for factor in grid.factors], "sound": bool(plan.sound)}
     record |= {"intact": plan.intact.as_score(), "chance": plan.chance}
     record |= {"examples": len(grid.levels), "groups": grid.grouping.count}
     record |= {"cases": int(plan.judged.sum()), "bins": len(set(plan.cases.bin[plan.judged]))}
-    record |= {"shapes": [list(tap.shape) for tap in bench.taps.values()]}
+    record |= {"shapes": [_shape(bench, trial, site) for site in sites]}
     tensors: Tensors = {}
-    for n, x in enumerate(trial.vectors.values()):
+    for n, x in enumerate(trial.vectors[site] for site in sites):
         for f, part in enumerate(fit_parts(grid, grid.levels[plan.usable], x[plan.usable])):
             tensors |= {f"{n}/mean": part.mean, f"{n}/{f}/read": part.readout.clone()}
             tensors |= {f"{n}/{f}/write": part.directions.clone()}
@@ -83,12 +84,15 @@ def _combinations(judge: Judge) -> list[dict[str, Any]]:
     return rows
 
 
-def _labels(bench: Bench) -> list[str]:
-    """What each site is called in a sentence."""
-    blocks = block_outputs(bench.choice.host)
-    numbers = {site: re.findall(r"\d+", site) for site in blocks}
-    simple = all(len(own) == 1 for own in numbers.values())
-    simple = simple and len({numbers[s][0] for s in bench.taps if s in blocks}) == len(
-        set(bench.taps) & set(blocks)
-    )
-    return [f"block {numbers[s][0]}" if simple and s in blocks else repr(s) for s in bench.taps]
+def _shape(bench: Bench, trial: Trial, site: str) -> list[int]:
+    return [size if size > 0 else trial.vectors[site].shape[1] for size in bench.taps[site].shape]
+
+
+def _labels(bench: Bench, sites: list[str]) -> list[str]:
+    """What each site is called in a sentence: a block by its number, if that tells it apart."""
+    blocks = set(block_outputs(bench.choice.host)) & set(sites)
+    numbers = {site: "".join(re.findall(r"\d+\.?", site)).rstrip(".") for site in blocks}
+    simple = len(set(filter(str.isdigit, numbers.values()))) == len(blocks)
+    named = {site: f"the {site}" for site in sites if bench.taps[site].on_input}
+    named |= {site: f"block {number}" for site, number in numbers.items() if simple}
+    return [named.get(site, repr(site)) for site in sites]

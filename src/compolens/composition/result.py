@@ -89,8 +89,8 @@ class CompositionTest(VerdictResult, TableResult):
 
     def plot_combinations(self, *, site: str | None = None, ax: Axes | None = None) -> Axes:
         """Plot the grid, with the model's own accuracy beside the recombined one."""
-        label, factors = self._record["labels"][self._number(site)], len(self._record["levels"])
-        return plots.grid(self.combinations(site), factors, label, ax)
+        label = self._record["labels"][self._number(site)]
+        return plots.grid(self.combinations(site), self._record["levels"], label, ax)
 
     def __repr__(self) -> str:
         return f"CompositionTest({self.verdict}, factors={self.settings['factors']})"

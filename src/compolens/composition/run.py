@@ -116,9 +116,12 @@ def composition_test(
                     control.prepare(plan.cases, plan.folds)
                     for site, own in control.run(bench.taps, ["untrained"]).items():
                         outcomes[site].right.update(own.right)
+            last_two = [own.right["recombined"][plan.judged] for own in outcomes.values()][-2:]
+            if bench.optional and all(2 * right.sum() <= len(right) for right in last_two):
+                del outcomes[bench.optional]
             judge = Judge(grid, plan, outcomes, cache(lambda sites: trial.run(sites, ["known"])))
             record, tensors = recorded(judge, trial, bench, halves)
-    settings |= {"sites": list(bench.taps), "readout": choice.by == "readout"}
+    settings |= {"sites": list(outcomes), "readout": choice.by == "readout"}
     record |= {"settings": settings, "fingerprint": fingerprint(host)}
     return CompositionTest._build(record, tensors)
 

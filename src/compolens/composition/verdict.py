@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from scipy.special import bdtr
 
 from compolens.composition.grid import Grid, Levels, at, swapped
 from compolens.composition.plan import Plan
@@ -15,7 +16,7 @@ from compolens.stats.verdicts import INCONCLUSIVE, Finding, clearly_above, too_f
 ADDITIVE, COMBINED, JOINT = "additive", "combined", "joint"
 NOT_EXTRACTED, NOT_COMBINED = "not extracted", "not combined"
 CONTROLS = ("random", "shuffled", "untrained")
-_WORKS, _FAILS = 2 / 3, 1 / 3
+_WORKS, _FAILS, _BY_CHANCE = 2 / 3, 1 / 3, 0.05
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,8 @@ class Judge:
                     f"Recombining works at the last site, but clearly not for {odd[0]}, which the "
                     "model gets right. So some combinations have an entry of their own",
                 )
-            return Finding(ADDITIVE, "")
+            sums = self.grid.is_a_sum(np.argwhere(plan.accuracy > 0.5))
+            return Finding(ADDITIVE if sums else COMBINED, "")
         carrying = [site for site in sites if self._works(self.share(site, "whole"), self._tries)]
         for site in sites:
             if self._works(self.share(site, "recombined"), self._tries) and not self.working:
@@ -146,13 +148,17 @@ class Judge:
         return ""
 
     def _exceptions(self, site: str) -> list[str]:
-        right = self.outcomes[site].right["recombined"]
-        return [
-            self.grid.named(target)
-            for target, among in self.targets()
-            if at(self.plan.accuracy, target) > 0.5
-            and self._fails(self._share(right, among), _FAILS)
-        ]
+        """Targets that fail clearly, or more often than any would at the others' rate."""
+        right, bins = self.outcomes[site].right["recombined"], self.plan.cases.bin
+        targets = [own for own in self.targets() if at(self.plan.accuracy, own[0]) > 0.5]
+
+        def is_odd(among: np.ndarray) -> bool:
+            share, others = self._share(right, among), right[self.plan.judged & ~among]
+            count, rate = len(set(bins[among])), (others.sum() + 1) / (len(others) + 2)
+            is_rare = bdtr(round(share.value * count), count, rate) < _BY_CHANCE / len(targets)
+            return share.value <= _FAILS and (is_rare or self._fails(share, _FAILS))
+
+        return [self.grid.named(target) for target, among in targets if is_odd(among)]
 
     def _why_untestable(self) -> str | None:
         plan, grid = self.plan, self.grid

@@ -26,7 +26,7 @@ _FAILURES = {
     INCONCLUSIVE: "The cases are too few or too mixed to tell why.",
 }
 _NOT_SHOWN = {
-    ADDITIVE: "Not shown: that it does so for other levels, or other kinds of input.",
+    ADDITIVE: "Not shown: that this holds for other levels or inputs, or has no rare exception.",
     COMBINED: (
         "Not shown: whether it merges them by a rule or by a table. Only combinations that it was "
         "never trained on can tell."
@@ -47,6 +47,12 @@ def sentences(record: Record) -> Iterator[str]:
         yield (
             f"The answers come from a linear readout of {record['labels'][-1]}, which was fitted "
             "on other groups than it is tested on. It is not part of the model."
+        )
+    ends = [label for site, label in labels.items() if site in record["at_output"]]
+    if ends and settings["positions"] is not None:
+        yield (
+            f"The test is at the chosen positions, except at {listed(ends)}, where it is at the "
+            "position that the model reads."
         )
     yield from _findings(record, labels)
     yield f"{record['reason']}." if verdict == INCONCLUSIVE else _conclusion(record, labels)
@@ -73,7 +79,7 @@ def _findings(record: Record, labels: dict[str, str]) -> Iterator[str]:
     parts = [f"{name} by {labels[site]}" for name, site in arrivals if site]
     if not (parts and (working := record["working"])):
         return
-    where = "the chosen positions" if settings["positions"] is not None else _WHERE[record["where"]]
+    where = _WHERE[record["where"]] if settings["positions"] is None else ""
     yield f"The parts have arrived{f' at {where}' * bool(where)}: {listed(parts)}."
     row = next(row for row in record["rows"] if row["site"] == working[0])
     yield (
@@ -90,6 +96,11 @@ def _conclusion(record: Record, labels: dict[str, str]) -> str:
         return (
             "Swapping the whole activation carries the answer. But at no site do parts from "
             f"different examples give the answer of a new combination ({max(scores):.0%} at best)."
+        )
+    if record["verdict"] == COMBINED and working[-1] == list(labels)[-1]:
+        return (
+            f"The model holds them apart up to {last}, the last site. It merges them after that, "
+            "since no sum of parts can give these answers."
         )
     if record["verdict"] == COMBINED:
         after = record["labels"][list(labels).index(working[-1]) + 1 :]

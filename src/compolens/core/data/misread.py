@@ -73,7 +73,8 @@ def require_not_numbers(distinct: Any, key: Any) -> None:
             f"The column {key!r} holds numbers as text, which would be {len(text):,} categories: "
             f"{cause}. If they are categories, name it in categorical=."
         )
-    if len(marks := odd[odd.str.lower().isin(_PLACEHOLDERS)]):
+    placeholders = _PLACEHOLDERS - {"-"} if (text == "+").any() else _PLACEHOLDERS
+    if len(marks := odd[odd.str.lower().isin(placeholders)]):
         raise ValueError(
             f"The column {key!r} has {brief(marks)}. If it marks a missing value, read the table "
             "with na_values=. If it is a level, make the column a pandas category."
