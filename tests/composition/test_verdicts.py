@@ -155,7 +155,7 @@ def test_combinations_without_an_example_are_recombined_too():
     rows = model.rows(16)
     unseen = [{k: row[k] for k in ("a", "b", "answer")} for row in (rows[1], rows[10])]
     seen = [row for row in rows if (row["a"], row["b"]) not in [(0, 1), (2, 2)]]
-    table = model.tested(seen, unseen=unseen).combinations("first").query("examples == 0")
+    table = model.tested(seen, unseen=unseen).combinations(site="first").query("examples == 0")
     assert table[["a", "b", "recombined"]].to_numpy().tolist() == [[0, 1, 1], [2, 2, 0]]
 
 

@@ -45,7 +45,7 @@ class CompositionTest(VerdictResult, TableResult):
         best = self.to_frame().set_index("site")["recombined"].fillna(0)[::-1].idxmax()
         return next(iter(self._record["working"]), best)
 
-    def combinations(self, site: str | None = None) -> DataFrame:
+    def combinations(self, *, site: str | None = None) -> DataFrame:
         """A row for each combination, with the model's `accuracy` beside the `recombined` one.
 
         Where the model is mostly wrong, `failure` says why: `"not extracted"`, `"not combined"` or
@@ -68,7 +68,7 @@ class CompositionTest(VerdictResult, TableResult):
         names = [f"{name} (factor)" if name in columns else name for name in names]
         return frame(rows, [*names, *columns]).astype({"accuracy": float, "recombined": float})
 
-    def parts(self, site: str | None = None) -> dict[str, Part]:
+    def parts(self, *, site: str | None = None) -> dict[str, Part]:
         """Each factor's directions at a site, fitted on all examples that the model gets right.
 
         Args:
@@ -90,7 +90,7 @@ class CompositionTest(VerdictResult, TableResult):
     def plot_combinations(self, *, site: str | None = None, ax: Axes | None = None) -> Axes:
         """Plot the grid, with the model's own accuracy beside the recombined one."""
         label = self._record["labels"][self._number(site)]
-        return plots.grid(self.combinations(site), self._record["levels"], label, ax)
+        return plots.grid(self.combinations(site=site), self._record["levels"], label, ax)
 
     def __repr__(self) -> str:
         return f"CompositionTest({self.verdict}, factors={self.settings['factors']})"
