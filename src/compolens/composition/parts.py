@@ -29,7 +29,7 @@ class Part(Subspace):
         levels: The coordinates of each level.
     """
 
-    levels: Mapping[Any, Float[Tensor, " rank"]] = field(default_factory=dict)
+    levels: Mapping[Any, Float[Tensor, " rank"]] = field(kw_only=True)
 
     def read(self, x: Activation) -> UnitValues:
         """Where each token or map lies along its directions."""
