@@ -117,7 +117,7 @@ def hooked_transformer(**changes):
     torch.manual_seed(0)
     sizes = {"n_layers": 2, "d_model": 16, "n_ctx": 32, "d_head": 4, "d_vocab": VOCABULARY}
     options = {"act_fn": "gelu", "device": "cpu", "initializer_range": 0.3}
-    return HookedTransformer(HookedTransformerConfig(**sizes, **options, **changes)).eval()
+    return HookedTransformer(HookedTransformerConfig(**sizes | options | changes)).eval()
 
 
 def envoy():

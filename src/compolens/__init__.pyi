@@ -35,6 +35,7 @@ from .hypernets.recovery.recover import (
     recover_modules as recover_modules,
 )
 from .units.blocks import edited as edited
+from .units.blocks import regions as regions
 from .run.head_means import heads_at_mean as heads_at_mean
 from .loading import load as load
 from .neurons.causal.adversarial import PasteTest as PasteTest, paste_test as paste_test

@@ -1,7 +1,8 @@
 """One batch of the user's, read once."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -9,9 +10,11 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from compolens.batch.regions import Layout, Regions
 from compolens.batch.tokens import Ids, Real, padding_of, tokenized
 from compolens.core.data.batches import count_examples, leaves, to_device
 from compolens.core.data.padding import LEFT_OUT
+from compolens.core.data.prompts import as_prompts, joined, prompts_in
 from compolens.core.names import brief
 from compolens.core.nested import map_leaves
 from compolens.hosts.adapters.base import Forward, Host, logits_of
@@ -20,6 +23,7 @@ from compolens.hosts.sites.axes import unflattened
 
 T = TypeVar("T")
 _BY_TOKEN = ("type_ids", "position_ids", "cross_attention_mask", "labels")
+_running: ContextVar["Batch | None"] = ContextVar("running", default=None)
 
 
 class Batch:
@@ -32,13 +36,37 @@ class Batch:
     """
 
     def __init__(self, host: Host, source: Any, tokenizer: Any = None) -> None:
-        self.host, self.source, self._tokenizer = host, source, tokenizer
+        self.host, self.source, self._tokenizer = host, joined(source), tokenizer
         self._read: dict[Any, Any] = {}
 
     @classmethod
     def of(cls, model: Any, batch: Any) -> "Batch":
         """That of what a ready-made function was given, which may be one already."""
         return batch if isinstance(batch, Batch) else cls(host_of(model), batch)
+
+    @classmethod
+    def of_prompts(cls, host: Host, given: Any, forward: Forward | None = None) -> "Batch":
+        """That of a batch, or of its bare `"text"` or `"counterfactual"`, perhaps in regions."""
+        batch = cls(host, given)
+        if forward and isinstance(given, Mapping):  # its entries are the user's to read
+            return batch
+        bare = not (isinstance(given, Mapping) and batch.holds_tokens)
+        text = as_prompts(given) if bare and host.own_tokenizer is not None else given
+        return batch if text is given else cls(host, prompts_in(text) or text)
+
+    @staticmethod
+    def running() -> "Batch | None":
+        """The batch whose regions hold for the model's next pass."""
+        return _running.get()
+
+    @contextmanager
+    def being_run(self) -> Iterator[None]:
+        """A block in which hooks can find its regions, if it has any."""
+        token = _running.set(self if self.regions else _running.get())
+        try:
+            yield
+        finally:
+            _running.reset(token)
 
     @classmethod
     def each(cls, host: Host, batches: Iterable[Any]) -> Iterator["Batch"]:
@@ -149,6 +177,28 @@ class Batch:
             return mask.to(self.host.device) != 0
         return None if self.ids is None else torch.ones_like(self.ids, dtype=torch.bool)
 
+    @cached_property
+    def regions(self) -> Regions | None:
+        """Those of its prompts, if all have any."""
+        text = self.prompts
+        prompts = prompts_in(text.get("text") if isinstance(text, Mapping) else text)
+        return Regions(prompts, self._tokenizer or self.host.own_tokenizer) if prompts else None
+
+    @cached_property
+    def layout(self) -> Layout:
+        """Where its regions lie among its own tokens."""
+        if not self.regions:
+            raise ValueError(
+                "A position is given by name, but not every prompt has regions. Give each 'text' "
+                "as a mapping from names to pieces of text, or use an index."
+            )
+        return self.regions.located(self.tokens["input_ids"], self.tokens.get("attention_mask"))
+
+    def has_run_on(self, ids: Ids) -> bool:
+        """Whether this very tensor is the one that `predict` gives the model."""
+        tokens = vars(self).get("as_tokens")
+        return tokens is not None and vars(tokens).get("inputs", {}).get("input_ids") is ids
+
     @property
     def output_real(self) -> Real | None:
         """The same for the model's output, which in an encoder-decoder has other positions."""
@@ -179,14 +229,16 @@ class Batch:
 
     def run(self, forward: Forward | None = None) -> Any:
         """What the model returns, through the user's `forward` if there is one."""
-        return forward(self.host.model, self.given) if forward else self.host.run(self.inputs)
+        with self.being_run():
+            return forward(self.host.model, self.given) if forward else self.host.run(self.inputs)
 
     def predict(self, forward: Forward | None = None) -> Any:
         """The same on tokens, and without the labels of which a host would compute a loss."""
         if forward or not self.holds_tokens:
             return self.run(forward)
         inputs, keeps = self.as_tokens.inputs, self.host.encoder_decoder
-        return self.host.run({key: x for key, x in inputs.items() if key != "labels" or keeps})
+        with self.being_run():
+            return self.host.run({key: x for key, x in inputs.items() if key != "labels" or keeps})
 
     def logits(self, forward: Forward | None = None) -> Float[Tensor, "batch ..."]:
         """Its logits, without those of any image patches that the model puts before the tokens."""

@@ -11,6 +11,7 @@ from compolens.batch.batch import Batch
 from compolens.batch.tokens import Ids
 from compolens.core.data.batches import is_text
 from compolens.core.data.examples import COUNTERFACTUAL, INPUT_KEYS
+from compolens.core.data.prompts import require_same_regions
 from compolens.core.names import brief
 from compolens.hosts.adapters.base import Host
 
@@ -23,25 +24,48 @@ def has_counterfactual(batch: Any) -> bool:
 
 
 def twin_of(batch: Batch) -> Batch:
-    """The batch to run for the counterfactual values. Its tokens lie where the prompt's do."""
-    host, given = batch.host, batch.source
-    if not has_counterfactual(given):
+    """The batch to run for the counterfactual values.
+
+    Its tokens lie where the prompt's do, unless the two are `meeting_by_region`.
+    """
+    if not has_counterfactual(batch.source):
         raise ValueError(
             "ablation='counterfactual' needs each batch to be a mapping with the key "
             f"{COUNTERFACTUAL!r}: for each prompt, one that differs from it in one respect. "
             "Without such prompts, use ablation='mean'."
         )
+    twin = batch.read(swapped)
+    if not (meeting_by_region(batch, twin) or "input_ids" in batch.source):
+        own, other = batch.real, twin.real
+        if own is not None and other is not None:
+            require_same_counts(batch.host, (batch.ids, own), (twin.ids, other), COUNTERFACTUAL)
+    return twin
+
+
+def meeting_by_region(batch: Batch, twin: Batch) -> bool:
+    """Whether both have regions, and some region has another number of tokens in the twin."""
+    if not (batch.regions and twin.regions):
+        return False
+    for own, other in zip(batch.regions.prompts, twin.regions.prompts, strict=True):
+        require_same_regions(own.regions, other.regions, COUNTERFACTUAL)
+    return batch.regions.placeable and not batch.regions.lines_up_with(twin.regions)
+
+
+def swapped(batch: Batch) -> Batch:
+    """The batch with its counterfactuals for its prompts. Text may have any length."""
+    host, given = batch.host, batch.source
     other = given[COUNTERFACTUAL]
     changes = dict(other) if isinstance(other, Mapping) else {_stands_for(given): other}
     if "input_ids" in given and Batch(host, changes).holds_tokens:
-        rest = {key: x for key, x in changes.items() if key not in ("text", "attention_mask")}
+        dropped = ("attention_mask",) if batch.regions else ("attention_mask", "text")
+        rest = {key: x for key, x in changes.items() if key not in dropped}
         changes = rest | _laid_out(batch, Batch(host, changes), masked="attention_mask" in changes)
     for key, value in changes.items():
         _require_alike(key, given.get(key), value)
-    twin = Batch(host, {**given, **changes})
-    if "input_ids" not in given and batch.real is not None and twin.real is not None:
-        require_same_counts(host, (batch.ids, batch.real), (twin.ids, twin.real), COUNTERFACTUAL)
-    return twin
+    entries = {**given, **changes}
+    if batch.regions and "input_ids" in changes and "text" not in changes:
+        del entries["text"]  # its regions are not the twin's
+    return Batch(host, entries)
 
 
 def _require_alike(key: str, own: Any, other: Any) -> None:
@@ -70,7 +94,8 @@ def require_same_counts(host: Host, prompts: Tokens, others: Tokens, called: str
             f"In row {row} of the batch, the prompt has {_spelled(host, prompts, row)}, but its "
             f"{called} has {_spelled(host, others, row)}. Values are patched token by token, so "
             "both need the same number: reword one, or leave the row out. If some of these "
-            "tokens are padding, give the input as a mapping with its attention_mask."
+            "tokens are padding, give the input as a mapping with its attention_mask. Or give "
+            "both as text in named regions, and run your own passes inside compolens.regions."
         )
 
 

@@ -110,12 +110,18 @@ def chosen_positions(taps: Taps, positions: Any) -> Chosen | None:
 
 
 class _SourceEditor(Editor):
-    """Gives each of a prompt's tokens the value at the source's token of the same index."""
+    """Gives each of a prompt's tokens the value at the source's token of the same index.
 
-    def __init__(self, place: Place, values: Values, call: Call, host: Host) -> None:
+    If both have regions, they meet by region instead.
+    """
+
+    def __init__(self, place: Place, values: Values, call: Call, batch: Batch) -> None:
         given = real_or_all(call.real, values.shape[:2])
-        super().__init__(place, Replacement(values.shape[2:], values, given=given))
-        self._host, self._given, self._source_ids = host, given, call.ids
+        source = (
+            call.layout(values.shape[:2]) if batch.regions and batch.regions.placeable else None
+        )
+        super().__init__(place, Replacement(values.shape[2:], values, given=given), source=source)
+        self._host, self._given, self._source_ids = batch.host, given, call.ids
         self._call = Call()
 
     def __call__(self, x: Tensor, call: Call) -> Tensor:
@@ -123,6 +129,8 @@ class _SourceEditor(Editor):
         return super().__call__(x, call)
 
     def _planned(self, prompt: Mask, width: int, values: Any) -> tuple[Mask, Any]:
+        if self._source and self._layout:
+            return super()._planned(prompt, width, values)
         given, ids = self._given, self._source_ids
         if len(prompt) > 1 and len(prompt) % len(given):
             raise ValueError(
@@ -138,7 +146,7 @@ class _SourceEditor(Editor):
         laid = values.new_zeros(*real.shape, values.shape[2])
         laid[real.to(laid.device)] = values[given.to(laid.device)]
         positions = self.place.positions
-        return (real & positions.mask(prompt, width) if positions else real), laid
+        return (real & positions.mask(prompt, width, self._layout) if positions else real), laid
 
 
 def _from_source(
@@ -146,14 +154,15 @@ def _from_source(
 ) -> dict[str, Editor]:
     editors: dict[str, Editor] = {}
     calls: Counter[str] = Counter()
+    batch = Batch.of_prompts(host, source, forward)
 
     def record(name: str, values: Values, call: Call) -> None:
         calls[taps[name].name] += 1
-        editors[name] = _SourceEditor(places[name], values.clone(), call, host)
+        editors[name] = _SourceEditor(places[name], values.clone(), call, batch)
 
     token = _in_source.set(True)
     try:
-        _run(host, taps, record, [source], forward)
+        _run(host, taps, record, [batch.source], forward)
     finally:
         _in_source.reset(token)
     require_called(taps, editors)

@@ -57,4 +57,5 @@ def with_options(function: Any) -> Ready | None:
 
 def called(function: Function, batch: Batch) -> Any:
     """Ours gets the batch as it was read, and the user's gets their own object."""
-    return function(batch.host.model, batch if with_options(function) else batch.given)
+    with batch.being_run():
+        return function(batch.host.model, batch if with_options(function) else batch.given)

@@ -12,12 +12,13 @@ from functools import partial
 from typing import Any, Literal, NamedTuple, get_args
 
 import torch
-from jaxtyping import Bool
+from jaxtyping import Bool, Int
 from torch import Tensor
 
 from compolens.batch.batch import Batch
+from compolens.batch.regions import at_partners
 from compolens.batch.tokens import remembering_tokens
-from compolens.batch.twins import require_same_counts, twin_of
+from compolens.batch.twins import meeting_by_region, require_same_counts, twin_of
 from compolens.core.data.batches import digest
 from compolens.core.runtime.linear import faster_products
 from compolens.core.runtime.processes import SINGLE_PROCESS, ProcessGroup
@@ -43,6 +44,7 @@ Gates = Callable[[str, int], Tensor | None]
 Choice = Mapping[str, Bool[Tensor, " unit"]]  # for some layers, the units to ablate
 Recorded = dict[str, list[tuple[Values, Call]]]  # for each layer, call by call
 Pass = Callable[[Batch, Tensor], Tensor]  # of a batch and one argument
+CountedEdit = Callable[[str, int, Values, Call], Values | None]  # with the number of the call
 
 
 class Paired(NamedTuple):
@@ -90,7 +92,10 @@ class Runner:
         self.means: dict[str, Mean] = {}
         self.on_counterfactual: Any = None
         self._recorded: Recorded = {}
-        self._masks: dict[Any, tuple[Tensor | None, Mask]] = {}
+        self._masks: dict[Any, tuple[Any, Mask]] = {}
+        self._partners: dict[Any, tuple[Any, tuple[Tensor, Mask]]] = {}
+        self._by_region = False  # whether the prepared batch meets its counterfactual by region
+        self._empty: bool | None = None  # whether no chosen token has had a value so far
         self._edit: UnitEdit | None = None
         self._unproven = True  # until a counterfactual is seen to change some unit
 
@@ -110,6 +115,11 @@ class Runner:
                 yield
         finally:
             self._edit, self._recorded = None, {}
+        if self._empty:
+            raise ValueError(
+                f"No token was ablated: at {self._positions}, every prompt or its counterfactual "
+                "has none. Choose another position, or join the region with its neighbour."
+            )
 
     def take_means(
         self, run: Run, batches: Iterable[Any], processes: ProcessGroup = SINGLE_PROCESS
@@ -126,11 +136,13 @@ class Runner:
 
     def prepare(self, run: Run, batch: Batch) -> Batch:
         """Under counterfactual ablation, run the counterfactual. Returns the batch for `run`."""
+        self._by_region, self._partners = False, {}
         if isinstance(pair := batch.source, Paired):
             self._record(run, pair.other)
             return Batch(self._host, pair.own)
         if self.ablation == "counterfactual":
             self._record(run, other := batch.read(twin_of))
+            self._by_region = meeting_by_region(batch, other)
             if self._unproven and digest(other.source) != digest(dict(batch.source)):
                 self._require_effect(run, batch)
         return batch
@@ -138,28 +150,28 @@ class Runner:
     def paired(self, run: Run, batch: Batch, tensors: Any) -> Paired | None:
         """Make the checks that wait for the device, so that a graph can do without them."""
         host, other = self._host, None
+        if self._names:  # regions lie elsewhere in each batch, which a graph cannot follow
+            return None
         if self._positions and (host.encoder_decoder or not self._has_positions(tensors)):
             return None
         if self.ablation == "counterfactual":
+            if meeting_by_region(batch, batch.read(twin_of)):
+                return None
             if self._unproven:
                 self.prepare(run, batch)
             other = as_tensors(run, batch.read(twin_of))
+        self._by_region = False
         return Paired(tensors, other)
 
     def run(self, run: Run, batch: Batch, gates: Gates | None) -> Any:
         """`run(model, batch)` under these gates. They stay on for the backward pass."""
-        calls: Counter[str] = Counter()
 
-        def patching(name: str, x: Values, call: Call) -> Values | None:
-            calls[name] += 1
+        def patching(name: str, number: int, x: Values, call: Call) -> Values | None:
             if gates is None or (gate := gates(name, len(x))) is None:
                 return None
-            return self._blended(x, self._target(name, calls[name], x, call), gate, call)
+            return self._blended(x, *self._target(name, number, x, call), gate, call)
 
-        self._edit, self._masks = patching, {}
-        result = called(run, batch)
-        require_called(self._taps, calls)
-        return result
+        return self._edited(run, batch, patching)
 
     def passes(
         self, name: Hashable, run: Run, batch: Batch, function: Pass, count: int
@@ -201,24 +213,13 @@ class Runner:
         sizes = list(self.counts.values())
 
         def ablating(batch: Batch, marks: Bool[Tensor, " unit"]) -> Tensor:
-            return self.run(
-                run, batch, _fixed(dict(zip(self.counts, marks.split(sizes), strict=True)))
-            )
+            return self._under(run, batch, dict(zip(self.counts, marks.split(sizes), strict=True)))
 
         if replayed := self.passes("choice", run, batch, ablating, count):
             yield lambda choice: replayed(self._joined(choice))
             return
-        try:
-            skipping = self._prefix.around(tap.module for tap in self._taps.values())
-            with self._shared.active(), skipping, remembering_tokens():
-                with self._shared.keeping():
-                    self.prepare(run, batch)
-                    with self._prefix.recording():
-                        intact = self.run(run, batch, None)
-                yield lambda gates: self.run(run, batch, _fixed(gates)) if gates else intact
-        finally:
-            self._shared.clear()
-            self._prefix.clear()
+        with self._shared_passes(run, batch) as intact:
+            yield lambda choice: self._under(run, batch, choice) if choice else intact
 
     def each(self, run: Run, batch: Batch, choices: Iterable[Choice]) -> list[Any]:
         """`run` with each choice of units ablated. Equal choices, given on the CPU, run once."""
@@ -228,6 +229,39 @@ class Runner:
         with self.sharing(run, batch, len(distinct)) as under:
             known = {key: under(choice) for key, choice in distinct.items()}
         return [known[key] for key in keys]
+
+    @contextmanager
+    def _shared_passes(
+        self, run: Run, batch: Batch, watch: CountedEdit | None = None
+    ) -> Iterator[Any]:
+        """Prepare a batch, and yield the result of the intact pass, which `watch` may read."""
+        try:
+            skipping = self._prefix.around(tap.module for tap in self._taps.values())
+            with self._shared.active(), skipping, remembering_tokens():
+                with self._shared.keeping():
+                    self.prepare(run, batch)
+                    with self._prefix.recording():
+                        intact = self._edited(run, batch, watch)
+                yield intact
+        finally:
+            self._shared.clear()
+            self._prefix.clear()
+
+    def _under(self, run: Run, batch: Batch, choice: Choice) -> Any:
+        """The same gates for every row. A layer without any is left alone."""
+        return self.run(run, batch, lambda name, _: choice.get(name))
+
+    def _edited(self, run: Run, batch: Batch, edit: CountedEdit | None) -> Any:
+        calls: Counter[str] = Counter()
+
+        def counted(name: str, x: Values, call: Call) -> Values | None:
+            calls[name] += 1
+            return edit(name, calls[name], x, call) if edit else None
+
+        self._edit, self._masks = counted, {}
+        result = called(run, batch)
+        require_called(self._taps, calls)
+        return result
 
     def _joined(self, choice: Choice) -> Bool[Tensor, " unit"]:
         """The marks of all layers, side by side on the model's device."""
@@ -250,6 +284,10 @@ class Runner:
             require_called(self._taps, recorded)
         return recorded, self.on_counterfactual
 
+    @property
+    def _names(self) -> list[str]:
+        return self._positions.names if self._positions else []
+
     def _has_positions(self, batch: Any) -> bool:
         assert self._positions
         real = Batch(self._host, batch).real
@@ -258,16 +296,18 @@ class Runner:
     def _batch(self, given: Any) -> Batch:
         return given if isinstance(given, Batch) else Batch(self._host, given)
 
-    def _chosen(self, x: Values, call: Call) -> Mask:
+    def _chosen(self, x: Values, call: Call, paired: Mask | None) -> Mask:
         """The positions to ablate. Layers that meet the same tokens share one mask."""
         assert self._positions
-        real = call.real if call.real is not None and call.real.shape == x.shape[:2] else None
-        if (key := (id(real), x.shape[:2])) not in self._masks:
-            tokens = x.new_ones(x.shape[:2], dtype=torch.bool) if real is None else real
-            chosen = self._positions.mask(tokens, x.shape[1])
-            if not (self._replays.capturing or chosen.any()):
+        if (key := (id(call.real), id(call.ids), id(paired), x.shape[:2])) not in self._masks:
+            chosen = call.mask(self._positions, x)
+            if not (self._names or self._replays.capturing or chosen.any()):
                 raise ValueError(f"A batch of shape {list(x.shape[:2])} has no {self._positions}.")
-            self._masks[key] = real, chosen  # held, so that no other tensor gets its id
+            chosen = chosen if paired is None else chosen & paired.to(chosen.device)
+            if self._empty is not False:  # a region may be empty in a whole batch, but not in all
+                self._empty = bool((self._names or paired is not None) and not chosen.any())
+            # They are held, so that no other tensors get their ids.
+            self._masks[key] = (call.real, call.ids, paired), chosen
         return self._masks[key][1]
 
     def _read(self, run: Run, batch: Batch, read: UnitEdit) -> Any:
@@ -278,9 +318,11 @@ class Runner:
         finally:
             self._edit = None
 
-    def _target(self, name: str, number: int, x: Values, call: Call) -> Tensor:
+    def _target(self, name: str, number: int, x: Values, call: Call) -> tuple[Tensor, Mask | None]:
+        """What the units are set to, and which tokens have such a value, unless all do."""
         if self.ablation != "counterfactual":
-            return x.new_zeros(()) if (value := self._constants[name]) is None else value.to(x)
+            value = self._constants[name]
+            return x.new_zeros(()) if value is None else value.to(x), None
         recorded = self._recorded[name]
         if number > len(recorded) > 1:
             raise ValueError(
@@ -289,6 +331,8 @@ class Runner:
                 "times, without gradient checkpointing."
             )
         values, theirs = recorded[min(number, len(recorded)) - 1]
+        if self._by_region and (met := self._meeting(x, call, values, theirs)):
+            return at_partners(values, met[0]), met[1]
         # Text that only the user's function can tokenize has not been checked yet.
         if call.real is not None and theirs.real is not None and call.real.is_cpu:
             self._require_same_padding(call, theirs)
@@ -298,20 +342,34 @@ class Runner:
                 f"At {name!r} the prompts give shape {list(x.shape)}, and their counterfactuals "
                 f"{list(values.shape)}. They must match, also in what the model generates."
             )
-        return values
+        return values, None
+
+    def _meeting(
+        self, x: Values, call: Call, values: Values, theirs: Call
+    ) -> tuple[Int[Tensor, "batch position"], Mask] | None:
+        """Each token's partner in the counterfactual, and whether it has one."""
+        own, other = call.layout(x.shape[:2]), theirs.layout(values.shape[:2])
+        if own is None or other is None:
+            return None
+        if (key := (id(own), id(other))) not in self._partners:
+            partners = own.partners(other, (x.shape[1], values.shape[1]), self._names).to(x.device)
+            self._partners[key] = (own, other), (partners, partners >= 0)
+        return self._partners[key][1]
 
     def _require_same_padding(self, call: Call, theirs: Call) -> None:
         if call.real is not None and theirs.real is not None and len(call.real) == len(theirs.real):
             own, other = (call.ids, call.real), (theirs.ids, theirs.real)
             require_same_counts(self._host, own, other, "counterfactual")
 
-    def _blended(self, x: Values, target: Tensor, gate: Tensor, call: Call) -> Values:
+    def _blended(
+        self, x: Values, target: Tensor, paired: Mask | None, gate: Tensor, call: Call
+    ) -> Values:
         gate = gate.to(x.device)
         if (size := x.shape[-1] // gate.shape[-1]) > 1:
             gate = gate.repeat_interleave(size, -1)
         gate = gate.unsqueeze(-2)
-        if self._positions:
-            gate = gate * self._chosen(x, call).to(x.device)[..., None]
+        if (where := self._chosen(x, call, paired) if self._positions else paired) is not None:
+            gate = gate * where.to(x.device)[..., None]
         return patch(x, target, gate)
 
     def _require_effect(self, run: Run, batch: Batch) -> None:
@@ -320,8 +378,8 @@ class Runner:
 
         def compare(name: str, x: Values, call: Call) -> None:
             calls[name] += 1
-            if self._unproven and not torch.equal(x, self._target(name, calls[name], x, call)):
-                self._unproven = False
+            if self._unproven:
+                self._unproven = torch.equal(x, self._target(name, calls[name], x, call)[0])
 
         self._read(run, batch, compare)
         if self._unproven:
@@ -330,8 +388,3 @@ class Runner:
                 "the model on the batch's 'text', 'input_ids' or 'images', as logit_diff does and "
                 "minimal_pairs does not. Otherwise use ablation='mean'."
             )
-
-
-def _fixed(gates: Choice) -> Gates:
-    """The same gates for every row. A layer without any is left alone."""
-    return lambda name, _: gates.get(name)

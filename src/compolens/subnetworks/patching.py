@@ -34,7 +34,8 @@ def select_units(host: Host, patterns: names.Patterns | None, granularity: Any) 
     if not kinds or any(kind not in ("head", "neuron") for kind in kinds):
         raise ValueError(
             "Units are ranked with granularity='head', 'neuron' or ['head', 'neuron'], not "
-            f"{granularity!r}. For single weights, learn a mask with find_subnetwork."
+            f"{granularity!r}. For whole layers, rank_units takes one of 'residual', 'attention' "
+            "and 'mlp'. For single weights, learn a mask with find_subnetwork."
         )
     available = maskable_weights(host)
     chosen = own_layers(available, patterns, [n for n, w in available.items() if not w.auxiliary])
@@ -90,8 +91,8 @@ def recorded_positions(positions: Any) -> Any:
     given = None if positions is None else Chosen.of(positions).given
     if isinstance(given, Tensor):
         raise TypeError(
-            "A mask of positions fits only one batch. Give positions= as an index, a list of "
-            "them or a slice, which count in each prompt."
+            "A mask of positions fits only one batch. Give positions= as an index, a region's "
+            "name, a list of them or a slice, which count in each prompt."
         )
     return {"slice": [given.start, given.stop, given.step]} if isinstance(given, slice) else given
 

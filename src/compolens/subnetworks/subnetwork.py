@@ -255,7 +255,8 @@ class Subnetwork(Result):
             source: One batch of inputs. The heads and neurons take the values that they have on
                 it, token by token. It has a row for each prompt, or one row for all.
             mean: Batches of inputs. The heads and neurons take their mean values on them.
-            positions: Patch only these tokens, counted in each prompt without its padding.
+            positions: Patch only these tokens, counted in each prompt without its padding. A
+                region's name needs a `compolens.regions` block around your own passes.
             forward: `forward(model, batch)` runs the model on `source` or `mean` your own way.
 
         Examples:

@@ -8,7 +8,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from compolens.batch.batch import Batch
 from compolens.core import names
+from compolens.core.data.prompts import as_prompts
 from compolens.hosts.adapters.base import Host
 from compolens.hosts.adapters.detect import host_of
 from compolens.hosts.open_blocks import Block, opened
@@ -37,6 +39,32 @@ def edited(model: Any, *, sites: names.Patterns, edit: Edit) -> Iterator[None]:
     block = Block(f"your own edit at {names.brief(chosen, 3)}", chosen.values(), list(chosen))
     with editing(host, list(chosen), edit, copies=True), opened(block):
         yield
+
+
+@contextmanager
+def regions(model: Any, prompts: Any) -> Iterator[list[str]]:
+    """A block for passes of your own on prompts in regions. It yields their joined texts.
+
+    Inside it, other blocks can take a region's name as a position, and a source of other lengths.
+    They find the regions in the tokens of each pass, and refuse a pass on other prompts.
+
+    Args:
+        model: A model of any host, with a tokenizer.
+        prompts: A mapping from names to pieces of text, or a list of them: a batch's `"text"`.
+
+    Examples:
+        >>> with cl.regions(model, [{"subject": "The keys", "place": " on the table"}]) as texts:
+        ...     with subnet.ablated(model, positions="subject"):
+        ...         logits = model(texts)
+    """
+    batch = Batch(host_of(model), {"text": as_prompts(prompts)})
+    if not batch.regions:
+        raise TypeError(
+            "prompts must each be a mapping from the names of regions to pieces of text, such as "
+            f"[{{'subject': 'The keys', 'place': ' here'}}], not {repr(prompts)[:80]}."
+        )
+    with batch.being_run():
+        yield list(map(str, batch.regions.prompts))
 
 
 @contextmanager

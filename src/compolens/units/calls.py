@@ -12,11 +12,12 @@ from jaxtyping import Bool, Int
 from torch import Tensor, nn
 
 from compolens.batch.batch import Batch
+from compolens.batch.regions import Layout
 from compolens.hosts.adapters.base import Host, parameter_names
 from compolens.hosts.adapters.detect import is_a
 from compolens.hosts.overrides import Override, overriding
 from compolens.hosts.sites.hooks import watching_calls
-from compolens.units.positions import Mask, Position, token_columns
+from compolens.units.positions import Chosen, Mask, Position, token_columns
 
 # TransformerLens's names for the arguments that Hugging Face, and a batch, call otherwise.
 _SYNONYMS = {"input": "input_ids", "one_zero_attention_mask": "attention_mask"}
@@ -67,7 +68,7 @@ def token_places(
     batch: Batch, site: str, position: Position, shape: Sequence[int]
 ) -> Int[Tensor, " batch"]:
     """Each row's column for one position, at a site whose first two axes have this shape."""
-    return token_columns(real_or_all(batch.real_at(site), shape), position, batch.given, site)
+    return token_columns(real_or_all(batch.real_at(site), shape), position, batch, site)
 
 
 @dataclass
@@ -79,12 +80,46 @@ class Call:
         real: Which positions are not padding, if the arguments say so.
         generation: The `running_generation`.
         ids: Its tokens, if the arguments have them.
+        batch: The batch that is being run, if it has regions.
+        decoder: Whether the site's positions are those of an encoder-decoder's output.
     """
 
     past: int = 0
     real: Bool[Tensor, "batch position"] | None = None
     generation: object = None
     ids: Int[Tensor, "batch position"] | None = None
+    batch: Batch | None = None
+    decoder: bool = False
+
+    def real_in(self, x: Tensor) -> Mask:
+        """Which positions of an activation are not padding: all, if they are not the tokens'."""
+        known = self.real if self.real is not None and self.real.shape == x.shape[:2] else None
+        return x.new_ones(x.shape[:2], dtype=torch.bool) if known is None else known.to(x.device)
+
+    def mask(self, positions: Chosen, x: Tensor) -> Mask:
+        """Where these positions are in an activation."""
+        layout = self.layout(x.shape[:2]) if positions.names else None
+        return positions.mask(self.real_in(x), x.shape[1], layout)
+
+    def layout(self, shape: Sequence[int]) -> Layout | None:
+        """Where the regions lie in an activation `[batch, position]`; `None` past the prompt."""
+        if self.decoder or self.past:
+            return None
+        if not (self.batch and self.batch.regions):
+            raise ValueError(
+                "A position is given by name, but the regions of this pass are unknown. Give each "
+                "'text' as a mapping from names to pieces of text, and run a pass of your own "
+                "inside `with compolens.regions(model, prompts) as texts:`. Or use indices."
+            )
+        if self.ids is None or self.ids.shape != tuple(shape):
+            raise ValueError(
+                "Regions need a model that is called on token ids, and has a position for each. "
+                "Use indices, and twins with as many tokens as their prompts."
+            )
+        # The batch's own tokens can be read without waiting for the device.
+        if self.batch.has_run_on(self.ids) and running_prompt() is None:
+            return self.batch.layout
+        return self.batch.regions.located(self.ids, self.real)
 
 
 @contextmanager
@@ -103,6 +138,7 @@ def tracking(host: Host, sites: Mapping[str, nn.Module]) -> Iterator[dict[str, C
         for site in below:
             decoder = host.on_decoder(site)
             calls[site].past, calls[site].generation = past, running_generation()
+            calls[site].batch, calls[site].decoder = Batch.running(), decoder
             # A decoder's own `attention_mask` and `input_ids` are not those of a batch.
             if module is host.module or not (host.encoder_decoder and "decoder" in site):
                 if decoder not in masks:

@@ -1,15 +1,17 @@
 """Making one replacement at one place, call after call."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
 from jaxtyping import Bool, Float
 from torch import Tensor
 
+from compolens.batch.regions import Layout, at_partners
 from compolens.units.calls import Call, real_or_all
 from compolens.units.patch import Activation
-from compolens.units.positions import Chosen, Mask, OnePerRow, widened
+from compolens.units.positions import Chosen, EndOf, Mask, OnePerRow, widened
 from compolens.units.replacement import Replacement
 
 Values = Float[Tensor, "... size"] | None
@@ -26,7 +28,7 @@ class Place:
     """
 
     site: str
-    positions: Chosen | OnePerRow | None = None
+    positions: Chosen | EndOf | OnePerRow | None = None
     units: Bool[Tensor, "*shape"] | None = None
 
 
@@ -38,10 +40,20 @@ class Editor:
         replacement: What to put there.
         moves: Whether a source's values go, from left to right, to the place's positions.
             Otherwise each stays at its own position.
+        source: The regions of that source. Where the prompts' are known too, they meet by region.
     """
 
-    def __init__(self, place: Place, replacement: Replacement, *, moves: bool = False) -> None:
+    def __init__(
+        self,
+        place: Place,
+        replacement: Replacement,
+        *,
+        moves: bool = False,
+        source: Layout | None = None,
+    ) -> None:
         self.place, self.replacement, self._moves = place, replacement, moves
+        self._source = source
+        self._layout: Layout | None = None
         self._placed: dict[tuple[torch.device, torch.dtype], tuple[Replacement, Tensor | None]] = {}
         self._prompt: Mask | None = None
         self._plan: tuple[Mask, Mask, Values] | None = None
@@ -57,6 +69,10 @@ class Editor:
     def missed(self) -> bool:
         """Whether the site has fired, but never at a chosen position."""
         return self._plan is not None and not self._hit
+
+    @property
+    def _names(self) -> Sequence[str]:
+        return self.place.positions.names if self.place.positions else ()
 
     def __call__(self, x: Activation, call: Call) -> Activation:
         """The edited activation."""
@@ -96,6 +112,9 @@ class Editor:
                 real = real.repeat_interleave(len(x) // len(real), 0)
             prompt = real_or_all(real, (len(x), stop))
             prompt = prompt[:1] if prompt.all() else prompt
+            by_region = self._names or (self._source and call.batch)
+            if (layout := call.layout(x.shape[:2]) if by_region else None) != self._layout:
+                self._layout, self._plan = layout, None
         same = self._prompt is not None and torch.equal(prompt, self._prompt)
         if not (same and self._plan and self._plan[1].device == x.device):
             self._plan = None
@@ -116,9 +135,16 @@ class Editor:
         given, positions = self.replacement.given, self.place.positions
         width = max(width, 0 if given is None else given.shape[1])
         chosen = torch.ones(1, width, dtype=torch.bool, device="cpu")
-        chosen = positions.mask(prompt, width) if positions else chosen
+        source, layout = self._source, self._layout
+        if source and layout and isinstance(positions, Chosen):
+            positions = replace(positions, source=None)  # padding does not decide what meets
+        chosen = positions.mask(prompt, width, layout) if positions else chosen
         if given is None or values is None:
             return chosen, values
+        if source and layout:
+            partners = layout.partners(source, (width, given.shape[1]), self._names)
+            given = at_partners(given, partners) & (partners >= 0)
+            return chosen & given, at_partners(values, partners)
         values, given = F.pad(values, (0, 0, 0, width - given.shape[1])), widened(given, width)
         if len(chosen) % len(given) and len(chosen) > 1:
             raise ValueError(f"positions has {len(chosen)} rows, and the source has {len(given)}.")

@@ -28,12 +28,10 @@ class Means:
 
     def add(self, name: str, values: Values, call: Call) -> None:
         """A `UnitEdit` that only reads."""
-        x, real = values.detach().float(), call.real
-        if real is None or real.shape != x.shape[:2]:
-            real = x.new_ones(x.shape[:2], dtype=torch.bool)
+        x, real = values.detach().float(), call.real_in(values)
         if self._by_position and not real.all():
             raise ValueError(f"A batch is padded. {ONE_LENGTH}")
-        x, real = x.where(real.to(x.device)[..., None], 0), real.to(x.device)
+        x = x.where(real[..., None], 0)
         part, size = (x.sum(0), len(x)) if self._by_position else (x.sum((0, 1)), real.sum())
         total, count = self._totals.get(name, (torch.zeros_like(part), 0))
         if total.shape != part.shape:

@@ -2,10 +2,12 @@
 
 An index counts a row's own tokens: 0 is its first token, -1 the last of its prompt, and padding is
 skipped. Indices run on through a generation. A bool mask names the columns of the padded batch.
+A name stands for the tokens of that region of each prompt.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from numbers import Integral
 from typing import Any
 
@@ -14,12 +16,15 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Int
 from torch import Tensor
 
+from compolens.batch.batch import Batch
+from compolens.batch.regions import Layout
+from compolens.core.checks import require_integer
 from compolens.core.data.batches import as_tensor
 from compolens.core.data.padding import first_real, last_real
 from compolens.core.names import brief
 
-Position = int | Callable[[Any], Any]
-Positions = int | slice | list[int] | tuple[int, ...] | range | Tensor
+Position = int | str | Callable[[Any], Any]
+Positions = int | str | slice | Sequence[int | str] | Tensor
 Mask = Bool[Tensor, "batch position"]
 
 
@@ -28,11 +33,11 @@ class Chosen:
     """Positions that were checked, ready to be laid over any batch.
 
     Attributes:
-        given: Indices, a slice, or a mask on the CPU.
+        given: Indices and names of regions, a slice, or a mask on the CPU.
         source: Where the tokens are of a batch that gives its values column by column.
     """
 
-    given: list[int] | slice | Mask
+    given: list[int | str] | slice | Mask
     source: Mask | None = None
 
     @classmethod
@@ -40,6 +45,9 @@ class Chosen:
         """Check what the user gave."""
         if isinstance(positions, slice) and (positions.step or 1) > 0:
             return cls(positions)
+        listed = positions if isinstance(positions, list | tuple) else [positions]
+        if any(isinstance(item, str) for item in listed):
+            return cls([one_position(item) for item in listed])
         try:
             values = as_tensor([positions] if isinstance(positions, Integral) else positions).cpu()
         except (TypeError, ValueError, RuntimeError):
@@ -48,10 +56,16 @@ class Chosen:
             return cls(torch.atleast_2d(values))
         if values.ndim > 1 or values.is_floating_point() or not values.numel():
             raise TypeError(
-                "positions must be an index, a list of them, a slice, or a bool tensor [batch, "
-                f"position], not {repr(positions)[:80]}. For a mask of integers, add .bool()."
+                "positions must be an index, a region's name, a list of them, a slice, or a bool "
+                f"tensor [batch, position], not {repr(positions)[:80]}. For a mask of integers, "
+                "add .bool()."
             )
         return cls(values.flatten().tolist())
+
+    @property
+    def names(self) -> list[str]:
+        """The regions among them."""
+        return [x for x in self.given if isinstance(x, str)] if isinstance(self.given, list) else []
 
     def __str__(self) -> str:
         given = self.given
@@ -59,8 +73,13 @@ class Chosen:
             return "the positions of the mask"
         return f"positions {given}" if isinstance(given, slice) else f"position {brief(given)}"
 
-    def mask(self, real: Mask, width: int) -> Bool[Tensor, "batch width"]:
-        """The chosen ones of `width` columns, for a prompt whose tokens are where `real` is."""
+    def mask(
+        self, real: Mask, width: int, layout: Layout | None = None
+    ) -> Bool[Tensor, "batch width"]:
+        """The chosen ones of `width` columns, for a prompt whose tokens are where `real` is.
+
+        `names` need the `layout` of the regions. Without one there are none, as in a decoder.
+        """
         given = self.given
         if self.source is not None:
             _require_lined_up(real, self.source)
@@ -77,7 +96,9 @@ class Chosen:
             chosen = (columns >= start) & ((columns - start) % (given.step or 1) == 0)
             chosen &= columns < (width if given.stop is None else column(given.stop))
         else:
-            chosen = torch.stack([columns == column(index) for index in given]).any(0)
+            marks = [columns == column(index) for index in given if isinstance(index, int)]
+            marks += [layout.mask(self.names, width).to(real.device)] if layout else []
+            chosen = reduce(torch.logical_or, marks, torch.zeros_like(columns, dtype=torch.bool))
         return chosen & (columns >= first)
 
 
@@ -92,11 +113,12 @@ class OnePerRow:
 
     columns: Int[Tensor, " batch"]
     real: Mask
+    names = ()
 
     def __str__(self) -> str:
         return f"position {brief(self.columns.unique().tolist())}"
 
-    def mask(self, real: Mask, width: int) -> Bool[Tensor, "batch width"]:
+    def mask(self, real: Mask, width: int, _: Any = None) -> Bool[Tensor, "batch width"]:
         """As `Chosen.mask`."""
         rows, columns = len(self.columns), self.columns
         # A call that shows no padding at all may just have been given no attention mask.
@@ -104,6 +126,28 @@ class OnePerRow:
             tokens = (columns - first_real(self.real)).repeat_interleave(len(real) // rows)
             columns = tokens + first_real(real)
         return torch.arange(width, device="cpu") == columns[:, None]
+
+
+@dataclass(frozen=True)
+class EndOf:
+    """The last token of a region."""
+
+    name: str
+
+    @property
+    def names(self) -> list[str]:
+        """As `Chosen.names`."""
+        return [self.name]
+
+    def __str__(self) -> str:
+        return f"the last token of {self.name!r}"
+
+    def mask(
+        self, real: Mask, width: int, layout: Layout | None = None
+    ) -> Bool[Tensor, "batch width"]:
+        """As `Chosen.mask`."""
+        region = Chosen([self.name]).mask(real, width, layout)
+        return region & ~F.pad(region[:, 1:], (0, 1))
 
 
 def _require_lined_up(real: Mask, source: Mask) -> None:
@@ -124,20 +168,49 @@ def widened(mask: Mask, width: int) -> Bool[Tensor, "batch width"]:
     return F.pad(mask, (0, width - mask.shape[1]))
 
 
-def token_columns(real: Mask, position: Position, batch: Any, site: str) -> Int[Tensor, " batch"]:
+def one_position(position: Any) -> int | str:
+    """An index or a region's name, checked, as plain data."""
+    if isinstance(position, str):
+        return str(position)
+    require_integer("position", position, minimum=-(2**31))
+    return int(position)
+
+
+def position_mask(batch: Batch, positions: Positions) -> Mask:
+    """A batch's tokens at these positions, on the model's device. A row may have none of them."""
+    chosen, real = Chosen.of(positions), batch.real
+    layout = batch.layout if chosen.names else None
+    if real is None:
+        raise ValueError("positions= counts tokens, and this batch has none. Leave positions out.")
+    mask = chosen.mask(real, real.shape[1], layout).to(real.device)
+    if len(mask) not in (1, len(real)):
+        raise ValueError(f"positions has {len(mask)} rows, and the batch has {len(real)}.")
+    return mask & real
+
+
+def token_columns(real: Mask, position: Position, batch: Batch, site: str) -> Int[Tensor, " batch"]:
     """Each row's column for one position, which every row must have.
 
-    A function `position(batch)` gives the columns themselves.
+    A region stands for its last token. A function `position(batch)` gives the columns themselves.
     """
+    if isinstance(position, str):
+        chosen = position_mask(batch, position).cpu()
+        if chosen.shape != real.shape or batch.host.on_decoder(site):
+            raise ValueError(f"The positions of {site!r} are not the prompt's. Use an index.")
+        if not chosen.any(1).all():
+            raise ValueError(f"The region {position!r} is empty in some prompt. Choose another.")
+        return last_real(chosen)
     if callable(position):
-        columns = as_tensor(position(batch)).cpu()
+        columns = as_tensor(position(batch.given)).cpu()
         if columns.shape != (len(real),) or columns.is_floating_point():
             raise ValueError(f"The position must be one integer for each of the {len(real)} rows.")
         chosen = torch.arange(real.shape[1], device="cpu") == columns[:, None]
     elif isinstance(position, Integral):
         chosen = Chosen([int(position)]).mask(real, real.shape[1])
     else:
-        raise TypeError(f"A position is an integer or a function of the batch, not {position!r}.")
+        raise TypeError(
+            f"A position is an integer or a function of the batch, or a name, not {position!r}."
+        )
     if not (chosen & real).any(1).all():
         raise ValueError(
             f"Position {'' if callable(position) else position} lies outside a row of {site!r}, "

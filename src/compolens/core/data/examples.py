@@ -12,9 +12,9 @@ from torch.utils.data import Dataset
 
 from compolens.core.data.batches import as_tensor, is_text
 from compolens.core.data.padding import LEFT_OUT, padded
+from compolens.core.data.prompts import COUNTERFACTUAL, is_prompt, joined
 
 INPUT_KEYS = ("input", "input_ids", "tokens", "pixel_values", "images")
-COUNTERFACTUAL = "counterfactual"
 SIDES = ("sentence_good", "sentence_bad")
 _TOKEN_COLUMNS = ("input_ids", "attention_mask", "token_type_ids")
 _PADDED_WITH = dict.fromkeys((*_TOKEN_COLUMNS, "position_ids"), 0) | {"labels": LEFT_OUT}
@@ -34,7 +34,7 @@ def are_examples(items: Sequence[Any], *, sure: bool = False) -> bool:
     if (ids := row.get("input_ids")) is not None:
         return len(ids) > 0 and _is_single(ids[0])
     if texts := [row[key] for key in ("text", SIDES[0]) if key in row]:
-        return isinstance(texts[0], str)
+        return is_prompt(texts[0])
     singles = [key for key, value in row.items() if _is_single(value)]
     return len(singles) >= (1 if sure else len(row)) or any(key in _ANSWERS for key in singles)
 
@@ -113,7 +113,7 @@ def _is_numeric_array(value: Any) -> bool:
 def _with_token_tensors(example: Any) -> Any:
     if not isinstance(example, Mapping):
         return example
-    return {k: as_tensor(v) if k in _TOKEN_COLUMNS else v for k, v in example.items()}
+    return {k: as_tensor(v) if k in _TOKEN_COLUMNS else v for k, v in joined(example).items()}
 
 
 def _form(example: Any, outermost: bool = True) -> Any:
@@ -129,6 +129,7 @@ def collated(rows: list[Any], outermost: bool = True) -> Any:
     if isinstance(first := rows[0], Mapping):
         if odd := [key for row in rows for key in row.keys() ^ first.keys()]:
             raise ValueError(f"Only some examples have {odd[0]!r}. Give all the same entries.")
+        rows = list(map(joined, rows))
         columns = {key: [row[key] for row in rows] for key in first}
         tokens = _padded_tokens(columns) if "input_ids" in columns else {}
         for key in columns.keys() & set(OF_ANSWERS):  # several that count stay a list

@@ -20,6 +20,7 @@ from torch.utils.data import (
 from compolens.core.checks import require_integer
 from compolens.core.data.batches import count_examples, is_text
 from compolens.core.data.examples import OF_ANSWERS, are_examples, collated
+from compolens.core.data.prompts import joined
 from compolens.core.runtime import seeds
 
 BATCH_SIZE = 32
@@ -188,7 +189,7 @@ class Batches:
 
     def _checked(self, batches: Iterable[Any]) -> Iterator[Any]:
         empty = True
-        for batch in batches:
+        for batch in map(joined, batches):
             if count_examples(batch) == 0:
                 raise ValueError(f"{self._name} has a batch with no examples. Leave it out.")
             empty = False

@@ -6,6 +6,9 @@ from collections.abc import Iterator
 from torch import nn
 
 from compolens.hosts.adapters.base import Host
+from compolens.hosts.weights.layouts import attention_role
+from compolens.hosts.weights.naming import Weight, maskable_weights
+from compolens.hosts.weights.neuron_layers import mlp_layers
 
 _AFTER_BLOCK = re.compile(r"(\w*blocks|encoder|decoder)\.\d+\.hook_resid_post")
 
@@ -17,6 +20,27 @@ def block_outputs(host: Host) -> list[str]:
         return named
     blocks = set(_blocks(host.module))
     return [name for name, module in sites.items() if module in blocks]
+
+
+def block_projections(host: Host, part: str) -> list[Weight]:
+    """For each block, the weight by which its `"attention"` or its `"mlp"` writes its result."""
+    weights = {name: w for name, w in maskable_weights(host).items() if w.adapts is None}
+    last = (
+        mlp_layers(weights)
+        if part == "mlp"
+        else [n for n, w in weights.items() if attention_role(w) == "output"]
+    )
+    found = []
+    for block in (site.removesuffix(".hook_resid_post") for site in block_outputs(host)):
+        inside = [name for name in weights if name.startswith(f"{block}.")]
+        own = [name for name in inside if name in last]
+        if len(own) != 1 or (part == "mlp" and any("expert" in name for name in inside)):
+            raise ValueError(
+                f"{block!r} has no single {part} layer that we can find: it has none, several, or "
+                "a mixture of experts. Use granularity='residual'."
+            )
+        found.append(weights[own[0]])
+    return found
 
 
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:

@@ -27,6 +27,7 @@ from compolens.hypernets.probes.ridge import Decoder, Features, means, summary
 from compolens.run.reading import stream
 from compolens.stats.permutation import p_value
 from compolens.units.calls import Position, token_places
+from compolens.units.positions import one_position
 
 ALL = "all sites"
 _MAX_TOKENS = 1024
@@ -67,7 +68,8 @@ def probe_attention(
     host, true = host_of(model), as_codes(true_codes, "true_codes")
     decoder = Decoder(true, held_out, seed, host.device)
     chosen = {module: name for name, module in reversed(select_sites(host, sites).items())}
-    keys = [query] if key is None else list(key) if isinstance(key, Sequence) else [key]
+    key = query if key is None else key
+    keys = list(key) if isinstance(key, Sequence) and not isinstance(key, str) else [key]
     parts: dict[str, list[Tensor]] = {}
     tokens: list[list[int]] = []
 
@@ -169,4 +171,4 @@ def _counts(tokens: list[list[int]]) -> Features:
 
 
 def _shown(position: Position) -> int | str:
-    return "a function" if callable(position) else int(position)
+    return "a function" if callable(position) else one_position(position)

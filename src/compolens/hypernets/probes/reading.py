@@ -33,7 +33,8 @@ def read_codes(
         data: Batches or single examples. A loader must not shuffle.
         site: One of `compolens.sites(model)`.
         position: For a site with tokens along its second axis, which one: 0 is the first and -1
-            the last that is not padding. Or a function of the batch that gives each row's index.
+            the last that is not padding. Or a region's name, for its last token, or a function
+            of the batch that gives each row's index.
         forward: `forward(model, batch)` runs the model, where the default would not.
         batch_size: For data that comes as single examples; 32 by default.
         seed: Seeds whatever the model draws.

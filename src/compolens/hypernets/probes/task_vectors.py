@@ -12,7 +12,6 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from compolens.core.checks import require_integer
 from compolens.core.data.codes import (
     Codes,
     as_array,
@@ -33,7 +32,7 @@ from compolens.hypernets import plots
 from compolens.hypernets.probes.reading import read_codes
 from compolens.units.blocks import intervened
 from compolens.units.editor import Editor, Place
-from compolens.units.positions import Chosen, OnePerRow
+from compolens.units.positions import Chosen, EndOf, OnePerRow, one_position
 from compolens.units.replacement import Replacement
 from compolens.units.subspace import Subspace
 
@@ -46,7 +45,7 @@ def fit_task_vectors(
     *,
     true_codes: Any,
     site: str,
-    position: int = -1,
+    position: int | str = -1,
     names: Sequence[str] | None = None,
     forward: Forward | None = None,
     batch_size: int | None = None,
@@ -61,7 +60,8 @@ def fit_task_vectors(
         true_codes: The modules of each prompt's task, `[example, module]`. A row of zeros is the
             task that has none of them.
         site: One with the axes `[batch, position, ...]`, such as `"blocks.6.hook_resid_post"`.
-        position: 0 is the first token and -1 the last that is not padding.
+        position: 0 is the first token and -1 the last that is not padding. A region's name
+            stands for its last token.
         names: Of the modules. By default a DataFrame's columns, or numbers.
         forward: `forward(model, batch)` runs the model, where the default would not.
         batch_size: For data that comes as single examples; 32 by default.
@@ -74,7 +74,7 @@ def fit_task_vectors(
     """
     host, true = host_of(model), as_codes(true_codes, "true_codes", empty=True)
     named, site = module_names(true_codes, names, true.shape[1]), one_site(host, site)
-    require_integer("position", position, minimum=-(2**31))
+    position = one_position(position)
     editable_sites(host, site)
     if (constant := true.std(0) == 0).any():
         raise ValueError(
@@ -90,7 +90,7 @@ def fit_task_vectors(
     np.add.at(sums, groups.ravel(), activations)
     record = {"names": named, "shape": list(read.shape[1:]), "kind": "fitted"}
     record |= {"fingerprint": fingerprint(host)}
-    settings = {"site": site, "position": int(position), "seed": seed}
+    settings = {"site": site, "position": position, "seed": seed}
     record |= {"settings": settings | described(host)}
     return TaskVectors._fit(record, codes, sums / counts[:, None], counts)
 
@@ -160,7 +160,7 @@ class TaskVectors(TableResult):
         model: Any,
         code: Any,
         *,
-        position: int | None = None,
+        position: int | str | None = None,
         replace: Replace = "subspace",
     ) -> Iterator[None]:
         """A block in which one token's activation is that of this combination of modules.
@@ -169,15 +169,15 @@ class TaskVectors(TableResult):
             model: The model that it was fitted on.
             code: `[module]` for all rows of a batch, or `[batch, module]`.
             position: By default that of the fit. 0 is a row's first token, and -1 the last token
-                of its prompt that is not padding.
+                of its prompt that is not padding. A region's name needs `compolens.regions`.
             replace: `"subspace"` sets the activation along the vectors only, and keeps the rest,
                 such as the token itself. `"all"` replaces it whole.
         """
         host, targets = host_of(model), self._composed(np.atleast_2d(as_array(code, "code")))
         self._require_fitting(host)
-        position = self.settings["position"] if position is None else position
-        require_integer("position", position, minimum=-(2**31))
-        with self._patched(host, targets, Chosen.of(position), replace):
+        position = one_position(self.settings["position"] if position is None else position)
+        place = EndOf(position) if isinstance(position, str) else Chosen.of(position)
+        with self._patched(host, targets, place, replace):
             yield
 
     def plot(self, *, ax: Axes | None = None) -> Axes:
@@ -212,7 +212,7 @@ class TaskVectors(TableResult):
         self,
         host: Host,
         targets: Float[Tensor, "row width"],
-        positions: Chosen | OnePerRow,
+        positions: Chosen | EndOf | OnePerRow,
         replace: Replace,
     ) -> AbstractContextManager[None]:
         if replace not in ("subspace", "all"):

@@ -34,7 +34,7 @@ from compolens.run.scores.metric import accuracy_of
 from compolens.stats.estimate import Estimate, Sample, known
 from compolens.stats.verdicts import DOES_NOT, INCONCLUSIVE, Finding, clearly_above, too_few
 from compolens.units.calls import token_places
-from compolens.units.positions import Chosen, OnePerRow, token_columns
+from compolens.units.positions import Chosen, OnePerRow, one_position, token_columns
 
 COMPOSES, _OWN = "composes", "own vector"
 _CONTROLS = ("unpatched", "nearest seen", "shuffled", "random")
@@ -52,7 +52,7 @@ def task_vector_test(
     metric: Function | None = None,
     prompted: Any = None,
     groups: Groups = None,
-    position: int | None = None,
+    position: int | str | None = None,
     replace: Replace = "subspace",
     margin: float = 0.1,
     controls: int = 3,
@@ -95,8 +95,7 @@ def task_vector_test(
     require_integer("controls", controls, minimum=1)
     require_integer("seed", seed, minimum=0)
     host, site = host_of(model), vectors.settings["site"]
-    position = vectors.settings["position"] if position is None else position
-    require_integer("position", position, minimum=-(2**31))
+    position = one_position(vectors.settings["position"] if position is None else position)
     vectors._require_fitting(host)
     with fork_rng(seed):
         batches = list(in_order(data, batch_size))
@@ -225,12 +224,14 @@ class _Reader:
         return sums[groups] / groups.bincount()[groups, None]
 
 
-def _place(batch: Batch, site: str, position: int) -> Chosen | OnePerRow:
+def _place(batch: Batch, site: str, position: int | str) -> Chosen | OnePerRow:
     """Each prompt's token, which stays the same if `score` pads anew or appends an answer."""
     real = batch.real_at(site)
-    if real is None or position >= real.shape[1]:  # the token may be a generated one
-        return Chosen([position])
-    return OnePerRow(token_columns(real.cpu(), position, batch.given, site), real.cpu())
+    if isinstance(position, int) and (real is None or position >= real.shape[1]):
+        return Chosen([position])  # the token may be a generated one
+    if real is None:
+        raise ValueError(f"{site!r} has no regions on this data. Give position= as an index.")
+    return OnePerRow(token_columns(real.cpu(), position, batch, site), real.cpu())
 
 
 def _nearest(vectors: TaskVectors, codes: Codes) -> Tensor:

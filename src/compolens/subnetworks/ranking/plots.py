@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from jaxtyping import Float
 
 from compolens.core.lazy_types import Axes, DataFrame
 from compolens.core.results import plots
@@ -18,15 +19,38 @@ def head_map(heads: DataFrame, ax: Axes | None) -> Axes:
     side, by_name = min(0.3, 6 / max(grid.shape)), isinstance(layers[0], str)
     width, height = 2.4 + 2.5 * by_name + side * grid.shape[1], 1.2 + side * len(layers)
     ax = plots.axes(ax, width=width, height=max(height, 2.8))
+    _heat_map(ax, grid, layers)
+    ax.set_xticks(range(0, grid.shape[1], grid.shape[1] // 24 + 1))
+    ax.set(xlabel="Head", ylabel="Layer")
+    return ax
+
+
+def layer_map(cells: DataFrame, kind: str, ax: Axes | None) -> Axes:
+    """The same with a column per position. Where nothing was measured, it is grey."""
+    positions = list(dict.fromkeys(cells["position"]))
+    grid = cells["effect"].to_numpy().reshape(-1, len(positions))
+    width, height = min(2.6 + 0.5 * len(positions), 11), min(1.8 + 0.25 * len(grid), 8)
+    ax = plots.axes(ax, width=max(width, 4), height=max(height, 3))
+    _heat_map(ax, grid, list(range(len(grid))))
+    ax.set_facecolor(plots.PALE)
+    named, every = isinstance(positions[0], str), len(positions) // 30 + 1
+    slant: dict[str, Any] = (
+        {"rotation": 40, "ha": "right", "rotation_mode": "anchor"} if named else {}
+    )
+    labels = list(map(str, positions[::every]))
+    ax.set_xticks(range(0, len(positions), every), labels, parse_math=False, **slant)
+    ax.set(xlabel="Position" if named else "Token", ylabel=f"Layer ({kind} output)")
+    return ax
+
+
+def _heat_map(ax: Axes, grid: Float[np.ndarray, "layer column"], layers: list[Any]) -> None:
     limit = np.nanmax(np.abs(grid)) or 1
     image = ax.imshow(grid, cmap="RdBu", vmin=-limit, vmax=limit, aspect="auto")
     plots.label_rows(ax, list(map(str, layers)))
     ax.grid(False)
-    ax.set_xticks(range(0, grid.shape[1], grid.shape[1] // 24 + 1))
     ax.tick_params(labelsize=8)
-    ax.set(xlabel="Head", ylabel="Layer", ylim=(len(layers) - 0.5, -0.5))
+    ax.set_ylim(len(layers) - 0.5, -0.5)
     ax.figure.colorbar(image, ax=ax, label=_EFFECT)
-    return ax
 
 
 def top_units(top: DataFrame, ax: Axes | None) -> Axes:
@@ -41,10 +65,13 @@ def top_units(top: DataFrame, ax: Axes | None) -> Axes:
     error = (top["high"] - top["effect"]).fillna(0)
     style = {"linewidth": 1, "ecolor": "black"}
     bars = ax.barh(rows, top["effect"], xerr=error, color=plots.color(0), error_kw=style)
-    (dots,) = ax.plot(top["importance"], rows, "o", color=plots.color(1), markersize=4)
+    entries: dict[str, Any] = {"effect, with 95% interval": bars}
+    if "importance" in top:
+        (dots,) = ax.plot(top["importance"], rows, "o", color=plots.color(1), markersize=4)
+        entries["importance: mean absolute effect"] = dots
     ax.axvline(0, color=plots.NEUTRAL, linewidth=0.8)
     ax.set_xlabel(_EFFECT)
-    plots.legend(ax, {"effect, with 95% interval": bars, "importance: mean absolute effect": dots})
+    plots.legend(ax, entries)
     return ax
 
 

@@ -1,7 +1,7 @@
 """Every unit's effect on a metric."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 import torch
@@ -12,8 +12,10 @@ from compolens.core.checks import require_integer
 from compolens.core.data.groups import in_words
 from compolens.core.data.tables import frame
 from compolens.core.lazy_types import Axes, DataFrame
+from compolens.core.names import brief
 from compolens.core.results.result import Record, Result, Tensors
 from compolens.subnetworks.own_ablation import OwnAblation
+from compolens.subnetworks.patching import restored_positions
 from compolens.subnetworks.ranking import plots
 from compolens.subnetworks.subnetwork import Subnetwork
 from compolens.subnetworks.unit_labels import layers_of
@@ -26,6 +28,7 @@ from compolens.subnetworks.units import (
     packed_units,
     unpacked_units,
 )
+from compolens.units.positions import Chosen
 
 _SHOWN, _COMPARED = 15, 30
 _ABLATED = {
@@ -142,9 +145,95 @@ class Ranking(Result):
 
     @classmethod
     def _unpacked(cls, record: Record, tensors: Tensors) -> Self:
+        if "cells" in record:
+            return cast(Self, LayerMap._build(record))
         units = unpacked_units(record, tensors, "")
         figures = {name: values for name, values in tensors.items() if "/" not in name}
         return cls._of(record, figures, units, OwnAblation.unpacked(record, tensors, ""))
+
+
+class LayerMap(Ranking):
+    """What `rank_units` found for whole layers."""
+
+    @property
+    def repeatability(self) -> float:
+        """NaN: a map has intervals, and no order to repeat."""
+        return np.nan
+
+    @property
+    def explanation(self) -> str:
+        """What was ablated, and which positions some examples lack."""
+        record, settings = self._record, self._record["settings"]
+        words = (
+            f"An effect is how far the metric ({settings['metric']}) falls when one layer's "
+            f"{settings['granularity']} outputs {_ABLATED[settings['ablation']]} at a position. "
+            f"Measured exactly, on {in_words(record['examples'], record['groups'])}."
+        )
+        counts = {self._position(cell): cell["examples"] for cell in record["cells"]}
+        if some := [place for place, count in counts.items() if 0 < count < record["examples"]]:
+            words += (
+                f"\nAt {brief(some)}, the mean is over the examples that have a token to ablate."
+            )
+        if none := [place for place, count in counts.items() if not count]:
+            words += (
+                f"\nNothing was measured at {brief(none)}: every prompt or its twin has no token "
+                "there. Join such a region with its neighbour."
+            )
+        return words
+
+    def to_frame(self) -> DataFrame:
+        """A row for each `layer` and `position`, with the `effect` from `low` to `high`."""
+        cells = self._record["cells"]
+        table = frame([(c["layer"], self._position(c)) for c in cells], ["layer", "position"])
+        effect, error = (np.array([c[key] for c in cells], float) for key in ("effect", "error"))
+        return table.assign(effect=effect, low=effect - error, high=effect + error)
+
+    def top(self, count: int) -> Subnetwork:
+        """Refused, as a subnetwork holds heads and neurons."""
+        raise ValueError(
+            "A map of whole layers has no top units, and so no subnetwork and no faithfulness. "
+            "Rank heads or neurons at the position that it shows, with positions=."
+        )
+
+    def plot(self, *, ax: Axes | None = None) -> Axes:
+        """Plot a heat map by layer and position."""
+        return plots.layer_map(self.to_frame(), self.settings["granularity"], ax)
+
+    def plot_top(self, *, count: int = 20, ax: Axes | None = None) -> Axes:
+        """Plot the largest effects, with their intervals."""
+        require_integer("count", count, minimum=1)
+        table = self.to_frame().dropna(subset="effect").rename(columns={"position": "unit"})
+        table = table.sort_values("effect", key=abs, ascending=False, kind="stable")
+        return plots.top_units(table.head(count).assign(kind="layer"), ax)
+
+    def __repr__(self) -> str:
+        layers, positions = self.to_frame()[["layer", "position"]].nunique()
+        kind = self.settings["granularity"]
+        return f"Ranking(layers={layers}, positions={positions}, granularity={kind!r})"
+
+    def _position(self, cell: Record) -> int | str:
+        if cell["position"] is not None:
+            return cell["position"]
+        if (given := self._record["settings"]["positions"]) is None:
+            return "all"
+        one = isinstance(given, list) and len(given) == 1
+        return given[0] if one else str(Chosen.of(restored_positions(given)))
+
+    def _summary(self) -> DataFrame:
+        table = self.to_frame()
+        grid = table.pivot(index="layer", columns="position", values="effect")
+        grid = grid[table["position"].unique()].round(2).add(0).rename_axis(columns=None)
+        return grid.reset_index(allow_duplicates=True)
+
+    def _plots(self) -> Iterator[Axes]:
+        yield self.plot()
+
+    def _packed(self) -> tuple[Record, Tensors]:
+        return self._record, {}
+
+    @classmethod
+    def _saved_kind(cls) -> str:
+        return Ranking._saved_kind()
 
 
 def best_first(scores: Float[Tensor, " unit"]) -> Int[Tensor, " unit"]:

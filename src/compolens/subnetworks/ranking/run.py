@@ -10,7 +10,7 @@ from tqdm.auto import tqdm
 from compolens.batch.batch import Batch
 from compolens.core import names
 from compolens.core.checks import require_integer
-from compolens.core.data.groups import Groups, as_numbers
+from compolens.core.data.groups import Groups, Identities, as_numbers, require_order
 from compolens.core.data.stream import Batches
 from compolens.core.runtime.linear import faster_products
 from compolens.core.runtime.processes import ProcessGroup
@@ -25,12 +25,13 @@ from compolens.run.runner import Ablation, Runner
 from compolens.run.scores import metrics
 from compolens.run.scores.metric import default_metric
 from compolens.run.shortcuts.budget import Budget
+from compolens.run.sweep import Sweep
 from compolens.subnetworks.idle import without_idle
 from compolens.subnetworks.own_ablation import OwnAblation
 from compolens.subnetworks.patching import recorded_positions, select_units, taps_of
-from compolens.subnetworks.ranking import effects
+from compolens.subnetworks.ranking import effects, layers
 from compolens.subnetworks.ranking.census import Census
-from compolens.subnetworks.ranking.result import Ranking
+from compolens.subnetworks.ranking.result import LayerMap, Ranking
 from compolens.subnetworks.ranking.totals import Totals
 from compolens.subnetworks.units import at_sites, counts_of
 
@@ -41,7 +42,7 @@ def rank_units(
     *,
     granularity: str | list[str] | None = None,
     ablation: Ablation = "counterfactual",
-    method: Literal["integrated", "exact"] = "integrated",
+    method: Literal["integrated", "exact"] | None = None,
     metric: Function | None = None,
     weights: names.Patterns | None = None,
     sites: names.Patterns | None = None,
@@ -55,24 +56,27 @@ def rank_units(
     accelerator: Any = None,
     progress: bool = True,
 ) -> Ranking:
-    """Measure how much ablating each head or neuron lowers a metric. The model is not changed.
+    """Measure how much ablating each head, neuron or layer lowers a metric. The model is unchanged.
 
     Args:
         model: A model of any host.
         data: Batches or single examples. For the default metric and ablation, a batch
             is `{"text": ..., "counterfactual": ..., "correct": ..., "incorrect": ...}`.
         granularity: `"head"` (the default), `"neuron"`, or a list of both. A neuron is a hidden
-            unit of an MLP, or a channel of a convolution.
+            unit of an MLP, or a channel of a convolution. `"residual"`, `"attention"` or `"mlp"`
+            ablates that whole output of each block.
         ablation: What an ablated unit is set to: its value on the `"counterfactual"`, its
             `"mean"` over `data`, or `"zero"`.
         method: `"integrated"` gradients estimate all units in a few passes. `"exact"` ablates
-            one unit at a time, in a pass for each.
+            one unit at a time, in a pass for each. By default heads and neurons are integrated,
+            and whole layers are exact.
         metric: `metric(model, batch)` returns a number for each example; higher is better. By
             default the logit difference or, for lists of answers, that of their probabilities.
         weights: Rank only the units in the layers of these weights, named as in `find_subnetwork`.
         sites: Instead, rank the channels or dimensions of these sites, as `explain_neurons`
             numbers them.
-        positions: Ablate only at these tokens: an index, a list of them, or a slice.
+        positions: Ablate only at these tokens: an index, a region's name, a list of them, or a
+            slice. For whole layers, `"each"` gives a map by layer and region, or else by token.
         groups: Examples that are not independent, such as those about one noun: the name of a
             column, a function of an example, or a label for each. Intervals count groups.
         steps: The number of points at which the gradient is taken.
@@ -88,8 +92,14 @@ def rank_units(
     Examples:
         >>> ranking = cl.rank_units(model, batches, granularity="head")
         >>> circuit = ranking.top(5)
+        >>> where = cl.rank_units(model, batches, granularity="residual", positions="each")
     """
     host, processes = host_of(model), ProcessGroup(accelerator, model)
+    whole, each = (
+        granularity in layers.KINDS,
+        isinstance(positions, str) and positions == layers.EACH,
+    )
+    method = ("exact" if whole else "integrated") if method is None else method
     if method not in ("integrated", "exact"):
         raise ValueError(f"method must be 'integrated' or 'exact', not {method!r}.")
     require_integer("steps", steps, minimum=1)
@@ -97,10 +107,42 @@ def rank_units(
         raise ValueError(f"opening must be a share from 0 to 1, not {opening!r}.")
     if method == "exact" and (steps, opening) != (3, 0.5):
         raise ValueError("method='exact' takes no gradients. Leave out steps= and opening=.")
+    if whole and not (method == "exact" and weights is None and sites is None):
+        raise ValueError(
+            f"granularity={granularity!r} ablates every layer in turn, exactly. Leave out "
+            "method=, weights= and sites=."
+        )
+    if each and not whole:
+        raise ValueError(
+            "positions='each' maps whole layers, so pass granularity='residual', 'attention' or "
+            "'mlp'. For heads and neurons, give one position in each call."
+        )
     require_integer("seed", seed, minimum=0)
     batches = Batches(data, batch_size).repeatable()
     with fork_rng(seed), processes.fail_together():
         metric = metric or default_metric(batches)
+    hidden, budget, found_on = (
+        not (progress and processes.is_main),
+        Budget.of(cache_gb),
+        fingerprint(host),
+    )
+    settings = {"ablation": ablation, "method": method, "seed": seed, "batch_size": batch_size}
+    settings |= {"positions": positions if each else recorded_positions(positions)}
+    settings |= {"metric": metric_name(metric), **described(host)}
+    if whole:
+        require_order(Identities(groups), batches)
+        taps = layers.layer_taps(host, str(granularity), metric, batches)
+        chosen = 0 if each else positions  # any index, so that convolutions are refused
+        sweep = Sweep(host, taps, dict.fromkeys(taps, 1), ablation, chosen, budget)
+        settings = {"granularity": granularity} | settings
+        processes.require_same(settings=settings, weights=found_on)
+        with frozen(host, seed), sweep.open():
+            sweep.take_means(metric, batches, processes)
+            shown = tqdm(batches, "Ranking", batches.count, disable=hidden, leave=False)
+            cells = layers.measured(
+                sweep, metric, Batch.each(host, shown), groups, processes, each=each
+            )
+        return LayerMap._build(cells | {"settings": settings, "fingerprint": found_on})
     if sites is None:
         granularity = "head" if granularity is None else granularity
         weights = without_idle(host, weights, metric, [batches], processes)
@@ -110,20 +152,16 @@ def rank_units(
     else:
         raise ValueError("sites= says which units to rank. Leave out weights= and granularity=.")
     counts = counts_of(selection.units)
-    runner = Runner(
-        host, taps_of(host, selection.units), counts, ablation, positions, Budget.of(cache_gb)
-    )
+    runner = Runner(host, taps_of(host, selection.units), counts, ablation, positions, budget)
     settings = {
-        **{"granularity": granularity, "ablation": ablation, "method": method, "seed": seed},
-        **{"weights": weights and names.as_list(weights), "batch_size": batch_size},
-        **{"positions": recorded_positions(positions), **described(host)},
-    }
+        "granularity": granularity,
+        "weights": weights and names.as_list(weights),
+    } | settings
     settings |= {"steps": steps, "opening": opening} if method == "integrated" else {}
     settings |= {} if sites is None else {"sites": list(selection.units)}
-    found_on = fingerprint(host)
     processes.require_same(settings=settings, weights=found_on)
     passes = 1 if method == "integrated" else sum(counts.values())
-    hidden, total = not (progress and processes.is_main), batches.count and batches.count * passes
+    total = batches.count and batches.count * passes
     with (
         torch.inference_mode(False),
         frozen(host, seed) as reseed,
@@ -149,7 +187,6 @@ def rank_units(
                     bar.update()
                 totals.add(torch.stack(columns, 1), census.groups_of(given, len(columns[0])))
     figures = totals.result() | {"seen": as_numbers(census.seen).unique()}
-    settings["metric"] = metric_name(metric)
     record = {
         "settings": settings,
         "fingerprint": found_on,

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from torch import Tensor
 
+from compolens.batch.regions import Layout, Row
 from compolens.core import names
 from compolens.core.data.tables import frame
 from compolens.core.lazy_types import Axes, DataFrame
@@ -63,7 +64,8 @@ class Intervention(Result):
             model: The model that it was fitted on.
             positions: An index, a list, a slice or a bool tensor `[batch, position]`; by default
                 all. Indices count each row's tokens, special ones too, and run on through a
-                generation. -1 is the last token of the prompt that is not padding.
+                generation. -1 is the last token of the prompt that is not padding. A
+                region's name needs a `compolens.regions` block around your own passes.
 
         Examples:
             >>> with scrubber.applied(model):
@@ -88,7 +90,7 @@ class Intervention(Result):
         Args:
             activation: What the site gives, `[batch, position, ...]`.
             site: One of `sites`.
-            positions: As for `applied`.
+            positions: As for `applied`, but no regions.
         """
         if site not in self._replacements:
             raise ValueError(f"{site!r} is not among its sites, {names.brief(self.sites)}.")
@@ -98,6 +100,8 @@ class Intervention(Result):
                 "returns several, pass the first."
             )
         chosen = None if positions is None else Chosen.of(positions)
+        if chosen and chosen.names:
+            raise ValueError("edit sees no tokens, so it cannot find a region. Use applied.")
         editor = Editor(Place(site, chosen), self._replacements[site], moves=self._moves)
         changed = editor(activation, Call())
         require_reached([editor])
@@ -151,10 +155,16 @@ class Intervention(Result):
         return self._record["settings"].get("chosen_positions", False)
 
     def _editor(self, site: str, chosen: Chosen | None) -> Editor:
-        new = self._replacements[site]
+        new, source = self._replacements[site], None
+        if regions := self._record.get("regions"):
+            # Values that are taken at a region stay with it, unless they are given another place.
+            taken = regions["taken"]
+            chosen = chosen or (Chosen(taken) if taken else None)
+            if not (self._moves and chosen) or chosen.given == taken:
+                source = Layout([Row(*row) for row in regions["rows"]])
         if new.given is not None and not self._moves:
             chosen = replace(chosen or Chosen(slice(None)), source=new.given)
-        return Editor(Place(site, chosen), new, moves=self._moves)
+        return Editor(Place(site, chosen), new, moves=self._moves, source=source)
 
     def _require_sites(self, host: Host) -> None:
         """Refuse a model with other sites or shapes."""

@@ -8,6 +8,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from compolens.batch.batch import Batch
+from compolens.batch.regions import Layout
 from compolens.core.data.batches import as_tensor
 from compolens.core.data.stream import Batches
 from compolens.core.data.tables import frame
@@ -148,12 +149,15 @@ class Scrubber(Intervention):
             source: One batch. Each row serves that row of a later batch; a single row serves all.
             positions: Where to take it from. If `applied` is given positions too, these move
                 there, from left to right. By default every position serves the same index.
+                Prompts in regions meet by region, unless values move to another place.
             forward: `forward(model, batch)` runs the model, where the default would not.
         """
         host, chosen = host_of(model), None if positions is None else Chosen.of(positions)
         self._require_sites(host)
         warn_if_different(self._record["fingerprint"], host, OTHER_MODEL)
-        changes = {}
+        changes, read = {}, Batch.of_prompts(host, source, forward)
+        taken = chosen.given if chosen and chosen.names else None
+        layout = read.layout if taken or (read.regions and read.regions.placeable) else None
 
         def take(batch: Batch, activations: dict[str, Tensor]) -> None:
             for site, fit in self._fits.items():
@@ -162,12 +166,17 @@ class Scrubber(Intervention):
                 if target.ndim != 3:
                     raise ValueError(f"{site!r} has no axis of positions to interchange along.")
                 real = real_or_all(batch.real_at(site), target.shape[:2])
-                given = real if chosen is None else _source_mask(chosen, real)
+                if layout and (
+                    host.on_decoder(site) or real.shape != read.tokens["input_ids"].shape
+                ):
+                    raise ValueError(f"{site!r} has no regions. Give the source as plain text.")
+                given = real if chosen is None else _source_mask(chosen, real, layout)
                 changes[site] = Replacement.projection(fit.subspace, target, given)
 
-        batches = Batches([[source] if isinstance(source, str) else source], name="source")
+        batches = Batches([[source] if isinstance(source, str) else read.source], name="source")
         stream(host, batches, self.sites, take, forward=forward, seed=0, progress=False)
         record = self._derived("interchange", chosen_positions=chosen is not None)
+        record["regions"] = layout and {"rows": list(map(list, layout.rows)), "taken": taken}
         record["settings"].pop("interventions", None)  # those of the fit
         record["settings"] |= described(host)
         return Intervention._of(record, self._subspaces, changes)
@@ -261,8 +270,8 @@ class Scrubber(Intervention):
         return cls._from_fits(record, fits, labels)
 
 
-def _source_mask(chosen: Chosen, real: Mask) -> Mask:
-    mask = chosen.mask(real, real.shape[1])
+def _source_mask(chosen: Chosen, real: Mask, layout: Layout | None) -> Mask:
+    mask = chosen.mask(real, real.shape[1], layout)
     if len(mask) not in (1, len(real)) or not mask.any() or (mask & ~real).any():
         raise ValueError(
             f"The positions must be tokens of the source, which has shape {list(real.shape)}, and "

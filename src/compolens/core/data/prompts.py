@@ -1,0 +1,100 @@
+"""Prompts that are given in named regions. Once joined, they are text like any other."""
+
+import copy
+from collections.abc import Mapping, MutableMapping
+from typing import Any
+
+from compolens.core.data.batches import is_text
+from compolens.core.names import brief
+
+COUNTERFACTUAL = "counterfactual"
+
+
+class Prompt(str):
+    """The joined text of some regions. `prompt["subject"]` is one of them."""
+
+    regions: dict[str, str]
+
+    @classmethod
+    def of(cls, pieces: Mapping[str, Any]) -> "Prompt":
+        """A dataset gives `None` for a region that only other rows have."""
+        regions = {name: piece for name, piece in pieces.items() if piece is not None}
+        for name, piece in regions.items():
+            if not (isinstance(name, str) and isinstance(piece, str)):
+                raise TypeError(
+                    f"A region has a string for a name and a string for its text, not {name!r}: "
+                    f"{repr(piece)[:60]}. For an empty one, write ''."
+                )
+        prompt = cls("".join(regions.values()))
+        prompt.regions = regions
+        return prompt
+
+    def __getitem__(self, key: Any) -> str:
+        return self.regions[key] if isinstance(key, str) else super().__getitem__(key)
+
+
+def is_prompt(value: Any) -> bool:
+    """Whether this is one example's text, whole or in regions."""
+    return isinstance(value, str) or _is_in_regions(value)
+
+
+def as_prompts(text: Any) -> Any:
+    """One mapping of regions, a list of them, or a column for each region, joined.
+
+    Anything else comes back as the same object.
+    """
+    if _is_in_regions(text):
+        return Prompt.of(text)
+    if isinstance(text, Mapping) and text and all(map(is_text, text.values())):
+        if len(set(lengths := list(map(len, text.values())))) > 1:
+            raise ValueError(
+                "Each region needs a piece of text for each example, but their numbers are "
+                f"{dict(zip(text, lengths, strict=True))}."
+            )
+        rows = zip(*text.values(), strict=True)
+        return [Prompt.of(dict(zip(text, row, strict=True))) for row in rows]
+    if isinstance(text, list | tuple) and any(map(_is_in_regions, text)):
+        return list(map(as_prompts, text))
+    return text
+
+
+def joined(given: Any) -> Any:
+    """An example or a batch with its regions joined. Without any, it is the same object."""
+    if not isinstance(given, Mapping) or "text" not in given:
+        return given
+    changes = {"text": as_prompts(given["text"])}
+    if COUNTERFACTUAL in given and (prompts := prompts_in(changes["text"])):
+        changes[COUNTERFACTUAL] = _joined_twins(given[COUNTERFACTUAL], prompts[0])
+    if all(value is given[key] for key, value in changes.items()):
+        return given
+    new = copy.copy(given) if isinstance(given, MutableMapping) else dict(given)
+    new.update(changes)
+    return new
+
+
+def prompts_in(text: Any) -> list[Prompt]:
+    """The prompts of a batch's text, if all of them have regions; otherwise none."""
+    rows = text if isinstance(text, list | tuple) else [text]
+    return list(rows) if all(isinstance(row, Prompt) for row in rows) else []
+
+
+def require_same_regions(own: Any, other: Any, called: str) -> None:
+    """Refuse a prompt and its twin that differ in the names of their regions."""
+    if list(own) != list(other):
+        raise ValueError(
+            f"A prompt has the regions {brief(own, 20)}, but its {called} has {brief(other, 20)}. "
+            "Give both the same names in the same order, with '' for a region that one lacks."
+        )
+
+
+def _is_in_regions(value: Any) -> bool:
+    return isinstance(value, Mapping) and any(isinstance(x, str) for x in value.values())
+
+
+def _joined_twins(other: Any, prompt: Prompt) -> Any:
+    """A counterfactual may also be a mapping of the batch's entries that differ."""
+    if isinstance(other, list | tuple) and any(isinstance(row, Mapping) for row in other):
+        return [_joined_twins(row, prompt) for row in other]
+    if isinstance(other, Mapping) and "text" in other and "text" not in prompt.regions:
+        return joined(other)
+    return as_prompts(other)

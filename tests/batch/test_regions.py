@@ -1,0 +1,281 @@
+"""Prompts in named regions: their forms, their tokens, and every instrument that takes a position."""
+
+import pickle
+
+import datasets
+import pandas
+import pytest
+import tokenizers
+import torch
+import transformers
+from torch.utils.data import DataLoader
+
+import compolens as cl
+from compolens.batch.batch import Batch
+from compolens.units.positions import position_mask
+
+import cases
+from checks import assert_different, assert_same, untouched
+from regional import NAMES, ROWS, Oracle, columns, joined, plain, reader
+
+SITE, BLOCK = "transformer.h.0.mlp.act", "transformer.h.0"
+TEXTS, TWINS = columns(ROWS)["text"], columns(ROWS)["counterfactual"]
+
+
+@pytest.fixture(scope="module")
+def model():
+    return reader()
+
+
+def rank(model, data=ROWS, **options):
+    options = {"sites": SITE, "method": "exact", "progress": False} | options
+    return cl.rank_units(model, data, **options)
+
+
+def effects(ranking):
+    by_unit = ranking.to_frame().sort_values(["layer", "unit"])["effect"].to_numpy()
+    return torch.tensor(by_unit, dtype=torch.float32)
+
+
+def quick(model, data=ROWS, **options):
+    return effects(rank(model, data, method="integrated", steps=1, **options))
+
+
+def whole(model, data=ROWS, **options):
+    """The effect of the first block's output."""
+    found = cl.rank_units(model, data, granularity="residual", progress=False, **options)
+    return torch.tensor(found.to_frame()["effect"][0], dtype=torch.float32)
+
+
+def tokens_at(model, text, positions):
+    batch = Batch.of(model, {"text": [text]})
+    return model.tokenizer.convert_ids_to_tokens(batch.ids[position_mask(batch, positions)])
+
+
+def encoded(model, texts, side="right"):
+    return model.tokenizer(texts, padding=True, padding_side=side, return_tensors="pt")
+
+
+def last_logits(model, texts):
+    tokens = encoded(model, texts, "left")
+    places = (tokens["attention_mask"].cumsum(1) - 1).clamp(min=0)
+    return model(**tokens, position_ids=places).logits[:, -1]
+
+
+def test_all_forms_of_data_agree(model):
+    expected = quick(model, positions="subject")
+    nested = [row | {"counterfactual": {"text": row["counterfactual"]}} for row in ROWS]
+    for data in (
+        pandas.DataFrame(ROWS),
+        datasets.Dataset.from_list(ROWS),
+        [columns(ROWS[:1]), columns(ROWS[1:])],
+        DataLoader(ROWS, batch_size=3),
+        nested,
+        DataLoader(nested, batch_size=3),
+    ):
+        assert_same(quick(model, data, positions="subject"), expected)
+    assert ROWS[0]["text"].__class__ is dict
+
+
+def test_without_positions_they_are_their_joined_text(model):
+    rows = [row | {"counterfactual": row["text"]} for row in ROWS] * 2
+    found, expected = (rank(model, r, ablation="mean") for r in (rows, plain(rows)))
+    assert str(found) == str(expected)
+    assert "8 examples in 4 groups" in found.explanation
+    split, plain_split = (cl.Subroutine.split(r) for r in (rows, plain(rows)))
+    assert split == plain_split
+    assert pickle.loads(pickle.dumps(split)).test[0]["text"][0].regions in TEXTS
+    by_time = rank(model, groups=lambda row: row["text"]["time"], method="integrated")
+    assert "in 2 groups" in by_time.explanation
+
+
+@pytest.mark.parametrize("positions", [None, ["subject"], ["time", "place"]])
+def test_twins_meet_from_the_end_of_each_region(model, positions):
+    ranking, oracle = rank(model, positions=positions), Oracle(model)
+    expected = [oracle.effects(ROWS, SITE, positions, units=unit).mean() for unit in (0, 5)]
+    assert_same(effects(ranking)[[0, 5]], torch.stack(expected))
+
+
+def test_gradients_meet_in_the_same_way(model):
+    total = effects(rank(model, positions="subject", method="integrated", opening=1, steps=16))
+    expected = Oracle(model).effects(ROWS, SITE, ["subject"]).mean()
+    torch.testing.assert_close(total.sum(), expected, atol=0.02, rtol=0)
+
+
+def test_regions_of_other_lengths_decide_even_if_the_totals_are_equal(model):
+    twin = {"time": "Today,", "subject": " all the old dogs", "place": " at the lake"}
+    rows = [ROWS[0] | {"counterfactual": twin}]
+    assert_same(whole(model, rows), Oracle(model).effects(rows, BLOCK).mean())
+    assert_different(whole(model, rows), whole(model, plain(rows)))
+
+
+@pytest.mark.parametrize("positions", [None, ["place"]])
+def test_answers_of_several_tokens_follow_the_last_region(model, positions):
+    rows = [row | {"correct": row["correct"] + " near it"} for row in ROWS]
+    expected = Oracle(model).effects(rows, BLOCK, positions).mean()
+    assert_same(whole(model, rows, positions=positions), expected)
+
+
+def test_a_space_may_end_a_region_or_the_prompt(model):
+    def moved(pieces):
+        return {name: piece.strip() + " " for name, piece in pieces.items()}
+
+    rows = [
+        {k: moved(x) if isinstance(x, dict) else x.strip() for k, x in row.items()} for row in ROWS
+    ]
+    for name in NAMES[1:]:
+        assert_same(whole(model, rows, positions=name), whole(model, positions=name))
+
+
+def test_a_token_across_two_regions_makes_them_one(model):
+    text, twin = ({"a": "Today, the", "stem": " pilot", "number": s} for s in ("s", ""))
+    rows = [ROWS[2] | {"text": text, "counterfactual": twin}]
+    assert tokens_at(model, text, ["stem", "number"]) == ["Ġpilots"]
+    assert_same(quick(model, rows), quick(model, plain(rows)))
+    for data in (rows, [rows[0] | {"text": twin, "counterfactual": text}]):
+        with pytest.raises(ValueError, match="across the regions 'stem' and 'number'"):
+            quick(model, data, positions="stem")
+
+
+def test_special_tokens_belong_to_no_region_and_meet_their_like():
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "old", "dog", "##s", "is", "are"]
+    inner = tokenizers.BertWordPieceTokenizer({word: n for n, word in enumerate(words)})
+    special = {f"{word[1:-1].lower()}_token": word for word in words[:5]}
+    model = cases.transformer("bert")
+    model.tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=inner._tokenizer, **special
+    )
+    text, twin = ({"subject": s, "verb": "[MASK] old"} for s in ("the old dogs ", "the dog "))
+    assert tokens_at(model, text, "subject") == ["the", "old", "dog", "##s"]
+    assert tokens_at(model, text, ["verb", 0]) == ["[CLS]", "[MASK]", "old"]
+    row = {"text": text, "counterfactual": twin, "correct": "are", "incorrect": "is"}
+    ids, other = (model.tokenizer(joined(pieces))["input_ids"] for pieces in (text, twin))
+    oracle, site, source = Oracle(model), ["bert.encoder.layer.0"], {}
+    oracle.run(other, site, source.__setitem__)
+
+    def edit(name, x):
+        x[[0, 3, 4, 5, 6, 7]] = source[name]
+
+    change = oracle.run(ids)[5] - oracle.run(ids, site, edit)[5]
+    assert_same(whole(model, [row]), change[10] - change[9])
+
+
+def test_a_metric_of_ones_own_may_pad_on_the_left_but_not_reword(model):
+    def metric(model, batch, before=""):
+        answers = [encoded(model, batch[side])["input_ids"] for side in ("incorrect", "correct")]
+        logits = last_logits(model, [before + text for text in batch["text"]])
+        return logits.gather(1, torch.cat(answers, 1)).diff()[:, 0]
+
+    for positions in (None, "subject"):
+        assert_same(*(whole(model, metric=m, positions=positions) for m in (metric, None)))
+    with pytest.raises(ValueError, match="other tokens than those of the prompt"):
+        whole(model, metric=lambda *given: metric(*given, "Today, "))
+
+
+def test_the_log_odds_ratio_falls_by_causalgyms_figure(model):
+    oracle, ratio = Oracle(model), cl.metrics.log_odds_ratio
+    twins = [row | {"text": row["counterfactual"]} for row in ROWS]
+    own, other = (torch.stack(list(map(oracle.difference, rows))) for rows in (ROWS, twins))
+    for rows in (ROWS, plain(ROWS)):
+        assert_same(ratio(model, columns(rows)), own - other)
+    expected = oracle.effects(ROWS, BLOCK, ["subject"]).mean()
+    assert_same(whole(model, metric=ratio, positions="subject"), expected)
+    assert_same(quick(model, metric=ratio), quick(model))
+    with pytest.raises(ValueError, match="key 'counterfactual'"):
+        ratio(model, (["Today,"], [" it"], [" the"]))
+
+
+@pytest.mark.parametrize("host", cases.params(["hf-gpt2", "nnsight-gpt2", "bridge-gpt2", "hooked"]))
+def test_a_block_finds_the_regions_in_a_pass_of_ones_own(host, tmp_path):
+    oracle = Oracle(model := reader(host))
+    lens = hasattr(model, "to_tokens")
+    site = "blocks.0.mlp.hook_post" if lens else SITE
+    ranking = rank(model, sites=site, positions="subject", method="integrated", steps=1)
+    ranking.top(len(ranking.to_frame())).save(tmp_path)
+    subnet, ends = cl.load(tmp_path), [len(oracle.spans(text)[0]) - 1 for text in TEXTS]
+    with untouched(model), subnet.ablated(model, source=TWINS), cl.regions(model, TEXTS) as texts:
+        logits = model(texts) if lens else model(**encoded(model, texts)).logits
+    expected = [oracle.patched(row, [site], ["subject"])[-1] for row in ROWS]
+    assert_same(logits[range(4), ends], torch.stack(expected))
+    with pytest.raises(ValueError, match="compolens.regions"), subnet.ablated(model, source=TWINS):
+        model(cases.tokens())
+
+
+def test_a_block_follows_the_regions_from_batch_to_batch_and_through_a_generation(model):
+    subnet = rank(model, ablation="zero", positions="b", data=[_cut(3)], steps=3).top(30)
+    with subnet.ablated(model):  # which stays open
+        found = [cl.metrics.logit_diff(model, columns([_cut(n)])) for n in (3, 6)]
+        with cl.regions(model, _cut(6)["text"]) as texts:
+            new = model.generate(**encoded(model, texts), max_new_tokens=3, num_beams=2)
+    for start, value in zip((3, 6), found, strict=True):
+        with subnet.ablated(model, positions=slice(start, 9)):
+            assert_same(value, cl.metrics.logit_diff(model, columns(plain(ROWS[:1]))))
+    with subnet.ablated(model, positions=slice(6, 9)):
+        assert new.equal(model.generate(**encoded(model, texts), max_new_tokens=3, num_beams=2))
+
+
+def _cut(tokens):
+    words = ["Back", " then", ",", " the", " old", " pilots", " at", " the", " lake"]
+    return {"text": {"a": "".join(words[:tokens]), "b": "".join(words[tokens:])}} | {
+        side: ROWS[0][side] for side in ("correct", "incorrect")
+    }
+
+
+def test_scrubbers_erase_and_interchange_by_region(model, tmp_path):
+    oracle, ids = Oracle(model), cases.tokens(shape=(40, 7))
+    scrubber = cl.fit_scrubber(model, [ids], labels=lambda b: b % 2, sites=BLOCK, progress=False)
+
+    def each_alone(intervention, places):
+        for text in TEXTS:
+            with intervention(text).applied(model, positions=places(oracle.spans(text)[1])):
+                yield last_logits(model, [joined(text)])[0]
+
+    def together(intervention, **where):
+        with cl.regions(model, TEXTS) as texts, intervention.applied(model, **where):
+            return last_logits(model, texts)
+
+    expected = torch.stack(list(each_alone(lambda _: scrubber, lambda spans: spans["subject"])))
+    assert_same(together(scrubber, positions="subject"), expected)
+
+    twin = TWINS[0] | {"subject": " it"}  # of one token, which meets each subject's last
+    alone = scrubber.interchange(model, [joined(twin)], positions=3)
+    expected = torch.stack(list(each_alone(lambda _: alone, lambda spans: spans["subject"][-1])))
+    scrubber.interchange(model, [twin], positions="subject").save(tmp_path)
+    assert_same(together(cl.load(tmp_path)), expected)
+    assert_same(together(cl.load(tmp_path), positions="subject"), expected)
+    assert_same(together(scrubber.interchange(model, twin), positions="subject"), expected)
+    with pytest.raises(ValueError, match="cannot find a region"):
+        scrubber.edit(torch.zeros(1, 3, 16), BLOCK, positions="subject")
+
+
+def test_one_position_is_a_regions_last_token(model, tmp_path):
+    ends = [Oracle(model).spans(text)[1]["subject"][-1] for text in TEXTS]
+    options = {"site": BLOCK, "progress": False}
+    read = cl.read_codes(model, ROWS, position="subject", **options)
+    assert_same(read, cl.read_codes(model, ROWS, position=lambda _: ends, **options))
+    codes = [[0, 0], [1, 0], [0, 1], [0, 1]]
+    cl.fit_task_vectors(model, ROWS, true_codes=codes, position="subject", **options).save(tmp_path)
+    vectors = cl.load(tmp_path)
+    with cl.regions(model, TEXTS[0]) as texts, vectors.applied(model, [1, 1]):
+        found = last_logits(model, texts)
+    with vectors.applied(model, [1, 1], position=ends[0]):
+        assert_same(found, last_logits(model, texts))
+    options = {"true_codes": [[1, 1]] * 4, "metric": cl.metrics.logit_diff, "progress": False}
+    tested = cl.task_vector_test(model, ROWS, vectors=vectors, prompted=ROWS, controls=1, **options)
+    assert tested.settings["position"] == "subject"
+
+
+def test_faults_are_named(model):
+    row = ROWS[0]
+    for data, positions, words in [
+        (ROWS, "verb", "no region 'verb', only 'time', 'subject', 'place'"),
+        (plain(ROWS[2:3]), "subject", "regions of this pass are unknown"),
+        (plain(ROWS), None, "named regions"),
+        ([row | {"counterfactual": {"all": "Today,"}}], None, "same names in the same order"),
+        ([row | {"text": row["text"] | {"time": 1.5}}], None, "a string for its text"),
+        ([columns(ROWS) | {"text": {"a": ["x"], "b": ["x", "y"]}}], None, "for each example"),
+    ]:
+        with pytest.raises((ValueError, TypeError), match=words):
+            quick(model, data, positions=positions)
+    with pytest.raises(TypeError, match="must each be a mapping"), cl.regions(model, ["Today,"]):
+        pass
