@@ -83,7 +83,7 @@ def test_without_positions_they_are_their_joined_text(model):
     assert str(found) == str(expected)
     assert "8 examples in 4 groups" in found.explanation
     split, plain_split = (cl.Subroutine.split(r) for r in (rows, plain(rows)))
-    assert split == plain_split
+    assert vars(split) == vars(plain_split)
     assert pickle.loads(pickle.dumps(split)).test[0]["text"][0].regions in TEXTS
     by_time = rank(model, groups=lambda row: row["text"]["time"], method="integrated")
     assert "in 2 groups" in by_time.explanation
@@ -202,7 +202,7 @@ def test_a_block_finds_the_regions_in_a_pass_of_ones_own(host, tmp_path):
 
 
 def test_a_block_follows_the_regions_from_batch_to_batch_and_through_a_generation(model):
-    subnet = rank(model, ablation="zero", positions="b", data=[_cut(3)], steps=3).top(30)
+    subnet = rank(model, ablation="zero", positions="b", data=[_cut(3)]).top(30)
     with subnet.ablated(model):  # which stays open
         found = [cl.metrics.logit_diff(model, columns([_cut(n)])) for n in (3, 6)]
         with cl.regions(model, _cut(6)["text"]) as texts:
@@ -223,7 +223,8 @@ def _cut(tokens):
 
 def test_scrubbers_erase_and_interchange_by_region(model, tmp_path):
     oracle, ids = Oracle(model), cases.tokens(shape=(40, 7))
-    scrubber = cl.fit_scrubber(model, [ids], labels=lambda b: b % 2, sites=BLOCK, progress=False)
+    with pytest.warns(UserWarning, match="not verified"):
+        scrubber = cl.fit_scrubber(model, [ids], labels=lambda b: b % 2, sites=BLOCK)
 
     def each_alone(intervention, places):
         for text in TEXTS:

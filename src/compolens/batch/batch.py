@@ -179,7 +179,7 @@ class Batch:
 
     @cached_property
     def regions(self) -> Regions | None:
-        """Those of its prompts, if all have any."""
+        """Those of its prompts, if they have any."""
         text = self.prompts
         prompts = prompts_in(text.get("text") if isinstance(text, Mapping) else text)
         return Regions(prompts, self._tokenizer or self.host.own_tokenizer) if prompts else None
@@ -189,7 +189,7 @@ class Batch:
         """Where its regions lie among its own tokens."""
         if not self.regions:
             raise ValueError(
-                "A position is given by name, but not every prompt has regions. Give each 'text' "
+                "A position is given by name, but the prompts have no regions. Give each 'text' "
                 "as a mapping from names to pieces of text, or use an index."
             )
         return self.regions.located(self.tokens["input_ids"], self.tokens.get("attention_mask"))

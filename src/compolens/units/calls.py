@@ -146,7 +146,10 @@ def tracking(host: Host, sites: Mapping[str, nn.Module]) -> Iterator[dict[str, C
                     masks[decoder] = Batch(host, given).real_at(site) if prompt is None else prompt
                 calls[site].real = masks[decoder]
             outer = decoder and "decoder_input_ids" in given
-            calls[site].ids = given.get("decoder_input_ids" if outer else "input_ids")
+            ids = given.get("decoder_input_ids" if outer else "input_ids")
+            # A model that also takes images embeds the tokens before its language model runs.
+            if ids is not None or module is host.module or host.encoder_decoder:
+                calls[site].ids = ids
 
     def note_tokenized(args: Any, _: Any) -> None:
         """A `HookedTransformer` that is given text pads it itself."""
@@ -185,7 +188,9 @@ def tracking(host: Host, sites: Mapping[str, nn.Module]) -> Iterator[dict[str, C
 
 def arguments_as_batch(module: nn.Module, args: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """A call's tensors under the keys that a batch would have."""
-    given = dict(zip(parameter_names(module.forward), args, strict=False))
+    # nnsight replaces `forward` by one that takes anything.
+    taken = parameter_names(module.forward) or parameter_names(type(module).forward)[1:]
+    given = dict(zip(taken, args, strict=False))
     named = {_SYNONYMS.get(name, name): value for name, value in {**given, **kwargs}.items()}
     return {name: x for name, x in named.items() if isinstance(x, Tensor) and x.ndim == 2}
 

@@ -8,6 +8,7 @@ from compolens.core.data.batches import is_text
 from compolens.core.names import brief
 
 COUNTERFACTUAL = "counterfactual"
+MIXED = "Only some prompts have regions. Give them to all, or to none."
 
 
 class Prompt(str):
@@ -73,9 +74,11 @@ def joined(given: Any) -> Any:
 
 
 def prompts_in(text: Any) -> list[Prompt]:
-    """The prompts of a batch's text, if all of them have regions; otherwise none."""
+    """The prompts of a batch's text, if they have regions; otherwise none."""
     rows = text if isinstance(text, list | tuple) else [text]
-    return list(rows) if all(isinstance(row, Prompt) for row in rows) else []
+    if 0 < len(prompts := [row for row in rows if isinstance(row, Prompt)]) < len(rows):
+        raise ValueError(MIXED)
+    return prompts
 
 
 def require_same_regions(own: Any, other: Any, called: str) -> None:

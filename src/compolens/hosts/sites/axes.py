@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +21,8 @@ _CONVOLUTIONS = {f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2
 _ON_LAST_AXIS = {"linear", "matmul", "__matmul__", "bmm", "addmm", "embedding"}
 _REARRANGING = {"reshape", "view", "flatten", "unflatten", "einsum", "rearrange"}
 _LEADING = ("cls_token", "class_token", "distillation_token", "register_tokens", "storage_tokens")
+# Watchers of several sites must not follow each other's questions, or each would double the work.
+_following: ContextVar[bool] = ContextVar("following", default=False)
 
 
 class _Channels(NamedTuple):
@@ -69,11 +72,15 @@ class UnitAxis(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **kwargs or {})
-        if not self._done and isinstance(result, Tensor) and result.ndim > 1:
+        if not (self._done or _following.get()) and isinstance(result, Tensor) and result.ndim > 1:
             name = getattr(function, "__name__", "")
             inputs = [leaf for leaf in leaves(args) if isinstance(leaf, Tensor)]
-            if found := self._follow(name, inputs, result):
-                self._channels[result] = found
+            token = _following.set(True)
+            try:
+                if found := self._follow(name, inputs, result):
+                    self._channels[result] = found
+            finally:
+                _following.reset(token)
         return result
 
     def _follow(self, name: str, inputs: list[Tensor], result: Tensor) -> _Channels | None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from torch import nn
 
 from compolens.hosts.adapters.base import Host
-from compolens.hosts.weights.layouts import attention_role
+from compolens.hosts.weights.layouts import attention_weights
 from compolens.hosts.weights.naming import Weight, maskable_weights
 from compolens.hosts.weights.neuron_layers import mlp_layers
 
@@ -25,11 +25,10 @@ def block_outputs(host: Host) -> list[str]:
 def block_projections(host: Host, part: str) -> list[Weight]:
     """For each block, the weight by which its `"attention"` or its `"mlp"` writes its result."""
     weights = {name: w for name, w in maskable_weights(host).items() if w.adapts is None}
-    last = (
-        mlp_layers(weights)
-        if part == "mlp"
-        else [n for n, w in weights.items() if attention_role(w) == "output"]
-    )
+    outputs = [
+        name for name, own in attention_weights(host, weights).items() if own.role == "output"
+    ]
+    last = list(mlp_layers(weights)) if part == "mlp" else outputs
     found = []
     for block in (site.removesuffix(".hook_resid_post") for site in block_outputs(host)):
         inside = [name for name in weights if name.startswith(f"{block}.")]

@@ -10,6 +10,7 @@ from jaxtyping import Float
 
 from compolens.batch.batch import Batch
 from compolens.core.data.groups import Grouping, Groups, Identities, Numbers
+from compolens.core.data.prompts import MIXED
 from compolens.core.data.stream import Batches
 from compolens.core.results.result import Record
 from compolens.core.runtime.linear import faster_products
@@ -37,7 +38,9 @@ def layer_taps(host: Host, kind: str, metric: Run, batches: Batches) -> dict[str
             f"{'two' if host.encoder_decoder else 'none'}. Rank its heads, neurons or sites=."
         )
     if kind == "residual":
-        shapes = unit_shapes(host, blocks, metric, batches)
+        shapes = {site: [-1] for site in blocks}
+        if not Batch(host, next(batches.peek())).holds_tokens:  # channels may come first
+            shapes = unit_shapes(host, blocks, metric, batches)
         return {site: tap_at(host, site, shape) for site, shape in shapes.items()}
     # Not the modules' outputs, since in some models those include the residual stream. Without
     # its weight a tap is a site, which zero ablation empties of the bias too.
@@ -66,7 +69,7 @@ def measured(
     parts, identities = processes.interleave(parts), processes.interleave(identities)
     places = list(dict.fromkeys(place for part in parts for place in part))
     if len(set(map(type, places))) > 1:
-        raise ValueError("Only some prompts have regions. Give them to all, or to none.")
+        raise ValueError(MIXED)
     grouping, layers = Grouping.of([own for part in identities for own in part]), len(sweep.counts)
     lacking = [np.full((layers, len(part)), np.nan) for part in identities]
     effects = {
