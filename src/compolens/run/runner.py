@@ -102,16 +102,8 @@ class Runner:
     @contextmanager
     def open(self) -> Iterator[None]:
         """The block in which the hooks are in place. They act only from a `run` on."""
-
-        def edit(name: str, x: Values, call: Call) -> Values | None:
-            return self._edit(name, x, call) if self._edit and in_effect() else None
-
         try:
-            with (
-                as_a_mask(self._taps) as in_effect,
-                hooked(self._host, self._taps, edit),
-                fused_gelu(self._host),
-            ):
+            with self._hooked():
                 yield
         finally:
             self._edit, self._recorded = None, {}
@@ -171,7 +163,7 @@ class Runner:
                 return None
             return self._blended(x, *self._target(name, number, x, call), gate, call)
 
-        return self._edited(run, batch, patching)
+        return self._counted(run, batch, patching)
 
     def passes(
         self, name: Hashable, run: Run, batch: Batch, function: Pass, count: int
@@ -218,8 +210,27 @@ class Runner:
         if replayed := self.passes("choice", run, batch, ablating, count):
             yield lambda choice: replayed(self._joined(choice))
             return
-        with self._shared_passes(run, batch) as intact:
+        with self.resuming(
+            lambda: self.run(run, batch, None), lambda: self.prepare(run, batch)
+        ) as intact:
             yield lambda choice: self._under(run, batch, choice) if choice else intact
+
+    @contextmanager
+    def resuming(
+        self, intact: Callable[[], Any], before: Callable[[], Any] = lambda: None
+    ) -> Iterator[Any]:
+        """Yield `intact()`. Later passes in the block reuse its work, and that of `before()`."""
+        try:
+            skipping = self._prefix.around(tap.module for tap in self._taps.values())
+            with self._shared.active(), skipping, remembering_tokens():
+                with self._shared.keeping():
+                    before()
+                    with self._prefix.recording():
+                        result = intact()
+                yield result
+        finally:
+            self._shared.clear()
+            self._prefix.clear()
 
     def each(self, run: Run, batch: Batch, choices: Iterable[Choice]) -> list[Any]:
         """`run` with each choice of units ablated. Equal choices, given on the CPU, run once."""
@@ -231,32 +242,27 @@ class Runner:
         return [known[key] for key in keys]
 
     @contextmanager
-    def _shared_passes(
-        self, run: Run, batch: Batch, watch: CountedEdit | None = None
-    ) -> Iterator[Any]:
-        """Prepare a batch, and yield the result of the intact pass, which `watch` may read."""
-        try:
-            skipping = self._prefix.around(tap.module for tap in self._taps.values())
-            with self._shared.active(), skipping, remembering_tokens():
-                with self._shared.keeping():
-                    self.prepare(run, batch)
-                    with self._prefix.recording():
-                        intact = self._edited(run, batch, watch)
-                yield intact
-        finally:
-            self._shared.clear()
-            self._prefix.clear()
+    def _hooked(self) -> Iterator[None]:
+        def edit(name: str, x: Values, call: Call) -> Values | None:
+            return self._edit(name, x, call) if self._edit and in_effect() else None
+
+        with (
+            as_a_mask(self._taps) as in_effect,
+            hooked(self._host, self._taps, edit),
+            fused_gelu(self._host),
+        ):
+            yield
 
     def _under(self, run: Run, batch: Batch, choice: Choice) -> Any:
         """The same gates for every row. A layer without any is left alone."""
         return self.run(run, batch, lambda name, _: choice.get(name))
 
-    def _edited(self, run: Run, batch: Batch, edit: CountedEdit | None) -> Any:
+    def _counted(self, run: Run, batch: Batch, edit: CountedEdit) -> Any:
         calls: Counter[str] = Counter()
 
         def counted(name: str, x: Values, call: Call) -> Values | None:
             calls[name] += 1
-            return edit(name, calls[name], x, call) if edit else None
+            return edit(name, calls[name], x, call)
 
         self._edit, self._masks = counted, {}
         result = called(run, batch)

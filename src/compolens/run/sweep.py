@@ -1,6 +1,7 @@
 """Ablating one whole site at a time, at one position after another."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -10,10 +11,13 @@ from torch import Tensor
 from compolens.batch.batch import Batch
 from compolens.run.runner import Run, Runner
 from compolens.units.calls import Call
+from compolens.units.hooks import Taps
 from compolens.units.positions import Chosen, Mask
 from compolens.units.taps import Values
 
 Place = int | str | None  # an index, a region, or all of the runner's own positions
+
+_ALL = torch.ones(1, dtype=torch.bool, device="cpu")
 
 
 class Cell(NamedTuple):
@@ -23,7 +27,6 @@ class Cell(NamedTuple):
         rows: Those that have a token there, and a value to give it.
     """
 
-    site: str
     place: Place
     intact: Any
     ablated: Any
@@ -39,41 +42,63 @@ class _Seen(NamedTuple):
 
 
 class Sweep(Runner):
-    """A runner whose taps have one unit each. It makes no pass that would change no value."""
+    """A runner whose taps have one unit each, and come in the order of the forward pass.
 
-    def cells(self, run: Run, batch: Batch, *, each: bool) -> Iterator[Cell]:
+    It makes no pass that would change no value. And it hooks only the tap that it ablates, since
+    a block with a hook cannot be replayed. So `open()` serves `take_means` alone.
+    """
+
+    def cells(self, run: Run, batch: Batch, *, each: bool) -> list[Cell]:
         """Every site at `each` region or token of a batch, or else at the runner's positions."""
-        own, whole = self._positions, torch.ones(1, dtype=torch.bool, device=self.device)
-        seen: dict[str, list[_Seen]] = {name: [] for name in self.counts}
+        taps, own = self._taps, self._positions
+        seen: dict[str, list[_Seen]] = {name: [] for name in taps}
+        last = dict([*taps.items()][-1:])
 
         def watch(name: str, number: int, x: Values, call: Call) -> None:
             target, paired = self._target(name, number, x, call)
-            usable = call.real_in(x) if paired is None else call.real_in(x) & paired
-            changed = (x != target).any(-1)
-            changed = changed if paired is None else changed & paired
+            usable, changed = call.real_in(x), (x != target).any(-1)
+            if paired is not None:
+                usable, changed = usable & paired, changed & paired
             seen[name].append(_Seen(Call(**vars(call)), usable.cpu(), changed.cpu()))
 
-        with self._shared_passes(run, batch, watch) as intact:
-            places = _places(batch, next(iter(seen.values()))[0]) if each else [None]
-            try:
-                for place in places:
-                    self._positions = own if place is None else Chosen([place])
-                    for name, found in seen.items():
-                        masks = [self._where(part) for part in found]
-                        ablated = intact
-                        if any(
-                            (m & part.changed).any() for m, part in zip(masks, found, strict=True)
-                        ):
-                            ablated = self._under(run, batch, {name: whole})
-                        rows = (masks[0] & found[0].usable).any(1)
-                        yield Cell(name, place, intact, ablated, rows)
-            finally:
-                self._positions = own
+        def look() -> None:
+            with self._only(taps):
+                self._counted(run, self.prepare(run, batch), watch)
 
-    def _where(self, seen: _Seen) -> Mask:
-        if not self._positions:
-            return torch.ones_like(seen.usable)
-        return seen.call.mask(self._positions, seen.usable).cpu()
+        def unchanged() -> Any:
+            with self._only(last):
+                return self.run(run, batch, None)
+
+        try:
+            self._taps, cells = last, []  # every block before the last can then be recorded whole
+            with self.resuming(unchanged, look) as intact:
+                places = _places(batch, next(iter(seen.values()))[0]) if each else [None]
+                for name, calls in seen.items():
+                    with self._only({name: taps[name]}):
+                        for place in places:
+                            self._positions = own if place is None else Chosen([place])
+                            rows, changes = self._reach(calls)
+                            ablated = self._under(run, batch, {name: _ALL}) if changes else intact
+                            cells.append(Cell(place, intact, ablated, rows))
+            return cells
+        finally:
+            self._taps, self._positions, self._edit = taps, own, None
+
+    @contextmanager
+    def _only(self, taps: Taps) -> Iterator[None]:
+        self._taps = taps
+        with self._hooked():
+            yield
+
+    def _reach(self, calls: list[_Seen]) -> tuple[Bool[Tensor, " row"], bool]:
+        """The rows that have a token to ablate, and whether any value would change."""
+        positions = self._positions
+        masks = [
+            seen.call.mask(positions, seen.usable) if positions else torch.ones_like(seen.usable)
+            for seen in calls
+        ]
+        changes = any((mask & seen.changed).any() for mask, seen in zip(masks, calls, strict=True))
+        return (masks[0] & calls[0].usable).any(1), changes
 
 
 def _places(batch: Batch, first: _Seen) -> list[Place]:

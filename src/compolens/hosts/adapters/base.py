@@ -4,6 +4,7 @@ import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -132,6 +133,7 @@ class Host:
         """Whether a token sees only the tokens before it; `None` if we cannot tell."""
         return None
 
+    @cached_property
     def _causal_flags(self) -> list[bool]:
         """The `is_causal` attribute of each Hugging Face attention module that sees text."""
         texts = hasattr(self.config, "vision_config")

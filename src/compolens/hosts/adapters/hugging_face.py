@@ -41,7 +41,7 @@ class HuggingFaceHost(Host):
         model = self.pretrained
         if isinstance(declared := getattr(model.config, "causal", None), bool):
             return declared
-        return any(flags) if (flags := self._causal_flags()) else model.can_generate()
+        return any(flags) if (flags := self._causal_flags) else model.can_generate()
 
     @property
     def config(self) -> Any:

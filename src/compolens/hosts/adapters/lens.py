@@ -123,7 +123,7 @@ class BridgeHost(LensHost):
     @property
     def causal(self) -> bool:
         # TransformerLens 3 leaves BERT's config at the default, which is causal.
-        return super().causal and any(self._causal_flags() or [True])
+        return super().causal and any(self._causal_flags or [True])
 
     @property
     def config(self) -> Any:

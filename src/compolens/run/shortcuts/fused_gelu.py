@@ -4,11 +4,17 @@ from contextlib import AbstractContextManager
 from functools import partial
 
 import torch.nn.functional as F
+from torch import nn
 
 from compolens.hosts.adapters.base import Host
 from compolens.hosts.overrides import Override, overriding
 
 _FUSED = partial(F.gelu, approximate="tanh")
+
+
+def is_fused(module: nn.Module) -> bool:
+    """Whether this is such an activation, inside the block."""
+    return module.forward is _FUSED
 
 
 def fused_gelu(host: Host) -> AbstractContextManager[None]:

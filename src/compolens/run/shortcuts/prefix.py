@@ -19,6 +19,7 @@ from compolens.hosts.adapters.base import Host
 from compolens.hosts.libraries import from_library
 from compolens.hosts.members import own_parameters, snapshot
 from compolens.run.shortcuts.budget import Budget
+from compolens.run.shortcuts.fused_gelu import is_fused
 
 
 class PrefixCache:
@@ -118,7 +119,8 @@ class PrefixCache:
         if has_global_hooks():
             return True
         return any(
-            self._host.foreign_hooks(module) or set(overrides.overridden(module)) - {"__call__"}
+            self._host.foreign_hooks(module)
+            or (set(overrides.overridden(module)) - {"__call__"} and not is_fused(module))
             for module in record.modules
         )
 

@@ -90,7 +90,7 @@ def measured(
 
 
 def _effects(sweep: Sweep, metric: Run, batch: Batch, each: bool) -> dict[Place, Effects]:
-    cells = list(sweep.cells(metric, batch, each=each))
+    cells = sweep.cells(metric, batch, each=each)
     falls = [per_example(c.intact, batch) - per_example(c.ablated, batch) for c in cells]
     require_finite(stacked := torch.stack(falls).cpu())
     by_place: dict[Place, list[Any]] = {}

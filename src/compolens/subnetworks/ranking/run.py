@@ -136,8 +136,9 @@ def rank_units(
         sweep = Sweep(host, taps, dict.fromkeys(taps, 1), ablation, chosen, budget)
         settings = {"granularity": granularity} | settings
         processes.require_same(settings=settings, weights=found_on)
-        with frozen(host, seed), sweep.open():
-            sweep.take_means(metric, batches, processes)
+        with frozen(host, seed):
+            with sweep.open():
+                sweep.take_means(metric, batches, processes)
             shown = tqdm(batches, "Ranking", batches.count, disable=hidden, leave=False)
             cells = layers.measured(
                 sweep, metric, Batch.each(host, shown), groups, processes, each=each
