@@ -8,6 +8,7 @@ import pytest
 import tokenizers
 import torch
 import transformers
+from regional import NAMES, ROWS, Oracle, columns, joined, plain, reader
 from torch.utils.data import DataLoader
 
 import compolens as cl
@@ -16,7 +17,6 @@ from compolens.units.positions import position_mask
 
 import cases
 from checks import assert_different, assert_same, untouched
-from regional import NAMES, ROWS, Oracle, columns, joined, plain, reader
 
 SITE, BLOCK = "transformer.h.0.mlp.act", "transformer.h.0"
 TEXTS, TWINS = columns(ROWS)["text"], columns(ROWS)["counterfactual"]
@@ -114,6 +114,17 @@ def test_answers_of_several_tokens_follow_the_last_region(model, positions):
     rows = [row | {"correct": row["correct"] + " near it"} for row in ROWS]
     expected = Oracle(model).effects(rows, BLOCK, positions).mean()
     assert_same(whole(model, rows, positions=positions), expected)
+
+
+def test_a_metric_may_generate(model):
+    def metric(model, batch):
+        options = {"max_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True}
+        new = model.generate(**encoded(model, batch["text"], "left"), **options)
+        return new.logits[0][:, 5]
+
+    oracle = Oracle(model)
+    falls = [oracle.patched(r, ())[-1] - oracle.patched(r, [BLOCK], ["subject"])[-1] for r in ROWS]
+    assert_same(whole(model, metric=metric, positions="subject"), torch.stack(falls)[:, 5].mean())
 
 
 def test_a_space_may_end_a_region_or_the_prompt(model):
@@ -280,3 +291,23 @@ def test_faults_are_named(model):
             quick(model, data, positions=positions)
     with pytest.raises(TypeError, match="must each be a mapping"), cl.regions(model, ["Today,"]):
         pass
+
+
+def test_searches_and_tests_take_them(model, tmp_path):
+    times = [a + b for a in ("Today,", "Back then,", "Back,") for b in ("", " at it,")]
+    rows = [
+        row | {key: row[key] | {"time": time} for key in ("text", "counterfactual")}
+        for time in times
+        for row in ROWS
+    ]
+    options = {"granularity": "neuron", "ablation": "counterfactual", "progress": False}
+    found = cl.find_subnetwork(model, ROWS, metric=cl.metrics.logit_diff, steps=2, **options)
+    with cl.regions(model, TEXTS) as texts, found.only(model, source=TWINS):
+        assert last_logits(model, texts).isfinite().all()
+
+    def twin_gap(model, batch):
+        return cl.metrics.log_odds_ratio(model, batch).abs()
+
+    ranking = rank(model, metric=twin_gap, positions="subject", method="integrated", steps=1)
+    curve = cl.faithfulness(model, ranking, rows, metric=twin_gap, controls=1, progress=False)
+    assert curve.settings["positions"] == ["subject"]

@@ -363,6 +363,8 @@ class Runner:
         return self._partners[key][1]
 
     def _require_same_padding(self, call: Call, theirs: Call) -> None:
+        if self._by_region:  # a step of a generation, whose masks hold the prompts too
+            return
         if call.real is not None and theirs.real is not None and len(call.real) == len(theirs.real):
             own, other = (call.ids, call.real), (theirs.ids, theirs.real)
             require_same_counts(self._host, own, other, "counterfactual")

@@ -5,12 +5,12 @@ import pytest
 import scipy.stats
 import torch
 import transformers
+from regional import NAMES, ROWS, Oracle, columns, plain, reader
 
 import compolens as cl
 
 import cases
 from checks import assert_same, untouched
-from regional import NAMES, ROWS, Oracle, columns, plain, reader
 
 KINDS = ("residual", "attention", "mlp")
 _GPT2 = ("transformer.h.{}", "transformer.h.{}.attn", "transformer.h.{}.mlp")
@@ -109,6 +109,13 @@ def test_zero_ablation_empties_the_bias_too():
     right, wrong = (oracle.ids(row[side])[0] for side in ("correct", "incorrect"))
     expected = oracle.difference(row) - (logits[-1, right] - logits[-1, wrong])
     assert_same(effects(mapped(model, [row], "mlp", ablation="zero"))[2], expected)
+
+
+def test_a_model_off_the_cpu_gives_the_same(device):
+    if device.type == "cpu":
+        pytest.skip("needs --device simulated or cuda")
+    for options in ({}, {"granularity": "head", "positions": "subject"}):
+        assert_same(*(effects(mapped(m, **options)) for m in (reader().to(device), reader())))
 
 
 def test_a_vision_transformer_is_mapped_by_patch():

@@ -100,7 +100,7 @@ class Intervention(Result):
                 "returns several, pass the first."
             )
         chosen = None if positions is None else Chosen.of(positions)
-        if chosen and chosen.names:
+        if chosen.names if chosen else self._regions.get("taken"):
             raise ValueError("edit sees no tokens, so it cannot find a region. Use applied.")
         editor = Editor(Place(site, chosen), self._replacements[site], moves=self._moves)
         changed = editor(activation, Call())
@@ -154,9 +154,14 @@ class Intervention(Result):
     def _moves(self) -> bool:
         return self._record["settings"].get("chosen_positions", False)
 
+    @property
+    def _regions(self) -> Record:
+        """For an interchange, the `rows` of its source's layout and the regions `taken`."""
+        return self._record.get("regions") or {}
+
     def _editor(self, site: str, chosen: Chosen | None) -> Editor:
         new, source = self._replacements[site], None
-        if regions := self._record.get("regions"):
+        if regions := self._regions:
             # Values that are taken at a region stay with it, unless they are given another place.
             taken = regions["taken"]
             chosen = chosen or (Chosen(taken) if taken else None)
