@@ -1,4 +1,4 @@
-"""Prompts in named regions: their forms, their tokens, and every instrument that takes a position."""
+"""Prompts in named regions: their forms, their tokens, and the instruments that take positions."""
 
 import pickle
 
@@ -208,7 +208,7 @@ def test_a_block_finds_the_regions_in_a_pass_of_ones_own(host, tmp_path):
         logits = model(texts) if lens else model(**encoded(model, texts)).logits
     expected = [oracle.patched(row, [site], ["subject"])[-1] for row in ROWS]
     assert_same(logits[range(4), ends], torch.stack(expected))
-    with pytest.raises(ValueError, match="compolens.regions"), subnet.ablated(model, source=TWINS):
+    with pytest.raises(ValueError, match="with compolens"), subnet.ablated(model, source=TWINS):
         model(cases.tokens())
 
 

@@ -12,6 +12,7 @@ from compolens.subnetworks.training import loop as training
 import simulated
 from cases import CASES, output, tokens, transformer
 from checks import assert_same, find
+from regional import ROWS, reader
 from scrubbing import fit, tagged
 
 
@@ -45,6 +46,13 @@ def test_a_tensor_has_the_hash_that_it_has_on_the_cpu(device, dtype):
         lambda x: x[:0],
     ):
         assert digest(part(large.to(device))) == digest(part(large))
+
+
+@pytest.mark.parametrize(("kind", "positions"), [("residual", "each"), ("head", "subject")])
+def test_regions_are_found_as_on_the_cpu(device, kind, positions):
+    options = {"granularity": kind, "positions": positions, "progress": False}
+    found = (cl.rank_units(m, ROWS, **options).to_frame() for m in (reader().to(device), reader()))
+    assert_same(*(torch.tensor(table["effect"].tolist()) for table in found))
 
 
 def test_autocast_casts_what_cuda_casts(device):

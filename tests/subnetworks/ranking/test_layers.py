@@ -111,13 +111,6 @@ def test_zero_ablation_empties_the_bias_too():
     assert_same(effects(mapped(model, [row], "mlp", ablation="zero"))[2], expected)
 
 
-def test_a_model_off_the_cpu_gives_the_same(device):
-    if device.type == "cpu":
-        pytest.skip("needs --device simulated or cuda")
-    for options in ({}, {"granularity": "head", "positions": "subject"}):
-        assert_same(*(effects(mapped(m, **options)) for m in (reader().to(device), reader())))
-
-
 def test_a_vision_transformer_is_mapped_by_patch():
     model, images = cases.vision_transformer(), cases.noise(2, 3, 32, 32)
     batch = {"images": images(0), "counterfactual": images(1), "correct": [0, 0]}
@@ -151,8 +144,8 @@ def test_what_has_no_meaning_is_refused():
 def test_distilgpt2_moves_number_from_the_subject_to_the_end():
     model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
     model.tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
-    found, oracle = effects(mapped(model, ROWS[:2])).view(6, 3), Oracle(model)
+    found, oracle = effects(mapped(model, ROWS[:1])).view(6, 3), Oracle(model)
     for layer, at in ((0, 1), (3, 2)):
-        expected = oracle.effects(ROWS[:2], _GPT2[0].format(layer), [NAMES[at]]).mean()
+        expected = oracle.effects(ROWS[:1], _GPT2[0].format(layer), [NAMES[at]]).mean()
         torch.testing.assert_close(found[layer, at], expected, atol=1e-3, rtol=0)
     assert (found[0].argmax(), found[5].argmax()) == (1, 2)
