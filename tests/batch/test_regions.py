@@ -8,7 +8,6 @@ import pytest
 import tokenizers
 import torch
 import transformers
-from regional import NAMES, ROWS, Oracle, columns, joined, plain, reader
 from torch.utils.data import DataLoader
 
 import compolens as cl
@@ -17,6 +16,7 @@ from compolens.units.positions import position_mask
 
 import cases
 from checks import assert_different, assert_same, untouched
+from regional import NAMES, ROWS, Oracle, columns, joined, plain, reader
 
 SITE, BLOCK = "transformer.h.0.mlp.act", "transformer.h.0"
 TEXTS, TWINS = columns(ROWS)["text"], columns(ROWS)["counterfactual"]

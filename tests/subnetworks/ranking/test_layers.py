@@ -5,12 +5,12 @@ import pytest
 import scipy.stats
 import torch
 import transformers
-from regional import NAMES, ROWS, Oracle, columns, plain, reader
 
 import compolens as cl
 
 import cases
 from checks import assert_same, untouched
+from regional import NAMES, ROWS, Oracle, columns, plain, reader
 
 KINDS = ("residual", "attention", "mlp")
 _GPT2 = ("transformer.h.{}", "transformer.h.{}.attn", "transformer.h.{}.mlp")

@@ -129,7 +129,7 @@ def test_an_interchange_takes_the_feature_and_keeps_the_rest(scrubber):
         (20, ValueError, "never reached"),
         (MASK, ValueError, "2 rows, but the model runs on 4"),
         (MASK.long(), TypeError, r"\.bool\(\)"),
-        ("last", TypeError, "an index"),
+        ("last", ValueError, "regions of this pass are unknown"),
     ],
 )
 def test_wrong_positions_are_refused(scrubber, positions, error, message):

@@ -95,10 +95,8 @@ def rank_units(
         >>> where = cl.rank_units(model, batches, granularity="residual", positions="each")
     """
     host, processes = host_of(model), ProcessGroup(accelerator, model)
-    whole, each = (
-        granularity in layers.KINDS,
-        isinstance(positions, str) and positions == layers.EACH,
-    )
+    whole = granularity in layers.KINDS
+    each = isinstance(positions, str) and positions == layers.EACH
     method = ("exact" if whole else "integrated") if method is None else method
     if method not in ("integrated", "exact"):
         raise ValueError(f"method must be 'integrated' or 'exact', not {method!r}.")
@@ -121,11 +119,7 @@ def rank_units(
     batches = Batches(data, batch_size).repeatable()
     with fork_rng(seed), processes.fail_together():
         metric = metric or default_metric(batches)
-    hidden, budget, found_on = (
-        not (progress and processes.is_main),
-        Budget.of(cache_gb),
-        fingerprint(host),
-    )
+    hidden, budget = not (progress and processes.is_main), Budget.of(cache_gb)
     settings = {"ablation": ablation, "method": method, "seed": seed, "batch_size": batch_size}
     settings |= {"positions": positions if each else recorded_positions(positions)}
     settings |= {"metric": metric_name(metric), **described(host)}
@@ -134,9 +128,9 @@ def rank_units(
         taps = layers.layer_taps(host, str(granularity), metric, batches)
         chosen = 0 if each else positions  # any index, so that convolutions are refused
         sweep = Sweep(host, taps, dict.fromkeys(taps, 1), ablation, chosen, budget)
-        settings = {"granularity": granularity} | settings
+        settings, found_on = settings | {"granularity": granularity}, fingerprint(host)
         processes.require_same(settings=settings, weights=found_on)
-        with frozen(host, seed):
+        with torch.inference_mode(False), frozen(host, seed):
             with sweep.open():
                 sweep.take_means(metric, batches, processes)
             shown = tqdm(batches, "Ranking", batches.count, disable=hidden, leave=False)
@@ -154,12 +148,10 @@ def rank_units(
         raise ValueError("sites= says which units to rank. Leave out weights= and granularity=.")
     counts = counts_of(selection.units)
     runner = Runner(host, taps_of(host, selection.units), counts, ablation, positions, budget)
-    settings = {
-        "granularity": granularity,
-        "weights": weights and names.as_list(weights),
-    } | settings
+    settings |= {"granularity": granularity, "weights": weights and names.as_list(weights)}
     settings |= {"steps": steps, "opening": opening} if method == "integrated" else {}
     settings |= {} if sites is None else {"sites": list(selection.units)}
+    found_on = fingerprint(host)
     processes.require_same(settings=settings, weights=found_on)
     passes = 1 if method == "integrated" else sum(counts.values())
     total = batches.count and batches.count * passes
