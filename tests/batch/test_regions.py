@@ -212,6 +212,19 @@ def test_a_block_finds_the_regions_in_a_pass_of_ones_own(host, tmp_path):
         model(cases.tokens())
 
 
+def test_a_block_finds_them_in_a_trace():
+    oracle = Oracle(model := reader("nnsight-gpt2"))
+    subnet = rank(model, positions="subject", method="integrated", steps=1).top(64)
+    with (
+        cl.regions(model, TEXTS[0]) as texts,
+        subnet.ablated(model, source=TWINS[0]),
+    ):
+        tokens = encoded(model, texts)["input_ids"]
+        with model.trace(tokens):
+            logits = model.lm_head.output.save()
+    assert_same(logits[0], oracle.patched(ROWS[0], [SITE], ["subject"]))
+
+
 def test_a_block_follows_the_regions_from_batch_to_batch_and_through_a_generation(model):
     subnet = rank(model, ablation="zero", positions="b", data=[_cut(3)]).top(30)
     with subnet.ablated(model):  # which stays open

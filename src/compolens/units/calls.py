@@ -188,8 +188,8 @@ def tracking(host: Host, sites: Mapping[str, nn.Module]) -> Iterator[dict[str, C
 
 def arguments_as_batch(module: nn.Module, args: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """A call's tensors under the keys that a batch would have."""
-    # nnsight replaces `forward` by one that takes anything.
-    taken = parameter_names(module.forward) or parameter_names(type(module).forward)[1:]
+    # nnsight replaces `forward` by an object that shows the unbound method's signature.
+    taken = [name for name in parameter_names(module.forward) if name != "self"]
     given = dict(zip(taken, args, strict=False))
     named = {_SYNONYMS.get(name, name): value for name, value in {**given, **kwargs}.items()}
     return {name: x for name, x in named.items() if isinstance(x, Tensor) and x.ndim == 2}
