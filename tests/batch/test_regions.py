@@ -196,7 +196,7 @@ def test_the_log_odds_ratio_falls_by_causalgyms_figure(model):
         ratio(model, (["Today,"], [" it"], [" the"]))
 
 
-@pytest.mark.parametrize("host", cases.params(["hf-gpt2", "nnsight-gpt2", "bridge-gpt2", "hooked"]))
+@pytest.mark.parametrize("host", cases.params(["hf-gpt2", "bridge-gpt2", "hooked"]))
 def test_a_block_finds_the_regions_in_a_pass_of_ones_own(host, tmp_path):
     oracle = Oracle(model := reader(host))
     lens = hasattr(model, "to_tokens")

@@ -31,7 +31,9 @@ def effects(ranking):
     return torch.tensor(ranking.to_frame()["effect"].to_numpy(), dtype=torch.float32)
 
 
-@pytest.mark.parametrize("host", cases.params([n for n in cases.LANGUAGE if "gqa" not in n]))
+@pytest.mark.parametrize(
+    "host", cases.params([*SITES, "bridge-compatible", "bridge-llama", "hooked"])
+)
 def test_each_cell_is_the_effect_of_that_patch(host):
     oracle, rows = Oracle(model := reader(host)), ROWS[:2]
     for kind, site in zip(KINDS, SITES.get(host, _LENS), strict=True):
