@@ -190,3 +190,18 @@ def test_an_encoder_decoder_is_tested_in_its_decoder(build):
     result = cl.composition_test(build(), rows, factors=["a", "b"], progress=False)
     assert ["decoder" in site for site in result.to_frame()["site"]] == [True] * 3
     assert result.verdict == "inconclusive"
+
+
+def test_a_regions_tokens_are_read_and_changed():
+    prompts = [{"who": "the red cat", "end": " is"}, {"who": "a cat", "end": " is here now"}]
+    tokenizer = cases.small_tokenizer(["".join(prompt.values()) for prompt in prompts])
+    model = cases.transformer(vocab_size=len(tokenizer))
+    model.tokenizer = tokenizer
+    inputs = [tokenizer("".join(p.values()), return_tensors="pt").input_ids[0] for p in prompts]
+    rows, places = [{"text": prompt} for prompt in prompts], [slice(3, 4), slice(2, 5)]
+
+    def read(_):
+        return lambda logits: logits[-1, ANSWERS]
+
+    compare(model, rows, inputs, places, read, positions="end")
+    assert compare(model, rows, inputs, [-1, -1], read)._keeps_keys

@@ -16,7 +16,6 @@ from compolens.composition.parts import Vectors
 from compolens.composition.places import Places
 from compolens.core import names
 from compolens.core.data.examples import batch_rows
-from compolens.core.data.padding import first_real, last_real
 from compolens.core.data.stream import BATCH_SIZE, Batches
 from compolens.hosts.sites.editing import StopForward
 from compolens.run.patches import chosen_positions
@@ -26,6 +25,7 @@ from compolens.run.shortcuts.budget import Budget
 from compolens.run.shortcuts.last_token import may_keep_keys, on_last_token
 from compolens.units.calls import Call, real_or_all
 from compolens.units.patch import patch
+from compolens.units.positions import Chosen
 from compolens.units.taps import Values, tap_at
 
 _SHORT, _FEW = 24, 8  # positions
@@ -178,24 +178,24 @@ class Bench:
             raise ValueError(f"{site!r} has no axis of positions. Leave out positions=.")
         if shape[1] == 1 or self.taps[site].channels_first:
             return torch.ones(tuple(shape), dtype=torch.bool, device="cpu")
-        real = prompts.real_at(site)
-        if real is None or real.shape[1] > shape[1]:
-            real = real_or_all(None, shape)
-        elif not self.choice.has_long_answers(batch):
-            real = F.pad(real.cpu(), (shape[1] - real.shape[1], 0))  # for leading image patches
-        real, width = real.cpu(), real.shape[1]
+        known = prompts.real_at(site)
+        if known is None or known.shape[1] > shape[1]:
+            known = None
+        real = real_or_all(None, shape) if known is None else known.cpu()
+        width = real.shape[1]
         if positions:
-            mask = positions.mask(real, width) & real
-            if not mask.any(1).all():
+            of_prompt = known is not None and not self.choice.host.on_decoder(site)
+            layout = prompts.layout if positions.names and of_prompt else None
+            if not (mask := positions.mask(real, width, layout) & real).any(1).all():
                 raise ValueError(f"Some examples have no {positions}. Choose other positions.")
-            return mask
-        if where == "all":
-            return real
-        if where == "answer":
+        elif where == "answer":
             columns = torch.as_tensor(self.choice.columns(batch)).cpu().expand(len(real)) + width
+            mask = torch.arange(width, device="cpu") == columns[:, None]
         else:
-            columns = first_real(real) if where == "first" else last_real(real)
-        return torch.arange(width, device="cpu") == columns[:, None]
+            mask = real if where == "all" else Chosen([-(where == "last")]).mask(real, width)
+        # What the site has beyond the prompt is an answer after it, or image patches before it.
+        leading = 0 if self.choice.has_long_answers(batch) else shape[1] - width
+        return F.pad(mask, (leading, 0))
 
     def _read_by_the_head(self, batch: Batch) -> str:
         """A classifier reads one token if, at the last site with tokens, all others may change."""

@@ -29,6 +29,7 @@ from compolens.hosts.open_blocks import described
 from compolens.hosts.weights.fingerprint import fingerprint
 from compolens.hosts.weights.naming import maskable_weights, reading_as, require_loaded
 from compolens.run.shortcuts.budget import Budget
+from compolens.units.positions import recorded_positions
 
 
 def composition_test(
@@ -92,7 +93,7 @@ def composition_test(
     rng = seeds.numpy_generator(seed, "cases")
     halves = halves_of(grid, rng)
     settings = {"factors": [factor.name for factor in grid.factors], "answer": answer, "seed": seed}
-    settings |= {"positions": positions and repr(positions), "batch_size": batch_size}
+    settings |= {"positions": recorded_positions(positions), "batch_size": batch_size}
     settings |= described(host)
     with (
         torch.inference_mode(False),

@@ -25,7 +25,7 @@ from compolens.hosts.sites.editing import (
     require_once,
     select_sites,
 )
-from compolens.hosts.weights.naming import CONVOLUTIONS, require_loaded
+from compolens.hosts.weights.naming import require_loaded
 from compolens.run.ready import Function, called
 
 
@@ -122,14 +122,11 @@ def unit_shapes(
     def keep(activation: Activation, site: str) -> None:
         seen[site] = activation.to("meta")
 
-    # Following the channels is slow, and a language model without convolutions has them last.
-    follows = any(isinstance(module, CONVOLUTIONS) for module in host.modules())
-    batch = Batch(host, next(batches.peek()))
     with frozen(host, 0), torch.no_grad(), ExitStack() as watching:
-        for site, module in chosen.items() if follows or batch.ids is None else ():
+        for site, module in chosen.items():
             watching.enter_context(axes[site].watching(module))
         with editing(host, list(chosen), keep, copies=False):
-            called(function, batch)
+            called(function, batch := Batch(host, next(batches.peek())))
     require_once({site: int(site in seen) for site in chosen})
     shapes = {}
     for site, x in seen.items():

@@ -21,7 +21,6 @@ from compolens.subnetworks.units import (
     own_layers,
     select,
 )
-from compolens.units.positions import Chosen
 from compolens.units.taps import Tap, tap_at, tap_of
 
 Units = Mapping[str, UnitMap]
@@ -84,22 +83,6 @@ def patched_units(
     taps, groups = taps_of(host, units), groups_of(units)
     entries = {g: chosen[g].repeat_interleave(_width(taps[g], groups[g])) for g in taps}
     return patched(host, taps, entries, called, **how)
-
-
-def recorded_positions(positions: Any) -> Any:
-    """The argument `positions` of a run over many batches, as plain data."""
-    given = None if positions is None else Chosen.of(positions).given
-    if isinstance(given, Tensor):
-        raise TypeError(
-            "A mask of positions fits only one batch. Give positions= as an index, a region's "
-            "name, a list of them or a slice, which count in each prompt."
-        )
-    return {"slice": [given.start, given.stop, given.step]} if isinstance(given, slice) else given
-
-
-def restored_positions(recorded: Any) -> Any:
-    """The inverse of `recorded_positions`."""
-    return slice(*recorded["slice"]) if isinstance(recorded, Mapping) else recorded
 
 
 def _width(tap: Tap, unit: UnitMap) -> int:

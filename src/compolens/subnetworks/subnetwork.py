@@ -25,7 +25,7 @@ from compolens.subnetworks.heads import kept_units
 from compolens.subnetworks.mask_set import MaskSet, require_same_weights
 from compolens.subnetworks.masking import Mask, masked
 from compolens.subnetworks.own_ablation import OwnAblation
-from compolens.subnetworks.patching import patched_units, restored_positions, taps_of
+from compolens.subnetworks.patching import patched_units, taps_of
 from compolens.subnetworks.readers import ExplanationsLike, passing_through, readers_of
 from compolens.subnetworks.unit_labels import kept_table
 from compolens.subnetworks.units import (
@@ -37,6 +37,7 @@ from compolens.subnetworks.units import (
     masks_of,
     select,
 )
+from compolens.units.positions import restored_positions
 
 
 class Subnetwork(MaskSet):

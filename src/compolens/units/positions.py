@@ -5,7 +5,7 @@ skipped. Indices run on through a generation. A bool mask names the columns of t
 A name stands for the tokens of that region of each prompt.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from numbers import Integral
@@ -217,3 +217,19 @@ def token_columns(real: Mask, position: Position, batch: Batch, site: str) -> In
             f"whose shortest has {int(real.sum(1).min())} tokens. Choose one that all rows have."
         )
     return first_real(chosen)
+
+
+def recorded_positions(positions: Any) -> Any:
+    """The argument `positions` of a run over many batches, as plain data."""
+    given = None if positions is None else Chosen.of(positions).given
+    if isinstance(given, Tensor):
+        raise TypeError(
+            "A mask of positions fits only one batch. Give positions= as an index, a region's "
+            "name, a list of them or a slice, which count in each prompt."
+        )
+    return {"slice": [given.start, given.stop, given.step]} if isinstance(given, slice) else given
+
+
+def restored_positions(recorded: Any) -> Any:
+    """The inverse of `recorded_positions`."""
+    return slice(*recorded["slice"]) if isinstance(recorded, Mapping) else recorded

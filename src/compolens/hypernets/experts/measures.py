@@ -133,7 +133,7 @@ class Measures:
                 f"positions= needs the {self.use} at each token, but it has {shape[1]} for each "
                 "example. Leave positions out, or pass a forward= that gives all of them."
             )
-        mask = chosen.mask(real, shape[1])
+        mask = chosen.mask(real, shape[1], batch.layout if chosen.names else None)
         if isinstance(chosen.given, Tensor) and len(mask) > 1:  # a row for each example of the data
             mask = mask[self._done : self._done + len(real)]
             if len(mask) < len(real):

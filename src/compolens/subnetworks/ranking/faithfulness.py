@@ -31,12 +31,13 @@ from compolens.run.runner import Ablation, Runner
 from compolens.run.scores import metrics
 from compolens.run.shortcuts.budget import Budget
 from compolens.stats.estimate import t_half_width
-from compolens.subnetworks.patching import restored_positions, taps_of
+from compolens.subnetworks.patching import taps_of
 from compolens.subnetworks.ranking import plots
 from compolens.subnetworks.ranking.effects import per_example, require_finite
 from compolens.subnetworks.ranking.result import Ranking, marks_of
 from compolens.subnetworks.ranking.run import metric_name
 from compolens.subnetworks.units import by_group, counts_of
+from compolens.units.positions import restored_positions
 
 _PER_MILLE = (1, 2, 5, 10, 20, 50, 100, 200, 500, 1000)
 

@@ -56,7 +56,7 @@ def _heat_map(ax: Axes, grid: Float[np.ndarray, "layer column"], layers: list[An
 def top_units(top: DataFrame, ax: Axes | None) -> Axes:
     """A bar for each unit's effect, and a dot for its importance."""
     labels = [
-        f"{kind} {layer}.{unit}"
+        f"layer {layer}, {kind} {unit}"
         if isinstance(layer, int)
         else f"{layer.removesuffix('.weight')}, {kind} {unit}"
         for kind, layer, unit in zip(top["kind"], top["layer"].tolist(), top["unit"], strict=True)

@@ -15,7 +15,6 @@ from compolens.core.lazy_types import Axes, DataFrame
 from compolens.core.names import brief
 from compolens.core.results.result import Record, Result, Tensors
 from compolens.subnetworks.own_ablation import OwnAblation
-from compolens.subnetworks.patching import restored_positions
 from compolens.subnetworks.ranking import plots
 from compolens.subnetworks.subnetwork import Subnetwork
 from compolens.subnetworks.unit_labels import layers_of
@@ -28,7 +27,7 @@ from compolens.subnetworks.units import (
     packed_units,
     unpacked_units,
 )
-from compolens.units.positions import Chosen
+from compolens.units.positions import Chosen, restored_positions
 
 _SHOWN, _COMPARED = 15, 30
 _ABLATED = {

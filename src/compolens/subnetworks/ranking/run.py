@@ -28,12 +28,13 @@ from compolens.run.shortcuts.budget import Budget
 from compolens.run.sweep import Sweep
 from compolens.subnetworks.idle import without_idle
 from compolens.subnetworks.own_ablation import OwnAblation
-from compolens.subnetworks.patching import recorded_positions, select_units, taps_of
+from compolens.subnetworks.patching import select_units, taps_of
 from compolens.subnetworks.ranking import effects, layers
 from compolens.subnetworks.ranking.census import Census
 from compolens.subnetworks.ranking.result import LayerMap, Ranking
 from compolens.subnetworks.ranking.totals import Totals
 from compolens.subnetworks.units import at_sites, counts_of
+from compolens.units.positions import recorded_positions
 
 
 def rank_units(

@@ -25,7 +25,7 @@ from compolens.hosts.weights.fingerprint import fingerprint
 from compolens.run.runner import Run, Runner
 from compolens.run.scorer import Scorer
 from compolens.subnetworks.own_ablation import Means, OwnAblation
-from compolens.subnetworks.patching import recorded_positions, select_units
+from compolens.subnetworks.patching import select_units
 from compolens.subnetworks.ranking.effects import integrated, require_finite
 from compolens.subnetworks.ranking.result import top_units
 from compolens.subnetworks.structural.experiment import SEARCH, Plan
@@ -35,6 +35,7 @@ from compolens.subnetworks.structural.wordings import HALVES, Halves, halves_of,
 from compolens.subnetworks.subnetwork import Subnetwork
 from compolens.subnetworks.training.settings import Search, as_densities
 from compolens.subnetworks.units import Selection
+from compolens.units.positions import recorded_positions
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,7 @@ from compolens.run.shortcuts.logits import whole_vocabulary
 from compolens.run.shortcuts.prefix import PrefixCache
 from compolens.run.shortcuts.reuse import SharedProducts
 from compolens.stats.verdicts import INCONCLUSIVE, Finding
-from compolens.subnetworks.patching import restored_positions, taps_of
+from compolens.subnetworks.patching import taps_of
 from compolens.subnetworks.plots import EMPTIED
 from compolens.subnetworks.structural.attribution import Attribution
 from compolens.subnetworks.structural.constant_answers import AnswerCheck, check_answers
@@ -48,6 +48,7 @@ from compolens.subnetworks.subnetwork import Subnetwork
 from compolens.subnetworks.training.job import Job
 from compolens.subnetworks.training.loop import require_reached
 from compolens.subnetworks.units import Selection, counts_of
+from compolens.units.positions import restored_positions
 
 
 @dataclass
