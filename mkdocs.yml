@@ -19,10 +19,10 @@ nav:
       - tutorials/04-explain-language-neurons.md
       - tutorials/05-erase-and-explain-in-nnsight.md
       - tutorials/06-explain-a-resnet.md
-      - tutorials/07-subroutines-in-a-resnet.md
+      - tutorials/07-shape-and-colour.md
       - tutorials/08-recover-modules.md
       - tutorials/09-check-a-training-set.md
-      - tutorials/10-all-instruments-on-one-model.md
+      - tutorials/10-negation-and-sentiment.md
       - tutorials/11-which-expert-is-which.md
   - Basics: [hosts.md, own-model.md, interventions.md, verdicts.md, results.md, hooked-resnet.md]
   - Subnetworks: [subnetworks.md, ranking.md, structural-test.md]

@@ -8,8 +8,10 @@ TUTORIALS = Path(__file__).parents[1] / "tutorials"
 # What each notebook's text claims, checked in its own kernel after its last cell.
 CLAIMS = {
     1: """
-assert result.verdict == "specific", str(result)
-assert list(chosen.values()) == [" are", " were", " are"], chosen
+assert (result.verdict, list(chosen.values())) == ("additive", [" are", " were"]), str(result)
+effects = route.to_frame().pivot(index="layer", columns="position", values="effect")
+assert effects.idxmax(axis=1).tolist() == ["subject"] * 2 + ["place"] * 4, effects
+assert units.verdict == "specific", str(units)
 """,
     2: """
 assert len(found.heads) == len(ranked.heads) == 26
@@ -44,8 +46,9 @@ shapes = cl.Formula.parse("disc OR square").evaluate(concepts)[0].numpy()
 assert (background != shapes).mean() > 0.97
 """,
     7: """
-scores = result.to_frame().groupby("condition")["score"].mean()
-assert scores["intact"] > 0.9 and scores["subnetwork"] > scores["random subnetwork"], scores
+vit_scores, resnet_scores = (own.to_frame().iloc[-1] for own in (in_vit, in_resnet))
+assert vit_scores["recombined"] > 0.5 > max(vit_scores["control"], resnet_scores["recombined"])
+assert resnet_scores["whole"] == 1
 """,
     8: """
 assert (good.converged, bad.converged, support.connected) == (True, True, False)
@@ -60,9 +63,10 @@ assert r2["compositional", "all"] > 0.95 and r2["monolithic", "training"] > 0.95
 assert r2["monolithic", "all"] < 0.5, r2
 """,
     10: """
-assert support.compositional and not as_one.compositional
-assert set(uses_number.findings.query("model != 'subnetwork'")["verdict"]) == {"relies on it"}
-assert "Do the parts add up?" in open("agreement.html", encoding="utf-8").read()
+assert result.verdict == at_the_adjective.verdict == "joint", str(result)
+assert result.to_frame()["interaction"].iloc[-1] > 0.8
+effects = route.to_frame().pivot(index="layer", columns="position", values="effect")
+assert effects["adjective"].idxmax() == 3 and effects["adverb"][2] > 10 * effects["adjective"][2]
 """,
     11: """
 assert report.connected and match.score > max(0.9, spread.score + 0.05), (str(match), str(spread))
@@ -76,25 +80,23 @@ CLAIMS_AT_FULL_SIZE = {
     2: """
 assert len(set(ranked.heads) & set(every)) >= 21 and {(10, 7), (11, 10)} < set(ranked.heads)
 assert len(set(found.heads) & set(every)) >= 15 and not set(found.heads) & {(10, 7), (11, 10)}
-assert accuracies.loc["found", "alone"] > 0.9 > 0.7 > accuracies.loc["random", "alone"]
+assert accuracies.loc["found", "alone"] > 0.9 > 0.8 > accuracies.loc["random", "alone"]
 assert looks.loc["9.9 name mover"].idxmax() == "receiver" != looks.loc["8.6 S-inhibition"].idxmax()
 """,
-    10: """
-assert uses_number.verdict == "relies on it", str(uses_number)
-assert counts.loc["plural"].idxmin() == "number erased too", counts
-assert adds_up.scores["composed"] > 0.5 and adds_up.verdict == "composes", str(adds_up)
+    7: """
+assert (in_vit.verdict, in_resnet.verdict) == ("additive", "inconclusive"), str(in_resnet)
 """,
 }
 # These take the place of a notebook's cell tagged "parameters", unless --release is given.
 REDUCED = {
-    1: "seeds, mask_steps = 1, 2",
+    1: "noun_count, seeds = 14, 1",
     2: "steps, mean_batches, test_size, control_count = 2, 3, 8, 1",
     4: "sentence_count, neuron_count, test_size, controls = 300, 500, 48, 2",
     5: "sentence_count = 450",
     6: "picture_count, trials = 120, 8",
-    7: "base_steps, mask_steps, seeds = 300, 40, 1",
+    7: 'copies, resnet_sites, vit_sites = 10, "layer4", "encoder.layer.11"',
     9: "steps = 800",
-    10: "steps, sentence_count, test_size, control_count = 2, 100, 24, 1",
+    10: 'sites = "distilbert.transformer.layer.4"',
     11: "steps = 1000",
 }
 

@@ -29,6 +29,7 @@ class Part(Subspace):
         levels: The coordinates of each level.
     """
 
+    reach: float | None = field(default=None, init=False, repr=False)
     levels: Mapping[Any, Float[Tensor, " rank"]] = field(kw_only=True)
 
     def read(self, x: Activation) -> UnitValues:

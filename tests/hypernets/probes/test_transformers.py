@@ -1,5 +1,7 @@
 """The probes on every host, and on small models that are built to compose or not to."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,7 @@ from torch import nn
 
 import compolens as cl
 from compolens.hypernets.probes.ridge import Decoder, summary
+from compolens.hypernets.probes.vector_test import _explained
 from compolens.tasks import teachers
 
 from cases import CASES, LENS, output, params, tokens
@@ -268,3 +271,20 @@ def test_what_cannot_show_composition_is_refused():
         cl.read_codes(model, loader, site="embed")
     with pytest.raises(ValueError, match=r"not \[batch, head, query, key\]"):
         cl.probe_attention(model, [pairs[:, None]], true_codes=MASKS[pairs], sites="embed")
+
+
+@pytest.mark.parametrize("modules", [2, 4])
+@pytest.mark.parametrize("length", [0, 5])
+def test_a_direction_that_counts_the_modules_neither_makes_nor_hides_a_sum(modules, length):
+    codes = (torch.arange(2**modules)[:, None] >> torch.arange(modules) & 1).double()
+    seen, draws = codes.sum(1) <= modules // 2, torch.Generator().manual_seed(0)
+    own = torch.randn(len(codes), 200, generator=draws).double()
+    counted = length * codes.sum(1, keepdim=True) * torch.randn(200, generator=draws)
+    design = torch.cat([codes, torch.ones(len(codes), 1)], 1)
+    for means, is_a_sum in [(codes @ own[:modules] + 0.1 * own, True), (own, False)]:
+        means = means + counted
+        fitted = torch.linalg.pinv(design[seen]) @ means[seen]
+        tensors = {"means": means[seen], "counts": torch.ones(int(seen.sum()))}
+        vectors = SimpleNamespace(_tensors=tensors | {"codes": codes[seen], "vectors": fitted[:-1]})
+        explained = _explained(vectors, design[~seen] @ fitted, means[~seen], codes[~seen].numpy())
+        assert explained > 0.8 if is_a_sum else explained < 0.1

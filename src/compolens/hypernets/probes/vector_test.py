@@ -38,6 +38,7 @@ from compolens.units.positions import Chosen, OnePerRow, one_position, token_col
 
 COMPOSES, _OWN = "composes", "own vector"
 _CONTROLS = ("unpatched", "nearest seen", "shuffled", "random")
+_LEFT = 0.3  # of the sums' length
 _DRAWS = 20
 _MIN_EXPLAINED = 0.25  # a lookup table gets 0 or less
 
@@ -271,11 +272,15 @@ def _explained(
     actual, predicted = own - centre, sums - centre
     if np.ptp(np.append(codes.sum(1), vectors._tensors["codes"].sum(1))) > 1e-6:
         # All modules' mean direction may only count them, as the length of a prompt does.
-        count = torch.nn.functional.normalize(vectors._tensors["vectors"].mean(0), dim=0)
+        modules = vectors._tensors["vectors"]
+        count = torch.nn.functional.normalize(modules.mean(0), dim=0)
         rest = [x - (x @ count).outer(count) for x in (actual, predicted)]
-        actual, predicted = (
-            rest if rest[1].norm() > 1e-3 * predicted.norm() else (actual, predicted)
-        )
+        if rest[1].norm() > _LEFT * predicted.norm():
+            actual, predicted = rest
+        elif apart := float(2 * modules.var(0).nan_to_num().sum()):
+            # The sums lie along that direction, as that of all modules does. Then an error is small
+            # if it is so beside the distance between two modules.
+            return 1 - float((actual - predicted).square().sum(1).mean()) / apart
     total = float(actual.square().sum())
     return 1 - float((actual - predicted).square().sum()) / total if total else 0.0
 
