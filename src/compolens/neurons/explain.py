@@ -44,6 +44,7 @@ from compolens.neurons.search.run import search
 from compolens.neurons.search.tables import Index
 from compolens.neurons.sites import SiteExplanations
 from compolens.run.reading import stream
+from compolens.units.known_features import noted
 from compolens.vision.images import ImageFiles
 
 _VALUES_AT_ONCE = 2**24
@@ -205,7 +206,7 @@ def explain_neurons(
         if not hasattr(units, "_numbers_at"):
             return options
         run = partial(Batch(host, next(batches.peek())).run, forward)
-        return replace(options, units=units._numbers_at(host, site, run))
+        return replace(options, units=units._numbers_at(host, site, run, encode))
 
     by_site = {name: at(name) for name in names}
     names = [name for name, own in by_site.items() if not hasattr(units, "only") or own.units]
@@ -222,6 +223,8 @@ def explain_neurons(
                 custom = forward is not None
                 ids, real = (None, mask(batch.given)) if mask else _tokens(batch, name, custom)
             values = own.units_second(raw, values, real, unit_dim)
+            if encode is not None and not done:
+                own.dictionary = noted(encode, name, raw, own.unit_shape)
             samples = as_numpy(index(batch.given)) if index else np.arange(done, done + len(values))
             # A site with as many tokens as a convolution has pixels comes before the leading ones.
             own.collector.leading = 0 if values.shape[2:].numel() in own.axes.map_sizes else leading
@@ -266,7 +269,7 @@ def explain_neurons(
                 )
                 collector.gather(processes, file())
             own.collector.close()
-            about = {"site": name, "unit_shape": own.unit_shape} | described(host)
+            about = {"site": name, "unit_shape": own.unit_shape} | own.dictionary | described(host)
             tokenizer = getattr(model, "tokenizer", None)
             found[name] = search(own.collector, settings | about, processes, tokenizer)
             fitted = [key for n, key in sorted(inputs.items()) if own.collector.fit[n]]
@@ -285,6 +288,7 @@ class _Site:
 
     def __init__(self, name: str, collector: Collector) -> None:
         self.name, self.collector, self.axes = name, collector, UnitAxis()
+        self.dictionary: dict[str, Any] = {}  # the settings' entry for it
 
     def units_second(self, raw: Tensor, values: Tensor, real: Any, axis: int | None) -> Values:
         """The values, of which `raw` is the form before any `encode`."""

@@ -23,6 +23,7 @@ from compolens.neurons.formula import Formula
 from compolens.neurons.views.plot import unit_figure
 from compolens.neurons.views.viewer import Viewer
 from compolens.stats.permutation import FALSE_DISCOVERY_RATE
+from compolens.units.known_features import explained
 
 # Saved as their index: add new ones at the end.
 STATUSES = ("explained", "dead", "saturated", "always on", "rare", "no concept", "inhibited")
@@ -341,13 +342,15 @@ class Explanations(Result):
     def _viewer(self, samples: Any) -> Viewer:
         return Viewer(self._numbers, self._record["settings"]["grid"], samples)
 
-    def _silencing(self, concept: Any) -> tuple[str, Bool[Tensor, " unit"], list[int]]:
-        """The site, a mark on each of a concept's units, and the shape in which they fit there."""
+    def _silencing(
+        self, concept: Any, dictionaries: Any
+    ) -> tuple[str, Bool[Tensor, " unit"], list[int], Any]:
+        """The site, a mark on each of a concept's units, the shape that they fit, any features."""
         settings = self._record["settings"]
-        if "unit_shape" not in settings or settings["encode"]:
+        if "unit_shape" not in settings or (settings["encode"] and "dictionary" not in settings):
             raise ValueError(
                 "To silence these units, their place in the model must be known. Explain them "
-                "with explain_neurons, and without encode=."
+                "with explain_neurons, and without encode= or with a dictionary's own sae.encode."
             )
         if not (units := self.units(concept)):
             raise ValueError(
@@ -355,7 +358,7 @@ class Explanations(Result):
                 f"concepts are: {names.brief(self.by_concept()['concept'])}."
             )
         marks = torch.from_numpy(np.isin(np.arange(settings["site_units"]), units))
-        return settings["site"], marks, settings["unit_shape"]
+        return settings["site"], marks, settings["unit_shape"], explained(settings, dictionaries)
 
     def _summary(self) -> DataFrame:
         """The ten units with most evidence. A shorter formula has a row before the tested one."""

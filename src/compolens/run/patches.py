@@ -82,7 +82,8 @@ def patched(
                 require_reached(list(last.values()))
 
     to = "a source's values" if source is not None else "zero" if means is None else "their mean"
-    content = [(e.place, str(chosen), e.replacement) for e in editors.values()]
+    content: list[Any] = [(e.place, str(chosen), e.replacement) for e in editors.values()]
+    content += [tap.features.dictionary.tensors() for tap in taps.values() if tap.features]
     with as_a_mask(taps) as in_effect, hooked(host, taps, edit):
         block = Block(
             f"{description} set to {to}" + (f" at {chosen}" if chosen else ""),

@@ -88,6 +88,7 @@ class Runner:
         self._positions = chosen_positions(taps, positions)
         self._constants = {name: tap.when_masked for name, tap in taps.items()}
         self.counts, self._replays = counts, Replays(host)
+        self._replays.possible &= not any(tap.features for tap in taps.values())  # the user's code
         self._passes: Counter[str] = Counter()  # so far, on each shape of batch
         self.means: dict[str, Mean] = {}
         self.on_counterfactual: Any = None

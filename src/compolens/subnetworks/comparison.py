@@ -17,6 +17,7 @@ _COLUMNS, _DRAWS = ["weight", "iou", "chance"], 9999
 
 def overlap_of(own: MaskSet, b: MaskSet, within: MaskSet | None, pooled: bool) -> DataFrame:
     """The table of `overlap`, with chance from random masks."""
+    own._require_same_features(b, within)
     require_same_weights(own._masks, b._masks, where_shared=True)
     if not (common := {name: m for name, m in own._masks.items() if name in b._masks}):
         raise ValueError(

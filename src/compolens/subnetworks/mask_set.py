@@ -22,6 +22,7 @@ from compolens.subnetworks.units import (
     UnitMap,
     groups_of,
     joined,
+    other_features,
     packed_units,
     unpacked_units,
 )
@@ -80,9 +81,14 @@ class MaskSet(Result):
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, MaskSet):
             return NotImplemented
-        return self._masks.keys() == other._masks.keys() and all(
-            torch.equal(mask, other._masks[name].to(mask.device))
-            for name, mask in self._masks.items()
+        alike = not other_features(self._units, other._units)
+        return (
+            alike
+            and self._masks.keys() == other._masks.keys()
+            and all(
+                torch.equal(mask, other._masks[name].to(mask.device))
+                for name, mask in self._masks.items()
+            )
         )
 
     def _masks_of(self, kept: Mapping[str, Mask]) -> dict[str, Mask]:
@@ -154,10 +160,19 @@ class MaskSet(Result):
         kept = {"fingerprint": self._record["fingerprint"], "ablation": self._ablation}
         return self._of(masks, self._granularity, self._units, **kept)
 
+    def _require_same_features(self, *others: "MaskSet | None") -> None:
+        if odd := [site for o in others if o for site in other_features(self._units, o._units)]:
+            raise ValueError(
+                f"At {names.brief(odd)} the subnetworks do not hold features of one dictionary, so "
+                "the same numbers are different units. Find both with the same dictionaries=."
+            )
+
     def _require_comparable(self, other: Self) -> None:
         """Under two names, the same units would count as different ones."""
+        self._require_same_features(other)
         kinds = [
-            {u.side == "site" for u in s._units.values() if u.kind != "head"} for s in (self, other)
+            {u.side == "site" for u in s._units.values() if u.kind not in ("head", "feature")}
+            for s in (self, other)
         ]
         if all(kinds) and len(kinds[0] | kinds[1]) > 1:
             raise ValueError(

@@ -55,7 +55,9 @@ def taps_of(host: Host, units: Units) -> dict[str, Tap]:
             "neurons can take a source's values or their mean. Use granularity='head' or "
             "'neuron', or ablate to zero."
         )
-    sites = {n: tap_at(host, n, u.ids.shape) for n, u in units.items() if u.side == "site"}
+    sites = {
+        n: tap_at(host, n, u.ids.shape, u.features) for n, u in units.items() if u.side == "site"
+    }
     if len(sites) == len(units):  # which needs no weight
         return sites
     weights, groups = maskable_weights(host), groups_of(units)

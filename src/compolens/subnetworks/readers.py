@@ -20,6 +20,7 @@ from compolens.run.patches import patched
 from compolens.subnetworks.masking import masked
 from compolens.subnetworks.units import Selection, neurons_of, of_units
 from compolens.units.hooks import Taps, hooked
+from compolens.units.known_features import KnownFeatures
 from compolens.units.taps import Tap, Values, tap_at, tap_of
 
 _TOLERANCE = 0.05  # of what silencing changes; 16-bit products round otherwise than zeros do
@@ -28,7 +29,9 @@ _TOLERANCE = 0.05  # of what silencing changes; 16-bit products round otherwise 
 class ExplanationsLike(Protocol):
     """A `compolens.Explanations`."""
 
-    def _silencing(self, concept: Any) -> tuple[str, Bool[Tensor, " unit"], list[int]]: ...
+    def _silencing(
+        self, concept: Any, dictionaries: Any
+    ) -> tuple[str, Bool[Tensor, " unit"], list[int], KnownFeatures | None]: ...
 
 
 def readers_of(

@@ -1,7 +1,7 @@
 """A set of weights, and what can be done with it."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Literal, Self
@@ -21,6 +21,7 @@ from compolens.run.head_means import ablation_of, requiring_means
 from compolens.run.patches import means_over
 from compolens.subnetworks import controls, plots
 from compolens.subnetworks.comparison import against, overlap_of
+from compolens.subnetworks.features import of_features
 from compolens.subnetworks.heads import kept_units
 from compolens.subnetworks.mask_set import MaskSet, require_same_weights
 from compolens.subnetworks.masking import Mask, masked
@@ -37,6 +38,7 @@ from compolens.subnetworks.units import (
     masks_of,
     select,
 )
+from compolens.units.known_features import owner_of
 from compolens.units.positions import restored_positions
 
 
@@ -83,6 +85,7 @@ class Subnetwork(MaskSet):
         explanations: ExplanationsLike,
         *,
         concept: names.Patterns,
+        dictionaries: Mapping[str, Any] | None = None,
         example: Any = None,
         forward: Forward | None = None,
     ) -> Self:
@@ -92,19 +95,22 @@ class Subnetwork(MaskSet):
             model: The model that was explained.
             explanations: The result of `explain_neurons` at one site.
             concept: As in `Explanations.units`.
+            dictionaries: `{site: sae}`, if the units were explained with `encode=sae.encode`.
             example: One batch of inputs. The subnetwork is then made of the weights that read
                 the units, and it is checked on this batch that removing those silences them.
             forward: `forward(model, batch)` runs the model, where the default would not.
         """
-        site, units, shape = explanations._silencing(concept)
+        site, units, shape, known = explanations._silencing(concept, dictionaries)
         if example is None and forward is not None:
             raise ValueError("forward= runs the model on example=. Add that, or leave both out.")
-        host, selection = host_of(model), at_sites({site: shape})
+        if known and example is not None:
+            raise ValueError("No weight reads a feature alone. Leave out example=.")
+        host, selection = host_of(model), of_features([known]) if known else at_sites({site: shape})
         if example is not None:
             selection = readers_of(host, site, shape, example, forward)
         kept = dict.fromkeys(groups_of(selection.units), units)
         masks = masks_of(selection.units, selection.shapes(), kept)
-        return cls._of(masks, "neuron", selection.units, fingerprint=fingerprint(host))
+        return cls._of(masks, selection.granularity, selection.units, fingerprint=fingerprint(host))
 
     @classmethod
     def _of_listed(cls, host: Host, pairs: Any, weights: Any, granularity: Granularity) -> Self:
@@ -147,7 +153,7 @@ class Subnetwork(MaskSet):
             for unit, marks in zip(
                 groups_of(self._units).values(), self._kept_units().values(), strict=True
             ):
-                kind = f"{unit.kind}s" if unit.kind in ("head", "expert") else "neurons"
+                kind = f"{unit.kind}s" if unit.kind in ("head", "expert", "feature") else "neurons"
                 counts[kind] = unit.heads * torch.tensor(
                     [int(marks.sum()), unit.count], device="cpu"
                 ) + counts.get(kind, 0)
@@ -164,7 +170,7 @@ class Subnetwork(MaskSet):
 
     @property
     def granularity(self) -> Layout:
-        """What is kept whole: `"weight"`, `"neuron"`, `"head"`, `"expert"` or `"mixed"`."""
+        """The units: `"weight"`, `"neuron"`, `"head"`, `"expert"`, `"feature"` or `"mixed"`."""
         return self._granularity
 
     @property
@@ -293,6 +299,7 @@ class Subnetwork(MaskSet):
             magnitudes_from: A model. The control then also matches the magnitudes of the weights
                 that this subnetwork has there, so it is no weaker for being made of small ones.
         """
+        self._require_same_features(within)
         kept = self._kept_units()
         pools = {} if within is None else self._kept_units(within._covering(self._masks))
         magnitudes = {}
@@ -312,7 +319,7 @@ class Subnetwork(MaskSet):
     def units(self) -> DataFrame:
         """The kept heads (`layer`, `head`, `group`) or neurons (`weight`, `neuron`, `kind`).
 
-        For experts, the columns are `layer` and `expert`.
+        For experts, the columns are `layer` and `expert`; for features, `site` and `feature`.
 
         Heads of one layer with the same `group` share keys and values, and are kept together. A
         neuron's `kind` tells an MLP's hidden units from other outputs, such as the dimensions of
@@ -420,7 +427,9 @@ class Subnetwork(MaskSet):
         )
         return patched_units(host, self._units, chosen, called, forward=forward, **how)
 
-    def _numbers_at(self, host: Host | None, site: str, run: Callable[[], Any]) -> list[int]:
+    def _numbers_at(
+        self, host: Host | None, site: str, run: Callable[[], Any], encode: Any = None
+    ) -> list[int]:
         """Its units among those of a site, for `explain_neurons(units=)`."""
         here = self if host is None else self._on(host)
         kept = here._kept_units()
@@ -429,6 +438,14 @@ class Subnetwork(MaskSet):
                 "units= needs a subnetwork of neurons, and without a model those of one layer. "
                 "Pass their numbers, from subnetwork.units()."
             )
+        if host is not None and any(unit.features for unit in here._units.values()):
+            known = here._units[site].features if site in here._sites else None
+            if not known or owner_of(encode) is None:
+                raise ValueError(
+                    f"units= holds features at {names.brief(here._sites)}. Explain one such site, "
+                    "with encode=sae.encode."
+                )
+            known.given(owner_of(encode))
         if host is None or site in here._sites:
             return kept[next(iter(kept)) if host is None else site].nonzero()[:, 0].tolist()
         taps = taps_of(host, here._units)

@@ -43,6 +43,7 @@ def kept_table(
         "head": {"name": "layer", "unit": "head", "group": "group"},
         "neuron": {"name": "weight", "unit": "neuron"},
         "expert": {"layer": "layer", "unit": "expert"},
+        "feature": {"name": "site", "unit": "feature"},
         "mixed": {"kind": "kind", "layer": "layer", "unit": "unit"},
     }[layout]
     if layout == "neuron" and all(unit.kind for unit in groups.values()):

@@ -27,10 +27,11 @@ from compolens.hosts.weights.neuron_layers import (
     mlp_layers,
     output_kinds,
 )
+from compolens.units.known_features import KnownFeatures
 from compolens.units.taps import Side
 
 Granularity = Literal["weight", "neuron", "head", "expert"]
-Layout = Granularity | Literal["mixed"]  # of a subnetwork; a mixed one has heads and neurons
+Layout = Granularity | Literal["feature", "mixed"]  # of a subnetwork; a mixed one has several kinds
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +46,7 @@ class UnitMap:
         kind: What the units are, as in `Subnetwork.units()`. Old saved neurons have none.
         side: Whether neurons are the weight's outputs or its inputs. Those of a `"site"` have no
             weight, and their mask has the shape of `ids`.
+        features: The dictionary whose features the site's units are, if they are not its own.
     """
 
     group: str
@@ -53,6 +55,7 @@ class UnitMap:
     heads: int = 1
     kind: str = ""
     side: Side = "output"
+    features: KnownFeatures | None = None
 
     def spread(self, values: Shaped[Tensor, " unit"]) -> Shaped[Tensor, "*axes"]:
         """One value per unit, as a tensor that broadcasts to the weight."""
@@ -94,7 +97,8 @@ class Selection:
 
     def alive(self) -> dict[str, Bool[Tensor, "..."]]:
         """Masks of what is not pruned. Those of units take no room."""
-        masks = {}
+        sites = {name: unit for name, unit in self.units.items() if unit.side == "site"}
+        masks = {name: torch.ones_like(u.ids, dtype=torch.bool) for name, u in sites.items()}
         for name, weight in self.weights.items():
             masks[name] = weight.read() != 0
             if unit := self.units.get(name):
@@ -196,18 +200,28 @@ def joined(a: Mapping[str, UnitMap], b: Mapping[str, UnitMap]) -> dict[str, Unit
     return {**a, **b, **a} if a and b and alike else None
 
 
+def other_features(a: Mapping[str, UnitMap], b: Mapping[str, UnitMap]) -> list[str]:
+    """The sites at which one has a dictionary's features, and the other not the same ones."""
+    pairs = {site: (a[site].features, b[site].features) for site in a if site in b}
+    return [site for site, (x, y) in pairs.items() if (not x.same(y) if x else y)]
+
+
 def packed_units(units: Mapping[str, UnitMap], prefix: str) -> tuple[Record, Tensors]:
     """The units as part of a saved file."""
-    record = {
+    record: Record = {
         "units": {name: [u.group, u.count, u.heads] for name, u in units.items()},
         "unit_kinds": {name: [u.kind, u.side] for name, u in units.items()},
     }
+    if known := {name: u.features.record() for name, u in units.items() if u.features}:
+        record |= {"dictionaries": known}
     return record, {f"{prefix}units/{name}": u.ids.int() for name, u in units.items()}
 
 
 def unpacked_units(record: Record, tensors: Tensors, prefix: str) -> dict[str, UnitMap]:
     """The inverse of `packed_units`, whose keys it takes out of the record."""
     kinds = record.pop("unit_kinds")
+    for site, known in record.pop("dictionaries", {}).items():
+        kinds[site] = [*kinds[site], KnownFeatures(**known)]
     return {
         name: UnitMap(group, tensors[f"{prefix}units/{name}"].long(), count, heads, *kinds[name])
         for name, (group, count, heads) in record.pop("units").items()

@@ -14,6 +14,8 @@ from compolens.hosts.hook import Hook
 from compolens.hosts.sites.editing import SiteHook, editable_sites
 from compolens.hosts.weights.naming import CONVOLUTIONS, Weight
 from compolens.hosts.weights.neuron_layers import is_linear
+from compolens.units.features import Features
+from compolens.units.known_features import KnownFeatures
 
 Side = Literal["input", "output", "site"]
 Values = Float[Tensor, "batch position width"]
@@ -41,6 +43,7 @@ class Tap:
         on_input: Whether the values are that module's input, and not its output.
         weight: That weight, unless the units are a site's.
         side: Whether they go into the weight or come out of it.
+        features: If given, the units are these, and `shape` is how they lie.
     """
 
     name: str
@@ -49,6 +52,7 @@ class Tap:
     on_input: bool = False
     weight: Weight | None = None
     side: Side = "site"
+    features: Features | None = None
 
     @property
     def channels_first(self) -> bool:
@@ -96,7 +100,8 @@ class Tap:
 
         if self.on_input:
             return self.module.register_forward_pre_hook(Hook(before))
-        hook = SiteHook(self.name, self.module, changed) if self.weight is None else None
+        at_site = partial(self.features.edited, changed) if self.features else changed
+        hook = SiteHook(self.name, self.module, at_site) if self.weight is None else None
         return self.module.register_forward_hook(Hook(hook or (lambda _, x: changed(x))))
 
     def _require_fitting(self, x: Tensor) -> None:
@@ -110,9 +115,10 @@ class Tap:
             )
 
 
-def tap_at(host: Host, site: str, shape: Sequence[int]) -> Tap:
-    """The tap of a site's own units, for which one value each has this shape."""
-    return Tap(site, editable_sites(host, site)[site], tuple(shape))
+def tap_at(host: Host, site: str, shape: Sequence[int], known: KnownFeatures | None = None) -> Tap:
+    """The tap of a site's own units or its features, for which one value each has this shape."""
+    features = known.checked() if known else None
+    return Tap(site, editable_sites(host, site)[site], tuple(shape), features=features)
 
 
 def tap_of(host: Host, weight: Weight, side: Side) -> Tap:

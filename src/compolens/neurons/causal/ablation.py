@@ -1,6 +1,6 @@
 """Does removing the units that name a concept hurt where that concept is, and not elsewhere?"""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -49,6 +49,7 @@ def concept_test(
     *,
     explanations: Explanations,
     concept: str | list[str],
+    dictionaries: Mapping[str, Any] | None = None,
     score: Score | None = None,
     metric: Function | None = None,
     groups: Groups = None,
@@ -72,6 +73,7 @@ def concept_test(
         concepts: The concepts of the same samples.
         explanations: The result of `explain_neurons` at one site.
         concept: A name, a glob or a list of them. The units are `explanations.units(concept)`.
+        dictionaries: `{site: sae}`, if the units were explained with `encode=sae.encode`.
         score: `score(model, batch)` gives each example's accuracy. The default needs no labels:
             it is the share of the intact model's predicted probability that stays in place. For
             a language model, that is taken over the tokens with the concept, and over the others.
@@ -95,7 +97,7 @@ def concept_test(
     require_integer("controls", controls, minimum=2)
     if not isinstance(explanations, Explanations):
         raise TypeError("explanations must be those of one site. Of several, pass found[site].")
-    site, units, shape = explanations._silencing(concept)
+    site, units, shape, known = explanations._silencing(concept, dictionaries)
     named = concepts.select(concept).names  # type: ignore[arg-type]
     holds = concepts._truth(node(OR, [node(CONCEPT, name=name) for name in named]))
     data, concepts = with_images(model, data, concepts, preprocess)
@@ -104,7 +106,7 @@ def concept_test(
     if not batches.in_order:
         raise ValueError("This loader shuffles, so its samples would get the wrong concepts.")
     chosen = [units, *(_random_units(units, seed, draw) for draw in range(controls))]
-    taps, counts = {site: tap_at(host, site, shape)}, {site: len(units)}
+    taps, counts = {site: tap_at(host, site, shape, known)}, {site: len(units)}
     runner = Runner(host, taps, counts, "zero", budget=Budget.of(cache_gb))
     scoring = _Scoring(runner, concepts, holds, [{site: marks} for marks in chosen])
     parts, done = [], 0

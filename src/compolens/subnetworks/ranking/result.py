@@ -61,7 +61,9 @@ class Ranking(Result):
     def explanation(self) -> str:
         """What was ranked, and how well the order repeats."""
         settings, count = self._record["settings"], len(self._tensors["effect"])
-        units = {"head": "heads", "neuron": "neurons"}.get(self._record["granularity"], "units")
+        units = {"head": "heads", "neuron": "neurons", "feature": "features"}.get(
+            self._record["granularity"], "units"
+        )
         how = "one at a time" if settings["method"] == "exact" else "by integrated gradients"
         examples: int = self._record["examples"]
         tested = in_words(examples, self._record["groups"])
@@ -106,7 +108,7 @@ class Ranking(Result):
 
     def plot(self, *, ax: Axes | None = None) -> Axes:
         """Plot the heads' effects, layer by layer. With no heads, it is `plot_top`."""
-        if self._record["granularity"] == "neuron":
+        if self._record["granularity"] in ("neuron", "feature"):
             return self.plot_top(ax=ax)
         table = self._table()
         return plots.head_map(table[table["kind"] == "head"], ax)
@@ -135,7 +137,7 @@ class Ranking(Result):
 
     def _plots(self) -> Iterator[Axes]:
         yield self.plot()
-        if self._record["granularity"] != "neuron":
+        if self._record["granularity"] not in ("neuron", "feature"):
             yield self.plot_top()
 
     def _packed(self) -> tuple[Record, Tensors]:

@@ -1,5 +1,6 @@
 """Ranking heads and neurons by how much a metric depends on them."""
 
+from collections.abc import Mapping
 from numbers import Real
 from typing import Any, Literal
 
@@ -26,6 +27,7 @@ from compolens.run.scores import metrics
 from compolens.run.scores.metric import default_metric
 from compolens.run.shortcuts.budget import Budget
 from compolens.run.sweep import Sweep
+from compolens.subnetworks.features import hashes_of, select_features, wants_features
 from compolens.subnetworks.idle import without_idle
 from compolens.subnetworks.own_ablation import OwnAblation
 from compolens.subnetworks.patching import select_units, taps_of
@@ -47,6 +49,7 @@ def rank_units(
     metric: Function | None = None,
     weights: names.Patterns | None = None,
     sites: names.Patterns | None = None,
+    dictionaries: Mapping[str, Any] | None = None,
     positions: Any = None,
     groups: Groups = None,
     steps: int = 3,
@@ -76,6 +79,8 @@ def rank_units(
         weights: Rank only the units in the layers of these weights, named as in `find_subnetwork`.
         sites: Instead, rank the channels or dimensions of these sites, as `explain_neurons`
             numbers them.
+        dictionaries: For `granularity="feature"`, `{site: sae}`: any object with `encode` and
+            `decode`. What it cannot reconstruct is never ablated.
         positions: Ablate only at these tokens: an index, a region's name, a list of them, or a
             slice. For whole layers, `"each"` gives a map by layer and region, or else by token.
         groups: Examples that are not independent, such as those about one noun: the name of a
@@ -96,6 +101,7 @@ def rank_units(
         >>> where = cl.rank_units(model, batches, granularity="residual", positions="each")
     """
     host, processes = host_of(model), ProcessGroup(accelerator, model)
+    by_feature = wants_features(granularity, dictionaries, weights=weights, sites=sites)
     whole = granularity in layers.KINDS
     each = isinstance(positions, str) and positions == layers.EACH
     method = ("exact" if whole else "integrated") if method is None else method
@@ -139,7 +145,9 @@ def rank_units(
                 sweep, metric, Batch.each(host, shown), groups, processes, each=each
             )
         return LayerMap._build(cells | {"settings": settings, "fingerprint": found_on})
-    if sites is None:
+    if by_feature:
+        granularity, selection = "feature", select_features(host, dictionaries, metric, batches)
+    elif sites is None:
         granularity = "head" if granularity is None else granularity
         weights = without_idle(host, weights, metric, [batches], processes)
         selection = select_units(host, weights, granularity)
@@ -151,9 +159,9 @@ def rank_units(
     runner = Runner(host, taps_of(host, selection.units), counts, ablation, positions, budget)
     settings |= {"granularity": granularity, "weights": weights and names.as_list(weights)}
     settings |= {"steps": steps, "opening": opening} if method == "integrated" else {}
-    settings |= {} if sites is None else {"sites": list(selection.units)}
+    settings |= {} if selection.weights else {"sites": list(selection.units)}
     found_on = fingerprint(host)
-    processes.require_same(settings=settings, weights=found_on)
+    processes.require_same(settings=settings | hashes_of(selection.units), weights=found_on)
     passes = 1 if method == "integrated" else sum(counts.values())
     total = batches.count and batches.count * passes
     with (

@@ -34,7 +34,7 @@ from compolens.subnetworks.structural.progress import Progress
 from compolens.subnetworks.structural.wordings import HALVES, Halves, halves_of, wordings_of
 from compolens.subnetworks.subnetwork import Subnetwork
 from compolens.subnetworks.training.settings import Search, as_densities
-from compolens.subnetworks.units import Selection
+from compolens.subnetworks.units import Selection, by_group, counts_of, masks_of
 from compolens.units.positions import recorded_positions
 
 
@@ -140,6 +140,16 @@ class Attribution:
     def effects(self, name: str, draw: int | str) -> Float[Tensor, " unit"]:
         """One subroutine's mean effects, over a seed's resample or over one of the `HALVES`."""
         return self._effects[name][self._draws.index(draw)]
+
+    def with_any_effect(self) -> Subnetwork:
+        """The units that matter at all on some subroutine's training examples."""
+        marks = torch.cat([*self._effects.values()]).ne(0).any(0)
+        selection = self._selection
+        return Subnetwork(
+            masks_of(
+                selection.units, selection.shapes(), by_group(marks, counts_of(selection.units))
+            )
+        )
 
     def find(self, name: str, settings: RankedSettings, run: str, seed: int | str) -> Subnetwork:
         """One subroutine's units, from a resample of every subroutine's groups of examples."""

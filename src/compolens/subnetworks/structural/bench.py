@@ -32,6 +32,7 @@ from compolens.run.shortcuts.logits import whole_vocabulary
 from compolens.run.shortcuts.prefix import PrefixCache
 from compolens.run.shortcuts.reuse import SharedProducts
 from compolens.stats.verdicts import INCONCLUSIVE, Finding
+from compolens.subnetworks.features import hashes_of
 from compolens.subnetworks.patching import taps_of
 from compolens.subnetworks.plots import EMPTIED
 from compolens.subnetworks.structural.attribution import Attribution
@@ -169,6 +170,8 @@ class Bench:
             return outcome
         attribution = Attribution(host, self.selection, {"ablation": ablation} | described(host))
         attribution.measure(runner, metric, train, test, plan, done)
+        if self.selection.granularity == "feature":  # most never fire, and would be no control
+            experiment.pool = attribution.with_any_effect()
         experiment.add_ranked(attribution.find, plan.candidates, plan.seeds)
         shams = {name: Sham.of(name, attribution, experiment.chosen[name]) for name in train}
         scores = iter(
@@ -243,6 +246,7 @@ class Bench:
             ]
         run = run_identity(host) | {"data": data, "processes": processes.size}
         run |= {"ablation": runner.ablation, **dataclasses.asdict(plan.candidates[0][1])}
+        run |= hashes_of(self.selection.units)
         losses = [float(part.mean()) for part in values]
         return Checkpoint(folder / f"ranked-{processes.rank}", "RankedCheckpoint", run, losses)
 

@@ -36,6 +36,7 @@ class Experiment:
 
     Attributes:
         chosen: The settings of each subroutine.
+        pool: What the controls are drawn from.
         scores: On the test data, as far as `measure` has got.
         gaps: For the same runs, the share of the gap between twin and prompt that is left. Empty
             where that is not known.
@@ -53,6 +54,7 @@ class Experiment:
         self._criteria, self._magnitudes_from = criteria, magnitudes_from
         self.found: dict[str, list[Subnetwork]] = {}
         self.chosen: dict[str, Any] = {}
+        self.pool = states.alive
         self.search: list[dict[str, Any]] = []
         self.retrained: dict[str, list[int]] = {}
         self.scores: dict[Run, Scores] = {}
@@ -98,7 +100,7 @@ class Experiment:
         for seed, subnetwork in enumerate(found):
             control = subnetwork.control(
                 seed=derive(settings.seed, name, seed),
-                within=self._states.alive,
+                within=self.pool,
                 magnitudes_from=self._magnitudes_from,
             )
             states = (State(own, keep) for keep in (True, False) for own in (subnetwork, control))

@@ -81,7 +81,7 @@ def only_relayed(found: Mapping[str, Subnetwork]) -> str | None:
             return None
     return (
         "all subroutines' units lie in the first layer, where they may only pass on different "
-        "inputs to one circuit. Search the later layers alone, with weights="
+        "inputs to one circuit. Search the later layers alone, with weights= or dictionaries="
     )
 
 
@@ -185,7 +185,7 @@ def _needs_readout(
 ) -> bool:
     weights = subnetwork._weights_in(host)
     # Hidden neurons are masked where the next layer reads them.
-    hidden = {name for name, unit in subnetwork._units.items() if unit.side == "input"}
+    hidden = {name for name, unit in subnetwork._units.items() if unit.side != "output"}
     before = {
         name: mask
         for name, mask in subnetwork._masks.items()

@@ -24,6 +24,7 @@ from compolens.run.scores.metric import Metric
 from compolens.run.shortcuts.budget import Budget
 from compolens.run.shortcuts.reuse import SharedProducts
 from compolens.stats.verdicts import INCONCLUSIVE, Finding
+from compolens.subnetworks.features import select_features, wants_features
 from compolens.subnetworks.idle import without_idle
 from compolens.subnetworks.structural.attribution import Attribution
 from compolens.subnetworks.structural.bench import Bench
@@ -48,6 +49,7 @@ def structural_test(
     metric: Function | None = None,
     ablation: Ablation | None = None,
     weights: names.Patterns | None = None,
+    dictionaries: Mapping[str, Any] | None = None,
     groups: Groups | Mapping[str, Groups] = None,
     seeds: int = 3,
     seed: int = 0,
@@ -81,6 +83,7 @@ def structural_test(
             data, or its value on each batch's `"counterfactual"`. By default zero for a learned
             mask; under attribution, the counterfactual if the data has one, and else the mean.
         weights: The weights to search, as in `find_subnetwork`.
+        dictionaries: With `method="attribution"`, rank these features instead, as in `rank_units`.
         groups: Examples that are not independent, such as those about one noun: the name of a
             column, a function of an example, or each subroutine's labels for its test examples.
             Intervals count groups. The batches of `Subroutine.split` bring their own.
@@ -130,6 +133,13 @@ def structural_test(
             "method='attribution' trains no mask, so accumulate= and memory_budget= would change "
             "nothing. Leave them out. To use less memory, make the batches smaller."
         )
+    if by_feature := wants_features(settings.get("granularity"), dictionaries, weights=weights):
+        settings["granularity"] = "feature"
+        if not ranked or control != "count":
+            raise ValueError(
+                "Features have no weights to mask or to match. Pass method='attribution', and "
+                "leave out control=."
+            )
     method: Any = Attribution if ranked else LearnedMasks
     search = Attribution.default_search(settings) if ranked and not search else search
     changes = grid(search, method.searchable)
@@ -145,7 +155,7 @@ def structural_test(
     with processes.fail_together():
         if folder and processes.is_main:
             saved.require_writable(folder)
-    if not any("weights" in change for change in changes):
+    if not (by_feature or any("weights" in change for change in changes)):
         weights = without_idle(host, weights, measure.accuracy, test.values(), processes)
     given = {"weights": weights, "seed": seed} | settings
     with fork_rng(seed), processes.fail_together():
@@ -155,7 +165,11 @@ def structural_test(
     given |= {key: value for key, value in place.items() if given.get(key) is None}
     obstacle = next(filter(None, processes.gather(obstacle)), None)
     resolved = [method.resolve(given | change) for change in changes]
-    selection, open_blocks = method.select(host, resolved), described(host)
+    if by_feature:
+        selection = select_features(host, dictionaries, measure.accuracy, next(iter(test.values())))
+    else:
+        selection = method.select(host, resolved)
+    open_blocks = described(host)
     with torch.inference_mode(False), frozen(host, seed) as reseed:
         shared = SharedProducts(host.module, budget)
         scorer = partial(
@@ -201,6 +215,7 @@ def structural_test(
     }
     record |= {"seeds": seeds, "seed": seed, **vars(criteria), "ablation": outcome.ablation}
     record |= {"control": control} | ({} if ranked else {"retry": retry, "accumulate": accumulate})
+    record |= {"sites": list(selection.units)} if by_feature else {}
     record |= {"batch_size": batch_size, "search": changes if search else None}
     return outcome.result(
         record | {"retrained": outcome.experiment.retrained} | open_blocks, left_out
