@@ -30,7 +30,7 @@ class Dictionary:
     def tensors(self) -> list[Tensor]:
         """All that it holds, its parameters first."""
         modules = [part for part in self._parts if isinstance(part, nn.Module)]
-        tables = [*map(own_parameters, modules), *map(own_buffers, modules)]
+        tables: list[Any] = [*map(own_parameters, modules), *map(own_buffers, modules)]
         tables += map(_state, self._parts)
         return [value for table in tables for value in table.values() if isinstance(value, Tensor)]
 

@@ -52,6 +52,12 @@ class Features:
 
     def write(self, x: Activation, old: UnitValues, new: UnitValues) -> Activation:
         """The activation plus the change in its reconstruction. It must follow `read(x)`."""
+        if x.requires_grad and new.requires_grad and not old.requires_grad:
+            raise ValueError(
+                f"The dictionary for {self.site!r} lets no gradient through encode, so the effects "
+                "at earlier sites would be wrong. Leave no_grad() out of it, or rank one site in "
+                "each call."
+            )
         moved = self.decoded(new, x)
         self.read(x)  # a decode may use up the scale that the last encode noted
         return (x + (moved - self.decoded(old, x))).to(x.dtype)

@@ -227,7 +227,11 @@ class BatchTopK(Autoencoder):
         ({"sites": "1"}, "Leave out sites"),
         ({"dictionaries": {"1": nn.Linear(2, 2)}}, "encode and decode"),
         ({"dictionaries": {"1": Autoencoder(5)}}, "of width 12"),
-        ({"dictionaries": {"[1]*": Autoencoder(12), "*": Autoencoder(12)}}, "site"),
+        ({"dictionaries": {"1*": Autoencoder(12)}}, "exact name"),
+        (
+            {"dictionaries": dict.fromkeys("01", SimpleNamespace(encode=torch.detach, decode=abs))},
+            "no gradient through",
+        ),
         ({"dictionaries": {"1": BatchTopK(12)}}, "batch top-k"),
         (
             {
