@@ -153,7 +153,7 @@ def noted(encode: Any, site: str, x: Tensor, units: Sequence[int]) -> dict[str, 
     pixels = len(units) > 1
     shapes = [[x.shape[1], *units[1:]]] if pixels else [x.shape[2:], x.shape[-1:]][x.ndim < 4 :]
     for shape in shapes if (given := owner_of(encode)) is not None else ():
-        with suppress(TypeError, ValueError, RuntimeError):
+        with suppress(Exception):  # explaining needs nothing but encode
             known = KnownFeatures.of(site, shape, given)
             assert known.features
             with known.features.dictionary.frozen():
