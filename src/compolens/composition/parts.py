@@ -1,7 +1,7 @@
 """The linear algebra: each part's directions, a readout, and how far a site is from a sum."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,8 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from compolens.composition.grid import Grid, Levels
-from compolens.units.patch import Activation, UnitValues
+from compolens.core.runtime.precision import full_precision
+from compolens.units.patch import Activation, UnitValues, patch
 from compolens.units.subspace import Subspace
 
 _SHRINKAGE = 0.1  # times the mean variance, added to each
@@ -18,33 +19,38 @@ _SHRINKAGE = 0.1  # times the mean variance, added to each
 Vectors = Float[Tensor, "example width"]
 
 
-@dataclass(frozen=True)
-class Part(Subspace):
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Part:
     """One factor's directions at one site. Reading it ignores the other factors.
 
-    `read(x)` gives its coordinates, and `set(x, coordinates)` the activation that has them. In a
-    convolution's map, they are those of the mean over its pixels.
+    In a convolution's map, it is read from the mean over the pixels, and written to each.
 
     Attributes:
+        shape: Of one token's activation, such as `(width,)`, or `(channel, 1, 1)` for a map.
         levels: The coordinates of each level.
     """
 
-    reach: float | None = field(default=None, init=False, repr=False)
-    levels: Mapping[Any, Float[Tensor, " rank"]] = field(kw_only=True)
+    shape: tuple[int, ...]
+    mean: Float[Tensor, " width"]
+    readout: Float[Tensor, "rank width"]
+    directions: Float[Tensor, "rank width"]
+    levels: Mapping[Any, Float[Tensor, " rank"]]
 
     def read(self, x: Activation) -> UnitValues:
-        """Where each token or map lies along its directions."""
-        pixels = self._pixels
-        return Subspace.read(self.like(x), x.mean(pixels, keepdim=True) if pixels else x)
+        """The coordinates of each token or map."""
+        pixels = tuple(range(1 - len(self.shape), 0)) if set(self.shape[1:]) == {1} else ()
+        subspace = Subspace(self.shape, self.mean, self.readout, self.directions).like(x)
+        return subspace.read(x.mean(pixels, keepdim=True) if pixels else x)
 
     def write(self, x: Activation, old: UnitValues, new: UnitValues) -> Activation:
-        """The activation, moved along its directions alone."""
-        change = ((new - old).unsqueeze(-1) * self.directions.to(old)).sum(-2)
+        """The activation in which the coordinates are `new`, where they were `old`."""
+        with full_precision(x):
+            change = (new - old) @ self.directions.to(old)
         return (x + change.unflatten(-1, self.shape)).to(x.dtype)
 
-    @property
-    def _pixels(self) -> tuple[int, ...]:
-        return tuple(range(1 - len(self.shape), 0)) if set(self.shape[1:]) == {1} else ()
+    def set(self, x: Activation, coordinates: UnitValues) -> Activation:
+        """The activation with these coordinates: a level's, or those read from another."""
+        return patch(x, coordinates, units=self)
 
 
 def fit_parts(grid: Grid, levels: Levels, x: Vectors) -> list[Subspace]:

@@ -79,8 +79,8 @@ class CompositionTest(VerdictResult, TableResult):
         for f, name in enumerate(record["settings"]["factors"]):
             own = record["levels"][f]
             levels = dict(zip(own, torch.from_numpy(helmert(len(own)).T).float(), strict=True))
-            readout, directions = tensors[f"{n}/{f}/read"], tensors[f"{n}/{f}/write"]
-            parts[name] = Part(shape, tensors[f"{n}/mean"], readout, directions, levels=levels)
+            axes = {"readout": tensors[f"{n}/{f}/read"], "directions": tensors[f"{n}/{f}/write"]}
+            parts[name] = Part(shape=shape, mean=tensors[f"{n}/mean"], levels=levels, **axes)
         return parts
 
     def plot(self, *, ax: Axes | None = None) -> Axes:
