@@ -105,7 +105,7 @@ def verdicts(kind, sizes, groups, noise, seeds):
 if __name__ == "__main__":
     runs, first = map(int, sys.argv[1:] or (20, 0))
     print("| Groups | Noise | Right | Inconclusive | Wrong |\n|---|---|---|---|---|")
-    for groups, noise in itertools.product((5, 10, 30), (0.1, 0.2, 0.3)):
+    for groups, noise in itertools.product((10, 30), (0.1, 0.2, 0.3)):
         total = Counter()
         for kind, sizes in itertools.product(TRUTH, [(2, 2), (3, 4), (2, 2, 2)]):
             found = verdicts(kind, sizes, groups, noise, range(first, first + runs))

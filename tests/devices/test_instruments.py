@@ -4,6 +4,7 @@ Each function below builds its inputs, and returns a call that gives the instrum
 """
 
 import functools
+import itertools
 from contextlib import nullcontext
 
 import numpy as np
@@ -17,6 +18,7 @@ from compolens.tasks import teachers
 
 import cases
 from cases import tokens
+from composers import Composer
 from dense import blobs, randn
 from scrubbing import tagged
 from toys import Mixture, TwoQuestions, correct, cross_entropy, questions
@@ -107,6 +109,23 @@ def rankings(place):
         learned = {"granularity": "head", "ablation": "counterfactual", "steps": 2} | QUIET
         found = cl.find_subnetwork(model, data, loss=cl.losses.logit_diff, **learned)
         return [*figures, curve._record["intact"], found.history["loss"][0]]
+
+    return call
+
+
+def composition(place):
+    built, language = place(Composer("table", (2, 3))), place(cases.transformer())
+    rows = [row | {"input": place(row["input"])} for row in built.rows(12)]
+    prompts = [
+        {"input_ids": [1, 10 + n, 3 + a, 5 + b], "a": a, "b": b, "n": n}
+        for n, a, b in itertools.product(range(12), (0, 1), (0, 1))
+    ]
+
+    def call(folder):
+        result = shown(built.tested(rows), folder / "built")
+        options = {"factors": ["a", "b"], "groups": "n", "answer": None} | QUIET
+        read = shown(cl.composition_test(language, prompts, **options), folder / "readout")
+        return [*result.to_frame()["recombined"], read.to_frame()["whole"].iloc[-1]]
 
     return call
 
@@ -264,6 +283,7 @@ INSTRUMENTS = [
     masks,
     structure,
     rankings,
+    composition,
     scrubbers,
     neurons,
     recovery,

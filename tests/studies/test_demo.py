@@ -33,7 +33,7 @@ def test_distilgpt2_composes_and_the_demo_gives_that_one_answer(tmp_path, browse
     erased = cl.CausalTest.load(tmp_path / "tests" / "erasure").findings
     assert erased["verdict"].tolist()[1] == "relies on it" != erased["verdict"].tolist()[0]
     page = browse(tmp_path / "report.html")
-    assert page.locator("h2").first.inner_text() == "The answer"
+    assert page.locator("h2").first.inner_text() == "The answer additive"
     assert "Yes. The tense of one prompt" in page.locator("body").inner_text()
     assert page.locator(".verdict").all_inner_texts() == [found["composition"]["verdict"]]
 

@@ -132,7 +132,7 @@ class Bench:
                     return None
             gap = (self.choice.scores(short()).cpu() - intact).abs().max()
         except Exception:  # a fault of the user's will show again in the usual pass
-            gap = torch.tensor(torch.inf)
+            gap = torch.tensor(torch.inf, device="cpu")
         tolerance = max(1e-4, 4 * torch.finfo(batch.host.dtype).eps)
         self._keeps_keys = bool(gap <= tolerance * intact.abs().max())
         return short if self._keeps_keys else None
@@ -189,8 +189,8 @@ class Bench:
             if not (mask := positions.mask(real, width, layout) & real).any(1).all():
                 raise ValueError(f"Some examples have no {positions}. Choose other positions.")
         elif where == "answer":
-            columns = torch.as_tensor(self.choice.columns(batch)).cpu().expand(len(real)) + width
-            mask = torch.arange(width, device="cpu") == columns[:, None]
+            columns = torch.as_tensor(self.choice.columns(batch), device="cpu").expand(len(real))
+            mask = torch.arange(-width, 0, device="cpu") == columns[:, None]
         else:
             mask = real if where == "all" else Chosen([-(where == "last")]).mask(real, width)
         # What the site has beyond the prompt is an answer after it, or image patches before it.

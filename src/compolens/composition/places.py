@@ -35,10 +35,10 @@ class Places:
     """
 
     def __init__(self, host: Host, patterns: names.Patterns | None, run: Callable[[], Any]) -> None:
-        self._host, self._modules = host, host.sites()
+        self._host, self._named = host, host.sites()
         asked = [] if patterns is None else list(editable_sites(host, patterns))
         blocks = [s for s in block_outputs(host) if not host.encoder_decoder or host.on_decoder(s)]
-        candidates, self.has_blocks = blocks or _outer_layers(self._modules), bool(blocks)
+        candidates, self.has_blocks = blocks or _outer_layers(self._named), bool(blocks)
         self._watch(list(dict.fromkeys([*candidates, *asked])), run)
         fired = self._fired
         require_once({site: fired.count(site) for site in asked})
@@ -72,7 +72,7 @@ class Places:
 
         def hooks() -> Iterator[Any]:
             for site in sites:
-                yield self._modules[site].register_forward_hook(Hook(partial(at_site, site)))
+                yield self._named[site].register_forward_hook(Hook(partial(at_site, site)))
             for module in self._host.modules():
                 if is_linear(module) or "activation" in type(module).__module__:
                     yield module.register_forward_pre_hook(Hook(partial(at_layer, module)))
@@ -82,12 +82,12 @@ class Places:
 
     def _hidden(self, layers: list[str]) -> list[str]:
         """Each layer after its norm and its activation function, but not the model's readout."""
-        follows = {site: _follows(self._modules[site]) for site in layers}
+        follows = {site: _follows(self._named[site]) for site in layers}
         layers = list(itertools.dropwhile(follows.__getitem__, layers))
         pairs = itertools.zip_longest(layers, layers[1:])
         hidden = [site for site, after in pairs if not follows.get(after)]
         if hidden and self.outputs[last := hidden[-1]].shape == self._result.shape:
-            computes = follows[last] or _has_matrix(self._modules[last])
+            computes = follows[last] or _has_matrix(self._named[last])
             return hidden[:-1] if computes or self._gives(last, self._result) else hidden
         return hidden
 

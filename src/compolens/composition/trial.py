@@ -100,6 +100,7 @@ class Trial:
                     self._tick(len(places))
         return outcomes
 
+    @torch.autocast("cpu", enabled=False)
     def distance(self, site: str, judged: Bool[np.ndarray, " case"]) -> float:
         """How far a recombined activation lies from the nearest real one, where a real one has 1.
 
@@ -133,6 +134,7 @@ class Trial:
                 steps.append(gives(change, own))
         return steps
 
+    @torch.autocast("cpu", enabled=False)
     def _changes(self, site: str, condition: str, places: Numbers) -> Changes:
         """What each part's swap adds. Under `"known"`, that is not read from its source."""
         grid, cases, x = self._grid, self._cases[places], self.vectors[site]

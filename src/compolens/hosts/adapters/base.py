@@ -113,14 +113,18 @@ class Host:
 
     @property
     def device(self) -> torch.device:
-        """Where batches go: the device of the first parameter."""
-        return next((p.device for p in self.module.parameters()), torch.device("cpu"))
+        """Where batches go: the device of the first parameter, or else buffer."""
+        return next((p.device for p in self._tensors()), torch.device("cpu"))
 
     @property
     def dtype(self) -> torch.dtype:
-        """What a batch's floats are cast to: the type of the first float parameter."""
-        dtypes = (p.dtype for p in self.module.parameters() if p.is_floating_point())
+        """What a batch's floats are cast to: the type of the first float parameter or buffer."""
+        dtypes = (p.dtype for p in self._tensors() if p.is_floating_point())
         return next(dtypes, torch.get_default_dtype())
+
+    def _tensors(self) -> Iterator[Tensor]:
+        yield from self.module.parameters()
+        yield from self.module.buffers()
 
     @property
     def config(self) -> Any:

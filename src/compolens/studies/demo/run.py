@@ -59,13 +59,13 @@ def run(out: Path, preset: Preset, *, model: str = MODEL, **options: Any) -> Non
     told = [_told(1, str(composition))]
     neurons = steps.rank_neurons()
     told.append(_told(2, story.of_units(neurons, composition)))
-    first = _first_arrival(composition)
+    first, arrived = _arrivals(composition)
     weights = steps.learn_masks(first)
     told.append(_told(3, story.of_weights(weights, first)))
     formulas = steps.explain(neurons)
     told.append(_told(4, formulas.explanation))
-    scrubber, erased = steps.erase_number(composition.site)
-    told.append(_told(5, story.of_erasure(erased, composition)))
+    scrubber, erased = steps.erase_number(composition.settings["sites"][arrived])
+    told.append(_told(5, story.of_erasure(erased, arrived)))
     tests = {"composition": composition, "neurons": neurons, "weights": weights, "erasure": erased}
     for name, test in tests.items():
         test.save(output.folder / "tests" / name)
@@ -86,10 +86,12 @@ def run(out: Path, preset: Preset, *, model: str = MODEL, **options: Any) -> Non
     print(f"\n{_wrapped(f'Answer: {story.answer(composition)}')}")
 
 
-def _first_arrival(composition: CompositionTest) -> int:
-    """The block in which a part begins to arrive. The first serves as part of the embedding."""
-    begun = composition.to_frame().filter(like=" alone").max(axis=1) > 0.25
-    return max(int(begun.argmax()), 1)
+def _arrivals(composition: CompositionTest) -> tuple[int, int]:
+    """The blocks in which one part begins to arrive, and by which both have arrived."""
+    alone = composition.to_frame().filter(like=" alone")
+    begun, arrived = alone.max(axis=1) > 0.25, alone.min(axis=1) > 0.5
+    first = max(int(begun.argmax()), 1)  # block 0 serves as part of the embedding
+    return first, max(int(arrived.argmax()), first)
 
 
 def _told(number: int, finding: str) -> str:

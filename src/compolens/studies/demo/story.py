@@ -26,8 +26,10 @@ def answer(composition: CompositionTest) -> str:
     """To the question."""
     scores = composition.to_frame().set_index("site")["recombined"]
     shown = "The tense of one prompt and the number of another give the right verb"
+    earlier = f", and in up to {scores.iloc[:-1].max():.0%} before it" * (len(scores) > 1)
+    last = f"in {scores.iloc[-1]:.0%} of the cases after the last block{earlier}"
     return {
-        ADDITIVE: f"Yes. {shown}, in {scores.iloc[-1]:.0%} of the cases after the last block.",
+        ADDITIVE: f"Yes. {shown}, {last}.",
         COMBINED: f"Yes. {shown} after {_site(composition)}. Later, the model merges the two.",
         JOINT: "No. At the last token, no block holds them as parts that can be recombined.",
         INCONCLUSIVE: "This run cannot tell. Step 1 says why.",
@@ -70,12 +72,12 @@ def of_weights(test: StructuralTest, first: int) -> str:
     return "\n".join(lines)
 
 
-def of_erasure(test: CausalTest, composition: CompositionTest) -> str:
+def of_erasure(test: CausalTest, block: int) -> str:
     """What erasing number does to each part."""
     score = test.to_frame().set_index(["condition", "split"])["score"]
     moves = [f"{n} from {score['intact', n]:.2f} to {score['erased', n]:.2f}" for n in _OTHER]
     words = (
-        f"Erasing the direction of number after {_site(composition)} takes {moves[1]}, and "
+        f"Erasing the direction of number after block {block} takes {moves[1]}, and "
         f"{moves[0]}. On number, erasing a random direction leaves "
         f"{score['random', 'number']:.2f}, and putting in a random prompt's number "
         f"{score['swapped', 'number']:.2f}."
