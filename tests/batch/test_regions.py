@@ -324,3 +324,84 @@ def test_searches_and_tests_take_them(model, tmp_path):
     ranking = rank(model, metric=twin_gap, positions="subject", method="integrated", steps=1)
     curve = cl.faithfulness(model, ranking, rows, metric=twin_gap, controls=1, progress=False)
     assert curve.settings["positions"] == ["subject"]
+
+
+def test_more_faults_are_named(model):
+    turned = {key: dict(reversed(ROWS[1][key].items())) for key in ("text", "counterfactual")}
+    for data, positions, words in [
+        (DataLoader([ROWS[0], ROWS[1] | turned], batch_size=2), None, "in one order"),
+        (ROWS, slice("time", "place"), "list of names"),
+        ([ROWS[2] | {"text": joined(TEXTS[2])}], None, "If they are regions"),
+    ]:
+        with pytest.raises((ValueError, TypeError), match=words):
+            quick(model, data, positions=positions)
+
+
+def agreeing(model, place, start=0):
+    """Rows whose subject is always tokens 2 and 3, with the answer that the model prefers."""
+    words = [" old", " dog", " dogs", " pilot", " pilots", " lake"]
+    rows = [
+        {
+            "text": {"time": "Today,", "subject": first + second, "place": place},
+            "counterfactual": {"time": "Today,", "subject": " the it", "place": place},
+            "correct": " is",
+            "incorrect": " are",
+        }
+        for first in words
+        for second in words[start : start + 4]
+    ]
+    right = cl.metrics.logit_diff(model, columns(rows)) > 0
+    other = {"correct": " are", "incorrect": " is"}
+    return [row if kept else row | other for row, kept in zip(rows, right, strict=True)]
+
+
+def test_the_structural_test_takes_a_name_for_its_indices(model, tmp_path):
+    data = {place: cl.Subroutine.split(agreeing(model, place)) for place in (" at", " near it")}
+    options = {"method": "attribution", "density": 0.1, "steps": 1, "seeds": 1, "progress": False}
+    named, indexed, other = (
+        cl.structural_test(model, data, positions=positions, **options)
+        for positions in ("subject", [2, 3], 3)
+    )
+    pandas.testing.assert_frame_equal(named.to_frame(), indexed.to_frame())
+    assert named.subnetworks == indexed.subnetworks != other.subnetworks
+
+
+def test_the_causal_test_takes_a_subnetwork_that_was_found_at_a_name(model):
+    rows = agreeing(model, " at")
+    with pytest.warns(UserWarning, match="not verified"):
+        scrubber = cl.fit_scrubber(
+            model, rows, labels=lambda b: encoded(model, b["text"])["input_ids"] % 2, sites=BLOCK
+        )
+    options = {"metric": cl.metrics.logit_diff, "chance": 0.5, "controls": 1, "progress": False}
+
+    def table(positions):
+        ranking = rank(model, rows, positions=positions, ablation="mean", method="integrated")
+        given = {"scrubbers": scrubber, "subnetwork": ranking.top(4)}
+        return cl.causal_test(model, {"test": rows}, **given, **options).to_frame()
+
+    pandas.testing.assert_frame_equal(named := table("subject"), table([2, 3]))
+    assert not named.equals(table("place"))
+
+
+def test_attention_is_probed_at_a_regions_last_token():
+    rows = agreeing(model := reader("bridge-gpt2"), " near it")
+    codes = [[n % 7 + 1 >> bit & 1 for bit in range(3)] for n in range(len(rows))]
+    named, indexed, other = (
+        cl.probe_attention(model, rows, true_codes=codes, query=query, key=key, progress=False)
+        for query, key in (("place", "subject"), (-1, -3), (-1, -4))
+    )
+    pandas.testing.assert_frame_equal(named.to_frame(), indexed.to_frame())
+    assert not named.to_frame().equals(other.to_frame())
+
+
+def test_a_checkpoint_tells_other_borders_in_the_same_text(model, tmp_path):
+    def search(last):
+        rows = [ROWS[0], _cut(last) | {"counterfactual": _cut(6)["text"]}]
+        options = {"ablation": "counterfactual", "granularity": "head", "progress": False}
+        data = [columns([row]) for row in rows]
+        options |= {"metric": cl.metrics.logit_diff, "validation": data, "checkpoint": tmp_path}
+        return cl.find_subnetwork(model, data[:1], steps=2, **options)
+
+    assert search(3) == search(3)
+    with pytest.raises(ValueError, match="another run"):
+        search(4)

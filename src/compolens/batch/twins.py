@@ -60,12 +60,21 @@ def swapped(batch: Batch) -> Batch:
         dropped = ("attention_mask",) if batch.regions else ("attention_mask", "text")
         rest = {key: x for key, x in changes.items() if key not in dropped}
         changes = rest | _laid_out(batch, Batch(host, changes), masked="attention_mask" in changes)
+    if "text" in given and not batch.regions and _are_regions(changes, given):
+        raise ValueError(
+            f"The counterfactual has the entries {brief(changes)}, which the batch lacks. If they "
+            "are regions, give the prompt's text in the same ones."
+        )
     for key, value in changes.items():
         _require_alike(key, given.get(key), value)
     entries = {**given, **changes}
     if batch.regions and "input_ids" in changes and "text" not in changes:
         del entries["text"]  # its regions are not the twin's
     return Batch(host, entries)
+
+
+def _are_regions(changes: Mapping[str, Any], given: Mapping[str, Any]) -> bool:
+    return changes.keys().isdisjoint(given) and all(map(is_text, changes.values()))
 
 
 def _require_alike(key: str, own: Any, other: Any) -> None:

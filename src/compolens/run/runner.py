@@ -315,16 +315,21 @@ class Runner:
     def _chosen(self, x: Values, call: Call, paired: Mask | None) -> Mask:
         """The positions to ablate. Layers that meet the same tokens share one mask."""
         assert self._positions
-        if (key := (id(call.real), id(call.ids), id(paired), x.shape[:2])) not in self._masks:
-            chosen = call.mask(self._positions, x)
-            if not (self._names or self._replays.capturing or chosen.any()):
+        key = id(call.real), id(call.ids), id(paired), call.past, x.shape[:2]
+        if key not in self._masks:
+            chosen, may_lack = call.mask(self._positions, x), self._may_lack(call)
+            if not (may_lack or self._replays.capturing or chosen.any()):
                 raise ValueError(f"A batch of shape {list(x.shape[:2])} has no {self._positions}.")
             chosen = chosen if paired is None else chosen & paired.to(chosen.device)
             if self._empty is not False:  # a region may be empty in a whole batch, but not in all
-                self._empty = bool((self._names or paired is not None) and not chosen.any())
+                self._empty = bool((may_lack or paired is not None) and not chosen.any())
             # They are held, so that no other tensors get their ids.
             self._masks[key] = (call.real, call.ids, paired), chosen
         return self._masks[key][1]
+
+    def _may_lack(self, call: Call) -> bool:
+        """Whether it is no fault if this call has none of the positions."""
+        return bool(self._names or call.past or call.generation)
 
     def _read(self, run: Run, batch: Batch, read: UnitEdit) -> Any:
         return self.edited(partial(called, run, batch), read)
@@ -362,7 +367,7 @@ class Runner:
         own, other = call.layout(x.shape[:2]), theirs.layout(values.shape[:2])
         if own is None or other is None:
             return None
-        if (key := (id(own), id(other))) not in self._partners:
+        if (key := (id(own), id(other), *self._names)) not in self._partners:
             partners = own.partners(other, (x.shape[1], values.shape[1]), self._names).to(x.device)
             self._partners[key] = (own, other), (partners, partners >= 0)
         return self._partners[key][1]

@@ -24,13 +24,14 @@ class Cell(NamedTuple):
     """One site ablated at one place.
 
     Attributes:
-        rows: Those that have a token there, and a value to give it.
+        rows: For each pass that the metric makes, those that have a token there, and a value to
+            give it.
     """
 
     place: Place
     intact: Any
     ablated: Any
-    rows: Bool[Tensor, " row"]
+    rows: list[Bool[Tensor, " row"]]
 
 
 class _Seen(NamedTuple):
@@ -72,7 +73,7 @@ class Sweep(Runner):
         try:
             self._taps, cells = last, []  # every block before the last can then be recorded whole
             with self.resuming(unchanged, look) as intact:
-                places = _places(batch, next(iter(seen.values()))[0]) if each else [None]
+                places = _places(batch, next(iter(seen.values()))) if each else [None]
                 for name, calls in seen.items():
                     with self._only({name: taps[name]}):
                         for place in places:
@@ -84,13 +85,16 @@ class Sweep(Runner):
         finally:
             self._taps, self._positions, self._edit = taps, own, None
 
+    def _may_lack(self, call: Call) -> bool:
+        return True  # `Cell.rows` tells
+
     @contextmanager
     def _only(self, taps: Taps) -> Iterator[None]:
         self._taps = taps
         with self._hooked():
             yield
 
-    def _reach(self, calls: list[_Seen]) -> tuple[Bool[Tensor, " row"], bool]:
+    def _reach(self, calls: list[_Seen]) -> tuple[list[Bool[Tensor, " row"]], bool]:
         """The rows that have a token to ablate, and whether any value would change."""
         positions = self._positions
         masks = [
@@ -98,10 +102,11 @@ class Sweep(Runner):
             for seen in calls
         ]
         changes = any((mask & seen.changed).any() for mask, seen in zip(masks, calls, strict=True))
-        return (masks[0] & calls[0].usable).any(1), changes
+        rows = [(mask & seen.usable).any(1) for mask, seen in zip(masks, calls, strict=True)]
+        return rows, changes
 
 
-def _places(batch: Batch, first: _Seen) -> list[Place]:
+def _places(batch: Batch, calls: list[_Seen]) -> list[Place]:
     if batch.regions:
         return list(dict.fromkeys(name for p in batch.regions.prompts for name in p.regions))
-    return list(range(int(first.usable.sum(1).max())))
+    return list(range(max(int(seen.usable.sum(1).max()) for seen in calls)))

@@ -82,6 +82,7 @@ class Call:
         ids: Its tokens, if the arguments have them.
         batch: The batch that is being run, if it has regions.
         decoder: Whether the site's positions are those of an encoder-decoder's output.
+        prompt: The `real` of the first pass of a generation.
     """
 
     past: int = 0
@@ -90,16 +91,36 @@ class Call:
     ids: Int[Tensor, "batch position"] | None = None
     batch: Batch | None = None
     decoder: bool = False
+    prompt: Bool[Tensor, "batch position"] | None = None
 
     def real_in(self, x: Tensor) -> Mask:
         """Which positions of an activation are not padding: all, if they are not the tokens'."""
+        self.require_own_rows(x)
         known = self.real if self.real is not None and self.real.shape == x.shape[:2] else None
         return x.new_ones(x.shape[:2], dtype=torch.bool) if known is None else known.to(x.device)
 
+    def require_own_rows(self, x: Tensor) -> None:
+        """Refuse one row that serves a whole padded batch, since no padding is its own."""
+        real = self.real
+        if real is None or len(real) == 1 or x.shape[:2] != (1, real.shape[1]) or real.all():
+            return
+        raise ValueError(
+            "A site has one row for the whole batch, as a position embedding does, but the rows "
+            "are padded differently. Choose a later site, or run one prompt at a time."
+        )
+
     def mask(self, positions: Chosen, x: Tensor) -> Mask:
-        """Where these positions are in an activation."""
+        """Where these positions are in an activation. They run on through a generation."""
         layout = self.layout(x.shape[:2]) if positions.names else None
-        return positions.mask(self.real_in(x), x.shape[1], layout)
+        prompt, past = self.prompt, self.past
+        if prompt is not None and len(prompt) == len(x) and (past or self._is_longer(prompt)):
+            prompt = prompt.to(x.device)
+        else:
+            prompt = x.new_ones(len(x), past, dtype=torch.bool) if past else self.real_in(x)
+        return positions.mask(prompt, past + x.shape[1], layout)[:, past:]
+
+    def _is_longer(self, prompt: Mask) -> bool:
+        return self.real is not None and self.real.shape[1] > prompt.shape[1]
 
     def layout(self, shape: Sequence[int]) -> Layout | None:
         """Where the regions lie in an activation `[batch, position]`; `None` past the prompt."""
@@ -137,7 +158,10 @@ def tracking(host: Host, sites: Mapping[str, nn.Module]) -> Iterator[dict[str, C
         masks: dict[bool, Any] = {}  # for the decoder's sites, and for the others
         for site in below:
             decoder = host.on_decoder(site)
-            calls[site].past, calls[site].generation = past, running_generation()
+            generation = running_generation()
+            if not (past or (generation and generation is calls[site].generation)):
+                calls[site].prompt = None
+            calls[site].past, calls[site].generation = past, generation
             calls[site].batch, calls[site].decoder = Batch.running(), decoder
             # A decoder's own `attention_mask` and `input_ids` are not those of a batch.
             if module is host.module or not (host.encoder_decoder and "decoder" in site):
@@ -145,6 +169,8 @@ def tracking(host: Host, sites: Mapping[str, nn.Module]) -> Iterator[dict[str, C
                     prompt = running_prompt()
                     masks[decoder] = Batch(host, given).real_at(site) if prompt is None else prompt
                 calls[site].real = masks[decoder]
+            if calls[site].prompt is None and not past:
+                calls[site].prompt = calls[site].real
             outer = decoder and "decoder_input_ids" in given
             ids = given.get("decoder_input_ids" if outer else "input_ids")
             # A model that also takes images embeds the tokens before its language model runs.

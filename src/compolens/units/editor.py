@@ -103,6 +103,7 @@ class Editor:
             raise ValueError(
                 f"{self.place.site!r} has shape {list(x.shape)}, with no axis of positions."
             )
+        call.require_own_rows(x)
         start, stop = call.past, call.past + x.shape[1]
         prompt = self._prompt
         continues = start or (call.generation and call.generation is self._generation)

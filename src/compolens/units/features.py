@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NoReturn
 
 import torch
 from jaxtyping import Float
@@ -52,15 +53,22 @@ class Features:
 
     def write(self, x: Activation, old: UnitValues, new: UnitValues) -> Activation:
         """The activation plus the change in its reconstruction. It must follow `read(x)`."""
-        if x.requires_grad and new.requires_grad and not old.requires_grad:
-            raise ValueError(
-                f"The dictionary for {self.site!r} lets no gradient through encode, so the effects "
-                "at earlier sites would be wrong. Leave no_grad() out of it, or rank one site in "
-                "each call."
-            )
         moved = self.decoded(new, x)
         self.read(x)  # a decode may use up the scale that the last encode noted
-        return (x + (moved - self.decoded(old, x))).to(x.dtype)
+        result = (x + (moved - self.decoded(old, x))).to(x.dtype)
+        cut = "decode" if new.requires_grad and not moved.requires_grad else None
+        if cut and not x.requires_grad:  # the gradient is for the features themselves
+            self._refuse_gradient(cut)
+        cut = "encode" if x.requires_grad and not old.requires_grad else cut
+        if cut and result.requires_grad:  # a pass that takes no gradient is right
+            result.register_hook(lambda _: self._refuse_gradient(cut))
+        return result
+
+    def _refuse_gradient(self, method: str) -> NoReturn:
+        raise ValueError(
+            f"The dictionary for {self.site!r} lets no gradient through {method}, so effects that "
+            "pass it would be wrong. Leave no_grad() out of it, or rank with method='exact'."
+        )
 
     def decoded(self, values: UnitValues, x: Activation) -> Activation:
         """What these features give in place of `x`, which was read last, in float32 or better."""

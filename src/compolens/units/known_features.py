@@ -61,8 +61,9 @@ class KnownFeatures:
                 continue
             if not apart:
                 raise ValueError(
-                    f"The dictionary for {site!r} gives an example other features when the rest "
-                    "of its batch changes, as a batch top-k does. Use its form for inference."
+                    f"The dictionary for {site!r} gives a token other features when the rest "
+                    "of its batch or its prompt changes, as a batch top-k does. Use its form for "
+                    "inference, which encodes each token alone."
                 )
             return found
         raise ValueError(
@@ -74,16 +75,20 @@ class KnownFeatures:
     @classmethod
     @torch.no_grad()
     def _tried(cls, features: Features) -> tuple[Self, bool]:
-        """And whether examples are encoded apart from each other."""
+        """And whether examples, and their tokens, are encoded apart from each other."""
         shape, dictionary, pixels = features.shape, features.dictionary, features.channels_first
         x = _made_up((2, shape[0], *[3] * len(shape[1:])) if pixels else (2, 4, *shape))
-        before, axis = dictionary.tensors(), 1 if pixels else -1
+        stored, axis = dictionary.tensors(), 1 if pixels else -1
         with dictionary.frozen(), full_precision(x):
+            before = dictionary.tensors()  # in the same order, but with copies of small buffers
             beside_quiet = features.read(torch.stack([x[0], x[1] / 100])).float()
+            # A row's other tokens may be padding. Its other pixels never are.
+            among_others = features.read(torch.cat([x[:, :1], -x[:, 1:-1], x[:, -1:]], 1)).float()
             values = features.read(x := torch.stack([x[0], x[1] * 10])).float()
             decoded = features.decoded(_made_up(values.shape), x)
             # Not those that an encode has replaced, which are its notes.
-            lasting = [t for t in dictionary.tensors() if any(t is other for other in before)]
+            still = set(map(id, dictionary.tensors()))
+            lasting = [t for t, used in zip(stored, before, strict=True) if id(used) in still]
         places = values.movedim(axis, -1).shape[:-1]
         if places != (x.movedim(1, -1).shape[:-1] if pixels else x.shape[:2]):
             raise ValueError(f"features of shape {list(values.shape)} for {list(x.shape)}")
@@ -92,7 +97,8 @@ class KnownFeatures:
         sums = values.abs().sum(axis), (decoded * x).flatten(2).sum(2)
         responses = [part.flatten().nan_to_num().tolist() for part in sums]
         known = cls(features.site, list(shape), units, digest(lasting), responses, features)
-        return known, _close(values[0], beside_quiet[0])
+        alone = pixels or _close(values[0, [0, -1]], among_others[0, [0, -1]])
+        return known, alone and _close(values[0], beside_quiet[0])
 
     def record(self) -> dict[str, Any]:
         """As plain data, from which `KnownFeatures(**record)` makes it again."""

@@ -43,6 +43,8 @@ class Chosen:
     @classmethod
     def of(cls, positions: Any) -> "Chosen":
         """Check what the user gave."""
+        if isinstance(positions, slice) and str in map(type, (positions.start, positions.stop)):
+            raise TypeError("A slice of positions takes indices. Give regions as a list of names.")
         if isinstance(positions, slice) and (positions.step or 1) > 0:
             return cls(positions)
         listed = positions if isinstance(positions, list | tuple) else [positions]

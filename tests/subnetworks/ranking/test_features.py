@@ -323,3 +323,68 @@ def test_explained_features_can_be_silenced(tmp_path):
     ):
         with pytest.raises(ValueError, match=message):
             cl.Subnetwork.from_explanations(model, explanations, **given | changes)
+
+
+@pytest.mark.parametrize("method", ["encode", "decode"])
+def test_no_gradient_is_taken_through_a_dictionary_that_passes_none(method):
+    model, sae = cases.transformer(), Autoencoder()
+    setattr(sae, method, torch.no_grad()(getattr(sae, method)))
+    top = rank(model, [twins()], {SECOND: sae}, ablation="zero", method="exact").top(3)
+    with top.ablated(model):
+        assert margin(model, cases.tokens()).isfinite().all()
+        with pytest.raises(ValueError, match=f"no gradient through {method}"):
+            cl.rank_units(model, [twins()], sites=FIRST, **QUIET)
+
+
+def test_features_that_are_integers_take_their_mean():
+    def binary(dtype):
+        return SimpleNamespace(encode=lambda x: (x > 0).to(dtype), decode=lambda f: f.float())
+
+    options = {"ablation": "mean", "method": "exact", "metric": lambda m, b: m(b)[:, 0]}
+    found = (
+        rank(cases.mlp(), [cases.noise(8, 6)()], {"1": binary(dtype)}, **options)
+        for dtype in (torch.long, torch.float)
+    )
+    assert_same(*(effects(ranking, "1") for ranking in found))
+
+
+def test_a_dictionary_is_found_inside_wrappers_and_keeps_its_counts():
+    class Counting(Autoencoder):
+        def encode(self, x):
+            self.calls += 1
+            return super().encode(x)
+
+    class Wrapper:
+        def __init__(self, model, inner):
+            self.model, self.held = model, {"inner": inner}
+
+        def encode(self, x):
+            return self.held["inner"].encode(x)
+
+        def decode(self, features):
+            return self.held["inner"].decode(features)
+
+    model, sae = cases.transformer().bfloat16(), Counting()
+    sae.register_buffer("calls", torch.zeros(()))
+    found = [
+        effects(rank(model, [twins()], {FIRST: given}, steps=1), FIRST)
+        for given in (Autoencoder(), Wrapper(model, Wrapper(None, sae)))
+    ]
+    assert torch.equal(*found)
+    assert (sae.calls, sae.training) == (0, True)
+
+
+def test_what_padding_would_decide_is_refused():
+    model, batch = cases.transformer(), twins()
+    centred = SimpleNamespace(encode=lambda x: x - x.mean(1, True).expand(-1, -1, 16), decode=abs)
+    with pytest.raises(ValueError, match="each token alone"):
+        rank(model, [batch], {FIRST: centred})
+    batch["attention_mask"] = (torch.arange(5) < torch.tensor([[5], [4], [3], [5]])).long()
+    shared = {"transformer.wpe": Autoencoder()}
+
+    def metric(model, batch):
+        return model(batch["input_ids"], attention_mask=batch["attention_mask"]).logits[:, 2, 3]
+
+    for options in ({"ablation": "zero", "positions": -1}, {"ablation": "mean"}):
+        with pytest.raises(ValueError, match="one row for the whole batch"):
+            rank(model, [batch], shared, method="exact", metric=metric, **options)

@@ -151,3 +151,74 @@ def test_distilgpt2_moves_number_from_the_subject_to_the_end():
         expected = oracle.effects(ROWS[:1], _GPT2[0].format(layer), [NAMES[at]]).mean()
         torch.testing.assert_close(found[layer, at], expected, atol=1e-3, rtol=0)
     assert (found[0].argmax(), found[5].argmax()) == (1, 2)
+
+
+def test_a_map_refuses_regions_that_it_cannot_tell_apart_or_that_some_prompts_lack():
+    model = reader()
+    text, twin = ({"a": "Today, the", "stem": " pilot", "number": s} for s in ("", "s"))
+    with pytest.raises(ValueError, match="across the regions 'stem' and 'number'"):
+        mapped(model, [ROWS[2] | {"text": text, "counterfactual": twin}])
+    longer = ROWS[1] | {k: ROWS[1][k] | {"end": " it"} for k in ("text", "counterfactual")}
+    for size in (1, 2):
+        with pytest.raises(ValueError, match="Give every prompt that region"):
+            mapped(model, [ROWS[0], longer], batch_size=size)
+
+
+def test_every_pass_of_a_metric_brings_its_positions():
+    oracle = Oracle(model := reader())
+    rows = [{"text": "Today, it"}, {"text": "Today, the old dogs"}]
+
+    def one_by_one(model, batch):
+        each = (model(torch.tensor([oracle.ids(text)])) for text in batch["text"])
+        return torch.stack([output.logits[0, -1, 5] for output in each])
+
+    with pytest.raises(ValueError, match="batch_size=1"):
+        mapped(model, rows, metric=one_by_one, ablation="zero", batch_size=2)
+
+    def two_passes(sign):
+        texts = {"text": [row["text"] for row in rows][::sign]}
+        return lambda model, _: sign * one_by_one(model, texts).diff()
+
+    first, second = (
+        mapped(model, rows[:1], metric=two_passes(sign), ablation="zero", batch_size=1)
+        for sign in (1, -1)
+    )
+    assert first.to_frame()["position"].max() == 4
+    assert_same(effects(first), effects(second))
+
+
+@pytest.mark.parametrize("cache", [True, False])
+def test_indices_run_on_through_a_metric_that_generates(cache):
+    model, batch = cases.transformer(), {"input_ids": cases.tokens(shape=(2, 4)).clamp(min=2)}
+
+    def metric(model, batch):
+        options = {"output_logits": True, "return_dict_in_generate": True, "use_cache": cache}
+        new = model.generate(batch["input_ids"], min_new_tokens=3, max_new_tokens=3, **options)
+        return new.logits[-1][:, 5]
+
+    for index, column in ((0, 0), (-1, 3), (4, 4)):
+        seen = [0]
+
+        def zero(_, __, x, column=column, seen=seen):
+            start, seen[0] = seen[0] * cache, seen[0] + x.shape[1]
+            return x * (torch.arange(start, start + x.shape[1]) != column)[:, None]
+
+        with model.transformer.h[0].mlp.register_forward_hook(zero):
+            ablated = metric(model, batch)
+        found = mapped(model, [batch], "mlp", index, metric=metric, ablation="zero")
+        assert_same(effects(found)[0], (metric(model, batch) - ablated).mean())
+
+
+def test_logits_that_were_left_out_are_not_replayed():
+    """A metric reads other answers from the same prompts, and one answer has several tokens."""
+    model = reader("bridge-gpt2")
+
+    def both(model, batch):
+        other = batch | {"correct": [" it"] * 4, "incorrect": [" the"] * 4}
+        return cl.metrics.logit_diff(model, batch) + cl.metrics.logit_diff(model, other)
+
+    options = {"sites": "blocks.0.hook_resid_post", "method": "exact", "progress": False}
+    longer = [row | {"correct": row["correct"] + " near it"} for row in ROWS]
+    for rows, how in ((ROWS, {"metric": both}), (longer, {"positions": "time"})):
+        found = [cl.rank_units(model, rows, cache_gb=gb, **how, **options) for gb in (1, 0)]
+        assert_same(*(effects(ranking).sort().values for ranking in found))

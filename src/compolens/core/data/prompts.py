@@ -4,7 +4,7 @@ import copy
 from collections.abc import Mapping, MutableMapping
 from typing import Any
 
-from compolens.core.data.batches import is_text
+from compolens.core.data.batches import digest, is_text, leaves
 from compolens.core.names import brief
 
 COUNTERFACTUAL = "counterfactual"
@@ -79,6 +79,24 @@ def prompts_in(text: Any) -> list[Prompt]:
     if 0 < len(prompts := [row for row in rows if isinstance(row, Prompt)]) < len(rows):
         raise ValueError(MIXED)
     return prompts
+
+
+def digest_with_regions(batch: Any, previous: str = "") -> str:
+    """A `digest` that also tells where the regions of equal texts part."""
+    pieces = [[*leaf.regions.items()] for leaf in leaves(batch) if isinstance(leaf, Prompt)]
+    return digest([batch, pieces], previous)
+
+
+def require_one_order(examples: Any) -> None:
+    """Refuse examples that torch's collation would reword: it keeps the first row's regions."""
+    for key in ("text", COUNTERFACTUAL):
+        texts = (row.get(key) for row in examples if isinstance(row, Mapping))
+        if len(orders := {tuple(text) for text in texts if _is_in_regions(text)}) > 1:
+            first, second, *_ = (brief(order, 20) for order in sorted(orders))
+            raise ValueError(
+                f"Some prompts have the regions {first}, and others {second}. A DataLoader would "
+                "put all of a batch in one order, so pass the list of examples itself."
+            )
 
 
 def require_same_regions(own: Any, other: Any, called: str) -> None:

@@ -20,7 +20,7 @@ from torch.utils.data import (
 from compolens.core.checks import require_integer
 from compolens.core.data.batches import count_examples, is_text
 from compolens.core.data.examples import OF_ANSWERS, are_examples, collated
-from compolens.core.data.prompts import joined
+from compolens.core.data.prompts import joined, require_one_order
 from compolens.core.runtime import seeds
 
 BATCH_SIZE = 32
@@ -63,6 +63,9 @@ class Batches:
                 "Use Accelerator(dataloader_config=DataLoaderConfiguration(even_batches=False, "
                 "dispatch_batches=False)), or give each process its share yourself."
             )
+        collates = isinstance(data, DataLoader) and data.collate_fn is default_collate
+        if collates and isinstance(data.dataset, list | tuple):
+            require_one_order(data.dataset)
         if isinstance(data, np.ndarray):
             data = torch.from_numpy(data)
         if is_table := hasattr(data, "iloc"):

@@ -41,7 +41,8 @@ class PrefixCache:
     def around(self, changed: Iterable[nn.Module]) -> Iterator[None]:
         """Replay calls, until the block ends, of modules that hold none of these."""
         unknown = (m for m in self._host.modules() if self._enabled and not from_library(m))
-        owners, changes = {*changed, *unknown}, []
+        # The unembedding gives only the logits that are asked for, which its inputs do not show.
+        owners, changes = {*changed, *unknown, *self._host.unembedding()[:1]}, []
         for module in self._host.modules() if self._enabled else ():
             inside = list(module.modules())
             if owners.isdisjoint(inside) and any(map(_multiplies, inside)):

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
+from torch import Tensor
 
 from compolens.batch.batch import Batch
 from compolens.core.data.groups import Grouping, Groups, Identities, Numbers
@@ -19,7 +20,7 @@ from compolens.hosts.adapters.base import Host
 from compolens.hosts.sites.blocks import block_outputs, block_projections
 from compolens.run.reading import unit_shapes
 from compolens.run.runner import Run
-from compolens.run.sweep import Place, Sweep
+from compolens.run.sweep import Cell, Place, Sweep
 from compolens.stats.estimate import t_half_width
 from compolens.subnetworks.ranking.effects import per_example, require_finite
 from compolens.units.taps import Tap, tap_at, tap_of
@@ -70,6 +71,11 @@ def measured(
     places = list(dict.fromkeys(place for part in parts for place in part))
     if len(set(map(type, places))) > 1:
         raise ValueError(MIXED)
+    if odd := [p for p in places if isinstance(p, str) and any(p not in own for own in parts)]:
+        raise ValueError(
+            f"Only some prompts have the region {odd[0]!r}. Give every prompt that region; it may "
+            "be ''."
+        )
     grouping, layers = Grouping.of([own for part in identities for own in part]), len(sweep.counts)
     lacking = [np.full((layers, len(part)), np.nan) for part in identities]
     effects = {
@@ -95,9 +101,24 @@ def _effects(sweep: Sweep, metric: Run, batch: Batch, each: bool) -> dict[Place,
     require_finite(stacked := torch.stack(falls).cpu())
     by_place: dict[Place, list[Any]] = {}
     for cell, fall in zip(cells, stacked.numpy(), strict=True):
-        rows = cell.rows if len(cell.rows) == len(fall) else cell.rows.any()
+        rows = _examples_with(cell, len(fall))
         by_place.setdefault(cell.place, []).append(np.where(rows.numpy(), fall, np.nan))
     return {place: np.stack(layers) for place, layers in by_place.items()}
+
+
+def _examples_with(cell: Cell, count: int) -> Bool[Tensor, "*example"]:
+    """Those that have a token to ablate, in any of the metric's passes."""
+    if count == 1:
+        return torch.cat(cell.rows).any()
+    if all(len(rows) == count for rows in cell.rows):
+        return torch.stack(cell.rows).any(0)
+    if len(marks := torch.cat(cell.rows).unique()) > 1:
+        raise ValueError(
+            "Only some rows have a position of the map, and the metric does not run the "
+            "model on one row for each example, so it is unknown which examples count. Run it on "
+            "the whole batch at once, or pass batch_size=1."
+        )
+    return marks[0]
 
 
 def _estimate(falls: Float[np.ndarray, " example"], groups: Numbers) -> Record:

@@ -15,7 +15,8 @@ from tqdm.auto import tqdm
 from compolens.batch.answers import has_answers
 from compolens.batch.batch import Batch
 from compolens.batch.twins import has_counterfactual
-from compolens.core.data.batches import as_tensor, digest
+from compolens.core.data.batches import as_tensor
+from compolens.core.data.prompts import digest_with_regions
 from compolens.core.data.stream import Batches
 from compolens.core.results.checkpoints import Checkpoint
 from compolens.core.runtime.seeds import fork_rng
@@ -236,7 +237,8 @@ class Bench:
                 *self.test.batches.values(),
             ]
             data = [
-                reduce(lambda seen, batch: digest(batch, seen), batches, "") for batches in sets
+                reduce(lambda seen, batch: digest_with_regions(batch, seen), batches, "")
+                for batches in sets
             ]
             values = [
                 as_tensor(found).double()

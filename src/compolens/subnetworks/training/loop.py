@@ -13,7 +13,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from compolens.core import names
-from compolens.core.data.batches import digest
+from compolens.core.data.prompts import digest_with_regions
 from compolens.core.results.checkpoints import Checkpoint
 from compolens.hosts.frozen import frozen
 from compolens.hosts.open_blocks import described
@@ -118,7 +118,9 @@ class Training:
             return batches
         job, processes, first = self._job, self._job.processes, next(batches)
         self._reseed("validation")
-        validation = reduce(lambda seen, batch: digest(batch, seen), job.validation or (), "")
+        validation = reduce(
+            lambda seen, batch: digest_with_regions(batch, seen), job.validation or (), ""
+        )
         run = dataclasses.asdict(self._settings) | run_identity(job.host)
         run |= {"ablation": job.ablation, "accumulate": job.accumulate}
         run["validation"] = processes.gather(validation)
@@ -132,7 +134,7 @@ class Training:
         processes.require_same(checkpoints=len(self.state.history))
         batches = itertools.chain([first], batches)
         for batch in itertools.islice(batches, len(self.state.history)):
-            self._seen = digest(batch, self._seen)
+            self._seen = digest_with_regions(batch, self._seen)
             for part in batch if self._shapes else ():  # the same batches must get graphs as before
                 self._shapes.fitted(part)  # type: ignore[union-attr]
         if processes.gather(self._seen) != self.state.data.split(" ") and self.state.history:
@@ -283,7 +285,7 @@ class Training:
             row = {"step": step, "loss": loss, "density": density, "validation_loss": None}
             self.state.history.append(row)
             if self._checkpoint:
-                self._seen = digest(batch, self._seen)
+                self._seen = digest_with_regions(batch, self._seen)
         self._pending.clear()
 
     def _gather_reached(self) -> None:
