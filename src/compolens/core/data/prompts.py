@@ -90,7 +90,7 @@ def digest_with_regions(batch: Any, previous: str = "") -> str:
 def require_one_order(examples: Any) -> None:
     """Refuse examples that torch's collation would reword: it keeps the first row's regions."""
     for key in ("text", COUNTERFACTUAL):
-        texts = (row.get(key) for row in examples if isinstance(row, Mapping))
+        texts = (row.get(key, ()) for row in examples if isinstance(row, Mapping))
         if len(orders := {tuple(text) for text in texts if _is_in_regions(text)}) > 1:
             first, second, *_ = (brief(order, 20) for order in sorted(orders))
             raise ValueError(

@@ -63,9 +63,8 @@ class Batches:
                 "Use Accelerator(dataloader_config=DataLoaderConfiguration(even_batches=False, "
                 "dispatch_batches=False)), or give each process its share yourself."
             )
-        collates = isinstance(data, DataLoader) and data.collate_fn is default_collate
-        if collates and isinstance(data.dataset, list | tuple):
-            require_one_order(data.dataset)
+        if isinstance(data, DataLoader) and data.collate_fn is default_collate:
+            require_one_order(data.dataset if isinstance(data.dataset, list | tuple) else ())
         if isinstance(data, np.ndarray):
             data = torch.from_numpy(data)
         if is_table := hasattr(data, "iloc"):
