@@ -40,9 +40,11 @@ def test_processes_that_have_not_joined_are_refused(monkeypatch):
 
 
 @pytest.mark.parametrize("kind", [DistributedType.FSDP, DistributedType.DEEPSPEED])
-def test_a_sharded_model_is_refused(kind):
+def test_deepspeed_and_the_first_fsdp_are_refused(kind):
     # Neither can be started without a GPU.
     case = CASES["plain"]
-    sharding = SimpleNamespace(num_processes=2, process_index=0, distributed_type=kind)
+    sharding = SimpleNamespace(
+        num_processes=2, process_index=0, distributed_type=kind, is_fsdp2=False
+    )
     with pytest.raises(ValueError, match=f"{kind.value} is not supported"):
         find(case.build(), [case.batch(0)], loss=lambda m, x: m(x).sum(), accelerator=sharding)

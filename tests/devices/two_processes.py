@@ -12,6 +12,7 @@ import pytest
 import torch
 from accelerate import Accelerator, DataLoaderConfiguration
 from torch import nn
+from torch.distributed import fsdp
 from torch.utils.data import DataLoader, TensorDataset
 
 import compolens as cl
@@ -23,6 +24,7 @@ from compolens.studies.common.output import Output
 from compolens.studies.teacher_student import run as teacher_student
 from compolens.subnetworks.training import gates
 
+import on_activations
 from cases import mlp, output, tokens, transformer
 from checks import assert_same, find, untouched
 from dense import assert_same_results, blobs, randn
@@ -181,6 +183,57 @@ def neurons():
         cl.explain_neurons(model, data, concepts, site="0", **TEAM)
 
 
+def sharded(model, **options):
+    blocks = model.transformer.h if hasattr(model, "transformer") else model.model.layers
+    for module in (*blocks, model):
+        fsdp.fully_shard(module, **options)
+    return model
+
+
+def a_sharded_model():
+    if not hasattr(fsdp.FSDPModule, "reset_iter_state"):
+        with pytest.raises(ValueError, match="Upgrade torch"):
+            cl.rank_units(sharded(transformer()), on_activations.prompts(), **TEAM)
+        return
+    whole, model = transformer(), sharded(transformer())
+    before = list(model.parameters())
+    # Process 0 gets more batches than process 1.
+    for call in on_activations.CALLS:
+        ours = call(model, lambda batches: batches[RANK::2], **TEAM)
+        on_activations.assert_equal(ours, call(whole, list), call)
+    for was, now in zip(before, model.parameters(), strict=True):
+        assert (now is was, now.requires_grad, now.grad) == (True, True, None)
+
+    dataset, options = TensorDataset(tokens(0, (10, 7))), {"granularity": "head", "density": 0.5}
+    options["loss"] = lambda model, batch: output(model, batch[0]).square().mean()
+    ours = find(model, ACCELERATOR.prepare(DataLoader(dataset, 4)), **options, **TEAM)
+    assert_alike(ours, find(whole, DataLoader(dataset, 8), **options))
+
+    with pytest.raises(ValueError, match="entry by entry, but they are sharded"):
+        find(model, [tokens()], loss=cl.losses.next_token, **TEAM)
+    with pytest.raises(ValueError, match="cannot be negative"):
+        fit(model, tagged(), labels=lambda b: b["tags"] - RANK, sites="*.h.0", **TEAM)
+    with pytest.raises(ZeroDivisionError) if RANK else contextlib.nullcontext():  # each on its own
+        cl.read_activations(
+            model,
+            [tokens()],
+            sites="*.h.0",
+            forward=lambda m, x: [m(x), 1 / (1 - RANK)],
+            progress=False,
+        )
+    for own in (model, whole):  # it still trains
+        output(own, tokens()).square().mean().backward()
+    for ours, theirs in zip(model.parameters(), whole.parameters(), strict=True):
+        assert_same(ours.grad.full_tensor(), theirs.grad)
+
+    policy = fsdp.MixedPrecisionPolicy(param_dtype=torch.bfloat16)
+    model, whole = sharded(transformer("llama"), mp_policy=policy), transformer("llama")
+    for parameter in whole.parameters():
+        parameter.data = parameter.data.bfloat16()
+    ours = on_activations.gradients(model, lambda batches: batches[RANK::2], **TEAM)
+    on_activations.assert_equal(ours, on_activations.gradients(whole, list), "mixed precision")
+
+
 def a_mistake_in_one_process_stops_both():
     with pytest.raises(ValueError, match="differ in their settings"):
         find(trained_mlp(), [quadrants(8, 0)], loss=cross_entropy, seed=RANK, **TEAM)
@@ -230,6 +283,7 @@ for check in (
     rankings,
     scrubbers,
     neurons,
+    a_sharded_model,
     a_mistake_in_one_process_stops_both,
     studies,
 ):

@@ -23,7 +23,7 @@ from compolens.core.data.groups import Groups
 from compolens.core.runtime import seeds
 from compolens.core.runtime.linear import faster_products
 from compolens.hosts.adapters.base import Forward, Host
-from compolens.hosts.adapters.detect import host_of
+from compolens.hosts.adapters.detect import host_of, in_step
 from compolens.hosts.frozen import frozen
 from compolens.hosts.open_blocks import described
 from compolens.hosts.weights.fingerprint import fingerprint
@@ -32,6 +32,7 @@ from compolens.run.shortcuts.budget import Budget
 from compolens.units.positions import recorded_positions
 
 
+@in_step
 def composition_test(
     model: Any,
     data: Any,
@@ -104,6 +105,8 @@ def composition_test(
         choice = Choice.of(
             host, grid.answers, grid.examples[0], forward, readout or answer is None or readout
         )
+        if choice.by == "readout":
+            maskable_weights(host, "The control of a fitted readout")
         bench = Bench(choice, grid.examples, sites, positions, batch_size, budget)
         with bench.runner.open(), faster_products(host.module):
             trial = Trial(bench, grid, halves, seed, bar.update)

@@ -1,7 +1,12 @@
 """Checks on arguments that every instrument takes."""
 
+import sys
+import warnings
 from numbers import Integral, Real
+from pathlib import Path
 from typing import Any
+
+_PACKAGE = str(Path(__file__).parents[1])
 
 
 def require_integer(name: str, value: Any, *, minimum: int, maximum: int | None = None) -> None:
@@ -16,3 +21,15 @@ def require_bytes(name: str, value: Any) -> None:
     """Refuse anything but a number of bytes."""
     if not isinstance(value, Real) or not float(value) >= 0:
         raise ValueError(f"{name} is a number of bytes, such as 2e9, not {value!r}.")
+
+
+def warn(message: str) -> None:
+    """Warn at the user's own line."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and _is_plumbing(frame.f_code.co_filename):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
+
+
+def _is_plumbing(file: str) -> bool:
+    return file.startswith(_PACKAGE) or file.endswith("contextlib.py")

@@ -10,6 +10,7 @@ from compolens.core.runtime.cleanup import cleanup_stack
 from compolens.core.runtime.seeds import fork_rng
 from compolens.hosts.adapters.base import Host
 from compolens.hosts.members import own_buffers, own_parameters
+from compolens.hosts.storage.running import running
 
 
 @contextmanager
@@ -19,8 +20,9 @@ def frozen(host: Host, seed: int) -> Iterator[Callable[..., None]]:
     Yields the `reseed` function of `fork_rng`.
     """
     modules = host.modules()
-    parameters = {p for module in modules for p in own_parameters(module).values()}
     with cleanup_stack() as undo:
+        undo.enter_context(running(host.module, host.storage))
+        parameters = {p for module in modules for p in own_parameters(module).values()}
         for module in modules:
             undo.callback(object.__setattr__, module, "training", module.training)
             for name, buffer in own_buffers(module).items():
@@ -35,7 +37,7 @@ def frozen(host: Host, seed: int) -> Iterator[Callable[..., None]]:
         if any(isinstance(module, nn.RNNBase) for module in modules):
             undo.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
             torch.backends.cudnn.enabled = False
-        with fork_rng(seed, {p.device for p in parameters}) as reseed:
+        with fork_rng(seed, {host.device, *(p.device for p in parameters)}) as reseed:
             yield reseed
 
 

@@ -7,6 +7,7 @@ parameters, hooks and `state_dict` alone.
 
 import copy
 import copyreg
+import inspect
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -27,11 +28,13 @@ class Override:
     """Makes `owner.<attribute>` read as `transform(value)`.
 
     Overrides of one attribute compose, outermost first. `transform=None` suspends the outer ones.
+    A parameter must not be replaced meanwhile, unless the override `only_watches` its reads.
     """
 
     owner: Any
     attribute: str
     transform: Callable[[Any], Any] | None
+    only_watches: bool = False
 
 
 def around_calls(module: nn.Module, wrapper: Callable[..., Any]) -> Override:
@@ -79,9 +82,10 @@ def _add(override: Override) -> None:
         object.__setattr__(owner, "__class__", _private_subclass(type(owner)))
     subclass = _subclass_of(owner)
     if attribute not in (stacks := getattr(subclass, _STACKS)):
-        if isinstance(owner, nn.Module) and attribute in (parameters := own_parameters(owner)):
+        parameters = own_parameters(owner) if isinstance(owner, nn.Module) else {}
+        if attribute in parameters and not override.only_watches:
             getattr(subclass, _STORED)[attribute] = parameters[attribute]
-        setattr(subclass, attribute, _property(owner, attribute))
+        setattr(subclass, attribute, _property(owner, attribute, attribute in parameters))
     stacks.setdefault(attribute, []).append(override)
 
 
@@ -118,10 +122,12 @@ def _stored_back(owner: Any, attribute: str) -> ValueError:
     )
 
 
-def _property(owner: Any, attribute: str) -> property:
+def _property(owner: Any, attribute: str, is_parameter: bool) -> property:
     subclass = _subclass_of(owner)
-    is_parameter = attribute in getattr(subclass, _STORED)
-    is_plain = attribute in vars(owner) and not hasattr(subclass, attribute)
+    # An object's own `forward`, such as accelerate's, goes before that of its class.
+    is_plain = attribute in vars(owner) and not inspect.isdatadescriptor(
+        getattr(subclass, attribute, None)
+    )
 
     def write(owner: Any, value: Any) -> None:
         vars(owner)[attribute] = value

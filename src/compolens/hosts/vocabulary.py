@@ -8,8 +8,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from compolens.hosts.adapters.base import encoded
+from compolens.hosts.adapters.base import Host, encoded
 from compolens.hosts.adapters.detect import host_of, is_a
+from compolens.hosts.members import own_parameters
 
 
 def is_model(value: Any) -> bool:
@@ -44,7 +45,7 @@ def _input_embeddings(model: Any) -> Float[Tensor, "token width"]:
     host = host_of(model)
     module: Any = getattr(host, "pretrained", host.module)
     if is_a(module, "transformers", "PreTrainedModel"):
-        return module.get_input_embeddings().weight
+        return _table_of(host, module.get_input_embeddings())
     if hasattr(module, "W_E"):
         return module.W_E
     tables = [part for part in module.modules() if isinstance(part, nn.Embedding)]
@@ -53,4 +54,10 @@ def _input_embeddings(model: Any) -> Float[Tensor, "token width"]:
             f"Cannot tell which of this model's {len(tables)} embeddings holds its words. "
             "Pass that matrix, with vocabulary=."
         )
-    return tables[0].weight
+    return _table_of(host, tables[0])
+
+
+def _table_of(host: Host, embedding: Any) -> Float[Tensor, "token width"]:
+    if not host.storage.plain and "weight" in own_parameters(embedding):
+        return host.storage.values((embedding, "weight"))
+    return embedding.weight

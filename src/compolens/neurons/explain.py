@@ -20,7 +20,7 @@ from compolens.core.names import Patterns, brief
 from compolens.core.runtime.processes import ProcessGroup
 from compolens.core.runtime.seeds import fork_rng
 from compolens.hosts.adapters.base import Forward, Host
-from compolens.hosts.adapters.detect import host_of
+from compolens.hosts.adapters.detect import host_of, in_step
 from compolens.hosts.open_blocks import described
 from compolens.hosts.sites.axes import UnitAxis, leading_tokens
 from compolens.hosts.sites.editing import select_sites
@@ -119,6 +119,7 @@ def explain(
         return search(collector, {"unit_dim": unit_dim, "mask": mask is not None, "pool": pool})
 
 
+@in_step
 def explain_neurons(
     model: Any,
     data: Any,

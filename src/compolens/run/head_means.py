@@ -23,7 +23,7 @@ from compolens.hosts.hook import Hook
 from compolens.hosts.open_blocks import Block, open_on, opened
 from compolens.hosts.sites.hooks import attached
 from compolens.hosts.weights.layouts import attention_weights, stores_input_first
-from compolens.hosts.weights.naming import Weight, maskable_weights, reading_as, unmasked
+from compolens.hosts.weights.naming import Weight, layer_weights, unmasked, watching
 from compolens.hosts.weights.neuron_layers import is_linear
 from compolens.units.calls import Call, tracking
 from compolens.units.hooks import hooked
@@ -65,7 +65,7 @@ def heads_at_mean(
         ...     logits = model(tokens)
     """
     host, batches = host_of(model), Batches(data, batch_size)
-    weights = maskable_weights(host)
+    weights = layer_weights(host)
     parts = attention_weights(host, weights)
     layers = [
         _Projection(host, weights[name], part.n_heads)
@@ -108,24 +108,23 @@ def heads_at_mean(
 
 def requiring_means(host: Host, masked: Collection[str]) -> AbstractContextManager[None]:
     """A block in which the model refuses to run these weights' heads outside `heads_at_mean`."""
-    weights = maskable_weights(host)
+    weights = layer_weights(host)
 
-    def checked(owner: nn.Module, weight: Tensor) -> Tensor:
+    def checked(owner: nn.Module) -> None:
         if not _innermost([owner]):
             raise ValueError(
                 "This subnetwork was found inside compolens.heads_at_mean, so open that block too. "
                 "To use zeros all the same, take subnetwork.with_ablation('zero')."
             )
-        return weight
 
     parts = attention_weights(host, weights).items()
     outputs = [weights[name] for name, part in parts if name in masked and part.role == "output"]
-    return reading_as(host, {w: partial(checked, w.owners[0][0]) for w in outputs})
+    return watching(host, {w: partial(checked, w.owners[0][0]) for w in outputs})
 
 
 def ablation_of(host: Host, masked: Collection[str]) -> str:
     """What masking these weights does now: `"zero"`, `"mean"`, or `"mean and zero"`."""
-    weights = maskable_weights(host)
+    weights = layer_weights(host)
     parts = attention_weights(host, weights)
     at_mean = {
         parts[name].layer

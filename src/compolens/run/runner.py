@@ -80,7 +80,8 @@ class Runner:
     ) -> None:
         require_ablation(ablation)
         self.device, budget = host.device, budget or Budget(0)
-        self._shared = SharedProducts(host.module, budget)
+        # Products are kept by their weight's address, which only a plain weight keeps to itself.
+        self._shared = SharedProducts(host.module, budget if host.storage.plain else Budget(0))
         # Hooks beside the weights of every block leave no whole block to skip.
         at_sites = all(tap.weight is None for tap in taps.values())
         self._prefix = PrefixCache(host, budget if at_sites else Budget(0))

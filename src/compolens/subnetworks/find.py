@@ -12,7 +12,7 @@ from compolens.core.checks import require_integer
 from compolens.core.data.stream import Batches
 from compolens.core.results import saved
 from compolens.core.runtime.processes import ProcessGroup
-from compolens.hosts.adapters.detect import host_of
+from compolens.hosts.adapters.detect import host_of, in_step
 from compolens.hosts.frozen import frozen
 from compolens.run.ready import Function
 from compolens.run.runner import Ablation
@@ -63,6 +63,7 @@ def find_subnetwork(
 def find_subnetwork(
     model: Any, data: Any, *, density: float | None = None, **options: Unpack[_Options]
 ) -> Subnetwork: ...
+@in_step
 def find_subnetwork(
     model: Any,
     data: Any,

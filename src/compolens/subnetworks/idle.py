@@ -16,7 +16,7 @@ from compolens.core.nested import map_leaves
 from compolens.core.runtime.processes import ProcessGroup
 from compolens.hosts.adapters.base import Host
 from compolens.hosts.frozen import frozen
-from compolens.hosts.weights.naming import maskable_weights, reading_as
+from compolens.hosts.weights.naming import layer_weights, watching
 from compolens.run.ready import Function, called
 
 PATIENCE = 50  # batches, after which a weight that none has reached counts as unused
@@ -41,14 +41,10 @@ def without_idle(
     # An expert that gets none of these tokens may get others.
     weights = {
         name: weight
-        for name, weight in maskable_weights(host).items()
+        for name, weight in layer_weights(host).items()
         if weight.by_default and "expert" not in name
     }
     unread = dict.fromkeys(weights)
-
-    def read(name: str, value: Tensor) -> Tensor:
-        unread.pop(name, None)
-        return value
 
     def run(batch: Batch) -> None:
         # A plain pass on one example mostly settles it. Any fault shows again in the function.
@@ -57,8 +53,8 @@ def without_idle(
         if unread:
             called(function, batch)
 
-    reads = {weight: partial(read, name) for name, weight in weights.items()}
-    with processes.fail_together(), frozen(host, 0), reading_as(host, reads):
+    reads = {weight: partial(unread.pop, name, None) for name, weight in weights.items()}
+    with processes.fail_together(), frozen(host, 0), watching(host, reads):
         for batches in sets:
             for batch in itertools.islice(batches.peek(), PATIENCE if unread else 0):
                 run(Batch(host, batch))

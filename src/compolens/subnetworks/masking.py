@@ -11,12 +11,12 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from compolens.core import names
-from compolens.hosts import overrides
 from compolens.hosts.adapters.base import Host
 from compolens.hosts.open_blocks import Block, opened
 from compolens.hosts.weights.fingerprint import Fingerprint, fingerprint, warn_if_different
+from compolens.hosts.weights.gating import Gating, changing, gating_of
 from compolens.hosts.weights.layouts import attention_weights
-from compolens.hosts.weights.naming import Weight, maskable_weights, reading_as, refuse_alias
+from compolens.hosts.weights.naming import Weight, layer_weights, refuse_alias
 from compolens.subnetworks.units import UnitMap
 
 Mask = Bool[Tensor, "*shape"]
@@ -35,6 +35,9 @@ def masked(
     """
     reads: dict[Weight, Callable[[Tensor], Tensor]] = {}
     for name, weight in weights_for(host, masks, found_on).items():
+        if weight.kind:
+            reads[weight] = _on_units(weight, masks[name], keep)
+            continue
         reads[weight] = partial(_masked, masks[name].to(weight.parameter.device), keep)
         if stored:
             reads[weight] = partial(_always, reads[weight](weight.read()))
@@ -43,9 +46,9 @@ def masked(
         f"a subnetwork of {names.brief(masks, 2)} {'kept alone' if keep else 'removed'}",
         [weight.owners[0][0] for weight in reads],
         (list(masks), masks),
-        in_effect=lambda: reads[first] in overrides.active(*first.owners[0]),
+        in_effect=lambda: reads[first] in first.transforms,
     )
-    with reading_as(host, reads), opened(block):
+    with changing(host, reads), opened(block):
         yield
 
 
@@ -53,7 +56,7 @@ def weights_for(
     host: Host, masks: Mapping[str, Any], found_on: Fingerprint | None
 ) -> dict[str, Weight]:
     """The model's weights for these masks or shapes. Others are refused; another model warns."""
-    available = maskable_weights(host) if masks else {}
+    available = layer_weights(host) if masks else {}
     for name, mask in masks.items():
         if name not in available:
             refuse_alias(available, name)
@@ -78,6 +81,18 @@ def _masked(mask: Mask, keep: bool, weight: Float[Tensor, "*shape"]) -> Float[Te
     return torch.where(mask, weight, 0) if keep else torch.where(mask, 0, weight)
 
 
+def _on_units(weight: Weight, mask: Mask, keep: bool) -> Gating:
+    """A mask of whole rows or columns, as gates on its layer's activations."""
+    for axis in range(mask.ndim):
+        first = mask.narrow(axis, 0, 1)
+        if mask.stride(axis) == 0 or torch.equal(mask, first.expand_as(mask)):
+            mask = first
+    varying = [axis for axis, size in enumerate(mask.shape) if size > 1]
+    kept = mask.flatten().repeat(1 if varying else len(weight.parameter))
+    gates = (kept == keep).to(weight.parameter.device)
+    return gating_of(weight, varying, lambda: gates)
+
+
 def _always(value: Tensor, _: Tensor) -> Tensor:
     return value
 
@@ -92,7 +107,7 @@ def renaming(
     theirs = (found_on or {}).get("parameters", {})
     if not theirs.keys() >= masks.keys() or masks.keys() <= dict(host.named_parameters()).keys():
         return None
-    available, by_value = maskable_weights(host), defaultdict[str, list[str]](list)
+    available, by_value = layer_weights(host), defaultdict[str, list[str]](list)
     for name, parameter in fingerprint(host, quick=True)["parameters"].items():
         by_value[parameter["hash"]] += [name] * (name in available)
     found = {name: by_value[theirs[name]["hash"]] for name in masks}

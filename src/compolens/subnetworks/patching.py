@@ -10,7 +10,7 @@ from torch import Tensor
 from compolens.core import names
 from compolens.hosts.adapters.base import Host
 from compolens.hosts.weights.layouts import attention_weights, neuron_axes
-from compolens.hosts.weights.naming import Weight, maskable_weights
+from compolens.hosts.weights.naming import Weight, layer_weights
 from compolens.run.patches import patched
 from compolens.subnetworks.units import (
     Selection,
@@ -36,7 +36,7 @@ def select_units(host: Host, patterns: names.Patterns | None, granularity: Any) 
             f"{granularity!r}. For whole layers, rank_units takes one of 'residual', 'attention' "
             "and 'mlp'. For single weights, learn a mask with find_subnetwork."
         )
-    available = maskable_weights(host)
+    available = layer_weights(host)
     chosen = own_layers(available, patterns, [n for n, w in available.items() if not w.auxiliary])
     units: dict[str, UnitMap] = {}
     if "head" in kinds:
@@ -60,7 +60,7 @@ def taps_of(host: Host, units: Units) -> dict[str, Tap]:
     }
     if len(sites) == len(units):  # which needs no weight
         return sites
-    weights, groups = maskable_weights(host), groups_of(units)
+    weights, groups = layer_weights(host), groups_of(units)
     shared = (n for n, u in units.items() if u.kind == "neuron" and u.group != n)
     if other := next((name for name in shared if weights[name].adapts is None), None):
         raise ValueError(

@@ -14,7 +14,7 @@ from compolens.core.data.batches import leaves
 from compolens.hosts.adapters.base import Forward, Host
 from compolens.hosts.frozen import frozen
 from compolens.hosts.sites.editing import editing
-from compolens.hosts.weights.naming import CONVOLUTIONS, Weight, maskable_weights
+from compolens.hosts.weights.naming import CONVOLUTIONS, Weight, layer_weights
 from compolens.hosts.weights.neuron_layers import input_axis
 from compolens.run.patches import patched
 from compolens.subnetworks.masking import masked
@@ -39,7 +39,7 @@ def readers_of(
 ) -> Selection:
     """Find them by silencing every other unit, and check that masking them does the same."""
     probe = torch.arange(torch.Size(shape).numel(), device="cpu") % 2 == 0
-    weights = maskable_weights(host)
+    weights = layer_weights(host)
     taps = _taps(host, weights, len(probe))
 
     def run(block: AbstractContextManager[None]) -> tuple[Tensor, dict[str, Tensor]]:

@@ -268,6 +268,7 @@ class Subnetwork(MaskSet):
         """
         self._ablation.require_zero()
         self._require_weights("pruned_copy")
+        maskable_weights(host_of(model), "pruned_copy")
         if (here := self._on(host_of(model))) is not self:
             return here.pruned_copy(model)
         for name, weight in self._weights_in(host := host_of(model)).items():

@@ -19,7 +19,13 @@ from compolens.hosts.weights.layouts import (
     attention_weights,
     neuron_axes,
 )
-from compolens.hosts.weights.naming import CONVOLUTIONS, Weight, maskable_weights, select_weights
+from compolens.hosts.weights.naming import (
+    CONVOLUTIONS,
+    Weight,
+    layer_weights,
+    maskable_weights,
+    select_weights,
+)
 from compolens.hosts.weights.neuron_layers import (
     has_attention,
     input_axis,
@@ -239,7 +245,10 @@ def select(
         raise ValueError(
             f"granularity must be 'weight', 'neuron', 'head' or 'expert', not {granularity!r}."
         )
-    available = maskable_weights(host)
+    if granularity in ("weight", "expert"):
+        available = maskable_weights(host, f"granularity={granularity!r}")
+    else:
+        available = layer_weights(host)
     default = [name for name, weight in available.items() if weight.by_default]
     if granularity == "weight":
         chosen = select_weights(available, patterns, default)

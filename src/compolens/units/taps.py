@@ -69,11 +69,7 @@ class Tap:
         """What a unit gives if its weights are zero: its bias, or `None` for zero."""
         if not self.weight or self.side != "output":
             return None
-        owner, attribute = self.weight.owners[0]
-        bias = getattr(
-            owner, "bias" if attribute == "weight" else attribute.replace("W_", "b_"), None
-        )
-        return None if bias is None else bias.detach().flatten()
+        return None if (bias := self.weight.bias()) is None else bias.detach().flatten()
 
     def hook(self, edit: Callable[[Values], Values | None], tokens: Callable[[], Any]) -> Any:
         """Replace the values by `edit(values)`, unless that is `None`. Returns the handle.

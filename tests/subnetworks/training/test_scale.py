@@ -1,4 +1,4 @@
-"""Accumulation, checkpointing, compiled and offloaded models, float16, and memory."""
+"""Accumulation, checkpointing, compiled models, float16, and memory."""
 
 import itertools
 import re
@@ -17,8 +17,8 @@ from compolens.subnetworks import units
 from compolens.subnetworks.training import gates, memory, schedule
 
 import cases
-from cases import loss, output, tokens, transformer
-from checks import assert_different, assert_same, find, random_subnetwork, untouched
+from cases import loss, tokens, transformer
+from checks import assert_different, assert_same, find, untouched
 from toys import cross_entropy, quadrants, trained_mlp
 
 
@@ -223,20 +223,6 @@ def test_an_edit_reaches_every_token_after_generate_has_compiled_itself():
     with cl.edited(model, sites="model.layers.0", edit=lambda x, _: -x):
         ours, plain = (model.generate(tokens(), **options, **how).logits for how in (static, {}))
     assert_same(torch.stack(ours), torch.stack(plain))
-
-
-def test_offloaded_weights_are_refused(tmp_path):
-    from accelerate import disk_offload
-
-    subnet, model = random_subnetwork(transformer()), disk_offload(transformer(), tmp_path)
-    assert output(model, tokens()).isfinite().all()
-    for use in (
-        lambda: find(model, [tokens()], loss=loss),
-        lambda: subnet.only(model).__enter__(),
-        lambda: cl.fit_scrubber(model, [tokens()], labels=lambda ids: ids % 2, sites="*.h.0"),
-    ):
-        with pytest.raises(ValueError, match="none offloaded"):
-            use()
 
 
 @pytest.mark.parametrize("factor", [1e-6, 300])

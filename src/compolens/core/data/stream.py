@@ -22,6 +22,7 @@ from compolens.core.data.batches import count_examples, is_text
 from compolens.core.data.examples import OF_ANSWERS, are_examples, collated
 from compolens.core.data.prompts import joined
 from compolens.core.runtime import seeds
+from compolens.core.runtime.shards import wait_for_all
 
 BATCH_SIZE = 32
 
@@ -97,7 +98,7 @@ class Batches:
         """One pass, in the data's own order."""
         if not self._indexed:
             begun, self._begun = self._begun, None
-            return begun or self._checked(self._data)
+            return begun or self._checked(_in_step(self._data))
         return self._checked(map(self._take, self._groups(range(len(self._data)))))
 
     def peek(self) -> Iterator[Any]:
@@ -218,9 +219,23 @@ def _collate(examples: list[Any]) -> Any:
     )
 
 
+def _is_prepared(data: Any) -> bool:
+    return isinstance(data, DataLoader) and hasattr(type(data), "total_batch_size")
+
+
+def _in_step(data: Any) -> Iterator[Any]:
+    """Accelerate's loaders communicate: as a pass begins, or for each batch that they dispatch."""
+    if _is_prepared(data):
+        wait_for_all()
+    for batch in data:
+        yield batch
+        if type(data).__name__ == "DataLoaderDispatcher":
+            wait_for_all()
+
+
 def _is_filled_up(data: Any) -> bool:
     """Whether this is a loader of accelerate's that repeats examples to even out its shares."""
-    if not (isinstance(data, DataLoader) and hasattr(type(data), "total_batch_size")):
+    if not _is_prepared(data):
         return False
     loader: Any = data
     parts = (loader.batch_sampler, loader.sampler, loader.dataset, getattr(loader, "state", None))

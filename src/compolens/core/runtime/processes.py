@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, distributed, nn
 
 from compolens.core.nested import map_leaves
+from compolens.core.runtime.shards import wait_for_all
 
 _ERRORS = (ValueError, TypeError, FloatingPointError, OSError, RuntimeError)
 
@@ -38,10 +39,10 @@ class ProcessGroup:
             )
         if self.size == 1:
             return
-        if not accelerator.distributed_type.startswith("MULTI_"):
+        if not (accelerator.distributed_type.startswith("MULTI_") or accelerator.is_fsdp2):
             raise ValueError(
-                f"{accelerator.distributed_type.value} is not supported: each process must hold "
-                "the whole model. Configure accelerate for plain data parallelism."
+                f"{accelerator.distributed_type.value} is not supported. Configure accelerate "
+                "for plain data parallelism, or for FSDP with fsdp_version=2."
             )
         if isinstance(model, nn.parallel.DistributedDataParallel):
             raise TypeError(
@@ -60,6 +61,7 @@ class ProcessGroup:
         if self.size == 1:
             return tensor
         total = tensor.to(self._device).contiguous()
+        wait_for_all()
         distributed.all_reduce(total)
         return total.to(tensor.device)
 
@@ -68,6 +70,7 @@ class ProcessGroup:
         if self.size == 1:
             return [value]
         values = [None] * self.size
+        wait_for_all()
         distributed.all_gather_object(values, map_leaves(_on_cpu, value))
         return values
 

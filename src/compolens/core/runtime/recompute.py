@@ -17,9 +17,17 @@ def recomputable(tensor: Tensor, compute: Callable[[], Tensor]) -> None:
     setattr(tensor, _RECOMPUTE, (compute, version(tensor)))
 
 
-def recomputing() -> AbstractContextManager[Any]:
+def recomputing(before_saving: Callable[[], None] | None = None) -> AbstractContextManager[Any]:
     """A block in which autograd saves `compute` in place of such a tensor, or of a view of it."""
-    return torch.autograd.graph.saved_tensors_hooks(_pack, lambda unpack: unpack())
+
+    def pack(tensor: Tensor) -> Callable[[], Tensor]:
+        assert before_saving
+        before_saving()
+        return _pack(tensor)
+
+    return torch.autograd.graph.saved_tensors_hooks(
+        pack if before_saving else _pack, lambda unpack: unpack()
+    )
 
 
 def in_checkpoint() -> bool:

@@ -98,3 +98,50 @@ def onednn_linear(
 ) -> Float[Tensor, "row out"]:
     """`F.linear` computed by oneDNN, without a gradient."""
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+class FsdpGroup:
+    """The parameters that FSDP2 gathers together.
+
+    Attributes:
+        device: Where they are gathered.
+        dtype: What their floats are cast to, under mixed precision.
+    """
+
+    def __init__(self, group: Any) -> None:
+        self._group, self.device, self.dtype = group, group.device, group.mp_policy.param_dtype
+
+    def parameters(self) -> dict[tuple[nn.Module, str], Any]:
+        """The sharded ones by module and attribute, even while a module holds a gathered one."""
+        return {
+            place: own.sharded_param
+            for own in self._group.fsdp_params
+            for info in [own._module_info]
+            for place in [
+                (info.module, info.param_name),
+                *zip(info.shared_modules, info.shared_param_names, strict=True),
+            ]
+        }
+
+    def own_bytes(self) -> Tensor:
+        """What this process sends when they are gathered."""
+        shards = (own._sharded_param_data for own in self._group.fsdp_params)
+        cast = (x.to(self.device, self.dtype if x.is_floating_point() else None) for x in shards)
+        return torch.cat([x.view(torch.uint8) for x in cast])
+
+    def gather_with(self, all_gather: Any) -> Any:
+        """As `set_custom_all_gather`, but returns the one that it replaces."""
+        before, self._group._all_gather_comm = self._group._all_gather_comm, all_gather
+        return before
+
+
+def fsdp_groups(module: Any) -> list[FsdpGroup]:
+    """Those of a module on which `fully_shard` was called."""
+    state = module._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+    return [FsdpGroup(group) for group in groups if group]
+
+
+def is_fsdp_root(module: Any) -> bool:
+    """Whether a sharded module has run, and no other one around it."""
+    return bool(module._get_fsdp_state()._is_root)

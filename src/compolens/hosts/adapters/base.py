@@ -13,8 +13,10 @@ from torch import Tensor, nn
 
 from compolens.core.data.examples import INPUT_KEYS
 from compolens.core.names import brief
+from compolens.core.runtime.shards import class_of, is_sharded
 from compolens.core.runtime.torch_internals import forward_hooks, forward_pre_hooks
 from compolens.hosts.compiled import eagerly
+from compolens.hosts.storage.places import Storage
 
 _READS_ENCODER = re.compile(
     r"(encoder_attn|EncDecAttention|cross_?(attn|attention))\.(self\.)?"
@@ -111,15 +113,26 @@ class Host:
         """How the host has rewritten the weights, if it has."""
         return ""
 
+    @cached_property
+    def storage(self) -> Storage:
+        """Which of its tensors are quantized, offloaded or sharded."""
+        return Storage(self.modules())
+
     @property
     def device(self) -> torch.device:
-        """Where batches go: the device of the first parameter, or else buffer."""
-        return next((p.device for p in self._tensors()), torch.device("cpu"))
+        """Where batches go: where the first parameter is used, or else the first buffer."""
+        if (first := next(self._tensors(), None)) is None:
+            return torch.device("cpu")
+        away = first.is_meta or hasattr(first, "full_tensor")
+        return (away and self.storage.device) or first.device
 
     @property
     def dtype(self) -> torch.dtype:
         """What a batch's floats are cast to: the type of the first float parameter or buffer."""
-        dtypes = (p.dtype for p in self._tensors() if p.is_floating_point())
+        if is_sharded(self.module) and self.storage.dtype:
+            return self.storage.dtype
+        floats = (p for p in self._tensors() if p.is_floating_point())
+        dtypes = (p.dtype for p in floats if not hasattr(p, "quant_state"))  # those are packed bits
         return next(dtypes, torch.get_default_dtype())
 
     def _tensors(self) -> Iterator[Tensor]:
@@ -136,7 +149,7 @@ class Host:
         """What results call the model: its name on the Hub, or else its class."""
         named = getattr(getattr(self.module, "cfg", None), "model_name", None)
         named = getattr(self.config, "name_or_path", None) or named
-        return named if isinstance(named, str) and named else type(self.module).__name__
+        return named if isinstance(named, str) and named else class_of(self.module).__name__
 
     @property
     def predicts_tokens(self) -> bool:
@@ -171,7 +184,11 @@ class Host:
 
     def generate(self, **arguments: Any) -> Any:
         """Run the `generator`."""
-        return self.generator.generate(**arguments)
+        return self.generator.generate(**self._unsynced(arguments))
+
+    def _unsynced(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """Otherwise transformers has a sharded model's processes wait for each other."""
+        return arguments | {"synced_gpus": False} if self.storage.sharded else arguments
 
     def on_decoder(self, site: str) -> bool:
         """Whether a site's positions are those of an encoder-decoder's output."""

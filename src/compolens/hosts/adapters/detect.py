@@ -1,15 +1,20 @@
 """Recognizing a host from the model's class, without importing any host."""
 
-from typing import Any
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import nn
 
+from compolens.core.runtime.shards import exchanging
 from compolens.hosts.adapters.base import Host
 from compolens.hosts.adapters.envoy import host_for_envoy
 from compolens.hosts.adapters.hugging_face import HuggingFaceHost
 from compolens.hosts.adapters.lens import BridgeHost, EncoderHost, HookedHost, LensHost
 from compolens.hosts.adapters.wrappers import PeftHost, WrapperHost, language_model_in
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 def host_of(model: Any) -> Host:
@@ -19,6 +24,19 @@ def host_of(model: Any) -> Host:
     # torch.compile returns a wrapper whose only child is the original module.
     module = next(model.children()) if is_a(model, "torch", "OptimizedModule") else model
     return _host_class(module)(model, module)
+
+
+def in_step(instrument: F) -> F:
+    """For a function of a model. If that is sharded, the processes serve each other throughout."""
+
+    @wraps(instrument)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        model = args[0] if args else kwargs.get("model")
+        known = isinstance(model, nn.Module) or is_a(model, "nnsight", "Envoy")
+        with exchanging(host_of(model).modules() if known else []):
+            return instrument(*args, **kwargs)
+
+    return cast(F, call)
 
 
 def is_a(value: Any, package: str, name: str) -> bool:

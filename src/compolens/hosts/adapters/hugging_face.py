@@ -102,7 +102,12 @@ class HuggingFaceHost(Host):
         body: Any = self.pretrained.base_model
         call = self._keywords(inputs)
         call.pop("labels", None)
-        return body(**call)
+        if not self.storage.sharded:
+            return body(**call)
+        seen: list[Any] = []  # only a call of the whole model gathers the embeddings
+        with body.register_forward_hook(lambda *hooked: seen.append(hooked[2])):
+            self.model(**call)
+        return seen[-1]
 
     def arguments(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         self.require_usable_padding(batch.get("attention_mask"))

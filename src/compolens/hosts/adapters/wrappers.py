@@ -37,7 +37,7 @@ class PeftHost(HuggingFaceHost):
         return super().takes_left_padding and not self.virtual_tokens
 
     def generate(self, **arguments: Any) -> Any:
-        return self.module.generate(**arguments)
+        return self.module.generate(**self._unsynced(arguments))
 
     def final_states(self, inputs: Any) -> Any:
         self.require_own_positions()

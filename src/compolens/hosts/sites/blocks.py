@@ -7,7 +7,7 @@ from torch import nn
 
 from compolens.hosts.adapters.base import Host
 from compolens.hosts.weights.layouts import attention_weights
-from compolens.hosts.weights.naming import Weight, maskable_weights
+from compolens.hosts.weights.naming import Weight, layer_weights
 from compolens.hosts.weights.neuron_layers import mlp_layers
 
 _AFTER_BLOCK = re.compile(r"(\w*blocks|encoder|decoder)\.\d+\.hook_resid_post")
@@ -24,7 +24,7 @@ def block_outputs(host: Host) -> list[str]:
 
 def block_projections(host: Host, part: str) -> list[Weight]:
     """For each block, the weight by which its `"attention"` or its `"mlp"` writes its result."""
-    weights = {name: w for name, w in maskable_weights(host).items() if w.adapts is None}
+    weights = {name: w for name, w in layer_weights(host).items() if w.adapts is None}
     outputs = [
         name for name, own in attention_weights(host, weights).items() if own.role == "output"
     ]

@@ -15,7 +15,7 @@ from compolens.hosts.adapters.detect import is_a
 from compolens.hosts.members import own_parameters
 from compolens.hosts.overrides import Override
 from compolens.hosts.weights.experts import expert_weights
-from compolens.hosts.weights.naming import find_weights
+from compolens.hosts.weights.naming import find_weights, maskable_weights
 
 ADAPTERS = "adapters"
 
@@ -40,6 +40,7 @@ def find_experts(
     host: Host, chosen: names.Patterns | Mapping[str, names.Patterns] | None
 ) -> list[Expert]:
     """Those that the user has named, or else the model's LoRA adapters, or else its mixtures."""
+    maskable_weights(host, "Removing experts")
     if chosen is not None:
         return _named(host, chosen)
     if found := _adapters(host) or _of_mixtures(host):

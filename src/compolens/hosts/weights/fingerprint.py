@@ -6,36 +6,39 @@ the same on every device.
 
 import re
 import sys
-import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from compolens.core import names
+from compolens.core.checks import warn
 from compolens.core.data.batches import digest, is_plain, leaves
+from compolens.core.runtime.shards import class_of, exchanging
 from compolens.core.runtime.torch_internals import version
 from compolens.hosts.adapters.base import Host
-from compolens.hosts.members import own_buffers
+from compolens.hosts.members import own_buffers, own_parameters
 from compolens.hosts.open_blocks import described
+from compolens.hosts.storage.places import Place, Storage
+from compolens.hosts.storage.quantized import shape as shape_of
 from compolens.hosts.weights import first_fingerprints
 
 Fingerprint = Mapping[str, Any]
 
 LARGE_MODEL = 2**28  # bytes of parameters from which a check reuses earlier hashes
-_PACKAGE = str(Path(__file__).parents[2])
 # Options that name things, serve training, or only choose what is returned or cached.
 _NO_EFFECT_ON_OUTPUT = re.compile(
     r"train|drop|inplace|checkpoint|warn|momentum|init|seed|loss|problem|label|name|path|version"
     r"|(?<!per_)token|prepend|dtype|device|cache|return|output_(attentions|hidden|router)"
-    r"|^use_(attn|hook|split)"
+    r"|^use_(attn|hook|split)|^compute_type_is_set|^support_avx"
 )
 _ADAPTER_SWITCHES = ("_active_adapter", "_disable_adapters", "scaling")  # of peft's layers
 _hashes = WeakTensorKeyDictionary()
+_hashes_by_place: WeakKeyDictionary[nn.Module, dict[str, Any]] = WeakKeyDictionary()
 
 
 def fingerprint(host: Host, *, quick: bool = False) -> dict[str, Any]:
@@ -43,12 +46,19 @@ def fingerprint(host: Host, *, quick: bool = False) -> dict[str, Any]:
 
     With `quick`, a large model's tensors are read again only if they show signs of change.
     """
-    parameters = dict(host.named_parameters())
-    quick = quick and sum(p.nbytes for p in parameters.values()) > LARGE_MODEL
-    hashes = {p: _hash(p, quick) for p in set(parameters.values())}
-    described = {n: {"shape": list(p.shape), "hash": hashes[p]} for n, p in parameters.items()}
+    parameters, storage = dict(host.named_parameters()), host.storage
+    quick = quick and sum(p.numel() * p.element_size() for p in parameters.values()) > LARGE_MODEL
+    places = {p: (m, name) for m in storage.modules for name, p in own_parameters(m).items()}
+    with exchanging(storage.modules):
+        hashes = {
+            p: _hash_at(storage, places[p], quick)
+            if p in places and storage.kind(places[p])
+            else _hash(p, quick)
+            for p in dict.fromkeys(parameters.values())
+        }
+    described = {n: {"shape": list(shape_of(p)), "hash": hashes[p]} for n, p in parameters.items()}
     return {
-        "model": type(host.module).__name__,
+        "model": class_of(host.module).__name__,
         "processing": host.processing(),
         "parameters": described,
         "configuration": _configuration(host),
@@ -94,26 +104,19 @@ def difference(expected: Fingerprint, actual: Fingerprint | Host) -> str | None:
 def warn_if_different(expected: Fingerprint, actual: Fingerprint | Host, consequence: str) -> None:
     """Warn of any `difference`, at the user's own line."""
     if cause := difference(expected, actual):
-        frame, level = sys._getframe(), 1
-        while frame.f_back and _is_plumbing(frame.f_code.co_filename):
-            frame, level = frame.f_back, level + 1
-        warnings.warn(f"{cause}, so {consequence}.", stacklevel=level)
+        warn(f"{cause}, so {consequence}.")
 
 
 def require_same_shapes(expected: Fingerprint, host: Host) -> None:
     """Refuse a model in which a matrix has another shape than it had in the fit."""
     known = expected.get("parameters") or expected.get("weights", {})
     for name, parameter in host.named_parameters():
-        shape = list(parameter.shape)
+        shape = list(shape_of(parameter))
         if len(shape) > 1 and name in known and known[name]["shape"] != shape:
             raise ValueError(
                 f"This was fitted on another model: {name!r} has shape {shape} here, not "
                 f"{known[name]['shape']}. Fit it again on this model."
             )
-
-
-def _is_plumbing(file: str) -> bool:
-    return file.startswith(_PACKAGE) or file.endswith("contextlib.py")
 
 
 def _hash(parameter: Tensor, quick: bool) -> str:
@@ -127,20 +130,28 @@ def _hash(parameter: Tensor, quick: bool) -> str:
     return _hashes[parameter][1]
 
 
+def _hash_at(storage: Storage, place: Place, quick: bool) -> str:
+    """Of a parameter that is no plain tensor, and may be another object after each pass."""
+    known, signs = _hashes_by_place.setdefault(place[0], {}), storage.signs(place)
+    if not (quick and place[1] in known and known[place[1]][0] == signs):
+        known[place[1]] = signs, digest(storage.contents(place))
+    return known[place[1]][1]
+
+
 def _configuration(host: Host) -> dict[str, str]:
     """A hash of the layers' kinds, and one for each option and buffer of each kind."""
     found: dict[str, list[Any]] = defaultdict(list)
     # nnsight adds modules of its own, which compute nothing.
     modules = [m for m in host.modules() if not type(m).__module__.startswith("nnsight.")]
-    libraries = sorted({type(module).__module__.partition(".")[0] for module in modules})
+    libraries = sorted({class_of(module).__module__.partition(".")[0] for module in modules})
     versions = [getattr(sys.modules.get(name), "__version__", "") for name in libraries]
     layers = found[f"the kinds of layer (in versions {' '.join(filter(None, versions))})"]
     for module in modules:
-        layers.append(kind := type(module).__name__)
+        layers.append(kind := class_of(module).__name__)
         for name, value in _options(module).items() if "dropout" not in kind.lower() else ():
             found[f"{kind}.{name}"].append(repr(value))
-        for name, buffer in own_buffers(module).items():
-            found[f"{kind}.{name}"].append(_summary(buffer))
+        for name in own_buffers(module):
+            found[f"{kind}.{name}"].append(_summary(host.storage.values((module, name))))
     config = getattr(host.module, "cfg", None) or getattr(host.module, "config", None)
     for name, value in getattr(config, "__dict__", {}).items():
         if is_plain(value) and not (name.startswith("_") or _NO_EFFECT_ON_OUTPUT.search(name)):
@@ -156,9 +167,9 @@ def _library_options(modules: list[nn.Module]) -> Iterator[tuple[str, str]]:
     for module in modules:
         own = vars(module)
         configs |= {id(own[name]): own[name] for name in ("cfg", "config") if name in own}
-        if type(module).__module__.startswith(("transformers.", "timm.", "torchvision.")):
+        if class_of(module).__module__.startswith(("transformers.", "timm.", "torchvision.")):
             integers = {name: value for name, value in own.items() if type(value) is int}
-            yield from _entries(f"{type(module).__name__}'s ", integers)
+            yield from _entries(f"{class_of(module).__name__}'s ", integers)
     for config in configs.values():
         yield from _entries(f"{type(config).__name__}'s ", config)
 

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from jaxtyping import Float
@@ -17,6 +18,7 @@ from compolens.hosts.adapters.base import Host
 from compolens.hosts.adapters.detect import host_of
 from compolens.hosts.members import own_parameters
 from compolens.hosts.overrides import Override
+from compolens.hosts.storage.places import Storage
 from compolens.hosts.weights.adapted import Adapter, adapters_in
 from compolens.hosts.weights.computed import Computed, computed_weights
 
@@ -31,7 +33,7 @@ _WRAPPING = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?
 _REPARAMETRIZED = re.compile(r"(parametrizations\.[^.]+\.)?[^.]+$")
 # Matrices that pass through exp or a sigmoid, such as Mamba's decay rates.
 _NOT_A_FACTOR = re.compile(r"(?i)(^|_)log(_|$|it)|^time_(decay|first|mix)")
-_QUANTIZED = re.compile(r"bitsandbytes|\.quantized\b|QuantLinear|WQLinear|HQQLinear")
+_GATED = "_compolens_gated"  # overridden in place of a weight that is no plain tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +42,7 @@ class Weight:
 
     Attributes:
         name: Its name in `compolens.weights`.
-        parameter: The tensor as stored, with no mask.
+        parameter: The tensor as stored, with no mask. With a `storage`, it has only its shape.
         owners: Each module that holds it, and under which attribute. Tied weights have several.
         aliases: Its other names.
         computed: If the layer reads something that is computed from the parameter. Masks act on
@@ -48,6 +50,8 @@ class Weight:
         adapter: The peft adapter around its layer, if one is in effect.
         adapts: For a weight of an adapter, the layer that it adapts.
         idle: Whether it is known to do nothing of its own, as in an adapter that is switched off.
+        kind: `"quantized"`, `"offloaded"` or `"sharded"`; empty for a plain tensor.
+        storage: Has its values, unless it is a plain tensor.
     """
 
     name: str
@@ -58,6 +62,22 @@ class Weight:
     adapter: Adapter | None = None
     adapts: nn.Module | None = None
     idle: bool = False
+    kind: str = ""
+    storage: Storage | None = None
+
+    @property
+    def transforms(self) -> list[Callable[[Tensor], Tensor]]:
+        """What the open blocks do to it, outermost first."""
+        module, attribute = self.owners[0]
+        return overrides.active(module, _GATED + attribute if self.storage else attribute)
+
+    def bias(self) -> Float[Tensor, "*out"] | None:
+        """That of its layer."""
+        module, attribute = self.owners[0]
+        name = "bias" if attribute == "weight" else attribute.replace("W_", "b_")
+        if self.storage and name in own_parameters(module):
+            return self.storage.values((module, name))
+        return getattr(module, name, None)
 
     @property
     def path(self) -> str:
@@ -82,26 +102,34 @@ class Weight:
 
     def merged(self, *, masked: bool = True) -> Float[Tensor, "*shape"]:
         """What the layer multiplies by in effect, with its adapter, and with or without masks."""
-        value = (
-            self.read() if masked else self.computed.value() if self.computed else self.parameter
-        )
+        value = self.read() if masked else self._unmasked()
         if not (self.adapter and self.adapter.factors):
             return value
         return (value.flatten(1) + self.adapter.change(masked=masked)).view_as(value).to(value)
 
     def read(self) -> Float[Tensor, "*shape"]:
         """The tensor that a forward pass would see now, through any open blocks."""
-        if not self.computed:
+        if not (self.computed or self.storage):
             return getattr(*self.owners[0])
-        value = self.computed.value()
-        for transform in overrides.active(*self.owners[0]):
+        value = self._unmasked()
+        for transform in self.transforms:
             value = transform(value)
         return value
+
+    def _unmasked(self) -> Float[Tensor, "*shape"]:
+        if self.storage and (self.computed or self.adapter) and self.kind != "quantized":
+            raise ValueError(
+                f"{self.name!r} is {self.kind}, and has an adapter or a parametrization, so its "
+                "values cannot be read. Merge that into the weight first."
+            )
+        if self.storage:
+            return self.storage.values(self.owners[0])
+        return self.computed.value() if self.computed else self.parameter
 
     @property
     def masked(self) -> bool:
         """Whether an open block changes what it reads as."""
-        return bool(overrides.active(*self.owners[0]))
+        return bool(self.transforms)
 
     @property
     def is_embedding(self) -> bool:
@@ -130,8 +158,10 @@ def find_weights(host: Host) -> dict[str, Weight]:
     """All the model's weights by name."""
     modules, owners = host.modules(), defaultdict(list)
     computed = {c.stored: (module, c) for module in modules for c in computed_weights(module)}
+    places = {}
     for module in modules:
         for attribute, parameter in own_parameters(module).items():
+            places[parameter] = module, attribute
             reader, how = computed.get(parameter, (module, None))
             owners[parameter].append((reader, how.attribute if how else attribute))
     adapters = adapters_in(modules)
@@ -142,40 +172,43 @@ def find_weights(host: Host) -> dict[str, Weight]:
         if parameter in found:
             found[parameter].aliases.append(name)
         elif held_by and _is_matrix(parameter, *held_by[0]):
+            away = host.storage.kind(place := places[parameter])
             found[parameter] = Weight(
                 name,
-                parameter,
+                host.storage.stand_in(place) if away else parameter,
                 held_by,
                 computed=computed.get(parameter, (None, None))[1],
                 adapter=adapters.around.get(held_by[0][0]),
                 adapts=adapters.base_of.get(parameter),
                 idle=parameter in idle,
+                kind=away,
+                storage=host.storage if away else None,
             )
     return {weight.name: weight for weight in found.values()}
 
 
-def maskable_weights(host: Host) -> dict[str, Weight]:
-    """`find_weights`, after refusing a model with quantized or unloaded weights."""
+def layer_weights(host: Host) -> dict[str, Weight]:
+    """`find_weights`, for those who need only the layers, and the heads and neurons in them."""
     require_loaded(host)
-    for module in host.modules():
-        kind = f"{type(module).__module__}.{type(module).__name__}"
-        held = [p for p in own_parameters(module).values() if p.ndim > 1]
-        if _QUANTIZED.search(kind) or any(map(_is_quantized, held)):
-            raise ValueError(
-                f"The model has quantized weights (in a {type(module).__name__}), which cannot "
-                "be masked entry by entry. Load it in float32 or bfloat16."
-            )
+    host.storage.require_supported()
+    return find_weights(host)
+
+
+def maskable_weights(host: Host, needed_by: str = "This") -> dict[str, Weight]:
+    """`find_weights`, after refusing a model whose weights are not all plain tensors in memory."""
+    require_loaded(host)
+    if not (storage := host.storage).plain:
+        kind = "quantized" if storage.quantized else "sharded" if storage.sharded else "offloaded"
+        raise ValueError(
+            f"{needed_by} needs the model's weights entry by entry, but they are {kind}. Load it "
+            "whole, in float32 or bfloat16. Heads, neurons and sites work on it as it is."
+        )
     return find_weights(host)
 
 
 def require_loaded(host: Host) -> None:
-    """Refuse a model whose weights are not in memory."""
-    if any(parameter.is_meta for parameter in host.module.parameters()):
-        raise ValueError(
-            "The model's weights are on the meta device: not loaded, offloaded or remote. Load "
-            "them into memory first: in nnsight, with dispatch=True or model.dispatch(); with "
-            "device_map, on devices that hold all layers, with none offloaded to 'cpu' or 'disk'."
-        )
+    """Refuse a model whose weights have no values."""
+    host.storage.require_loaded(list(host.module.modules()))
 
 
 def select_weights(
@@ -203,9 +236,12 @@ def refuse_alias(available: Mapping[str, Weight], pattern: str) -> None:
 def reading_as(
     host: Host, transforms: Mapping[Weight, Callable[[Tensor], Tensor]]
 ) -> Iterator[None]:
-    """Make each weight read as a function of its value, for every module that holds it."""
+    """Make each weight read as a function of its value, for every module that holds it.
+
+    The layer of a weight with a `storage` sees nothing of this: use `gating.changing` there.
+    """
     changes = [
-        Override(module, attribute, transform)
+        Override(module, _GATED + attribute if weight.storage else attribute, transform)
         for weight, transform in transforms.items()
         for module, attribute in weight.owners
     ]
@@ -225,6 +261,24 @@ def reading_as(
 
 
 @contextmanager
+def watching(host: Host, watchers: Mapping[Weight, Callable[[], Any]]) -> Iterator[None]:
+    """Call each weight's function whenever it is read."""
+
+    def seen(weight: Weight, value: Tensor) -> Tensor:
+        watchers[weight]()
+        return value
+
+    plain = {weight: partial(seen, weight) for weight in watchers if not weight.storage}
+    others = [
+        Override(*place, partial(seen, weight), only_watches=True)
+        for weight in watchers.keys() - plain.keys()
+        for place in weight.owners
+    ]
+    with reading_as(host, plain), overrides.overriding(others):
+        yield
+
+
+@contextmanager
 def unmasked(model: Any) -> Iterator[None]:
     """Run the model without its masks, from inside a loss or a `with` block.
 
@@ -240,6 +294,7 @@ def unmasked(model: Any) -> Iterator[None]:
         for module in host.modules()
         for attribute in overrides.overridden(module)
         if attribute in (PATCHED, *own_parameters(module))
+        or attribute.startswith(_GATED)
         or attribute in (c.attribute for c in computed_weights(module))
     ]
     with overrides.overriding(pauses):
@@ -262,8 +317,3 @@ def _is_matrix(parameter: Tensor, module: nn.Module, attribute: str) -> bool:
         return False
     # A class token or a per-channel scale is a vector, however many axes of size 1 it has.
     return parameter.ndim == 2 or sum(size > 1 for size in parameter.shape) > 1
-
-
-def _is_quantized(parameter: Tensor) -> bool:
-    packed = parameter.element_size() < 2 or not parameter.is_floating_point()
-    return packed or type(parameter).__module__.startswith(("torchao", "optimum"))

@@ -17,7 +17,7 @@ from compolens.core.data.groups import Grouping, Groups, Identities, unseen
 from compolens.core.data.stream import Batches
 from compolens.core.runtime.seeds import numpy_generator
 from compolens.hosts.adapters.base import Forward, main_output
-from compolens.hosts.adapters.detect import host_of
+from compolens.hosts.adapters.detect import host_of, in_step
 from compolens.hosts.frozen import frozen
 from compolens.hosts.open_blocks import described
 from compolens.neurons.activations.repeats import input_key
@@ -42,6 +42,7 @@ _ALL_SEEN = (
 )
 
 
+@in_step
 def concept_test(
     model: Any,
     data: Any,

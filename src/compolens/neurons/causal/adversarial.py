@@ -17,7 +17,7 @@ from compolens.core.lazy_types import Axes, DataFrame
 from compolens.core.results.result import Result
 from compolens.core.runtime.seeds import numpy_generator
 from compolens.hosts.adapters.base import Forward, Host, main_output
-from compolens.hosts.adapters.detect import host_of
+from compolens.hosts.adapters.detect import host_of, in_step
 from compolens.hosts.frozen import frozen
 from compolens.hosts.open_blocks import described
 from compolens.neurons import plots
@@ -87,6 +87,7 @@ class PasteTest(Result):
         )
 
 
+@in_step
 def paste_test(
     model: Any,
     samples: Any,

@@ -3,7 +3,6 @@
 import itertools
 import json
 import math
-import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -13,6 +12,7 @@ import numpy as np
 import torch
 from tqdm.auto import tqdm
 
+from compolens.core.checks import warn
 from compolens.core.results.saved import to_json
 from compolens.core.runtime.processes import SINGLE_PROCESS, ProcessGroup
 from compolens.core.runtime.seeds import derive
@@ -90,7 +90,7 @@ def search(
     record["held_out_groups"] = len(np.unique(collector.groups[collector.held]))
     found = Explanations._build(record, tensors)
     if found._has_no_power:
-        warnings.warn(found._evidence(), stacklevel=3)
+        warn(found._evidence())
     return found
 
 

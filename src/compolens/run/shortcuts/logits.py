@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from compolens.core.runtime.torch_internals import forward_hooks, has_global_hooks
 from compolens.hosts.adapters.base import Host, logits_of
 from compolens.hosts.libraries import from_library
+from compolens.hosts.members import own_parameters
 from compolens.hosts.overrides import around_calls, overriding
 from compolens.hosts.weights.neuron_layers import only_multiplies
 
@@ -74,6 +75,8 @@ def unwatched_unembedding(host: Host) -> nn.Module | None:
     """The layer that gives the logits, unless a hook or the user's code could see its output."""
     parts = host.unembedding()
     if not parts or has_global_hooks() or forward_hooks(host.module):
+        return None
+    if any(host.storage.kind((parts[0], name)) for name in own_parameters(parts[0])):
         return None
     around = (host.module, getattr(host, "pretrained", None), host.generator)
     if not all(from_library(module) for module in around if module is not None):

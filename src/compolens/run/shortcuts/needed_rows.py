@@ -38,7 +38,8 @@ class NeededRows:
         layers = {name: weights[name].owners[0][0] for name in names}
         usable = [n for n in names if only_multiplies(layers[n]) and not weights[n].is_embedding]
         # Rerun in the backward pass, a checkpointed layer would see all tokens again.
-        if not host.unembedding() or any(_is_checkpointed(m) for m in self._parts):
+        checkpointed = any(_is_checkpointed(m) for m in self._parts)
+        if checkpointed or not host.unembedding() or not host.storage.plain:
             usable = []
         self._layers = [layers[name] for name in usable]
         self._late = {layers[name] for name in _after_attention(host, weights) if name in usable}

@@ -32,7 +32,7 @@ class PrefixCache:
     def __init__(self, host: Host, budget: Budget) -> None:
         self.hits, self._intact = 0, False
         # Inputs are compared by value, which on an accelerator would stall every step.
-        self._enabled = budget.room > 0 and host.device.type == "cpu"
+        self._enabled = budget.room > 0 and host.device.type == "cpu" and host.storage.plain
         self._host, self._budget, self._taken = host, budget, 0
         self._records: dict[nn.Module, _Record] = {}
         self._recording = False

@@ -152,7 +152,7 @@ class Fixed(dict[str, Tensor]):
 def is_known(host: Host) -> bool:
     """Whether a pass runs nothing but the code of libraries, on one device."""
     modules = host.modules()
-    if has_global_hooks() or open_on(modules):
+    if has_global_hooks() or open_on(modules) or not host.storage.plain:
         return False
     if any(host.foreign_hooks(m, collectors=False) or has_backward_hooks(m) for m in modules):
         return False

@@ -23,7 +23,7 @@ from compolens.core.results.result import TableResult
 from compolens.core.runtime import seeds
 from compolens.core.runtime.linear import faster_products
 from compolens.core.runtime.processes import ProcessGroup
-from compolens.hosts.adapters.detect import host_of
+from compolens.hosts.adapters.detect import host_of, in_step
 from compolens.hosts.frozen import frozen
 from compolens.hosts.open_blocks import described
 from compolens.run.ready import Function
@@ -115,6 +115,7 @@ class Faithfulness(TableResult):
         return table.reset_index().assign(share=[f"{n / 10:g}%" for n in _PER_MILLE])
 
 
+@in_step
 def faithfulness(
     model: Any,
     ranking: Ranking,

@@ -16,7 +16,7 @@ from compolens.core.data.stream import Batches
 from compolens.core.runtime.linear import faster_products
 from compolens.core.runtime.processes import ProcessGroup
 from compolens.core.runtime.seeds import fork_rng
-from compolens.hosts.adapters.detect import host_of
+from compolens.hosts.adapters.detect import host_of, in_step
 from compolens.hosts.frozen import frozen
 from compolens.hosts.open_blocks import described
 from compolens.hosts.weights.fingerprint import fingerprint
@@ -39,6 +39,7 @@ from compolens.subnetworks.units import at_sites, counts_of
 from compolens.units.positions import recorded_positions
 
 
+@in_step
 def rank_units(
     model: Any,
     data: Any,

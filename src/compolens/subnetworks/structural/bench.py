@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial, reduce
@@ -15,6 +14,7 @@ from tqdm.auto import tqdm
 from compolens.batch.answers import has_answers
 from compolens.batch.batch import Batch
 from compolens.batch.twins import has_counterfactual
+from compolens.core.checks import warn
 from compolens.core.data.batches import as_tensor, digest
 from compolens.core.data.stream import Batches
 from compolens.core.results.checkpoints import Checkpoint
@@ -134,7 +134,7 @@ class Bench:
             if plan.stop_early:
                 return outcome
             advice = "The masks are trained all the same; stop_early=True skips them."
-            warnings.warn(f"The verdict will be inconclusive. {obstacle} {advice}", stacklevel=3)
+            warn(f"The verdict will be inconclusive. {obstacle} {advice}")
         for name in tqdm(jobs, "Structural test", disable=not plan.progress, leave=False):
             experiment.add_learned(name, masks.find, plan.candidates, plan.seeds, retry=retry)
             experiment.measure()

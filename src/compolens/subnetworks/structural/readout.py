@@ -22,7 +22,7 @@ from compolens.core.data.padding import last_real
 from compolens.hosts.adapters.base import Host
 from compolens.hosts.hook import Hook
 from compolens.hosts.sites.hooks import attached
-from compolens.hosts.weights.naming import CONVOLUTIONS, maskable_weights
+from compolens.hosts.weights.naming import CONVOLUTIONS, layer_weights
 from compolens.run.ready import called
 from compolens.run.scorer import Score, Scorer
 from compolens.run.shortcuts.logits import picked
@@ -89,7 +89,7 @@ def _readout(
     host: Host, scorer: Scorer, test: str, block: AbstractContextManager[None] | None = None
 ) -> _Readout | None:
     """`None` unless the model gives one row of scores for each example."""
-    layers = {weight.owners[0][0] for weight in maskable_weights(host).values()}
+    layers = {weight.owners[0][0] for weight in layer_weights(host).values()}
     calls: list[tuple[nn.Module, Tensor, Tensor]] = []
     outputs: list[Tensor] = []
     found: list[_Readout | None] = []

@@ -14,7 +14,7 @@ from compolens.core.data.stream import Batches
 from compolens.core.results import saved
 from compolens.core.runtime.processes import ProcessGroup
 from compolens.core.runtime.seeds import fork_rng
-from compolens.hosts.adapters.detect import host_of
+from compolens.hosts.adapters.detect import host_of, in_step
 from compolens.hosts.frozen import frozen
 from compolens.hosts.open_blocks import described
 from compolens.run.ready import Function
@@ -40,6 +40,7 @@ from compolens.subnetworks.training.settings import Search, grid
 MAX_SUBROUTINES, MAX_SEEDS = 32, 100
 
 
+@in_step
 def structural_test(
     model: Any,
     subroutines: Mapping[str, Subroutine],

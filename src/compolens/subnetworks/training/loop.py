@@ -18,7 +18,7 @@ from compolens.core.results.checkpoints import Checkpoint
 from compolens.hosts.frozen import frozen
 from compolens.hosts.open_blocks import described
 from compolens.hosts.weights.fingerprint import difference, fingerprint, run_identity
-from compolens.hosts.weights.naming import reading_as
+from compolens.hosts.weights.gating import Gating, Transforms, changing
 from compolens.run.ready import about
 from compolens.run.shortcuts.block import taking_shortcuts
 from compolens.subnetworks.idle import PATIENCE
@@ -149,7 +149,14 @@ class Training:
         job, weights, losses = self._job, self.selection.weights.values(), []
         for mask in (None, _damped_in_turn, partial(torch.mul, other=0.1)):
             self._reseed("batch", 0)
-            with reading_as(job.host, dict.fromkeys(weights, mask) if mask else {}):
+            transforms: Transforms = {
+                w: Gating(0, partial(mask, w.parameter.new_ones(len(w.parameter))))
+                if w.kind
+                else mask
+                for w in weights
+                if mask
+            }
+            with changing(job.host, transforms):
                 losses.append(mean_loss(job.host, job.loss, batches, job.processes, checked=False))
         return losses
 
@@ -350,7 +357,8 @@ def _damped_in_turn(weight: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
 def _uses_float16(job: Job) -> bool:
     kind = job.host.device.type
     autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) == torch.float16
-    return autocast or any(p.dtype == torch.float16 for p in job.host.module.parameters())
+    dtypes = (job.host.dtype, *(p.dtype for p in job.host.module.parameters()))
+    return autocast or torch.float16 in dtypes
 
 
 def _require_attached(loss: Float[Tensor, ""]) -> None:

@@ -15,6 +15,7 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from compolens.core.nested import map_leaves
 from compolens.core.runtime.cleanup import cleanup_stack
+from compolens.hosts.storage.places import Storage
 
 Scalar = Float[Tensor, ""]
 
@@ -45,6 +46,11 @@ class ReentrantCheckpoints:
                 self._first_batch = False
             if not self.found:
                 return value
+            if not Storage(list(model.modules())).plain:
+                raise ValueError(
+                    "Reentrant checkpoints do not work on a quantized, offloaded or sharded model. "
+                    "Pass use_reentrant=False to torch.utils.checkpoint."
+                )
             del value
             reseed()
         # Unfreeze the model for the forward pass, so that every segment's inputs require gradients.

@@ -17,7 +17,8 @@ from compolens.core.runtime.processes import SINGLE_PROCESS, ProcessGroup
 from compolens.core.runtime.recompute import recomputable, recomputing
 from compolens.hosts import overrides
 from compolens.hosts.adapters.base import Host
-from compolens.hosts.weights.naming import Weight, reading_as
+from compolens.hosts.weights.gating import changing, gated_output, gating_of
+from compolens.hosts.weights.naming import Weight
 from compolens.hosts.weights.neuron_layers import input_axis, only_convolves, only_multiplies
 from compolens.run.shortcuts.replay import Fixed
 from compolens.subnetworks.training.gates import (
@@ -50,9 +51,14 @@ class UnitMasks:
     ) -> None:
         self._selection, self._learned = selection, learned
         weights, units = selection.weights, selection.units
-        self._base = {name: weight.read().detach() for name, weight in weights.items()}
+        self._base = {n: (w.parameter if w.kind else w.read()).detach() for n, w in weights.items()}
         self._sides = {name: _side(weight, units[name]) for name, weight in weights.items()}
-        self._reads = {name: partial(self._read, name) for name in weights}
+        self._reads: dict[str, Callable[[Tensor], Tensor]] = {
+            name: gating_of(weight, _axes(units[name]), partial(self._spread, name))
+            if weight.kind
+            else partial(self._read, name)
+            for name, weight in weights.items()
+        }
         like = {n: w.new_empty(units[n].count, dtype=torch.float32) for n, w in self._base.items()}
         self.gradients = Gradients(like, reached, processes, scale)
         self._in_order = {name for name, unit in units.items() if _in_order(unit)}
@@ -69,12 +75,14 @@ class UnitMasks:
             if side
         ]
         reads = {weights[name]: read for name, read in self._reads.items()}
-        with reading_as(host, reads), overrides.overriding(layers):
+        with changing(host, reads), overrides.overriding(layers):
             yield
 
     def recording(self) -> AbstractContextManager[Any]:
         """A block for the forward pass of a step."""
-        return nullcontext() if all(self._sides.values()) else recomputing()
+        weights = self._selection.weights
+        on_activations = all(side or weights[name].kind for name, side in self._sides.items())
+        return nullcontext() if on_activations else recomputing()
 
     def use(self, gate: Gate | Kept) -> None:
         """From now on, use this gate, or exactly these units."""
@@ -102,10 +110,7 @@ class UnitMasks:
         # The loss may have paused our mask, or opened one of its own.
         if kwargs or overrides.active(layer, "weight")[-1:] != [self._reads[name]]:
             return usual(*args, **kwargs)
-        self.gradients.reentrant.on_read(name)
-        gates = Gated.apply(self.gradients.leaves[name], partial(self._values, name))
-        if name not in self._in_order:  # on a GPU, the backward pass of indexing sorts
-            gates = self._selection.units[name].spread(gates).flatten()
+        gates = self._spread(name)
         (x,), self._ungated = args, True
         try:
             if self._sides[name] == "input":
@@ -114,10 +119,14 @@ class UnitMasks:
         finally:
             self._ungated = False
         shape = (-1, *[1] * (self._base[name].ndim - 2))  # a convolution's channels come first
-        gates = gates.to(output.dtype).view(shape)
-        if layer.bias is None:
-            return output * gates
-        return torch.lerp(layer.bias.to(output.dtype).view(shape), output, gates)
+        return gated_output(output, layer.bias, gates.view(shape))
+
+    def _spread(self, name: str) -> Float[Tensor, " row_or_column"]:
+        self.gradients.reentrant.on_read(name)
+        gates = Gated.apply(self.gradients.leaves[name], partial(self._values, name))
+        if name in self._in_order:  # on a GPU, the backward pass of indexing sorts
+            return gates
+        return self._selection.units[name].spread(gates).flatten()
 
     def _read(self, name: str, _: Any) -> Entries:
         base, unit = self._base[name], self._selection.units[name]
@@ -164,11 +173,15 @@ def _in_order(unit: UnitMap) -> bool:
     return unit.ids.flatten().equal(torch.arange(unit.count, device=unit.ids.device))
 
 
+def _axes(unit: UnitMap) -> list[int]:
+    return [axis for axis, size in enumerate(unit.ids.shape) if size > 1]
+
+
 def _side(weight: Weight, unit: UnitMap) -> Side | None:
     """Which activations of the weight's layer can take its gates, if any can."""
     (layer, attribute), *others = weight.owners
-    axes = [axis for axis, size in enumerate(unit.ids.shape) if size > 1]
-    if others or attribute != "weight" or len(axes) != 1:
+    axes = _axes(unit)
+    if others or weight.kind or attribute != "weight" or len(axes) != 1:
         return None
     if only_multiplies(layer):
         return "input" if axes == [input_axis(weight)] else "output"

@@ -19,7 +19,7 @@ from compolens.core.data.stream import Batches
 from compolens.core.runtime.processes import SINGLE_PROCESS, ProcessGroup
 from compolens.core.runtime.seeds import derive, fork_rng
 from compolens.hosts.adapters.base import Host
-from compolens.hosts.adapters.detect import host_of
+from compolens.hosts.adapters.detect import host_of, in_step
 from compolens.hosts.frozen import frozen
 from compolens.hosts.open_blocks import described
 from compolens.run.ready import Function, called, with_options
@@ -38,6 +38,7 @@ from compolens.syntax.erasers.targets import default_labels
 Scrubbers = Scrubber | Mapping[str, Scrubber]
 
 
+@in_step
 def causal_test(
     model: Any,
     data: Mapping[str, Any],
@@ -87,6 +88,7 @@ def causal_test(
     return test.result(None)
 
 
+@in_step
 def layer_sweep(
     model: Any,
     data: Mapping[str, Any],

@@ -1,7 +1,6 @@
 """Fitting a scrubber: an eraser at each site in turn."""
 
 import math
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -13,14 +12,14 @@ from tqdm.auto import tqdm
 
 from compolens.batch.batch import Batch
 from compolens.core import names
-from compolens.core.checks import require_bytes, require_integer
+from compolens.core.checks import require_bytes, require_integer, warn
 from compolens.core.data.batches import to_device
 from compolens.core.data.groups import Groups, Identities, require_order
 from compolens.core.data.stream import Batches
 from compolens.core.runtime.processes import ProcessGroup
 from compolens.core.runtime.seeds import fork_rng
 from compolens.hosts.adapters.base import Forward, Host
-from compolens.hosts.adapters.detect import host_of
+from compolens.hosts.adapters.detect import host_of, in_step
 from compolens.hosts.open_blocks import described, live_state
 from compolens.hosts.sites.editing import Activation
 from compolens.hosts.weights.fingerprint import fingerprint
@@ -35,6 +34,7 @@ from compolens.syntax.erasers.targets import PROBE_FOLDS, Labels, Targets, defau
 _COVARIANCE_LEFT = 0.01
 
 
+@in_step
 def fit_scrubber(
     model: Any,
     data: Any,
@@ -137,11 +137,10 @@ class FitArguments:
         try:
             return self._attempt(host, stacked, self.memory_budget)
         except SkippingFailed:
-            warnings.warn(
+            warn(
                 "This model gives other activations when its earlier blocks are skipped, so the "
                 "fit starts again with a whole pass for each site. That is slower, but as exact. "
-                "Pass memory_budget=0 to do so from the start.",
-                stacklevel=4,
+                "Pass memory_budget=0 to do so from the start."
             )
         return self._attempt(host, stacked, 0)
 
@@ -235,14 +234,13 @@ class FitArguments:
             row["decodable"] = probe.decodable(site.figures)
             rows.append(row | {"verified": exact and probe.erased(site.figures, figures)})
         if failed := [row["site"] for row in rows if not row["verified"]]:
-            warnings.warn(NOT_VERIFIED.format(names.brief(failed, 3)), stacklevel=4)
+            warn(NOT_VERIFIED.format(names.brief(failed, 3)))
         if not self.spare_outliers and (far := [n for n, s in sites.items() if s.outlier]):
-            warnings.warn(
+            warn(
                 f"At {names.brief(far, 3)}, a token, such as the BOS or a first word, is up to "
                 f"{max(sites[name].outlier for name in far):.0f} times as large as any ordinary "
                 "one. The eraser and its controls would distort it, and harm the model for that "
-                "reason alone. Leave out spare_outliers=False.",
-                stacklevel=4,
+                "reason alone. Leave out spare_outliers=False."
             )
         targets = next(iter(sites.values())).targets
         record = {

@@ -1,6 +1,5 @@
 """The labels of a fit: checked, put on one scale, and split for the probe."""
 
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import compress
@@ -12,6 +11,7 @@ from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 
 from compolens.batch.batch import Batch
+from compolens.core.checks import warn
 from compolens.core.data.batches import digest, leaves, to_device
 from compolens.core.data.groups import Groups, Identities, Numbers, connected
 from compolens.core.data.padding import LEFT_OUT
@@ -181,10 +181,9 @@ class Targets:
         self.names = [given[i] if given and fits else str(i) for i in self._present.tolist()]
         tokens = torch.minimum(self.mean, 1 - self.mean) * self.count
         if rare := [self.names[i] for i in (self.binary & (tokens < RARE - 0.5)).nonzero()[:, 0]]:
-            warnings.warn(
+            warn(
                 f"Fewer than {RARE} tokens tell {brief(rare, 20)} from the rest. These labels are "
-                "erased from this data, but will not be from other sentences. Add examples.",
-                stacklevel=9,
+                "erased from this data, but will not be from other sentences. Add examples."
             )
 
     def _compact(self, values: Shaped[Tensor, "token ..."]) -> Shaped[Tensor, "token ..."]:

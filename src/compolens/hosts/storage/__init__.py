@@ -1,0 +1,1 @@
+"""Weights that are no plain tensors in memory: quantized, offloaded or sharded ones."""

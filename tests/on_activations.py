@@ -1,0 +1,129 @@
+"""Each call that touches only activations, as `call(model, share, **team)` on a language case.
+
+`share` picks this process's batches. A call returns tables and tensors, to compare between models.
+"""
+
+import itertools
+
+import pandas
+import torch
+
+import compolens as cl
+
+from cases import output, tokens
+from scrubbing import tagged
+
+QUIET = {"progress": False}
+
+
+def prompts(seed=0, count=3):
+    return [
+        {"input_ids": (ids := tokens(n, (6, 7))), "counterfactual": tokens(50 + n, (6, 7))}
+        | {"correct": ids[:, 0], "incorrect": ids[:, 0] - 1}
+        for n in range(seed, seed + count)
+    ]
+
+
+def blocks(model):
+    ends = ("h.0", "h.1", "layers.0", "layers.1", "0.hook_resid_post", "1.hook_resid_post")
+    return [site for site in cl.sites(model) if site.endswith(ends)]
+
+
+def gradients(model, share, **team):
+    ranking = cl.rank_units(
+        model, share(prompts()), granularity=["head", "neuron"], **QUIET, **team
+    )
+    return [ranking.to_frame().sort_values(["kind", "layer", "unit"])["effect"].to_numpy()]
+
+
+def patching(model, share, **team):
+    data = prompts(count=6)
+    for batch in data:  # so that the model can do the task
+        logits = output(model, batch["input_ids"])[:, -1].detach()
+        batch |= {"correct": logits.argmax(1), "incorrect": logits.argmin(1)}
+    options = QUIET | team
+    ranking = cl.rank_units(model, share(data[:3]), method="exact", ablation="mean", **options)
+    curve = cl.faithfulness(model, ranking, share(data[3:]), ablation="zero", controls=1, **options)
+    layers = cl.rank_units(model, share(data[:3]), granularity="mlp", **options)
+    found, top = [result.to_frame() for result in (ranking, curve, layers)], ranking.top(3)
+    for block in (
+        top.only(model),
+        top.ablated(model, source=tokens(1)),
+        top.with_ablation("zero").ablated(model),
+    ):
+        with block, torch.no_grad():
+            found.append(output(model, tokens()))
+    with cl.heads_at_mean(model, [tokens(2)], **QUIET), top.with_ablation("zero").only(model):
+        found.append(output(model, tokens()).detach())
+        with cl.unmasked(model):
+            return [*found, output(model, tokens()).detach()]
+
+
+def structure(model, share, **team):
+    parts = {name: [share(prompts(9 * n))] * 3 for n, name in enumerate("ab")}
+    subroutines = {name: cl.Subroutine(*sets) for name, sets in parts.items()}
+    test = cl.structural_test(model, subroutines, method="attribution", **QUIET, **team)
+    return [test.to_frame()]
+
+
+def masks(model, share, **team):
+    found, options = [], {"loss": cl.losses.logit_diff, "steps": 3, "density": 0.5} | QUIET | team
+    for how in (
+        {"granularity": "head"},
+        {"granularity": "neuron"},
+        {"granularity": "head", "ablation": "counterfactual"},
+    ):
+        # Each step sees all the batches, however they are shared.
+        subnet = cl.find_subnetwork(model, share(prompts()), accumulate=3, **options, **how)
+        found += [subnet.history, subnet.units()]
+    return found
+
+
+def erasing(model, share, **team):
+    data, sites = share(tagged(5)), blocks(model)
+    scrubber = cl.fit_scrubber(model, data, sites=sites, **QUIET, **team)
+    pairs = {"test": share([(tokens(seed), tokens(seed + 9)) for seed in range(3)])}
+    options = {"score": cl.accuracy.minimal_pairs, "controls": 1} | QUIET | team
+    test = cl.causal_test(model, pairs, scrubbers=scrubber, **options)
+    with scrubber.applied(model), torch.no_grad():
+        return [test.to_frame(), output(model, tokens())]
+
+
+def explaining(model, share, **team):
+    ids, site = tokens(0, (24, 7)), blocks(model)[0]
+    concepts = cl.Concepts.from_masks({f"c{n}": ids % 3 == n for n in range(3)})
+    data = [{"input_ids": ids[rows], "rows": rows} for rows in torch.arange(24).split(8)]
+    options = {"units": [0, 1], "top_fraction": 0.3, "index": lambda batch: batch["rows"]}
+    found = cl.explain_neurons(model, share(data), concepts, site=site, **options, **QUIET, **team)
+    return [found.to_frame()["iou"].to_numpy()]
+
+
+def reading(model, share, **team):
+    first, last = blocks(model)
+    with cl.edited(model, sites=first, edit=lambda x, _: 2 * x):
+        return [cl.read_activations(model, [tokens()], sites=last, **QUIET)[last]]
+
+
+def factors():
+    return [
+        {"input_ids": [1, 10 + n, 3 + a, 5 + b], "a": a, "b": b, "n": n, "answer": 2 * a + b}
+        for n, a, b in itertools.product(range(6), (0, 1), (0, 1))
+    ]
+
+
+def composing(model, share, **team):
+    test = cl.composition_test(model, factors(), factors=["a", "b"], groups="n", **QUIET)
+    return [test.to_frame()]
+
+
+CALLS = [gradients, patching, structure, masks, erasing, explaining, reading, composing]
+
+
+def assert_equal(ours, theirs, label, tolerance=1e-4):
+    for a, b in zip(ours, theirs, strict=True):
+        if isinstance(a, pandas.DataFrame):
+            pandas.testing.assert_frame_equal(a, b, atol=tolerance, rtol=tolerance, obj=str(label))
+        else:
+            torch.testing.assert_close(
+                a, b, atol=tolerance, rtol=tolerance, msg=lambda text: f"{label}: {text}"
+            )
