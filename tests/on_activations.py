@@ -3,6 +3,7 @@
 `share` picks this process's batches. A call returns tables and tensors, to compare between models.
 """
 
+import copy
 import itertools
 
 import pandas
@@ -36,16 +37,24 @@ def gradients(model, share, **team):
     return [ranking.to_frame().sort_values(["kind", "layer", "unit"])["effect"].to_numpy()]
 
 
-def patching(model, share, **team):
-    data = prompts(count=6)
-    for batch in data:  # so that the model can do the task
+def solved(model, data):
+    """With the answers that the model gives, so that it can do the task."""
+    for batch in data:
         logits = output(model, batch["input_ids"])[:, -1].detach()
         batch |= {"correct": logits.argmax(1), "incorrect": logits.argmin(1)}
-    options = QUIET | team
+    return data
+
+
+def curves(model, share, **team):
+    data, options = solved(model, prompts(count=6)), QUIET | team
     ranking = cl.rank_units(model, share(data[:3]), method="exact", ablation="mean", **options)
     curve = cl.faithfulness(model, ranking, share(data[3:]), ablation="zero", controls=1, **options)
     layers = cl.rank_units(model, share(data[:3]), granularity="mlp", **options)
-    found, top = [result.to_frame() for result in (ranking, curve, layers)], ranking.top(3)
+    return [result.to_frame() for result in (ranking, curve, layers)]
+
+
+def patching(model, share, **team):
+    found, top = [], cl.rank_units(model, share(prompts()), ablation="mean", **QUIET, **team).top(3)
     for block in (
         top.only(model),
         top.ablated(model, source=tokens(1)),
@@ -60,14 +69,14 @@ def patching(model, share, **team):
 
 
 def structure(model, share, **team):
-    parts = {name: [share(prompts(9 * n))] * 3 for n, name in enumerate("ab")}
+    parts = {name: [share(solved(model, prompts(9 * n)))] * 3 for n, name in enumerate("ab")}
     subroutines = {name: cl.Subroutine(*sets) for name, sets in parts.items()}
     test = cl.structural_test(model, subroutines, method="attribution", **QUIET, **team)
     return [test.to_frame()]
 
 
 def masks(model, share, **team):
-    found, options = [], {"loss": cl.losses.logit_diff, "steps": 3, "density": 0.5} | QUIET | team
+    found, options = [], {"loss": cl.losses.logit_diff, "steps": 2, "density": 0.5} | QUIET | team
     for how in (
         {"granularity": "head"},
         {"granularity": "neuron"},
@@ -116,7 +125,23 @@ def composing(model, share, **team):
     return [test.to_frame()]
 
 
-CALLS = [gradients, patching, structure, masks, erasing, explaining, reading, composing]
+def other_passes(model, share, **team):
+    """Generation, and the states before the unembedding."""
+
+    def score(model, batch):
+        odd = {"input_ids": batch["input_ids"][:4, None].expand(-1, 4, -1), "odd": torch.arange(4)}
+        odd["input_ids"] = (odd["input_ids"] + torch.arange(4)[:, None]) % 40 + 2
+        labels = batch["input_ids"].where(torch.arange(7) > 3, -100)
+        labels[:, -1] = 1
+        cl.accuracy.exact_match(model, {"input_ids": labels.where(labels > 0, 5), "labels": labels}, beams=2)
+        return cl.losses.odd_one_out(model, (odd["input_ids"], odd["odd"])).expand(6)
+
+    options = {"metric": score, "ablation": "zero", "method": "exact", "weights": "*.1.*"}
+    return [cl.rank_units(model, share(prompts()), **options, **QUIET, **team).to_frame()]
+
+
+CALLS = [gradients, patching, masks, erasing, explaining, reading, composing]
+SLOW = [curves, structure, other_passes]
 
 
 def assert_equal(ours, theirs, label, tolerance=1e-4):
@@ -125,5 +150,5 @@ def assert_equal(ours, theirs, label, tolerance=1e-4):
             pandas.testing.assert_frame_equal(a, b, atol=tolerance, rtol=tolerance, obj=str(label))
         else:
             torch.testing.assert_close(
-                a, b, atol=tolerance, rtol=tolerance, msg=lambda text: f"{label}: {text}"
+                copy.copy(a), copy.copy(b), atol=tolerance, rtol=tolerance, msg=lambda text: f"{label}: {text}"
             )

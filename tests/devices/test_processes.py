@@ -13,14 +13,15 @@ from checks import find
 HERE = Path(__file__).parent
 
 
-def test_two_processes_give_what_one_gives(tmp_path, device):
+def test_two_processes_give_what_one_gives(tmp_path, device, request):
     if device.type != "cpu":
         pytest.skip("they meet over gloo, on the CPU")
     launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
     launch += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    release = ["--release"] * request.config.getoption("--release")
     paths = os.pathsep.join([str(HERE.parent), *sys.path])
     done = subprocess.run(
-        [sys.executable, *launch, HERE / "two_processes.py", tmp_path],
+        [sys.executable, *launch, HERE / "two_processes.py", tmp_path, *release],
         env=os.environ
         | {"PYTHONPATH": paths, "GLOO_SOCKET_IFNAME": "lo" + "0" * (sys.platform == "darwin")},
         capture_output=True,

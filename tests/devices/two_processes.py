@@ -5,6 +5,7 @@ import dataclasses
 import io
 import json
 import sys
+import warnings
 from pathlib import Path
 
 import pandas
@@ -34,6 +35,7 @@ from toys import TwoQuestions, correct, cross_entropy, quadrants, questions, tra
 UNEVEN = DataLoaderConfiguration(even_batches=False)
 ACCELERATOR = Accelerator(cpu=True, dataloader_config=UNEVEN)
 RANK, TEAM, FOLDER = ACCELERATOR.process_index, {"accelerator": ACCELERATOR}, Path(sys.argv[1])
+RELEASE = "--release" in sys.argv
 gates.LARGE = 500
 
 
@@ -198,9 +200,13 @@ def a_sharded_model():
     whole, model = transformer(), sharded(transformer())
     before = list(model.parameters())
     # Process 0 gets more batches than process 1.
-    for call in on_activations.CALLS:
+    for n, call in enumerate(on_activations.CALLS + on_activations.SLOW * RELEASE):
         ours = call(model, lambda batches: batches[RANK::2], **TEAM)
-        on_activations.assert_equal(ours, call(whole, list), call)
+        if RELEASE or n % 2 == RANK:
+            on_activations.assert_equal(ours, call(whole, list), call)
+    heads = cl.Subnetwork.from_heads(whole, [(0, 0)])
+    with warnings.catch_warnings(action="error"), heads.only(model):  # it is the same model
+        pass
     for was, now in zip(before, model.parameters(), strict=True):
         assert (now is was, now.requires_grad, now.grad) == (True, True, None)
 

@@ -15,7 +15,7 @@ from compolens.hosts.adapters.base import main_output
 from compolens.hosts.adapters.detect import host_of
 from compolens.hosts.adapters.hook_points import HookedRootModule, HookPoint
 from compolens.hosts.frozen import frozen
-from compolens.hosts.weights.naming import maskable_weights
+from compolens.hosts.weights.naming import require_loaded
 from compolens.vision import loading
 from compolens.vision.resnet_parts import Block, Layers, require_resnet, take_apart
 
@@ -46,7 +46,9 @@ class HookedResNet(HookedRootModule):
     ) -> None:
         super().__init__()
         require_resnet(resnet)
-        maskable_weights(host_of(resnet), "HookedResNet")
+        require_loaded(host := host_of(resnet))
+        if host.storage.offloaded or host.storage.sharded:
+            raise ValueError("HookedResNet needs the whole network. Use its own module paths as sites.")
         copied = _plain_copy(resnet)
         parts = take_apart(copied)
         self.stem = _Chain(parts.stem)

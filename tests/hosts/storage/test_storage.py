@@ -17,7 +17,7 @@ import on_activations
 from cases import output, tokens, transformer
 from checks import assert_different, assert_same, find, random_subnetwork
 from dense import blobs
-from on_activations import CALLS, QUIET, assert_equal, prompts
+from on_activations import CALLS, QUIET, SLOW, assert_equal, prompts
 
 WIDE = {"hidden_size": 32, "intermediate_size": 64}  # whole blocks of 4-bit weights
 
@@ -115,21 +115,23 @@ EVERY_WAY = [
     for store in (on_disk, by_blocks, int8, four_bits)
     for kind in ("llama", "gpt2")
     for host in (itself, nnsight, bridged)
+    # A bridge cannot itself load blocks at once, nor split a packed matrix.
+    if not (host is bridged and (store is by_blocks or (store, kind) == (four_bits, "gpt2")))
 ]
-IN_CI = [(on_disk, "gpt2", nnsight), (int8, "llama", bridged), (four_bits, "gpt2", itself)]
+IN_CI = [(on_disk, "gpt2", nnsight), (four_bits, "llama", bridged)]
 
 
 @pytest.mark.parametrize(
     ("store", "kind", "host"),
     [pytest.param(*way, marks=[pytest.mark.release] * (way not in IN_CI)) for way in EVERY_WAY],
 )
-def test_every_instrument_gives_what_it_gives_on_plain_weights(store, kind, host, tmp_path):
+def test_every_instrument_gives_what_it_gives_on_plain_weights(store, kind, host, tmp_path, request):
     model = store(kind, tmp_path)
     plain = host(twin(model, kind))
     model = host(model)
     output(model, tokens())
     before = state(model)
-    for call in CALLS:
+    for call in CALLS + SLOW * request.config.getoption("--release"):
         with warnings.catch_warnings():
             warnings.filterwarnings("error", "The values of")  # a fingerprint that a pass changes
             assert_equal(call(model, list), call(plain, list), call.__name__, 2e-3)
@@ -159,7 +161,7 @@ def test_layers_that_round_their_inputs_give_what_plain_hooks_give(store, tmp_pa
         with ranking.top(2).ablated(model):
             ablated = cl.metrics.logit_diff(model, batch).mean()
     for row in ranking.to_frame().itertuples():
-        assert row.effect == pytest.approx(metric() - metric((row.layer, row.unit)), abs=1e-4)
+        assert row.effect == pytest.approx(float(metric() - metric((row.layer, row.unit))), abs=1e-4)
     assert_same(ablated, metric(*ranking.top(2).heads))
 
 
@@ -275,7 +277,7 @@ def test_an_offloaded_convolutional_network_gives_what_a_whole_one_gives(tmp_pat
 
     regions = blobs(3, 60, 8)
     images, concepts = (
-        torch.stack(list(regions.values()), 1).float(),
+        9 * torch.stack(list(regions.values()), 1).float() - 3,
         cl.Concepts.from_masks(regions),
     )
     data = list(zip(images.split(20), build()(images).argmax(1).split(20), strict=True))

@@ -61,6 +61,10 @@ class Storage:
         """What FSDP's mixed precision computes in."""
         return next((group.dtype for group in self._groups if group.dtype), None)
 
+    def places(self) -> dict[Tensor, Place]:
+        """Of the parameters that the modules hold now."""
+        return {p: (m, name) for m in self.modules for name, p in own_parameters(m).items()}
+
     def kind(self, place: Place) -> str:
         """`"offloaded"`, `"sharded"` or `"quantized"`; empty for an ordinary tensor."""
         if place in self.offloaded or place in self.sharded:

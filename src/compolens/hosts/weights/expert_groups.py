@@ -40,10 +40,11 @@ def find_experts(
     host: Host, chosen: names.Patterns | Mapping[str, names.Patterns] | None
 ) -> list[Expert]:
     """Those that the user has named, or else the model's LoRA adapters, or else its mixtures."""
-    maskable_weights(host, "Removing experts")
-    if chosen is not None:
-        return _named(host, chosen)
-    if found := _adapters(host) or _of_mixtures(host):
+    found = (_adapters(host) or _of_mixtures(host)) if chosen is None else _named(host, chosen)
+    changed = {change.owner for expert in found for change in expert.removal}
+    if any(host.storage.kind((m, name)) for m in changed for name in own_parameters(m)):
+        maskable_weights(host, "Removing an expert")
+    if found or chosen is not None:
         return found
     raise ValueError(
         "The model has no LoRA adapters of peft, and no module named `experts`. Pass experts=: a "

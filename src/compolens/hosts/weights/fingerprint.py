@@ -48,7 +48,7 @@ def fingerprint(host: Host, *, quick: bool = False) -> dict[str, Any]:
     """
     parameters, storage = dict(host.named_parameters()), host.storage
     quick = quick and sum(p.numel() * p.element_size() for p in parameters.values()) > LARGE_MODEL
-    places = {p: (m, name) for m in storage.modules for name, p in own_parameters(m).items()}
+    places = storage.places()
     with exchanging(storage.modules):
         hashes = {
             p: _hash_at(storage, places[p], quick)

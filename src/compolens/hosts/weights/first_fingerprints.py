@@ -20,9 +20,10 @@ _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 def like(expected: Mapping[str, Any], host: Host) -> dict[str, Any]:
     """This model's fingerprint, of the same kind as the expected one."""
-    weights = {}
-    for name, weight in host.named_parameters():
+    weights, places = {}, host.storage.places()
+    for name, stored in host.named_parameters():
         if saved := expected["weights"].get(name):
+            weight = host.storage.values(places[stored]) if stored in places else stored
             hashed = _grid_hash(weight)
             hashed = hashed if hashed == saved["hash"] else _full_hash(weight)
             weights[name] = {"shape": list(weight.shape), "hash": hashed}

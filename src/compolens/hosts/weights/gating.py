@@ -98,7 +98,7 @@ def _gating(host: Host, transforms: Transforms, gated: dict[Weight, Gating]) -> 
     changes.append(overrides.around_calls(host.module, witness))
     with reading_as(host, transforms), overrides.overriding(changes), attached(hooks):
         yield
-    if host.module in called and (missed := [w for w in gated if layers[w] not in called]):
+    if called and (missed := [w for w in gated if layers[w] not in called]):
         raise ValueError(
             f"The model ran without calling the layers of {brief([w.name for w in missed], 3)}, so "
             f"their units were not removed: a weight that is {missed[0].kind} is masked only in "

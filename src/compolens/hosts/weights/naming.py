@@ -158,13 +158,11 @@ def find_weights(host: Host) -> dict[str, Weight]:
     """All the model's weights by name."""
     modules, owners = host.modules(), defaultdict(list)
     computed = {c.stored: (module, c) for module in modules for c in computed_weights(module)}
-    places = {}
     for module in modules:
         for attribute, parameter in own_parameters(module).items():
-            places[parameter] = module, attribute
             reader, how = computed.get(parameter, (module, None))
             owners[parameter].append((reader, how.attribute if how else attribute))
-    adapters = adapters_in(modules)
+    adapters, places = adapters_in(modules), host.storage.places()
     idle = adapters.idle.union(*(how.scales for _, how in computed.values()))
     found: dict[Tensor, Weight] = {}
     for name, parameter in host.named_parameters():
