@@ -133,7 +133,9 @@ def other_passes(model, share, **team):
         odd["input_ids"] = (odd["input_ids"] + torch.arange(4)[:, None]) % 40 + 2
         labels = batch["input_ids"].where(torch.arange(7) > 3, -100)
         labels[:, -1] = 1
-        cl.accuracy.exact_match(model, {"input_ids": labels.where(labels > 0, 5), "labels": labels}, beams=2)
+        cl.accuracy.exact_match(
+            model, {"input_ids": labels.where(labels > 0, 5), "labels": labels}, beams=2
+        )
         return cl.losses.odd_one_out(model, (odd["input_ids"], odd["odd"])).expand(6)
 
     options = {"metric": score, "ablation": "zero", "method": "exact", "weights": "*.1.*"}
@@ -150,5 +152,9 @@ def assert_equal(ours, theirs, label, tolerance=1e-4):
             pandas.testing.assert_frame_equal(a, b, atol=tolerance, rtol=tolerance, obj=str(label))
         else:
             torch.testing.assert_close(
-                copy.copy(a), copy.copy(b), atol=tolerance, rtol=tolerance, msg=lambda text: f"{label}: {text}"
+                copy.copy(a),
+                copy.copy(b),
+                atol=tolerance,
+                rtol=tolerance,
+                msg=lambda text: f"{label}: {text}",
             )

@@ -14,10 +14,10 @@ from compolens.core import names
 from compolens.hosts.adapters.base import Host
 from compolens.hosts.open_blocks import Block, opened
 from compolens.hosts.weights.fingerprint import Fingerprint, fingerprint, warn_if_different
-from compolens.hosts.weights.gating import Gating, changing, gating_of
 from compolens.hosts.weights.layouts import attention_weights
 from compolens.hosts.weights.naming import Weight, layer_weights, refuse_alias
 from compolens.subnetworks.units import UnitMap
+from compolens.units.gating import Gating, changing, gating_of
 
 Mask = Bool[Tensor, "*shape"]
 Masks = Mapping[str, Mask]

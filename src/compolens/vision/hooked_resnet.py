@@ -48,7 +48,9 @@ class HookedResNet(HookedRootModule):
         require_resnet(resnet)
         require_loaded(host := host_of(resnet))
         if host.storage.offloaded or host.storage.sharded:
-            raise ValueError("HookedResNet needs the whole network. Use its own module paths as sites.")
+            raise ValueError(
+                "HookedResNet needs the whole network. Use its own module paths as sites."
+            )
         copied = _plain_copy(resnet)
         parts = take_apart(copied)
         self.stem = _Chain(parts.stem)

@@ -125,7 +125,9 @@ IN_CI = [(on_disk, "gpt2", nnsight), (four_bits, "llama", bridged)]
     ("store", "kind", "host"),
     [pytest.param(*way, marks=[pytest.mark.release] * (way not in IN_CI)) for way in EVERY_WAY],
 )
-def test_every_instrument_gives_what_it_gives_on_plain_weights(store, kind, host, tmp_path, request):
+def test_every_instrument_gives_what_it_gives_on_plain_weights(
+    store, kind, host, tmp_path, request
+):
     model = store(kind, tmp_path)
     plain = host(twin(model, kind))
     model = host(model)
@@ -161,7 +163,9 @@ def test_layers_that_round_their_inputs_give_what_plain_hooks_give(store, tmp_pa
         with ranking.top(2).ablated(model):
             ablated = cl.metrics.logit_diff(model, batch).mean()
     for row in ranking.to_frame().itertuples():
-        assert row.effect == pytest.approx(float(metric() - metric((row.layer, row.unit))), abs=1e-4)
+        assert row.effect == pytest.approx(
+            float(metric() - metric((row.layer, row.unit))), abs=1e-4
+        )
     assert_same(ablated, metric(*ranking.top(2).heads))
 
 

@@ -21,7 +21,7 @@ from compolens.core.data.batches import digest, is_plain, leaves
 from compolens.core.runtime.shards import class_of, exchanging
 from compolens.core.runtime.torch_internals import version
 from compolens.hosts.adapters.base import Host
-from compolens.hosts.members import own_buffers, own_parameters
+from compolens.hosts.members import own_buffers
 from compolens.hosts.open_blocks import described
 from compolens.hosts.storage.places import Place, Storage
 from compolens.hosts.storage.quantized import shape as shape_of

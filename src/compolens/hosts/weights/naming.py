@@ -236,7 +236,7 @@ def reading_as(
 ) -> Iterator[None]:
     """Make each weight read as a function of its value, for every module that holds it.
 
-    The layer of a weight with a `storage` sees nothing of this: use `gating.changing` there.
+    The layer of a weight with a `storage` sees nothing of this: use `units.gating` there.
     """
     changes = [
         Override(module, _GATED + attribute if weight.storage else attribute, transform)

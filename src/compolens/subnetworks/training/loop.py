@@ -18,7 +18,6 @@ from compolens.core.results.checkpoints import Checkpoint
 from compolens.hosts.frozen import frozen
 from compolens.hosts.open_blocks import described
 from compolens.hosts.weights.fingerprint import difference, fingerprint, run_identity
-from compolens.hosts.weights.gating import Gating, Transforms, changing
 from compolens.run.ready import about
 from compolens.run.shortcuts.block import taking_shortcuts
 from compolens.subnetworks.idle import PATIENCE
@@ -37,6 +36,7 @@ from compolens.subnetworks.training.soft_masks import SoftMasks
 from compolens.subnetworks.training.unit_gates import UnitGates
 from compolens.subnetworks.training.unit_masks import UnitMasks
 from compolens.subnetworks.units import select
+from compolens.units.gating import Gating, Transforms, changing
 
 _REPORT_EVERY = 10  # steps between reads of the loss, each of which waits for the device
 

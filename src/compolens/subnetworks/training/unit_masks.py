@@ -17,7 +17,6 @@ from compolens.core.runtime.processes import SINGLE_PROCESS, ProcessGroup
 from compolens.core.runtime.recompute import recomputable, recomputing
 from compolens.hosts import overrides
 from compolens.hosts.adapters.base import Host
-from compolens.hosts.weights.gating import changing, gated_output, gating_of
 from compolens.hosts.weights.naming import Weight
 from compolens.hosts.weights.neuron_layers import input_axis, only_convolves, only_multiplies
 from compolens.run.shortcuts.replay import Fixed
@@ -33,6 +32,7 @@ from compolens.subnetworks.training.gradients import Gradients
 from compolens.subnetworks.training.pruning import Kept
 from compolens.subnetworks.training.soft_masks import Gated
 from compolens.subnetworks.units import Selection, UnitMap
+from compolens.units.gating import changing, gated_output, gating_of
 from compolens.units.taps import Side
 
 
