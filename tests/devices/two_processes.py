@@ -232,6 +232,8 @@ def a_sharded_model():
     for ours, theirs in zip(model.parameters(), whole.parameters(), strict=True):
         assert_same(ours.grad.full_tensor(), theirs.grad)
 
+    if not RELEASE:
+        return
     policy = fsdp.MixedPrecisionPolicy(param_dtype=torch.bfloat16)
     model, whole = sharded(transformer("llama"), mp_policy=policy), transformer("llama")
     for parameter in whole.parameters():
