@@ -46,7 +46,11 @@ class HookedResNet(HookedRootModule):
     ) -> None:
         super().__init__()
         require_resnet(resnet)
-        require_loaded(host_of(resnet))
+        require_loaded(host := host_of(resnet))
+        if host.storage.offloaded or host.storage.sharded:
+            raise ValueError(
+                "HookedResNet needs the whole network. Use its own module paths as sites."
+            )
         copied = _plain_copy(resnet)
         parts = take_apart(copied)
         self.stem = _Chain(parts.stem)
