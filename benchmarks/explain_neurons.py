@@ -26,7 +26,8 @@ SCENES = {"float maps of 7 x 7": probe_sets.pictures, "bool units": probe_sets.r
 
 
 def explain(activations, concepts, **options):
-    return cl.explain(activations, concepts, **{"held_out": 0, "progress": False} | options)
+    paper = {"held_out": 0, "xor": False, "progress": False}
+    return cl.explain(activations, concepts, **paper | options)
 
 
 def from_layers(layers, names):

@@ -41,9 +41,9 @@ def exhaustive(unit, masks, length):
     return list(itertools.accumulate(best, max))
 
 
-def active(values, *, fit=slice(None), top=0.005, size=None):
+def active(values, *, top=0.005, size=None):
     """Threshold each unit of [sample, unit, *position] at its quantile, as the paper orders it."""
-    flat = values[fit].transpose(0, 1).reshape(values.shape[1], -1).double()
+    flat = values.transpose(0, 1).reshape(values.shape[1], -1).double()
     thresholds = torch.quantile(flat, 1 - top, dim=1)
     if size:
         values = F.interpolate(values, size, mode="bilinear", align_corners=False)

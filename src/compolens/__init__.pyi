@@ -40,7 +40,8 @@ from .hypernets.recovery.recover import (
 from .units.blocks import edited as edited
 from .run.head_means import heads_at_mean as heads_at_mean
 from .loading import load as load
-from .neurons.causal.adversarial import PasteTest as PasteTest, paste_test as paste_test
+from .neurons.causal.adversarial import paste_test as paste_test
+from .neurons.causal.paste_result import PasteTest as PasteTest
 from .neurons.causal.ablation import concept_test as concept_test
 from .neurons.causal.result import ConceptTest as ConceptTest
 from .neurons.concepts.vocabulary import Concepts as Concepts

@@ -1,5 +1,7 @@
 """From explanations to a subnetwork, and the test of what their units do."""
 
+import warnings
+
 import numpy as np
 import pytest
 import torch
@@ -87,6 +89,47 @@ def test_a_score_of_ones_own_is_split_by_the_concept():
             score=lambda *a: score(*a).float().mean(),
             batch_size=None,
         )
+
+
+def test_too_few_samples_are_named_before_the_model_runs():
+    found = explained(model := detectors(4))
+    model.register_forward_pre_hook(lambda *_: pytest.fail("It ran."))
+    with pytest.raises(ValueError, match="No sample is without it"):
+        run(model, found, INPUTS[MASKS["c0"]], CONCEPTS[MASKS["c0"]])
+    with warnings.catch_warnings(action="error"), pytest.raises(UserWarning, match="at least 20"):
+        run(model, found, INPUTS[:100], CONCEPTS[:100])
+
+
+class Road(nn.Sequential):
+    """Channel 0 is the road, which every image has. It gives a class, or a map of classes."""
+
+    def __init__(self, dense):
+        super().__init__(nn.Identity())
+        self.dense = dense
+
+    def forward(self, images):
+        road = 4 * self[0](images)[:, :1]
+        road = road if self.dense else road.amax((2, 3))
+        return torch.cat([torch.full_like(road, 2), road], 1)
+
+
+@pytest.mark.parametrize("how", ["classes", "map", "own score"])
+def test_a_concept_that_every_image_has_is_tested_by_region(how):
+    road = torch.rand(100, 4, 6, generator=torch.manual_seed(0)) < 0.4
+    road[:, 0, 0], road[:, 1, 1] = True, False
+    images, model = torch.cat([road[:, None], randn(100, 7, 4, 6)], 1), Road(how == "map")
+    concepts = cl.Concepts.from_masks({"road": road})
+    options = {"site": "0", "threshold": 0.5} | QUIET
+    found = cl.explain_neurons(model, images[:60], concepts[:60], **options)
+    new = {"data": images[60:], "concepts": concepts[60:], "concept": "road"}
+    with pytest.raises(ValueError, match="regions=True"):
+        run(model, found, **new)
+    if how == "own score":
+        new["score"] = lambda model, batch: model(batch).argmax(1) == 1
+    result = run(model, found, regions=True, **new)
+    kept = 0 if how == "own score" else 2 * torch.tensor(-2.0).sigmoid().item()
+    scores = result.to_frame().query("condition == 'its units silenced'")["score"]
+    assert (result.verdict, list(scores)) == ("specific", pytest.approx([kept, 1]))
 
 
 def test_mistakes_are_named():

@@ -100,14 +100,43 @@ def test_the_report_sorts_searches_and_keeps_names_as_text(found, tmp_path, brow
     page.get_by_role("button", name="unit").click()
     assert shown() == list("6543210")
     page.get_by_role("button", name="chance").click()
-    assert shown() == [
-        str(u) for u in found.to_frame().sort_values("chance_iou", kind="stable")["unit"]
-    ]
+    chance = found.to_frame().sort_values("chance_iou", ascending=False, kind="stable")
+    assert shown() == list(map(str, chance["unit"]))
     page.get_by_role("searchbox").fill("ONERROR")
     assert shown() == ["4"]
     row = page.locator(".units tbody tr:visible").inner_text()
     assert str(found.formula(4)) in row
     assert texts[UNITS[:, 4].argmax()] in row
+
+
+def test_the_page_starts_with_its_table_filters_it_and_links_each_unit(tmp_path, browse):
+    masks = dict(zip(["car", "carrot", "sky"], random_masks(3, (300,)).values(), strict=True))
+    car, carrot, sky = masks.values()
+    units = torch.stack([carrot, sky & ~car, car ^ (randn(300) > 1.5), car, randn(300) > 0], 1)
+    options = {"site": "0", "threshold": 0.5, "progress": False}
+    model, concepts = nn.Sequential(nn.Identity()), cl.Concepts.from_masks(masks)
+    found = cl.explain_neurons(model, units + 0.01 * randn(300, 5), concepts, **options)
+    cl.neuron_report(found, tmp_path / "units.html")
+    page = browse(tmp_path / "units.html")
+    shown = page.locator(".units tbody tr:visible td:first-child").all_inner_texts
+    heading = page.locator("dialog h3").inner_text
+    lead = "Model: Sequential. Site: 0. Threshold: a unit is active above 0.5."
+    assert page.locator("h1 + p").inner_text() == lead
+    assert page.locator(".units table").bounding_box()["y"] < 600
+    assert shown()[3:] == ["2", "4"]
+    page.get_by_label("beats chance").check()
+    assert len(shown()) == 4
+    page.get_by_role("searchbox").fill("car")
+    assert shown() == ["3", "2"]
+    page.get_by_role("searchbox").fill("")
+    page.get_by_label("Concept").select_option("car")
+    page.get_by_role("link", name="3").click()
+    for key, unit in (("ArrowRight", 2), ("ArrowRight", 2), ("ArrowLeft", 3)):
+        page.keyboard.press(key)
+        assert (heading(), page.evaluate("location.hash")) == (f"Unit {unit}: car", f"#unit-{unit}")
+    page.goto(page.url.partition("#")[0] + "#unit-0")
+    page.reload()
+    assert heading() == "Unit 0: carrot"
 
 
 def test_a_correlation_that_comes_from_the_firing_rate_is_shown_to():
@@ -189,6 +218,43 @@ def test_pasting_what_a_model_looks_for_beats_a_random_patch(tmp_path):
     loaded = cl.PasteTest.load(tmp_path / "paste")
     assert (repr(loaded), loaded.trials.equals(trials)) == (repr(result), True)
     assert torch.equal(loaded.examples[-1], result.examples[-1])
+
+
+class TwoPaths(nn.Sequential):
+    """Channel 0 finds red, and so does a path around it. `through` is the channel's share."""
+
+    class_names = ("other", "red, crimson")
+
+    def __init__(self, through):
+        super().__init__(nn.Identity())
+        self.through = through
+
+    def forward(self, images):
+        red = self.through * self[0](images)[:, 0] + (1 - self.through) * images[:, 0]
+        return torch.stack([torch.full((len(images),), 0.5), red.amax((1, 2))], 1)
+
+
+@pytest.mark.parametrize("through", [0, 0.75])
+def test_a_paste_shows_how_much_of_its_effect_goes_through_the_unit(through, tmp_path):
+    (images, concepts), model = coloured_boxes(), TwoPaths(through)
+    images[:30, 0] *= 0.4  # too faint for the class, so these can give patches
+    images[30:, 0] = 0.1
+    options = {"site": "0", "threshold": 0.3, "held_out": 0, "progress": False}
+    small = cl.Concepts.from_masks({"red": images[:, 0] > 0.3})
+    watched = {"explanations": cl.explain_neurons(model, images, small, **options), "unit": 0}
+    with untouched(model):
+        cl.paste_test(model, images, concepts, target="crimson", **watched).save(tmp_path)
+    result = cl.load(tmp_path)
+    rise, _, undone, control = result.through_unit()["change"]
+    assert (rise > 0.1, undone, control) == (True, pytest.approx(through * rise, abs=0.02), 0)
+    assert ("that part goes through" in result.explanation) == bool(through)
+    first, ax = result.trials.iloc[0], result.plot_examples()
+    assert first["response_before"] == images[int(first["sample"]), 0].max()
+    assert ax.texts[1].get_text() == f"other\nunit 0: {first['response_after']:.3g}"
+    before = ax.images[0].get_array() / 255
+    assert np.abs(before - images[int(first["sample"])].permute(1, 2, 0).numpy()).max() < 0.01
+    with pytest.raises(ValueError, match="No class is 'rde'. Nearest"):
+        cl.paste_test(model, images, concepts, target="rde", **watched)
 
 
 def test_only_one_sample_of_a_group_is_a_trial():

@@ -73,7 +73,7 @@ def test_chains_with_the_same_truth_table_are_equal():
         ("a AND", "expected a concept but found the end"),
         ("(a OR b", r"expected '\)'"),
         ("traffic light", "double quotes"),
-        ("a and b", "AND or OR"),
+        ("a and b", "AND, OR or XOR"),
         ('"a', "double quotes"),
         ("(" * 10**5 + "a" + ")" * 10**5, "more than 100 deep"),
         ("NOT " * 101 + "a", "more than 100 deep"),
@@ -100,3 +100,11 @@ def test_unknown_names_are_refused():
         cl.Formula.parse("b OR aa").evaluate(CONCEPTS)
     with pytest.raises(ValueError, match="with_neighbors"):
         cl.Formula.parse("NEIGHBORS(a)").evaluate(CONCEPTS)
+
+
+def test_xor_binds_between_and_and_or():
+    formula = cl.Formula.parse("a OR b XOR c AND NOT d")
+    assert str(formula) == "a OR (b XOR (c AND NOT d))"
+    a, b, c, d = table = torch.cartesian_prod(*[torch.tensor([False, True])] * 4).T
+    concepts = cl.Concepts.from_masks(dict(zip("abcd", table, strict=True)))
+    assert torch.equal(formula.evaluate(concepts), a | (b ^ (c & ~d)))

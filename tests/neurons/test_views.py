@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 import torch
-from matplotlib.colors import to_rgba
 from PIL import Image
 from torch import nn
 
@@ -102,21 +101,38 @@ def test_tokens_are_shaded_by_their_own_values(threshold):
 def test_the_regions_are_those_of_the_unit_and_of_its_formula():
     values, concepts = randn(50, 2, 4, 4), cl.Concepts.from_masks(blobs(4, 50, 8))
     found = explain(values, concepts, top_fraction=0.1)
-    unit = active(values, fit=~found.held_out, top=0.1, size=(8, 8))[0][:, 1]
+    unit = active(values, top=0.1, size=(8, 8))[0][:, 1]
     formula, examples = (
-        found.short_formula(1).evaluate(concepts),
+        found.formula(1).evaluate(concepts),
         stored.examples(found._numbers, 1),
     )
     figure = found.plot_unit(1, samples=randn(50, 3, 16, 16)).figure
     panels = [panel for panel in figure.axes if panel.images]
     assert (len(panels), len({example.sample for example in examples})) == (10, 10)
     for example, panel in zip(examples, panels, strict=True):
-        drawn, n = np.asarray(panel.images[1].get_array())[7::14, 7::14], example.sample
-        regions = (unit[n] & ~formula[n], formula[n] & ~unit[n], unit[n] & formula[n])
-        for color, region in zip(REGIONS.values(), regions, strict=True):
-            same = np.isclose(drawn[..., :3] / 255, to_rgba(color)[:3]).all(2)
-            assert same.tolist() == region.tolist()
+        n, centres = example.sample, (np.mgrid[:8, :8][::-1].reshape(2, -1).T + 0.5) / 8
+        for color, region in zip(REGIONS.values(), (unit[n], formula[n]), strict=True):
+            lines = [line.get_path() for line in panel.lines if line.get_color() == color]
+            inside = sum((line.contains_points(centres) for line in lines), np.zeros(64)) % 2
+            assert inside.tolist() == region.flatten().tolist()
+        regions = (unit[n] & ~formula[n], formula[n] & ~unit[n])
         assert example.role == "most active" or regions[example.role == "formula alone"].any()
+
+
+def test_a_figure_for_a_paper_has_a_layout_a_heat_map_file_names_and_real_fonts(tmp_path):
+    values, files = randn(30, 1, 4, 4).relu(), [tmp_path / f"photo{n}.png" for n in range(30)]
+    for file in files:
+        Image.new("RGB", (8, 8), "red").save(file)
+    found = explain(values, blobs(3, 30, 8), top_fraction=0.1, held_out=0)
+    ax = found.plot_unit(0, samples=files, layout=(1, 3), heat_map=True)
+    top = values.amax((1, 2, 3)).topk(3).indices
+    for sample, panel, caption in zip(top, ax.figure.axes[1:], ax.texts[2:], strict=True):
+        expected = 255 * values[sample, 0] / values.max()
+        assert np.abs(panel.images[1].get_array() - expected.numpy()).max() < 0.51
+        assert caption.get_text().startswith(files[sample].name)
+    ax.figure.savefig(tmp_path / "unit.pdf")
+    assert b"Type3" not in (pdf := (tmp_path / "unit.pdf").read_bytes())
+    assert b"FontFile2" in pdf
 
 
 def test_an_image_is_shown_with_the_crop_of_its_masks(tmp_path):
@@ -159,15 +175,15 @@ def test_a_click_opens_a_units_view(found, tmp_path, browse):
 
 
 def test_a_page_of_images_keeps_to_its_size(tmp_path, browse):
-    found = explain(randn(200, 20, 4, 4), blobs(3, 200, 8), top_fraction=0.05)
-    images = torch.rand(200, 3, 200, 200, generator=torch.manual_seed(0))
-    table = report.table(found, images, budget=600_000)
-    assert sum(map(len, table.data["pictures"].values())) < 630_000
+    found = explain(randn(100, 10, 4, 4), blobs(3, 100, 8), top_fraction=0.05)
+    images = torch.rand(100, 3, 200, 200, generator=torch.manual_seed(0))
+    table = report.table(found, images, budget=300_000)
+    assert sum(map(len, table.data["pictures"].values())) < 320_000
     assert "fewer samples" in table.caption
     assert min(len(view["examples"]) for view in table.data["views"].values()) > 1
     cl.neuron_report(found, tmp_path / "images.html", samples=images[..., ::20, ::20])
     page = browse(tmp_path / "images.html")
     page.locator("tr[data-row] a").first.click()
     shown = page.locator("dialog .picture")
-    assert (shown.count(), shown.first.locator("img").count()) == (10, 2)
+    assert (shown.count(), shown.first.locator("img, svg").count()) == (10, 2)
     assert shown.first.bounding_box()["width"] >= 200

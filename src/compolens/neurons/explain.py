@@ -18,7 +18,6 @@ from compolens.core.data.groups import as_numbers
 from compolens.core.data.stream import Batches
 from compolens.core.names import Patterns, brief
 from compolens.core.runtime.processes import ProcessGroup
-from compolens.core.runtime.seeds import fork_rng
 from compolens.hosts.adapters.base import Forward, Host
 from compolens.hosts.adapters.detect import host_of
 from compolens.hosts.open_blocks import described
@@ -27,12 +26,7 @@ from compolens.hosts.sites.editing import select_sites
 from compolens.hosts.weights.fingerprint import fingerprint
 from compolens.neurons.activations.collector import Collector, Real, Values
 from compolens.neurons.activations.pooling import Pool, require_pool
-from compolens.neurons.activations.repeats import (
-    Keys,
-    activation_keys,
-    input_keys,
-    with_repeats_grouped,
-)
+from compolens.neurons.activations.repeats import activation_keys, input_keys
 from compolens.neurons.concepts.arrays import as_numpy
 from compolens.neurons.concepts.atoms import chunks
 from compolens.neurons.concepts.vocabulary import Concepts, require_concepts
@@ -44,7 +38,6 @@ from compolens.neurons.search.run import search
 from compolens.neurons.search.tables import Index
 from compolens.neurons.sites import SiteExplanations
 from compolens.run.reading import stream
-from compolens.vision.images import ImageFiles
 
 _VALUES_AT_ONCE = 2**24
 
@@ -55,6 +48,7 @@ def explain(
     *,
     length: int = 3,
     beam: int | None = 10,
+    xor: bool = True,
     held_out: float = 0.2,
     groups: Any = None,
     top_fraction: float | None = None,
@@ -67,7 +61,7 @@ def explain(
     seed: int = 0,
     progress: bool = True,
 ) -> Explanations:
-    """Find, for each unit, the formula over the concepts with the highest IoU.
+    """Find, for each unit, a formula over the concepts that has a high IoU with it, and test it.
 
     Args:
         activations: A tensor or array `[sample, unit, *position]`, bool or float. Float maps
@@ -75,11 +69,14 @@ def explain(
         concepts: The concepts of the same samples, in the same order.
         length: The most concepts in a formula, up to 50. The best at each shorter length is kept.
         beam: The width of the beam search, or `None` for the exact best formula.
-        held_out: The share of samples that is kept out of the fit and used to test the formulas.
-            With 0, all samples are fitted and no control is run, as in the paper.
+        xor: Whether a formula may use `XOR`, where that is clearly better. Without it, the
+            operators are the paper's: `OR`, `AND` and `AND NOT`.
+        held_out: The share of samples that the formulas are not fitted on, and about the size of
+            each fold of the cross-fit. With 0, all samples are fitted, each formula has the length
+            that fits best, and no control is run, as in the paper.
         groups: A label for each sample. Those that depend on each other, such as frames of one
-            video, need the same label: they are then held out and permuted together. Repeats
-            of a sample are one group without it.
+            video, need the same label: they are then held out and permuted together. By default
+            near copies are one group. Exact repeats always are.
         top_fraction: A unit counts as active at this share of its values, the highest ones.
             The default is 0.005.
         threshold: Instead, a unit is active above this value. Give one for all units or one for
@@ -107,14 +104,13 @@ def explain(
     require_concepts(concepts)
     require_same_samples("activations", activations, concepts.shape[0])
     require_same_samples("mask", mask, concepts.shape[0])
-    options = with_repeats_grouped(options, concepts, partial(activation_keys, activations))
     with tempfile.TemporaryFile() as file:
         collector = Collector(concepts, options, file)
         for part in chunks(activations.shape, _VALUES_AT_ONCE):
             values = _units_second(_tensor(activations[part]), unit_dim)
             real = None if mask is None else _tensor(mask[part])
             _add(collector, values, np.arange(part.start, part.stop), real, None, pool)
-        collector.close()
+        collector.close(partial(activation_keys, activations))
         return search(collector, {"unit_dim": unit_dim, "mask": mask is not None, "pool": pool})
 
 
@@ -127,6 +123,7 @@ def explain_neurons(
     sites: Patterns | None = None,
     length: int = 3,
     beam: int | None = 10,
+    xor: bool = True,
     held_out: float = 0.2,
     groups: Any = None,
     top_fraction: float | None = None,
@@ -191,15 +188,6 @@ def explain_neurons(
     require_concepts(concepts)
     done, leading, seen = 0, leading_tokens(host), dict[int, str]()
 
-    def keys_of(samples: list[int]) -> Keys:
-        if isinstance(data, ImageFiles) and index is None:  # spare reading the others twice
-            return {n: digest(data[n]) for n in samples if n < len(data)}
-        with fork_rng(seed), processes.fail_together():
-            own = input_keys(batches, index, forward is not None)
-        return ChainMap(*processes.gather(own))
-
-    options = with_repeats_grouped(options, concepts, keys_of)
-
     def at(site: str) -> Options:
         """A subnetwork's units are looked up at each site."""
         if not hasattr(units, "_numbers_at"):
@@ -226,8 +214,8 @@ def explain_neurons(
             # A site with as many tokens as a convolution has pixels comes before the leading ones.
             own.collector.leading = 0 if values.shape[2:].numel() in own.axes.map_sizes else leading
             _add(own.collector, values, samples, real, ids, pool)
-        keys = input_keys([batch.source], lambda _: samples, forward is not None)
-        seen.update(keys)
+        keys = input_keys(batch.source, forward is not None)
+        seen.update(zip(samples.tolist(), keys, strict=False))
         done += len(values)
 
     @contextmanager
@@ -257,15 +245,15 @@ def explain_neurons(
         for name, own in each.items():
             if processes.size > 1:
                 collector = own.collector
-                searching = (length, beam, top_fraction, threshold, min_active, seed)
+                searching = (length, beam, xor, top_fraction, threshold, min_active, seed)
                 processes.require_same(
                     weights=fingerprint(host),
                     concepts=(concepts.names, concepts.shape),
                     arguments=(names, pool, searching),
-                    splits=digest([collector.groups, collector.held, collector.units]),
+                    splits=digest([collector.groups, collector.folds, collector.units]),
                 )
                 collector.gather(processes, file())
-            own.collector.close()
+            own.collector.close(lambda _: inputs)
             about = {"site": name, "unit_shape": own.unit_shape} | described(host)
             tokenizer = getattr(model, "tokenizer", None)
             found[name] = search(own.collector, settings | about, processes, tokenizer)

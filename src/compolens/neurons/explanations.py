@@ -21,6 +21,7 @@ from compolens.neurons.concepts.arrays import as_numpy
 from compolens.neurons.concepts.source import kind_of
 from compolens.neurons.formula import Formula
 from compolens.neurons.views.plot import unit_figure
+from compolens.neurons.views.stored import SHOWN
 from compolens.neurons.views.viewer import Viewer
 from compolens.stats.permutation import FALSE_DISCOVERY_RATE
 
@@ -36,7 +37,7 @@ class Explanations(Result):
 
     @property
     def held_out(self) -> Bool[Tensor, " sample"]:
-        """Which samples were kept out of the fit of thresholds and formulas."""
+        """Which samples were kept out of the fit of the formulas."""
         return self._tensors["held_out"].clone()
 
     @property
@@ -53,19 +54,26 @@ class Explanations(Result):
         return words
 
     def formula(self, unit: int, *, length: int | None = None) -> Formula | None:
-        """A unit's best formula of at most this length; `None` if it is not explained."""
-        length = self._record["settings"]["length"] if length is None else length
-        require_integer("length", length, minimum=1, maximum=self._record["settings"]["length"])
-        texts = self._record["formulas"][self._row(unit)]
-        return None if texts is None else Formula.parse(texts[length - 1])
+        """A unit's formula: the one that is shown and tested. `None` if it is not explained.
+
+        Args:
+            unit: The unit's number at its site.
+            length: Instead, the best fitting one of at most this length, which is not tested.
+        """
+        row = self._row(unit)
+        if length is not None:
+            require_integer("length", length, minimum=1, maximum=self._record["settings"]["length"])
+        texts = self._record["formulas"][row]
+        return texts and Formula.parse(texts[(length or self._numbers["length"][row]) - 1])
 
     def short_formula(self, unit: int) -> Formula | None:
-        """A unit's shortest formula that scores about as well as any longer one when fitted."""
-        text = self._short_formulas[self._row(unit)]
-        return None if text is None else Formula.parse(text)
+        """Another name for `formula(unit)`."""
+        return self.formula(unit)
 
     def units(self, concept: names.Patterns) -> list[int]:
-        """The units that beat chance and whose short formula names a concept, other than negated.
+        """The units whose formula names a concept, where both it and that concept beat chance.
+
+        A concept under `NOT` or `XOR` does not count.
 
         Args:
             concept: A name, a glob or a list of them.
@@ -87,26 +95,25 @@ class Explanations(Result):
         |---|---|
         | `iou` | on the fit samples |
         | `shuffled_iou` | what the same search reaches on them with shuffled concepts |
-        | `held_out_iou` | of the same formula and threshold, on the held-out samples |
-        | `chance_iou` | the held-out IoU that is expected when those samples are permuted |
-        | `p_value`, `q_value` | of the permutation test; `q_value` is corrected for many units |
+        | `held_out_iou` | cross-fitted: on each sample, as far as a search without it agrees |
+        | `chance_iou` | the IoU that is expected when the samples are permuted |
+        | `p_value`, `q_value` | of this formula; `q_value` is corrected for many units |
         | `status` | `explained`, or why the unit has no formula and NaN scores |
         | `threshold`, `active` | the value above which it is active, and how often that is |
-        | `short_formula`, `short_held_out_iou` | the shortest that is not clearly worse |
-        | `testable` | false if not even a perfect formula could have beaten chance |
+        | `testable` | false if the unit or its formula is in too few samples to beat chance |
+        | `short_formula`, `short_held_out_iou` | other names for `formula` and `held_out_iou` |
         """
         numbers = self._numbers
-        short_scores = numbers["held_out_iou"][np.arange(len(self)), numbers["short_length"] - 1]
+        scores = {
+            name: numbers[name][np.arange(len(self)), numbers["length"] - 1] for name in SCORES
+        }
         return frame(
-            {
-                "unit": numbers["unit"],
-                "formula": [texts and texts[-1] for texts in self._record["formulas"]],
-            }
-            | {name: numbers[name][:, -1] for name in SCORES}
+            {"unit": numbers["unit"], "formula": self._formulas}
+            | scores
             | {name: numbers[name] for name in ("p_value", "q_value", "chance_iou")}
             | {"status": np.array(STATUSES)[numbers["status"]]}
             | {name: numbers[name] for name in ("threshold", "active")}
-            | {"short_formula": self._short_formulas, "short_held_out_iou": short_scores}
+            | {"short_formula": self._formulas, "short_held_out_iou": scores["held_out_iou"]}
             | {"testable": ~np.isnan(numbers["q_value"]) & ~self._untestable}
         )
 
@@ -220,8 +227,16 @@ class Explanations(Result):
         """Plot IoU against length: fitted, with shuffled concepts, held out, and by chance."""
         return plots.iou_by_length(self.by_length(), self.to_frame()["chance_iou"].mean(), ax)
 
-    def plot_unit(self, unit: int, *, samples: Any = None, ax: Axes | None = None) -> Axes:
-        """Plot a unit and its short formula on samples, its histogram, and what each term adds.
+    def plot_unit(
+        self,
+        unit: int,
+        *,
+        samples: Any = None,
+        layout: tuple[int, int] | None = None,
+        heat_map: bool = False,
+        ax: Axes | None = None,
+    ) -> Axes:
+        """Plot a unit and its formula on samples, its histogram, and what each term adds.
 
         The samples are its top ones, and those where the two disagree most.
 
@@ -229,12 +244,22 @@ class Explanations(Result):
             unit: The unit's number at its site.
             samples: In the concepts' order. Images: `concepts.images`, paths, PIL images or
                 preprocessed tensors. Text: strings, parses, lists of words or of tokens, or pairs.
+            layout: `(rows, columns)`, for a figure of only that many samples, and no charts.
+            heat_map: Whether to shade images by the activation.
             ax: The axes to draw all the panels in.
+
+        Examples:
+            >>> ax = found.plot_unit(83, samples=images, layout=(1, 4), heat_map=True)
         """
+        if layout is not None:
+            if np.shape(layout) != (2,) or samples is None:
+                raise ValueError("layout is (rows, columns) of the samples, and needs samples=.")
+            for count in layout:
+                require_integer("layout", count, minimum=1, maximum=SHOWN)
         row, viewer = self._row(unit), None if samples is None else self._viewer(samples)
         heading = summary.one_unit(self._ranked().loc[row])
         terms = frame(self._terms(row), ["term", "iou", "held_out_iou"])
-        return unit_figure(heading, self._numbers, row, terms, viewer, ax)
+        return unit_figure(heading, self._numbers, row, terms, viewer, ax, layout, heat_map)
 
     def plot_concepts(self, *, top: int = 20, ax: Axes | None = None) -> Axes:
         """Plot the `top` rows of `by_concept`, with `by_kind` as the legend."""
@@ -282,8 +307,7 @@ class Explanations(Result):
 
     @cached_property
     def _untestable(self) -> Bool[np.ndarray, " unit"]:
-        numbers, permutations = self._numbers, self._record["settings"]["permutations"]
-        return power.untestable(numbers["least_p"], numbers["q_value"], permutations)
+        return power.untestable(self._numbers["least_p"], self._numbers["q_value"])
 
     @property
     def _has_no_power(self) -> bool:
@@ -292,41 +316,48 @@ class Explanations(Result):
         return bool(not passing and 2 * self._untestable.sum() > tested)
 
     def _evidence(self) -> str:
-        settings, q_values, remedy = self._record["settings"], self._numbers["q_value"], ""
+        q_values, remedy = self._numbers["q_value"], ""
         if self._untestable.any():
-            remedy = power.remedy(
-                power.needed_p(q_values, settings["permutations"]),
-                self._record["held_out_groups"],
-                int(np.median(self._numbers["active_groups"][self._untestable])),
-                settings["held_out"],
-                "samples" if settings["groups"] == len(self._numbers["held_out"]) else "groups",
-                flat=not settings["grid"],
-            )
+            typical = int(np.median(self._numbers["matched_groups"][self._untestable]))
+            remedy = power.remedy(typical, self._record["settings"]["groups"], self._noun)
         passing, tested = (q_values <= FALSE_DISCOVERY_RATE).sum(), (~np.isnan(q_values)).sum()
-        return summary.evidence(passing, len(self), tested, self._untestable.sum(), remedy)
+        powerless = self._untestable.sum()
+        return summary.evidence(passing, len(self), tested, powerless, self._noun, remedy)
+
+    @property
+    def _noun(self) -> str:
+        """What the test counts."""
+        settings = self._record["settings"]
+        if settings["groups"] < len(self._numbers["held_out"]):
+            return "groups"
+        return "images" if len(settings["grid"]) == 2 else "samples"
 
     @cached_property
-    def _short_formulas(self) -> list[str | None]:
-        pairs = zip(self._record["formulas"], self._numbers["short_length"], strict=True)
+    def _formulas(self) -> list[str | None]:
+        pairs = zip(self._record["formulas"], self._numbers["length"], strict=True)
         return [texts and texts[length - 1] for texts, length in pairs]
 
     @cached_property
     def _named(self) -> DataFrame:
-        """The concepts in the short formulas that beat chance, each unit's best one first."""
-        rows, kinds = [], self._record["kinds"]
-        for row, text in enumerate(self._short_formulas):
-            if text and not self._numbers["q_value"][row] > FALSE_DISCOVERY_RATE:
+        """The concepts that beat chance in the formulas that do, each unit's best one first."""
+        rows, kinds, numbers = [], self._record["kinds"], self._numbers
+        for row, text in enumerate(self._formulas):
+            if text and not numbers["q_value"][row] > FALSE_DISCOVERY_RATE:
                 best = Formula.parse(self._record["formulas"][row][0]).concepts
-                own = [leaf._name for leaf, plain in Formula.parse(text)._literals() if plain]
+                tested = zip(
+                    Formula.parse(text)._positive(), numbers["concept_q"][row], strict=False
+                )
+                own = [leaf._name for leaf, q_value in tested if not q_value > FALSE_DISCOVERY_RATE]
                 for name in sorted(dict.fromkeys(own), key=lambda name: name not in best):
-                    rows.append((self._numbers["unit"][row], name, kinds.get(name, kind_of(name))))
+                    rows.append((numbers["unit"][row], name, kinds.get(name, kind_of(name))))
         return frame(rows, ["unit", "concept", "kind"])
 
     def _ranked(self) -> DataFrame:
-        """The table, with the strongest evidence first. Its index is the row."""
-        table = self.to_frame().assign(testable=~self._untestable)
-        order = {"q_value": True, "p_value": True, "held_out_iou": False, "iou": False}
-        return table.sort_values(list(order), ascending=list(order.values()))
+        """The table: units that beat chance first, then by held-out IoU. Its index is the row."""
+        table = self.to_frame()
+        table["passes"] = table["q_value"] <= FALSE_DISCOVERY_RATE
+        table["too_few"] = np.where(self._untestable, f"too few {self._noun}", "")
+        return table.sort_values(["passes", "held_out_iou", "iou"], ascending=False)
 
     def _terms(self, row: int) -> list[tuple[str, float, float]]:
         """What each longer formula adds to the one before, with its fitted and held-out IoU."""
@@ -335,43 +366,38 @@ class Explanations(Result):
             if level == 0 or text != texts[level - 1]:
                 added = Formula.parse(text)._added_to(Formula.parse(texts[level - 1]))
                 scores = (float(self._numbers[name][row, level]) for name in SCORES[:2])
-                found.append((f"… {added}" if added and level else text, *scores))
+                shown = " (chosen)" * (text == self._formulas[row] and len(set(texts)) > 1)
+                found.append(((f"… {added}" if added and level else text) + shown, *scores))
         return found  # type: ignore[return-value]
 
     def _viewer(self, samples: Any) -> Viewer:
         return Viewer(self._numbers, self._record["settings"]["grid"], samples)
 
-    def _silencing(self, concept: Any) -> tuple[str, Bool[Tensor, " unit"], list[int]]:
-        """The site, a mark on each of a concept's units, and the shape in which they fit there."""
+    def _place(self) -> tuple[str, list[int]]:
+        """The site, and the shape in which a value for each unit fits there."""
         settings = self._record["settings"]
         if "unit_shape" not in settings or settings["encode"]:
             raise ValueError(
-                "To silence these units, their place in the model must be known. Explain them "
+                "To change these units, their place in the model must be known. Explain them "
                 "with explain_neurons, and without encode=."
             )
+        return settings["site"], settings["unit_shape"]
+
+    def _silencing(self, concept: Any) -> tuple[str, Bool[Tensor, " unit"], list[int]]:
+        """The site, a mark on each of a concept's units, and the shape in which they fit there."""
+        settings, (site, shape) = self._record["settings"], self._place()
         if not (units := self.units(concept)):
             raise ValueError(
-                f"No unit that beats chance has {concept!r} in its short formula. The commonest "
-                f"concepts are: {names.brief(self.by_concept()['concept'])}."
+                f"No unit that beats chance has {concept!r} in its formula, with evidence for that "
+                f"concept. The commonest concepts are: {names.brief(self.by_concept()['concept'])}."
             )
         marks = torch.from_numpy(np.isin(np.arange(settings["site_units"]), units))
-        return settings["site"], marks, settings["unit_shape"]
+        return site, marks, shape
 
     def _summary(self) -> DataFrame:
-        """The ten units with most evidence. A shorter formula has a row before the tested one."""
-        rows, numbers = [], self._numbers
-        for row, unit in self._ranked().query("status == 'explained'")[:10].iterrows():
-            if unit["short_formula"] != unit["formula"]:
-                scores = (numbers[name][row, numbers["short_length"][row] - 1] for name in SCORES)
-                rows.append((unit["unit"], unit["short_formula"], *scores, np.nan))
-            rows.append(tuple(unit[["unit", "formula", *SCORES, "q_value"]]))
-        table = frame(rows, ["unit", "formula", *SCORES, "q_value"])
-        return table.dropna(axis="columns", how="all")
-
-    def _words(self) -> str:
-        twice = len(table := self._summary()) and table["unit"].duplicated().any()
-        note = "Of a unit's two formulas, the second is not clearly better than the first.\n"
-        return note * bool(twice) + super()._words()
+        """The ten best units."""
+        table = self._ranked().query("status == 'explained'")[:10]
+        return table[["unit", "formula", *SCORES, "q_value"]].dropna(axis="columns", how="all")
 
     def _plots(self) -> Iterator[Axes]:
         if any(self._record["formulas"]):

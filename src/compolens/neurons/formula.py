@@ -10,9 +10,10 @@ from jaxtyping import Bool
 from torch import Tensor
 
 MAX_DEPTH = 100
-CONCEPT, NEIGHBORS, NOT, AND, OR = "concept", "NEIGHBORS", "NOT", "AND", "OR"
+CONCEPT, NEIGHBORS, NOT, AND, XOR, OR = "concept", "NEIGHBORS", "NOT", "AND", "XOR", "OR"
 
-_KEYWORDS = (NEIGHBORS, NOT, AND, OR)
+_JOINING = {OR: np.logical_or, XOR: np.logical_xor, AND: np.logical_and}  # the loosest first
+_KEYWORDS = (NEIGHBORS, NOT, *_JOINING)
 _TOKEN = re.compile(r'"(?:[^"\\]|\\.)*+"|[()]|[^\s()"]++|\S', re.DOTALL)
 # A bare name starts with a letter, so that a spreadsheet reads it as text and never runs it.
 _BARE = re.compile(r'[^\W\d][^\s()",;]*')
@@ -26,9 +27,9 @@ class ConceptsLike(Protocol):
 
 
 class Formula:
-    """Concepts joined by `AND`, `OR` and `NOT`. `str(formula)` parses back to an equal formula.
+    """Concepts joined by `AND`, `OR`, `XOR` and `NOT`. `str(formula)` parses back to an equal one.
 
-    `NOT` binds tightest, then `AND`, then `OR`. `NEIGHBORS(word)` is a word or one near it.
+    `NOT` binds tightest, then `AND`, `XOR` and `OR`. `NEIGHBORS(word)` is a word or one near it.
     A name with spaces, brackets or quotes goes in double quotes, with JSON's escapes.
     Formulas are equal when they differ only in the order of operands.
     """
@@ -67,7 +68,7 @@ class Formula:
             return quoted(self._name)
         if self._kind == NEIGHBORS:
             return f"NEIGHBORS({quoted(self._name)})"
-        parts = [f"({part})" if part._kind in (AND, OR) else str(part) for part in self._parts]
+        parts = [f"({part})" if part._kind in _JOINING else str(part) for part in self._parts]
         return f"NOT {parts[0]}" if self._kind == NOT else f" {self._kind} ".join(parts)
 
     def __repr__(self) -> str:
@@ -90,20 +91,23 @@ class Formula:
                 return f"{self._kind} {term}"
         return None
 
-    def _literals(self, positive: bool = True) -> Iterator[tuple["Formula", bool]]:
-        """Each concept, and whether it is positive: under an even number of `NOT`s."""
+    def _literals(self, sign: int = 1) -> Iterator[tuple["Formula", int]]:
+        """Each concept, with 1 if it makes the formula true, -1 if false, and 0 under `XOR`."""
         if not self._parts:
-            yield self, positive
+            yield self, sign
         for part in self._parts:
-            yield from part._literals(positive != (self._kind == NOT))
+            yield from part._literals(sign * {NOT: -1, XOR: 0}.get(self._kind, 1))
+
+    def _positive(self) -> list["Formula"]:
+        """The concepts that can only make it true, once each."""
+        return list(dict.fromkeys(leaf for leaf, sign in self._literals() if sign > 0))
 
     def _truth(self, of_leaf: Callable[["Formula"], Any]) -> Bool[np.ndarray, "..."]:
         if not self._parts:
             return of_leaf(self)
         result = self._parts[0]._truth(of_leaf)
         for part in self._parts[1:]:
-            other = part._truth(of_leaf)
-            result = result & other if self._kind == AND else result | other
+            result = _JOINING[self._kind](result, part._truth(of_leaf))
         return ~result if self._kind == NOT else result
 
 
@@ -120,7 +124,7 @@ def node(kind: str, parts: Iterable[Formula] = (), name: str = "") -> Formula:
     flat: list[Formula] = []
     for part in parts:
         flat += part._parts if part._kind == kind != NOT else [part]
-    if kind in (AND, OR) and len(flat) == 1:
+    if kind in _JOINING and len(flat) == 1:
         return flat[0]
     if kind == NOT and flat[0]._kind == NOT:
         return flat[0]._parts[0]
@@ -130,9 +134,10 @@ def node(kind: str, parts: Iterable[Formula] = (), name: str = "") -> Formula:
 
 
 def chain(steps: Iterable[tuple[str, Formula]]) -> Formula:
-    """Concepts applied from left to right with `OR`, `AND` or (for `NOT`) `AND NOT`.
+    """Concepts applied from left to right with `OR`, `XOR`, `AND` or (for `NOT`) `AND NOT`.
 
     The result names each concept once. Such formulas are logically equivalent only if equal.
+    From an `XOR` on, no concept may come again.
     """
     result: Formula | bool | None = None
     seen = set()
@@ -142,6 +147,11 @@ def chain(steps: Iterable[tuple[str, Formula]]) -> Formula:
             result = _assuming(result, leaf, operator == AND)
         seen.add((leaf._kind, leaf._name))
         term = node(NOT, [leaf]) if operator == NOT else leaf
+        if operator == XOR and isinstance(result, Formula):
+            negated = result._kind == NOT
+            either = node(XOR, [node(NOT, [result]) if negated else result, leaf])
+            result = node(NOT, [either]) if negated else either
+            continue
         result = term if result is None else _joined(OR if operator == OR else AND, [result, term])
     if not isinstance(result, Formula):
         raise ValueError("A chain needs at least one concept.")
@@ -179,17 +189,19 @@ class _Parser:
     def whole(self) -> Formula:
         formula = self._expression(0)
         if self._token:
-            raise self._error("AND or OR (a name with spaces goes in double quotes)")
+            raise self._error("AND, OR or XOR (a name with spaces goes in double quotes)")
         return formula
 
     def _expression(self, depth: int) -> Formula:
-        alternatives = [[self._operand(depth)]]
-        while self._token in (AND, OR):
+        alternatives = [[[self._operand(depth)]]]  # of OR, then XOR, then AND
+        while self._token in _JOINING:
             if self._token == OR:
-                alternatives.append([])
+                alternatives.append([[]])
+            elif self._token == XOR:
+                alternatives[-1].append([])
             self._advance()
-            alternatives[-1].append(self._operand(depth))
-        return node(OR, [node(AND, terms) for terms in alternatives])
+            alternatives[-1][-1].append(self._operand(depth))
+        return node(OR, [node(XOR, [node(AND, terms) for terms in own]) for own in alternatives])
 
     def _operand(self, depth: int) -> Formula:
         if depth > MAX_DEPTH:

@@ -24,6 +24,7 @@ class Options:
 
     length: int
     beam: int | None
+    xor: bool
     top_fraction: float | None
     threshold: Threshold
     min_active: float
@@ -47,6 +48,10 @@ class Options:
             raise ValueError("Give top_fraction or threshold, not both.")
         if not isinstance(self.fraction, Real) or not 0 < self.fraction < 1:
             raise ValueError(f"top_fraction must lie between 0 and 1, not {self.top_fraction!r}.")
+        if not isinstance(self.held_out, Real) or not 0 <= self.held_out < 1:
+            raise ValueError(
+                f"held_out is a share of the samples, from 0 to below 1, not {self.held_out!r}."
+            )
         if not isinstance(self.min_active, Real) or not 0 <= self.min_active < 1:
             raise ValueError(f"min_active must be at least 0 and below 1, not {self.min_active!r}.")
 

@@ -2,6 +2,7 @@
 
 import textwrap
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
@@ -28,7 +29,7 @@ def iou_by_length(table: DataFrame, chance: float, ax: Axes | None) -> Axes:
             ax.fill_between(band[0].index, *band, color=color, alpha=0.15, linewidth=0)
     if not np.isnan(chance):
         line = ax.axhline(chance, color=COLORS[1], linestyle="--", linewidth=1)
-        entries["held out, by chance (full formula)"] = line
+        entries["by chance"] = line
     ax.set_ylabel("IoU: mean and middle half")
     ax.set_ylim(bottom=0)
     plots.legend(ax, entries)
@@ -133,6 +134,22 @@ def paste_rates(table: DataFrame, ax: Axes | None) -> Axes:
     ax.barh(range(len(table)), table["success"], 0.6, xerr=errors, color=[COLORS[0], PALE])
     ax.set_xlim(left=0, right=min(1, max(0.1, 1.2 * table["high"].max())))
     ax.set_xlabel("Share of predictions turned to the target, with 95% interval")
+    return ax
+
+
+def pasted_pictures(columns: list[list[tuple[Any, str]]], rows: list[str], ax: Axes | None) -> Axes:
+    """A grid of pictures, each under its caption."""
+    ax = plots.axes(ax, width=0.5 + 1.6 * len(columns), height=1.95 * len(rows))
+    ax.set_axis_off()
+    for column, cells in enumerate(columns):
+        for row, (picture, caption) in enumerate(cells):
+            left, top, shape = 1.05 * column, 1.27 * row, np.array(picture.shape[:2])
+            height, width = shape / shape.max()
+            ax.imshow(picture, extent=(left, left + width, top + height, top))
+            ax.text(left, top - 0.02, caption, size=7.5, va="bottom", parse_math=False)
+    for row, name in enumerate(rows):
+        ax.text(-0.04, 1.27 * row + 0.5, name, rotation=90, ha="right", va="center", size=9)
+    ax.set(xlim=(-0.2, 1.05 * len(columns)), ylim=(1.27 * len(rows) - 0.25, -0.24))
     return ax
 
 

@@ -1,6 +1,4 @@
-"""Which units the permutation test could not have found, and how much more data it would take."""
-
-import math
+"""Which units the test could not have found, and what would help."""
 
 import numpy as np
 from jaxtyping import Bool, Float
@@ -9,51 +7,24 @@ from compolens.stats.permutation import FALSE_DISCOVERY_RATE
 
 
 def untestable(
-    least_p: Float[np.ndarray, " unit"], q_values: Float[np.ndarray, " unit"], permutations: int
+    least_p: Float[np.ndarray, " unit"], q_values: Float[np.ndarray, " unit"]
 ) -> Bool[np.ndarray, " unit"]:
-    """The units that would not beat chance even with a perfect formula."""
-    return (q_values > FALSE_DISCOVERY_RATE) & (least_p > needed_p(q_values, permutations))
-
-
-def needed_p(q_values: Float[np.ndarray, " unit"], permutations: int) -> float:
-    """The exact p-value at which one more unit would pass Benjamini and Hochberg's procedure.
-
-    A p-value from random permutations is higher on average, as the real data counts as one.
-    """
+    """The units that would not beat chance even if they matched their formula perfectly."""
     passing, tested = (q_values <= FALSE_DISCOVERY_RATE).sum(), (~np.isnan(q_values)).sum()
-    return FALSE_DISCOVERY_RATE * (passing + 1) / max(tested, 1) - 1 / (permutations + 1)
+    needed = FALSE_DISCOVERY_RATE * (passing + 1) / max(tested, 1)  # for one more to pass
+    return (q_values > FALSE_DISCOVERY_RATE) & (least_p > needed)
 
 
-def remedy(needed: float, held: int, active: int, share: float, noun: str, flat: bool) -> str:
-    """Why such units cannot pass, and what would let them.
-
-    Args:
-        needed: The p-value that they must reach.
-        held: The number of held-out samples or groups.
-        active: In how many of those they are typically active.
-        share: The argument `held_out`.
-        noun: `"samples"` or `"groups"`.
-        flat: Whether a sample has one position, so that all active ones look alike.
-    """
-
-    def fewest_active(count: int) -> int | None:
-        orders = math.comb if flat else math.perm
-        most = count // 2 if flat else count
-        return next((k for k in range(1, most + 1) if orders(count, k) * needed >= 1), None)
-
-    if (least := fewest_active(held)) is None:
-        enough = next(count for count in range(held, held + 100) if fewest_active(count))
+def remedy(typical: int, count: int, noun: str) -> str:
+    """For units that, or whose formulas, occur in a `typical` number of the samples or groups."""
+    if not typical:  # it was not recorded
+        return f"Use more {noun}."
+    if 2 * typical > count:
         return (
-            f"{held} held-out {noun} have too few permutations to give a p-value of {needed:.2g}. "
-            f"That takes at least {enough} held out, or {math.ceil(enough / share)} {noun} in all."
-        )
-    if 2 * active > held:
-        return (
-            f"Such units are active alike in most of the {held} held-out {noun}, so permuting "
-            f"those changes little. Use more {noun}, or a higher threshold."
+            f"Such units are active alike in most of the {count} {noun}, so permuting those "
+            f"changes little. Use more {noun}, or a higher threshold."
         )
     return (
-        f"Such units are typically active in {active} of the {held} held-out {noun}, and it "
-        f"takes at least {max(least, active + 1)}. Use more {noun}, or raise top_fraction or "
-        "held_out."
+        f"Such a unit, or its formula, typically occurs in {typical} of the {count} {noun}. Use "
+        f"more {noun}, or raise top_fraction if it is the unit that is rare."
     )

@@ -20,7 +20,7 @@ class SiteExplanations(Result, Mapping[str, Explanations]):
     @classmethod
     def _of(cls, sites: Mapping[str, Explanations]) -> Self:
         settings = next(iter(sites.values())).settings
-        own = ("site", "grid", "site_units", "unit_shape", "permutations")
+        own = ("site", "grid", "site_units", "unit_shape")
         settings = {key: value for key, value in settings.items() if key not in own}
         built = cls._build({"settings": settings | {"sites": list(sites)}})
         built._sites = dict(sites)

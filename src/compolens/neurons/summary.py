@@ -1,9 +1,28 @@
 """Explanations in words."""
 
 from collections import Counter
+from collections.abc import Mapping
+from typing import Any
 
 from compolens.core.lazy_types import DataFrame
 from compolens.stats.permutation import FALSE_DISCOVERY_RATE
+
+
+def subject(settings: Mapping[str, Any]) -> str:
+    """The model, the site and the threshold."""
+    site = settings.get("site") or ", ".join(settings.get("sites") or ())
+    named = {"Model": settings.get("model"), "Site": site}
+    low, high = settings.get("threshold"), settings.get("upper_threshold")
+    active = "above a threshold of its own" if isinstance(low, list) else "where it is true"
+    if share := settings["top_fraction"]:
+        active = f"at the highest {100 * share:.3g}% of its values"
+    elif isinstance(low, float | int):
+        active = f"above {low:.4g}"
+    if high is not None:
+        bound = "up to a limit of its own" if isinstance(high, list) else f"up to {high:.4g}"
+        active = bound if low is None else f"{active} and {bound}"
+    parts = [f"{name}: {value}." for name, value in named.items() if value]
+    return " ".join([*parts, f"Threshold: a unit is active {active}."])
 
 
 def scores(table: DataFrame, evidence: str | None) -> str:
@@ -32,32 +51,35 @@ def scores(table: DataFrame, evidence: str | None) -> str:
     )
 
 
-def evidence(passing: int, units: int, tested: int, powerless: int, remedy: str) -> str:
+def evidence(passing: int, units: int, tested: int, powerless: int, noun: str, remedy: str) -> str:
     """How many units beat chance, unless the test could not have shown it for most."""
-    rate = f"on held-out samples, at a false discovery rate of {FALSE_DISCOVERY_RATE}"
     if not passing and 2 * powerless > tested:
         who = "none of the" if powerless == tested else f"only {tested - powerless} of the"
         return (
-            f"The test has too little power to tell: {who} {tested} units would pass it, even with "
-            f"a perfect formula{'' if powerless == tested else ', and those do not'}. {remedy}"
+            f"The test has too little power to tell, with too few {noun}: {who} {tested} units "
+            f"would pass it, even with a perfect match"
+            f"{'' if powerless == tested else ', and those do not'}. {remedy}"
         )
-    words = f"{passing} of {units} units beat chance {rate}."
+    words = f"{passing} of {units} units beat chance"
+    words += f", at a false discovery rate of {FALSE_DISCOVERY_RATE}."
     if powerless:
-        words += f" Not even a perfect formula would pass for {powerless} of the rest. {remedy}"
+        words += f" For {powerless} of the rest there are too few {noun} to tell. {remedy}"
     return words
 
 
+def outcome(row: DataFrame) -> str:
+    """Of the test, for a row of `Explanations._ranked()`."""
+    return "beats chance" if row["passes"] else row["too_few"] or "does not beat chance"
+
+
 def one_unit(row: DataFrame) -> list[str]:
-    """A heading, and a line of scores, for a row of `Explanations._ranked()`."""
+    """A heading, and a line of scores, for such a row."""
     if row["status"] != "explained":
         return [f"Unit {row['unit']}: {row['status']}", "It has no formula."]
-    longer = row["short_formula"] != row["formula"]
-    line = f"{'The full formula has an ' * longer}IoU {'of ' * longer}{row['iou']:.3f} fitted"
+    line = f"IoU {row['iou']:.3f} fitted"
     if row["q_value"] == row["q_value"]:
-        outcome = "does not beat chance" if row["testable"] else "too few samples to test it"
         line += (
             f" ({row['shuffled_iou']:.3f} with shuffled concepts), {row['held_out_iou']:.3f} held "
-            f"out ({row['chance_iou']:.3f} by chance); q = {row['q_value']:.2g}, "
-            f"{'beats chance' if row['q_value'] <= FALSE_DISCOVERY_RATE else outcome}"
+            f"out ({row['chance_iou']:.3f} by chance); q = {row['q_value']:.2g}, {outcome(row)}"
         )
-    return [f"Unit {row['unit']}: {row['short_formula']}", f"{line}."]
+    return [f"Unit {row['unit']}: {row['formula']}", f"{line}."]

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from compolens.core.results import saved
+from compolens.neurons import summary
 from compolens.neurons.explanations import Explanations
+from compolens.neurons.formula import Formula
 from compolens.neurons.sites import SiteExplanations
 from compolens.neurons.views.viewer import REGIONS
 from compolens.report.page import Figure, Section, Table, cell, render, write
@@ -16,7 +18,7 @@ _CAPTIONS = (
     "IoU against the length of the formula. Compare the fitted line with that of shuffled "
     "concepts, and the held-out line with its dashed chance level.",
     "How many units share their formula with others, at each length.",
-    "The concepts that most short formulas name. The legend counts each unit once, under the kind "
+    "The concepts that most formulas name. The legend counts each unit once, under the kind "
     "of its best single concept.",
 )
 _COLUMNS = {
@@ -30,20 +32,17 @@ _COLUMNS = {
 GUIDE = Section(
     "How to read the explanations",
     [
-        "A unit is active where it exceeds its threshold. Its formula is the one that overlaps "
-        "best with the active positions, by intersection over union (IoU), on the samples used for "
-        "the search. A search finds some formula even in noise: 'shuffled' is the IoU that it "
-        "reaches when each sample is given the concepts of another.",
-        "'Held out' is the same formula's IoU on samples that the search never saw, and 'chance' "
-        "is the IoU after permuting those samples. A unit beats chance if its q-value is at most "
-        "0.05; about one in twenty of those may be a false discovery. Beating chance shows that "
-        "the formula is related to the unit. The held-out IoU shows how well it describes it. "
-        "The method is that of Mu and Andreas (2020).",
-        "A unit's first formula is the shortest that scores about as well as any longer one on "
-        "the fitted samples, and its view draws that one. The full formula stands under it in "
-        "small print; the table's scores are those of the full one. A q-value in brackets would "
-        "not have reached 0.05 with any formula, as the unit is active in too few held-out "
-        "samples.",
+        "A unit is active where it exceeds its threshold. A search looks for the formulas that "
+        "overlap best with the active positions, by intersection over union (IoU). It finds some "
+        "formula even in noise: 'shuffled' is the IoU that it reaches when each sample is given "
+        "the concepts of another. The method is that of Mu and Andreas (2020).",
+        "'Held out' scores each sample by a search that never saw it, and a formula keeps a term "
+        "only if that score clearly rises. 'Chance' is the IoU after permuting the samples. The "
+        "formula that is shown is the one that was tested. It beats chance if its q-value is at "
+        "most 0.05; at most one in twenty of those is expected to be a false discovery. Beating "
+        "chance shows that the formula is related to the unit. The held-out IoU shows how well it "
+        "describes it. Where the table says 'too few', the unit or its formula occurs so rarely "
+        "that not even a perfect match would pass.",
     ],
 )
 
@@ -54,10 +53,13 @@ class UnitTable(Table):
 
     Attributes:
         data: What the page's script draws each unit's view from.
+        concepts: Those that the table can be filtered by.
     """
 
     data: dict[str, Any]
     illustrated: bool
+    concepts: list[str]
+    tested: bool
     kind = "units"
     colors = REGIONS
 
@@ -82,13 +84,12 @@ def neuron_report(
     Examples:
         >>> cl.neuron_report(found, "units.html", samples=images)
     """
+    lead = summary.subject(found.settings)
     if isinstance(found, SiteExplanations):
-        lead = f"The units of {len(found)} sites, explained in one pass of the model."
-        sections = [Section("Across sites", across(found)), GUIDE, *by_site(found, samples)]
+        sections = [*by_site(found, samples), Section("Across sites", across(found)), GUIDE]
     else:
-        lead = found.explanation
-        sections = [Section("Scores", overview(found)), GUIDE]
-        sections.append(Section("Units", [table(found, samples)]))
+        sections = [Section("Units", [found.explanation, table(found, samples)])]
+        sections += [Section("Scores", overview(found)), GUIDE]
     write(path, render(title, lead, sections))
 
 
@@ -106,13 +107,13 @@ def across(found: SiteExplanations) -> list[object]:
 def by_site(found: SiteExplanations, samples: Any) -> list[Section]:
     """A section for each site. They share the room for samples."""
     return [
-        Section(site, [own.explanation, *overview(own), table(own, samples, BUDGET / len(found))])
+        Section(site, [own.explanation, table(own, samples, BUDGET / len(found)), *overview(own)])
         for site, own in found.items()
     ]
 
 
 def table(found: Explanations, samples: Any, budget: float = BUDGET) -> UnitTable:
-    """All units, those with the strongest evidence first."""
+    """All units, those that beat chance and are best described first."""
     units, viewer = found._ranked(), None if samples is None else found._viewer(samples)
     columns = list(_COLUMNS) if found.settings["held_out"] else ["iou"]
     views, pictures, cut = unit_views(found, units.index.tolist(), viewer, budget)
@@ -120,8 +121,8 @@ def table(found: Explanations, samples: Any, budget: float = BUDGET) -> UnitTabl
         {
             "row": row,
             "unit": unit["unit"],
-            "short": unit["short_formula"],
             "formula": unit["formula"] if unit["status"] == "explained" else None,
+            "passes": unit["passes"],
             "status": unit["status"],
             "numbers": [_number(unit, column) for column in columns],
             "sentences": [
@@ -132,15 +133,26 @@ def table(found: Explanations, samples: Any, budget: float = BUDGET) -> UnitTabl
         }
         for row, unit in units.to_dict("index").items()
     ]
-    caption = "Click a unit to see it, or a heading to sort."
+    supported = found._named.groupby("unit")["concept"].agg(list).to_dict()
+    mentioned = set[str]()
+    for row in rows:
+        named = list(Formula.parse(row["formula"])._literals()) if row["formula"] else []
+        views[row["row"]]["concepts"] = [leaf._name for leaf, sign in named if sign >= 0]
+        mentioned |= {leaf._name for leaf, _ in named}
+        under_xor = [leaf._name for leaf, sign in named if sign == 0]  # tested with the formula
+        views[row["row"]]["supported"] = [*supported.get(row["unit"], ()), *under_xor]
+    concepts = sorted({name for view in views.values() for name in view["concepts"]})
+    caption = "Click a unit to see it, and then step with ← and →. Click a heading to sort."
     caption += " To keep the page small, units with less evidence have fewer samples." * cut
     header = ["unit", "formula", *(_COLUMNS[column] for column in columns)]
-    return UnitTable(caption, header, rows, {"views": views, "pictures": pictures}, bool(viewer))
+    data = {"views": views, "pictures": pictures, "site": found.settings.get("site")}
+    data["mentioned"] = sorted(mentioned)
+    return UnitTable(caption, header, rows, data, bool(viewer), concepts, found._tested)
 
 
 def _number(unit: dict[str, Any], column: str) -> tuple[Any, str]:
     """What it is sorted by, and what is shown."""
-    shown = f"({cell(unit[column])})" if column == "q_value" and not unit["testable"] else None
+    shown = unit["too_few"] if column == "q_value" else None
     return "" if math.isnan(unit[column]) else unit[column], shown or cell(unit[column])
 
 

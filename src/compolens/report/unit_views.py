@@ -7,18 +7,18 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from PIL import Image
+import numpy as np
 
 from compolens.neurons import summary
 from compolens.neurons.explanations import Explanations
 from compolens.neurons.views import stored
 from compolens.neurons.views.stored import Example
-from compolens.neurons.views.viewer import Token, Viewer
+from compolens.neurons.views.viewer import Line, Token, Viewer
 
 BUDGET = 16_000_000  # bytes of samples on a page, for one site
 MAX_ILLUSTRATED = 2000
 _QUALITIES = ((224, 70), (224, 50), (176, 50), (144, 45))  # a picture's longer side, and WebP's
-_TRIED, _ALWAYS = 12, 3
+_TRIED, _ALWAYS, _PATH_SIDE = 12, 3, 500  # the page's script draws on that square
 
 
 def unit_views(
@@ -48,8 +48,8 @@ def unit_views(
         if viewer.shows_text:
             shown["tokens"] = list(map(_compact, viewer.tokens(row, example)))
         else:
-            shown["sample"], overlay = example.sample, viewer.overlay(example)
-            shown["overlay"] = overlay and _encoded(overlay, "PNG", bits=4)
+            shown["sample"], outlines = example.sample, viewer.outlines(example)
+            shown["outlines"] = {color: _path(lines) for color, lines in outlines.items()}
             if example.sample not in pictures:
                 pictures[example.sample] = _picture(viewer, example, *quality)
                 budget -= len(pictures[example.sample])
@@ -86,12 +86,18 @@ def _quality(viewer: Viewer, wanted: list[Any], budget: float) -> tuple[int, int
 def _picture(viewer: Viewer, example: Example, side: int, quality: int) -> str:
     picture = viewer.picture(example.sample)
     picture.thumbnail((side, side))
-    return _encoded(picture, "WEBP", quality=quality, method=2)
+    picture.save(buffer := io.BytesIO(), "WEBP", quality=quality, method=2)
+    return f"data:image/webp;base64,{base64.b64encode(buffer.getvalue()).decode()}"
 
 
-def _encoded(image: Image.Image, kind: str, **options: int) -> str:
-    image.save(buffer := io.BytesIO(), kind, **options)
-    return f"data:image/{kind.lower()};base64,{base64.b64encode(buffer.getvalue()).decode()}"
+def _path(lines: list[Line]) -> str:
+    """As an SVG path on a square of `_PATH_SIDE`, in short relative steps."""
+    parts = []
+    for line in lines:
+        points = np.rint(_PATH_SIDE * line[:: 1 + (len(line) > 16)]).astype(int)
+        steps = " ".join(map(str, np.diff(points, axis=0).ravel().tolist())).replace(" -", "-")
+        parts.append(f"M{points[0, 0]} {points[0, 1]}l{steps}z")
+    return "".join(parts)
 
 
 def _compact(token: Token) -> list[Any]:

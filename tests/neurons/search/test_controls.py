@@ -8,6 +8,7 @@ import torch.nn.functional as F
 import compolens as cl
 from compolens.neurons.activations import splits
 from compolens.neurons.search import significance
+from compolens.neurons.search.significance import Layout, Mask
 from compolens.stats.permutation import q_values
 
 import dense
@@ -51,11 +52,10 @@ def copies(seed, grouped=True):
 @pytest.mark.parametrize(
     "noise", [smooth_noise, flat_noise, a_shared_centre_bias, sentences_of_many_lengths, copies]
 )
-def test_on_pure_noise_at_most_a_tenth_of_seeds_flag_any_unit(noise):
-    results = [noise(seed) for seed in range(60)]
-    assert sum(map(flagged, results)) <= 6
-    p_values = np.concatenate([found.to_frame()["p_value"] for found in results])
-    assert 0.005 < (p_values <= 0.05).mean() < 0.075
+def test_on_pure_noise_at_most_a_twentieth_of_seeds_flag_any_unit(noise):
+    results = [noise(seed) for seed in range(20)]
+    assert sum(map(flagged, results)) <= 1
+    assert np.mean([found.to_frame()["p_value"] <= 0.05 for found in results]) < 0.02
 
 
 def bags_of_words(seed, pool, grouped, *, knows_lengths=True):
@@ -74,9 +74,9 @@ def bags_of_words(seed, pool, grouped, *, knows_lengths=True):
 @pytest.mark.parametrize("grouped", [False, True])
 @pytest.mark.parametrize("pool", ["max", "mean", "first", "last", None])
 def test_the_length_of_a_sentence_is_no_finding(pool, grouped):
-    results = [bags_of_words(seed, pool, grouped) for seed in range(20)]
-    assert sum(map(flagged, results)) <= 3
-    assert np.mean([found.to_frame()["p_value"] <= 0.05 for found in results]) < 0.1
+    results = [bags_of_words(seed, pool, grouped) for seed in range(8)]
+    assert not any(map(flagged, results))
+    assert np.mean([found.to_frame()["p_value"] <= 0.05 for found in results]) < 0.03
 
 
 def test_the_length_would_be_one_if_it_were_lost():
@@ -96,38 +96,98 @@ def planted(groups, **options):
     return explain(units, masks, groups=np.arange(400) % groups, length=1, **options)
 
 
-def test_too_few_groups_are_no_finding_and_the_number_that_it_names_is_enough():
-    with pytest.warns(UserWarning, match="none of the 200 units would pass.*40 groups in all"):
-        found = planted(20)
+def test_too_few_groups_are_no_finding():
+    with pytest.warns(UserWarning, match="too few groups: none of the 200 units would pass"):
+        found = planted(8)
     assert (found.to_frame()["held_out_iou"][0], found.to_frame()["testable"].any()) == (1, False)
     assert "beat chance" not in str(found) + repr(found)
-    assert planted(40).explanation.startswith("1 of 200 units beat chance")
+    assert planted(20).explanation.startswith("1 of 200 units beat chance")
 
 
 def test_a_handful_of_active_samples_is_no_finding():
-    with pytest.warns(UserWarning, match="too little power.*active in 0 of the 60.*top_fraction"):
+    with pytest.warns(UserWarning, match="too few samples.*in 2 of the 300.*top_fraction"):
         explain(randn(300, 100), random_masks(20, (300,)))
 
 
-def test_the_least_p_value_is_the_share_of_permutations_that_change_nothing():
-    units = randn(30, 10, 2) > 0.5
-    found = explain(units, random_masks(3, (30, 2)))
-    orders = torch.tensor(list(itertools.permutations(range(6))))
-    held = units[found.held_out]
-    unchanged = (held[orders] == held).all(3).all(1).double().mean(0)
-    assert list(found._numbers["least_p"]) == pytest.approx(unchanged.tolist())
+def rare_concept(seed, images):
+    """Unit 0 responds to a concept that few of 400 images have. The others are noise."""
+    masks = blobs(12, 400, 8, seed)
+    masks["rare"] = torch.zeros(400, 8, 8, dtype=torch.bool)
+    for sample in np.random.default_rng(seed).choice(400, images, replace=False):
+        masks["rare"][sample, sample % 4 :, sample % 3 :][:4, :5] = True
+    values = randn(400, 16, 4, 4, seed=seed)
+    values[:, 0] += 5 * F.avg_pool2d(masks["rare"].float(), 2)
+    return explain(values, masks)
 
 
-def test_the_short_formula_drops_junk_and_keeps_rare_true_terms():
+def test_a_concept_in_5_images_of_400_is_found_and_one_in_a_single_image_has_too_few():
+    results = [rare_concept(seed, 5) for seed in range(20)]
+    assert sum(found.units("rare") == [0] for found in results) >= 19
+    assert sum((found.to_frame()["q_value"][1:] <= 0.05).sum() for found in results) <= 1
+    found = rare_concept(0, 1)
+    assert (str(found.formula(0)), found.units("rare")) == ("rare", [])
+    assert "too few images" in " ".join(found.plot_unit(0).texts[1].get_text().split())
+
+
+def test_a_concept_is_listed_only_with_evidence_of_its_own():
+    """`cake` is as much in the formula as `train`, but two images cannot bear it out."""
+    masks = {"train": torch.arange(400) < 12, "cake": torch.arange(400) // 3 == 50}
+    masks |= random_masks(3000, (400,), density=0.01)
+    units = torch.cat([(masks["train"] | masks["cake"])[:, None], randn(400, 40) > 2], 1)
+    found = explain(units, masks, length=2)
+    assert found.formula(0) == cl.Formula.parse("train OR cake")
+    assert (found.units("train"), found.units("cake")) == ([0], [])
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_bets_are_fair_over_all_permutations(seed):
+    """The mean capital is 1, whatever the masks. That alone makes the p-values valid."""
+    masks = np.random.default_rng(seed).random((2, 5, 2, 6)) < 0.4  # 5 groups of 2 samples
+    shared = np.arange(6) < np.array([[6], [4]])
+    layout = Layout(
+        np.arange(10).reshape(5, 2).T.ravel(), np.arange(0, 11, 5), np.array([0, 2]), shared
+    )
+
+    def spans(mask):
+        samples, positions = np.nonzero(mask.reshape(10, 6))
+        ends = samples.searchsorted(np.arange(11))
+        return Mask(ends[:-1], ends[1:], (positions[:, None] + [0, 1]).astype(np.uint32))
+
+    weights, unit = np.arange(1, 11).reshape(5, 2), spans(masks[0])
+    capitals, overlaps = [], []
+    for order in map(list, itertools.permutations(range(5))):
+        dealt = (spans(masks[1][order]), weights[order].ravel())
+        capitals.append(
+            np.exp(significance._capital(layout, unit, *dealt, significance._BETS, 99.0))
+        )
+        overlaps.append((masks[0] & masks[1][order] & shared).sum())
+    assert (np.mean(capitals), np.std(capitals) > 0.1) == (pytest.approx(1), True)
+    assert significance._expected(layout, unit, spans(masks[1]))[0] == pytest.approx(
+        np.mean(overlaps)
+    )
+
+
+def test_the_held_out_score_is_that_of_searches_without_each_fold():
+    masks, units = blobs(6, 50, 8), torch.stack(list(blobs(8, 50, 8, 1).values()), 1)
+    found, folds = explain(units, masks, length=1), splits.folds(np.arange(50), 0.2, 0)
+    for row in found.to_frame().itertuples():
+        unit, predicted = units[:, row.unit], torch.zeros(50, 8, 8, dtype=torch.bool)
+        for own in (folds == fold for fold in range(5)):
+            predicted[own] = max(masks.values(), key=lambda m: dense.iou(m[~own], unit[~own]))[own]  # noqa: B023
+        overlap = (unit & predicted & masks[row.formula]).sum()
+        assert row.held_out_iou == pytest.approx(overlap / (unit | predicted).sum())
+
+
+def test_the_formula_drops_junk_and_keeps_rare_true_terms():
     masks = random_masks(300, (4000,), density=0.002) | {
         "a": randn(4000) > 1.3,
         "b": randn(4000, seed=1) > 1.3,
     }
     noise, a, b = randn(4000, 20, seed=2) > 2.3, masks["a"][:, None], masks["b"][:, None]
     found = explain(torch.cat([(a | b) ^ noise, a | masks["c7"][:, None]], 1), masks)
-    assert sum(found.formula(unit).length == 3 for unit in range(20)) > 15
-    assert sum(found.short_formula(unit) == cl.Formula.parse("a OR b") for unit in range(20)) > 17
-    assert found.short_formula(20) == cl.Formula.parse("a OR c7")
+    assert sum(found.formula(unit, length=3).length == 3 for unit in range(20)) > 15
+    assert sum(found.formula(unit) == cl.Formula.parse("a OR b") for unit in range(20)) > 17
+    assert found.formula(20) == cl.Formula.parse("a OR c7")
 
 
 @pytest.mark.parametrize(
@@ -162,32 +222,32 @@ def test_so_are_equal_inputs_of_a_model_in_any_order():
     assert not set(samples[found.held_out].tolist()) & set(samples[~found.held_out].tolist())
 
 
-def test_the_p_value_is_that_of_all_permutations_of_the_held_out_samples():
-    masks = blobs(4, 30, 8)
-    concepts = cl.Concepts.from_masks(masks)
-    units = torch.stack(list(blobs(40, 30, 8, 1).values()), 1)
-    found = explain(units, concepts)
-    held, errors = found.held_out, []
-    orders = np.array(list(itertools.permutations(range(6))))
-    for row in found.to_frame().itertuples():
-        unit, mask = units[held, row.unit], found.formula(row.unit).evaluate(concepts)[held]
-        pairs = (unit.flatten(1).float() @ mask.flatten(1).float().T).numpy()
-        overlaps = pairs[range(6), orders].sum(1)
-        errors.append(np.log(row.p_value / (overlaps >= overlaps[0]).mean()))
-        both = float(unit.sum() + mask.sum())
-        assert row.chance_iou == pytest.approx(overlaps.mean() / max(both - overlaps.mean(), 1))
-    assert abs(np.mean(errors)) < 0.08
-    assert np.abs(errors).max() < 0.7
+@pytest.mark.parametrize(("units", "position", "noise"), [(12, (4, 4), 0.3), (100, (), 0.3)])
+def test_near_copies_are_one_group_in_any_order(units, position, noise):
+    scenes = torch.randperm(300, generator=torch.manual_seed(0)) // 10
+    masks = blobs(10, 30, 8) if position else random_masks(20, (30,))
+    masks = {name: mask[scenes] for name, mask in masks.items()}
+    values = randn(30, units, *position)[scenes] + noise * randn(300, units, *position, seed=1)
+    found = explain(values, masks, top_fraction=0.2)
+    assert not set(scenes[found.held_out].tolist()) & set(scenes[~found.held_out].tolist())
+    assert (found.settings["groups"], flagged(found)) == (30, False)
+    assert flagged(explain(values, masks, top_fraction=0.2, groups=range(300)))
+
+
+def test_samples_of_one_class_are_no_copies():
+    classes = F.one_hot(torch.arange(400) // 20).bool()
+    masks = {f"c{index}": mask for index, mask in enumerate(classes.T)}
+    found = explain(classes + 0.02 * randn(400, 20), masks, threshold=0.5)
+    assert (found.settings["groups"], len(found.units("c*"))) == (400, 20)
 
 
 def test_one_true_unit_among_thousands_is_discovered():
     masks = random_masks(3, (400,))
-    units = randn(400, 3000) > 0
+    units = randn(400, 1500) > 0
     units[:, 1234] = masks["c1"]
     found = explain(units, masks, length=1)
     assert 1234 in list(found.to_frame().query("q_value <= 0.05")["unit"])
-    assert found.settings["permutations"] > significance.first_limit(3000)
-    assert found.summary.startswith("1 of 3000 units beat chance")
+    assert found.summary.startswith("1 of 1500 units beat chance")
 
 
 def test_true_units_are_found_among_groups_and_sentences_of_many_sizes():
@@ -197,17 +257,16 @@ def test_true_units_are_found_among_groups_and_sentences_of_many_sizes():
     assert flagged(explain(masks["c2"][:, None], masks, mask=real, groups=groups))
 
 
-def test_held_out_samples_reach_neither_threshold_nor_formula():
+def test_the_concepts_of_held_out_samples_do_not_reach_the_fit():
     masks, values = blobs(8, 60, 8), randn(60, 5, 4, 4)
     found = explain(values, masks, top_fraction=0.1)
     held = found.held_out
     assert held.sum() == 12
-    values[held] = 100 * randn(12, 5, 4, 4, seed=1)
     changed = explain(
         values, {n: m ^ held.view(-1, 1, 1) for n, m in masks.items()}, top_fraction=0.1
     )
-    fitted = ["formula", "iou", "threshold", "shuffled_iou", "short_formula"]
-    assert changed.to_frame()[fitted].equals(found.to_frame()[fitted])
+    fitted = ["formula", "iou", "shuffled_iou"]
+    assert changed.by_length()[fitted].equals(found.by_length()[fitted])
     assert not changed.to_frame()["held_out_iou"].equals(found.to_frame()["held_out_iou"])
 
 
@@ -220,7 +279,7 @@ def test_groups_stay_on_one_side():
 
 def test_the_shuffled_score_is_that_of_a_search_on_other_samples_concepts():
     masks, units = blobs(6, 50, 8), torch.stack(list(blobs(3, 50, 8).values()), 1)
-    found = explain(units, masks)
+    found = explain(units, masks, xor=False, groups=range(50))
     fit = ~found.held_out.numpy()
     partners = splits.shuffled_partners(np.arange(50), fit, np.ones(50, int), 0)[fit]
     assert sorted(partners) == list(np.flatnonzero(fit))

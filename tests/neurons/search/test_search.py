@@ -14,6 +14,8 @@ from compolens.neurons.activations import top_values
 import dense
 from dense import assert_same_results, blobs, explain, randn, random_masks
 
+PAPER = {"held_out": 0, "xor": False}
+
 
 def scores(found, unit):
     return list(found.by_length().query(f"unit == {unit}")["iou"])
@@ -24,7 +26,7 @@ def test_the_beam_equals_one_over_dense_masks(seed, shape, width):
     masks = random_masks(8, shape, seed, density=0.1 + seed % 5 / 10)
     units = torch.stack(list(random_masks(3, shape, seed + 1).values()), 1)
     concepts = cl.Concepts.from_masks(masks)
-    found = explain(units, concepts, length=5, beam=width, held_out=0)
+    found = explain(units, concepts, length=5, beam=width, **PAPER)
     for unit in range(3):
         assert scores(found, unit) == dense.beam(units[:, unit], masks.values(), 5, width)
     for row in found.by_length().itertuples():
@@ -41,7 +43,7 @@ def test_the_exact_search_equals_trying_every_chain(seed, boxes):
 
     masks, units = draw(7, seed), torch.stack(list(draw(2, seed + 1).values()), 1)
     concepts = cl.Concepts.from_masks(masks)
-    found = explain(units, concepts, length=4, beam=None, held_out=0)
+    found = explain(units, concepts, length=4, beam=None, **PAPER)
     for unit in range(2):
         assert scores(found, unit) == dense.exhaustive(units[:, unit], masks.values(), 4)
         assert (
@@ -54,7 +56,7 @@ def test_the_exact_search_equals_trying_every_chain(seed, boxes):
 def test_the_exact_search_finds_what_its_own_first_beam_misses(density):
     masks = random_masks(22, (150,), density=density)
     units = torch.stack(list(random_masks(30, (150,), 1, 0.15).values()), 1)
-    exact, beam = (explain(units, masks, length=3, beam=width, held_out=0) for width in (None, 10))
+    exact, beam = (explain(units, masks, length=3, beam=width, **PAPER) for width in (None, 10))
     for unit in range(30):
         assert scores(exact, unit) == dense.exhaustive(units[:, unit], masks.values(), 3)
     assert (exact.by_length()["iou"] > beam.by_length()["iou"]).any()
@@ -75,6 +77,34 @@ def test_a_planted_formula_is_recovered(text, beam):
     row = found.to_frame().iloc[0]
     assert row.held_out_iou > 0.9 > 0.3 > max(row.shuffled_iou, row.chance_iou)
     assert row.q_value < 0.001
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["c3 XOR c17", "NOT (c3 XOR c17)", "(c3 XOR c17) AND NOT rare", "c3 OR c17", "c3 AND c17"],
+)
+def test_xor_is_found_among_many_concepts_and_only_where_it_is_clearly_better(text):
+    masks = random_masks(24, (1500,), density=0.5) | {"rare": randn(1500) > 0.8}
+    concepts, planted = cl.Concepts.from_masks(masks), cl.Formula.parse(text)
+    unit = planted.evaluate(concepts) ^ (randn(1500, seed=1) > 2)
+    found = explain(unit[:, None], concepts)
+    assert (found.formula(0), found.to_frame()["q_value"][0] < 1e-6) == (planted, True)
+    fit = ~found.held_out
+    assert found.to_frame()["iou"][0] == dense.iou(planted.evaluate(concepts)[fit], unit[fit])
+    assert found.units("c3") == [0] * ("XOR" not in text)
+    assert "XOR" not in str(explain(unit[:, None], concepts, xor=False).formula(0))
+
+
+def test_xor_does_not_stand_in_for_a_leading_not():
+    masks = random_masks(3, (600,), density=0.5) | {"rare": torch.arange(600) < 4}
+    assert "XOR" not in str(explain(~masks["c0"][:, None], masks, held_out=0).formula(0))
+
+
+def test_the_tables_of_common_concepts_change_nothing():
+    masks, units = random_masks(14, (1200,), density=0.5), randn(1200, 2) > 0
+    found = explain(units, masks, length=4, beam=4, **PAPER)
+    for unit in range(2):
+        assert scores(found, unit) == dense.beam(units[:, unit], masks.values(), 4, 4)
 
 
 def test_ties_go_to_the_shorter_formula_then_the_earlier_concept():
@@ -104,16 +134,16 @@ def test_thresholds_and_upsampling_equal_torchs(raw, top):
     )
     values[:, 3] += 1000
     values[:, 2] -= 300
-    found = explain(values, masks, top_fraction=top, length=2)
+    found = explain(values, masks, top_fraction=top, length=2, xor=False)
     held, table = found.held_out, found.to_frame()
-    active, thresholds = dense.active(values, fit=~held, top=top, size=(16, 16))
+    active, thresholds = dense.active(values, top=top, size=(16, 16))
     assert list(table["threshold"]) == pytest.approx(thresholds.tolist(), rel=1e-6)
     concepts = cl.Concepts.from_masks(masks)
     for row in table[:3].query("status == 'explained'").itertuples():
         unit, mask = active[:, row.unit], found.formula(row.unit).evaluate(concepts)
         fitted = dense.beam(unit[~held], [m[~held] for m in masks.values()], 2, 10)[-1]
-        assert row.iou == pytest.approx(fitted, abs=2e-4)
-        assert row.held_out_iou == pytest.approx(dense.iou(unit[held], mask[held]), abs=2e-4)
+        assert scores(found, row.unit)[-1] == pytest.approx(fitted, abs=2e-4)
+        assert row.iou == pytest.approx(dense.iou(unit[~held], mask[~held]), abs=2e-4)
         assert row.active == pytest.approx(unit[~held].numpy().mean(), abs=1e-4)
 
 

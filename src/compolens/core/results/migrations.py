@@ -17,12 +17,17 @@ _ABSENT: dict[str, Record] = {
     "Explanations": {"kinds": {}},
     "Faithfulness": {"tested_on": None, "left_out": 0},
     "Intervention": {"reach": {}},
+    "PasteTest": {"classes": {}, "shown": []},
     "RecoveredModules": {"doubtful": False},
     "Scrubber": {"reach": {}},
     "StructuralTest": {"tested_on": None, "left_out": (), "caveats": ()},
     "TaskVectorTest": {"tested_on": None},
 }
-_ABSENT_SETTINGS: dict[str, Record] = {"StructuralTest": {"retrained": {}, "ablation": "zero"}}
+_ABSENT_SETTINGS: dict[str, Record] = {
+    "ConceptTest": {"regions": False},
+    "PasteTest": {"unit": None},
+    "StructuralTest": {"retrained": {}, "ablation": "zero"},
+}
 
 
 def migrate(kind: str, version: int, record: Record, tensors: Tensors) -> tuple[Record, Tensors]:
@@ -34,7 +39,9 @@ def migrate(kind: str, version: int, record: Record, tensors: Tensors) -> tuple[
     if "run" in record:
         return _checkpoint(kind, record), tensors
     if kind == "Explanations":
-        tensors = _without_short_formulas(record) | tensors
+        tensors = _explanations(record, tensors, "")
+    for index, site in enumerate(record["sites"] if kind == "SiteExplanations" else ()):
+        tensors = _explanations(site, tensors, f"{index}/")
     return _result(kind, record), tensors
 
 
@@ -67,15 +74,31 @@ def _with_unit_kinds(record: Record) -> Record:
     return {"unit_kinds": dict.fromkeys(record["units"], unknown)} | record
 
 
-def _without_short_formulas(record: Record) -> Tensors:
-    """The longest formula stands for the short one, and no unit has regions or lacks power."""
-    count = len(record["formulas"])
-    return {
-        "short_length": torch.full((count,), record["settings"]["length"], device="cpu"),
-        "least_p": torch.zeros(count, device="cpu"),
-        "regions": torch.zeros(0, dtype=torch.int16, device="cpu"),
+def _explanations(record: Record, tensors: Tensors, prefix: str) -> Tensors:
+    """The longest formula was the one tested. Its concepts were not, unless it has only one."""
+    count, length = len(record["formulas"]), record["settings"]["length"]
+    q_values, zeros = tensors[f"{prefix}q_value"], torch.zeros(count, device="cpu")
+    longer = [bool(texts) and texts[0] != texts[-1] for texts in record["formulas"]]
+    untested = torch.tensor(longer, device="cpu") & ~q_values.isnan()
+    absent = {
+        "length": zeros.long() + length,
+        "concept_q": q_values.masked_fill(untested, 1)[:, None].repeat(1, length),
+        "least_p": zeros,
+        "matched_groups": zeros.long(),
+        "regions": zeros[:0].short(),
         "region_starts": torch.zeros(count + 1, dtype=torch.long, device="cpu"),
     }
+    tensors = {prefix + name: tensor for name, tensor in absent.items()} | tensors
+    tensors.pop(f"{prefix}active_groups", None)
+    if (short := tensors.pop(f"{prefix}short_length", None)) is not None:
+        # Regions were those of a shorter formula, and would be drawn under the wrong name.
+        pairs = zip(record["formulas"], short.tolist(), strict=True)
+        same = torch.tensor([not t or t[n - 1] == t[-1] for t, n in pairs], device="cpu")
+        regions, starts = f"{prefix}regions", f"{prefix}region_starts"
+        sizes = tensors[starts].diff()
+        tensors[regions] = tensors[regions][same.repeat_interleave(sizes)]
+        tensors[starts] = torch.cat([tensors[starts][:1], (sizes * same).cumsum(0)])
+    return tensors
 
 
 def _checkpoint(kind: str, record: Record) -> Record:

@@ -16,7 +16,9 @@ def axes(ax: Axes | None, *, width: float = 7.0, height: float = 3.6) -> Axes:
     if ax is None:
         from matplotlib import pyplot
 
-        _, ax = pyplot.subplots(figsize=(width, height), layout="constrained")
+        from compolens.core.results.figure import Figure
+
+        _, ax = pyplot.subplots(figsize=(width, height), layout="constrained", FigureClass=Figure)
     ax.spines[["top", "right"]].set_visible(False)
     ax.set_axisbelow(True)
     return ax

@@ -2,21 +2,23 @@
 
 import math
 from collections import ChainMap
+from collections.abc import Callable
 from typing import IO
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Int, Shaped
+from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 
 from compolens.core.names import brief
 from compolens.core.runtime.processes import ProcessGroup
-from compolens.neurons.activations import splits, thresholding
+from compolens.neurons.activations import repeats, splits, thresholding
+from compolens.neurons.activations.near_copies import Profiles
 from compolens.neurons.activations.on_device import DeviceSieve, search_device
 from compolens.neurons.activations.pooling import Pool, pooled
 from compolens.neurons.activations.sketch import Contexts, EvenSample
 from compolens.neurons.activations.thresholding import Axis, Runs
-from compolens.neurons.activations.top_values import LoopSieve, Sieve, TopValues
+from compolens.neurons.activations.top_values import SAMPLE_SHIFT, LoopSieve, Sieve, TopValues
 from compolens.neurons.concepts.atoms import Atoms
 from compolens.neurons.concepts.vocabulary import Concepts
 from compolens.neurons.options import Options
@@ -34,6 +36,8 @@ class Collector:
 
     Attributes:
         atoms: The concepts, with the activations' padding; set by `close`.
+        groups, folds, fit: Each sample's group and fold, and whether it is outside fold 0; final
+            after `close`.
         grid: The shape of one sample's activations.
         top: The kept activations.
         device: Where torch operations do the search; `None` if the CPU's loops do.
@@ -55,8 +59,8 @@ class Collector:
         self.concepts, self.options, self._file = concepts, options, file
         self._count, self._position = concepts.shape[0], concepts.shape[1:]
         self.groups = splits.group_ids(options.groups, self._count)
-        self.held = splits.held_out_samples(self.groups, options.held_out, options.seed)
-        self.fit = ~self.held
+        self._split()  # refuses too few groups before any data is read
+        self._profiles = Profiles() if options.held_out and options.groups is None else None
         self._seen = np.zeros(self._count, bool)
         self._real: list[tuple[Samples, np.ndarray]] = []
         self._widths = np.zeros(self._count, np.int64)
@@ -99,6 +103,8 @@ class Collector:
         if not self.started:
             self._start(values, real)
         self._require_same_layout(values)
+        if self._profiles:
+            self._profiles.add(values.detach(), samples, real)
         values = values.detach().reshape(*values.shape[:2], -1)
         real = None if real is None else real.cpu().reshape(len(real), -1).bool()
         if self.by_quantile and (self.top.floors < 0).any():
@@ -106,7 +112,7 @@ class Collector:
         if self.options.units is not None:
             values = values[:, torch.from_numpy(self.units).to(values.device)]
         values = values.to(self.device or "cpu")
-        values = values.view(torch.uint8) if self._boolean else values.float()
+        values = values.view(torch.uint8) if self.boolean else values.float()
         if self.concepts._source.parses is not None:
             values, real = self._aligned_to_parses(values, samples, real, ids)
         elif real is not None:
@@ -116,16 +122,16 @@ class Collector:
                 self.ids |= zip(samples.tolist(), ids.cpu().where(real, -1).tolist(), strict=True)
         if real is not None:
             padding = ~real[:, None].to(values.device)
-            values = values.masked_fill(padding, 0 if self._boolean else -math.inf)
+            values = values.masked_fill(padding, 0 if self.boolean else -math.inf)
         self._widths[samples] = values.shape[2]
-        self.top.add(values, samples, self.fit[samples], self._sieve)
+        self.top.add(values, samples, self._sieve)
         self.even.add(values, samples, real)
         if self.contexts:
             self.contexts.add(values, samples)
 
     def gather(self, processes: ProcessGroup, file: IO[bytes]) -> None:
         """Add the other processes' samples, for the units that this process will explain."""
-        processes.require_same(units=(self.site_units, self._boolean, self.axes and self.grid))
+        processes.require_same(units=(self.site_units, self.boolean, self.axes and self.grid))
         gathered = processes.gather([self._seen, self._widths, self._real, self.lengths, self.ids])
         seen, widths, real, lengths, ids = zip(*gathered, strict=True)
         if len(twice := np.flatnonzero(np.sum(seen, 0) > 1)):
@@ -137,13 +143,15 @@ class Collector:
         self._real = [part for parts in real for part in parts]
         self.lengths, self.ids = np.max(lengths, 0), dict(ChainMap(*ids))
         self.even.gather(processes)
+        if self._profiles:
+            self._profiles.gather(processes)
         if self.contexts:
             self.contexts.gather(processes)
         self.top.close()
         self.top = self.top.gathered(processes, file)
 
-    def close(self) -> None:
-        """Finish collecting. Every sample must have been added."""
+    def close(self, keys_of: Callable[[list[int]], repeats.Keys]) -> None:
+        """Finish collecting all samples, and split them. `keys_of` is as in `repeats.grouped`."""
         if not self._seen.all():
             raise ValueError(
                 f"The data has {self._seen.sum()} samples, but the concepts have {self._count}. "
@@ -165,10 +173,14 @@ class Collector:
         self.atoms, self.grid = atoms, (widest,) if len(self.grid) == 1 else self.grid
         counts = atoms.per_sample()
         self.lengths = self.lengths if self.lengths.any() else counts
-        self.fit_count = int((self._widths if self.axes else counts)[self.fit].sum())
-        if not self.fit_count:
+        if self.options.held_out:
+            near = self._profiles.groups(self.concepts) if self._profiles else self.groups
+            self.groups = repeats.grouped(near, self.concepts, keys_of)
+            self._split()
+        self.value_count = int((self._widths if self.axes else counts).sum())
+        if not counts[self.fit].any():
             raise ValueError("Every position is padding. The mask must be false on padding only.")
-        if 0 < self.top.rank < thresholding.rank_of(self.options.fraction, self.fit_count):
+        if 0 < self.top.rank < thresholding.rank_of(self.options.fraction, self.value_count):
             raise ValueError(
                 "The first batch has far fewer positions than the rest, so too few activations "
                 "were kept to find the quantile. Pad it to their length."
@@ -176,25 +188,42 @@ class Collector:
 
     def unit(self, index: int) -> tuple[float, Runs, tuple[np.ndarray, ...]]:
         """A chosen unit's threshold, its runs of active positions, and `thresholding.peaks`."""
-        cells, values = self.top.read(index)
+        cells, values = self.top.stored(index)
         low, high = self.bounds[:, index]
+        if self.boolean:
+            peaks = thresholding.peaks(cells, np.ones_like(values), low, high)
+            return float(low), thresholding.stored_runs(cells, values), peaks
         if self.top.rank:
             floor, share = float(self.top.floors[index]), self.options.fraction
-            low = thresholding.quantile(cells, values, self.fit, floor, share, self.fit_count)
+            low = thresholding.quantile(values, floor, share, self.value_count)
         if self.axes:
             runs = thresholding.upsampled_runs(cells, values, low, high, *self.axes)
         else:
             runs = thresholding.direct_runs(cells, values, low, high)
         return float(low), runs, thresholding.peaks(cells, values, low, high)
 
+    def maps(self, index: int, samples: Samples, low: float) -> Float[np.ndarray, "sample *grid"]:
+        """A chosen unit's values, as far as they are sure to be kept; -inf for the rest."""
+        cells, values = self.top.read(index)
+        maps = np.full((len(samples), math.prod(self.grid)), -np.inf, np.float32)
+        kept = values.max(1) > low
+        rows, slots = np.nonzero((cells >> SAMPLE_SHIFT)[kept, None] == samples)
+        columns = (cells[kept][rows, None] & thresholding.POSITION) + np.arange(values.shape[1])
+        maps[slots[:, None], columns] = values[kept][rows]
+        return maps.reshape(-1, *self.grid)
+
+    def _split(self) -> None:
+        self.folds = splits.folds(self.groups, self.options.held_out, self.options.seed)
+        self.fit = self.folds > 0
+
     def _start(self, values: Values, real: Real | None) -> None:
         options, position = self.options, self._position
-        self.grid, self._boolean = tuple(values.shape[2:]), values.dtype == torch.bool
+        self.grid, self.boolean = tuple(values.shape[2:]), values.dtype == torch.bool
         self.site_units = values.shape[1]
         self.units = options.chosen_units(self.site_units)
         self.bounds = options.bounds(self.site_units)
-        self.by_quantile = options.threshold is None and not self._boolean
-        if self._boolean:
+        self.by_quantile = options.threshold is None and not self.boolean
+        if self.boolean:
             if options.threshold is not None or options.top_fraction is not None:
                 raise ValueError("Bool activations take no threshold and no top_fraction.")
             self.bounds[0] = 0
@@ -202,25 +231,25 @@ class Collector:
         if len(self.grid) == 1 and len(position) < 2:  # batches of text differ in length
             most = position[0] if position else max(4 * most, 128)
         elif position and self.grid != position:
-            if self._boolean or real is not None or not _can_upsample(self.grid, position):
+            if self.boolean or real is not None or not _can_upsample(self.grid, position):
                 raise self._mismatch(self.grid)
             self.axes = Axis.of(self.grid[0], position[0]), Axis.of(self.grid[1], position[1])
-        rank = thresholding.rank_of(options.fraction, most * int(self.fit.sum())) + 1
+        rank = thresholding.rank_of(options.fraction, most * self._count) + 1
         width = most if self.axes else 1
         rank = rank if self.by_quantile else 0
-        self.top = TopValues(self.bounds[0], rank, width, self._file, self._boolean)
+        self.top = TopValues(self.bounds[0], rank, width, self._file, self.boolean)
         self.device, sizes = search_device(values.device), (len(self.units), self.top.rank)
         self._sieve = DeviceSieve(*sizes, self.device) if self.device else LoopSieve(*sizes)
         cells = self._count * math.prod(self.grid)
         if len(self.grid) == 1:
             cells = int(self.concepts._atoms.sizes.sum()) * (1 if position else _USUAL_TOKENS)
-            self.contexts = None if self._boolean else Contexts(self.bounds)
+            self.contexts = None if self.boolean else Contexts(self.bounds)
         self.even = EvenSample(cells, self.site_units)
 
     def _require_same_layout(self, values: Values) -> None:
         grid = tuple(values.shape[2:])
         same_grid = grid == self.grid or len(grid) == len(self.grid) == 1
-        same_type = (values.dtype == torch.bool) == self._boolean
+        same_type = (values.dtype == torch.bool) == self.boolean
         if not (same_grid and same_type and values.shape[1] == self.site_units):
             raise ValueError(
                 f"The activations change shape between batches: {self.site_units} units at "

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 import torch.nn.functional as F
-from jaxtyping import Bool, Float, Int, Shaped
+from jaxtyping import Float, Int, Shaped
 from torch import Tensor
 
 from compolens.neurons.activations.thresholding import POSITION, Axis
@@ -46,9 +46,8 @@ class DeviceSieve:
     def __call__(
         self,
         values: Shaped[Tensor, "sample unit position"],
-        peaks: Float[Tensor, "sample unit"],
+        peaks: Float[Tensor, "sample unit"] | None,
         samples: Int[np.ndarray, " sample"],
-        fit: Bool[np.ndarray, " sample"],
         floors: Float[np.ndarray, " unit"],
         width: int,
     ) -> Selected:
@@ -56,9 +55,9 @@ class DeviceSieve:
         values, device = values.transpose(0, 1), values.device
         low = moved(floors, device)
         if self._rank:
-            low = self._raised(values[:, moved(np.flatnonzero(fit), device)].flatten(1), low)
+            low = self._raised(values.flatten(1), low)
             floors[:] = low.numpy(force=True)
-        if width > 1:
+        if width > 1 and peaks is not None:
             unit, row = (low[:, None] < peaks.T).nonzero().T
             kept, position = values[unit, row], 0
         else:
@@ -137,7 +136,7 @@ class AtomCounter:
         )
 
     def add(self, hits: Int[Tensor, "partners unit atom"], units: Rows, cells: Rows) -> None:
-        """Count active positions as `hits_by_atom` does, for each table of partners."""
+        """Count active positions in each atom, for each table of partners."""
         for own, partners in zip(hits, self._partners, strict=True):
             samples = partners[cells >> SAMPLE_SHIFT]
             counted, samples = samples >= 0, samples.clamp(min=0)

@@ -1,8 +1,5 @@
-"""The held-out split, and the blocks of samples that the controls permute."""
+"""The folds, and the blocks of samples that the controls permute."""
 
-import math
-from collections.abc import Iterator
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -14,7 +11,7 @@ from compolens.core.runtime.seeds import numpy_generator
 Groups = Int[np.ndarray, " sample"]
 Chosen = Bool[np.ndarray, " sample"]
 
-MIN_BLOCK, MAX_BLOCK, MIN_STRATUM = 8, 256, 24
+MIN_BLOCK, MIN_STRATUM, MOST_FOLDS = 8, 24, 5
 
 
 def group_ids(groups: Any, samples: int) -> Groups:
@@ -33,12 +30,13 @@ def group_ids(groups: Any, samples: int) -> Groups:
     return np.array([ids.setdefault(label, len(ids)) for label in plain])
 
 
-def held_out_samples(groups: Groups, share: Any, seed: int) -> Chosen:
-    """Whole groups, drawn at random, that hold about this share of the samples."""
-    if not isinstance(share, Real) or not 0 <= float(share) < 1:
-        raise ValueError(f"held_out is a share of the samples, from 0 to below 1, not {share!r}.")
+def folds(groups: Groups, share: float, seed: int) -> Int[np.ndarray, " sample"]:
+    """Each sample's fold. Fold 0 is held out: random groups with about this share of the samples.
+
+    With a share of 0, all are in fold 1.
+    """
     if share == 0:
-        return np.zeros(len(groups), bool)
+        return np.ones(len(groups), np.int64)
     sizes = np.bincount(groups)
     order = numpy_generator(seed, "held out").permutation(len(sizes))
     count = int(np.abs(np.cumsum(sizes[order]) - float(share) * len(groups)).argmin()) + 1
@@ -48,16 +46,18 @@ def held_out_samples(groups: Groups, share: Any, seed: int) -> Chosen:
             f"held_out={share} leaves fewer than two of the {len(sizes)} {kind} in one part, so "
             f"none can be permuted. Use more {kind}, or held_out=0 to run no control."
         )
-    return np.isin(groups, order[:count])
+    others = min(max(round(1 / share), 2), MOST_FOLDS, len(sizes) - count + 1) - 1
+    of_group = np.zeros(len(sizes), np.int64)
+    of_group[order[count:]] = 1 + np.arange(len(sizes) - count) % others
+    return of_group[groups]
 
 
 def blocks(
     groups: Groups, chosen: Chosen, lengths: Int[np.ndarray, " sample"], rng: np.random.Generator
-) -> Iterator[list[list[int]]]:
+) -> list[list[list[int]]]:
     """The chosen groups, each as its samples, in blocks whose groups are alike in size.
 
-    Permuting only within a block keeps sentences among those of their own length, and bounds the
-    cost of comparing each group with each other.
+    Permuting only within a block keeps sentences among those of their own length.
     """
     members: dict[int, list[int]] = {}
     for sample, group in zip(np.flatnonzero(chosen).tolist(), groups[chosen].tolist(), strict=True):
@@ -66,7 +66,9 @@ def blocks(
     by_size: dict[tuple[int, int], list[list[int]]] = {}
     for index in rng.permutation(len(listed)).tolist():
         samples = listed[index]
-        by_size.setdefault((len(samples), sum(length[s] for s in samples)), []).append(samples)
+        by_size.setdefault((len(samples), sum(map(length.__getitem__, samples))), []).append(
+            samples
+        )
     pools: list[list[list[int]]] = [[]]
     for size in sorted(by_size):
         if len(pools[-1]) >= MIN_BLOCK:
@@ -74,10 +76,7 @@ def blocks(
         pools[-1] += by_size[size]
     if len(pools) > 1 and len(pools[-1]) < 2:
         pools[-2:] = [pools[-2] + pools[-1]]
-    for pool in pools:
-        parts = math.ceil(len(pool) / MAX_BLOCK)
-        for part in range(parts):
-            yield pool[len(pool) * part // parts : len(pool) * (part + 1) // parts]
+    return pools
 
 
 def shuffled_partners(

@@ -7,7 +7,7 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 
 from compolens.neurons.activations.top_values import SAMPLE_SHIFT
 from compolens.neurons.jit import helper, kernel
@@ -42,16 +42,10 @@ def rank_of(top_fraction: float, count: int) -> int:
 
 
 def quantile(
-    cells: Int[np.ndarray, " row"],
-    values: Float[np.ndarray, "row width"],
-    fit: Bool[np.ndarray, " sample"],
-    floor: float,
-    top_fraction: float,
-    count: int,
+    values: Float[np.ndarray, "row width"], floor: float, top_fraction: float, count: int
 ) -> np.float32:
-    """As `numpy.quantile` of all `count` fit values, given only those above a lower `floor`."""
-    fitted = values[fit[cells >> SAMPLE_SHIFT]]
-    top, ranks = np.sort(fitted[fitted > np.float32(floor)]), ranks_around(top_fraction, count)
+    """As `numpy.quantile` of all `count` values, given only those above a lower `floor`."""
+    top, ranks = np.sort(values[values > np.float32(floor)]), ranks_around(top_fraction, count)
     lower, upper = (float(top[-rank]) if rank <= len(top) else floor for rank in ranks)
     return between(lower, upper, top_fraction, count)
 
@@ -151,15 +145,39 @@ def _mixed(a: Any, b: Any, share: Any) -> Any:
     return min(max((np.float32(1) - share) * a + share * b, min(a, b)), max(a, b))
 
 
+def stored_runs(cells: Int[np.ndarray, " run"], lengths: Float[np.ndarray, "run 1"]) -> Runs:
+    """Those of a bool unit, from the first cell and the length of each."""
+    runs = np.empty((len(cells), 3), np.int32)
+    runs[:, 0], runs[:, 1] = cells >> SAMPLE_SHIFT, cells & POSITION
+    runs[:, 2] = runs[:, 1] + lengths[:, 0].astype(np.int32)
+    return runs
+
+
 @kernel
-def hits_by_atom(runs: Any, partner: Any, segments: Any, starts: Any, atom: Any, atoms: int) -> Any:
-    """Active positions in each atom, giving sample i the concepts of `partner[i]` (-1: skip)."""
-    hits = np.zeros(atoms, np.int64)
+def hits_by_segment(runs: Any, partner: Any, segments: Any, starts: Any) -> Any:
+    """Active positions in each segment, giving sample i the concepts of `partner[i]` (-1: skip)."""
+    hits = np.zeros(starts[-1], np.int64)
     for run in range(len(runs)):
         sample = partner[runs[run, 0]]
         if sample >= 0:
-            origin = starts[sample]
-            for position in range(runs[run, 1], runs[run, 2]):
-                hits[atom[origin + segments[sample, position]]] += 1
-    hits[0] = 0
+            origin, row = np.uint64(starts[sample]), segments[sample]
+            start, stop, other = np.uint64(runs[run, 1]), np.uint64(runs[run, 2]), False
+            for position in range(start, stop):
+                other |= row[position] != row[start]
+            if not other:
+                hits[origin + np.uint64(row[start])] += np.int64(stop - start)
+            for position in range(start, stop if other else start):
+                hits[origin + np.uint64(row[position])] += 1
+            hits[origin] = 0  # padding
     return hits
+
+
+@kernel
+def hits_by_atom(hits: Any, starts: Any, atom: Any, folds: Any, shape: Any) -> Any:
+    """The segments' hits, summed as `[fold, atom]`. `folds` has each sample's."""
+    sums = np.zeros(shape, np.int64)
+    for sample in range(len(folds)):
+        own = sums[folds[sample]]
+        for segment in range(np.uint64(starts[sample]), np.uint64(starts[sample + 1])):
+            own[np.uint64(atom[segment])] += hits[segment]
+    return sums

@@ -10,7 +10,7 @@ from typing import IO, Any
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Float, Int, Shaped
+from jaxtyping import Float, Int, Shaped
 from torch import Tensor
 
 from compolens.core.runtime.processes import ProcessGroup
@@ -40,18 +40,19 @@ class LoopSieve:
     def __call__(
         self,
         values: Shaped[Tensor, "sample unit position"],
-        peaks: Float[Tensor, "sample unit"],
+        peaks: Float[Tensor, "sample unit"] | None,
         samples: Int[np.ndarray, " sample"],
-        fit: Bool[np.ndarray, " sample"],
         floors: Float[np.ndarray, " unit"],
         width: int,
     ) -> Selected:
         """Raise the floors in place, and return the values that are above them."""
+        if peaks is None:
+            flat = np.require(values.numpy(), requirements="CA").reshape(-1)
+            words = np.require(flat[: len(flat) // 8 * 8].view(np.uint64), requirements="A")
+            return _select_runs(flat, words, tuple(values.shape), samples.astype(np.int64))
         arrays = values.contiguous().numpy(), peaks.numpy()
-        if values.dtype == torch.uint8 and 1 < values.shape[2] <= _LONGEST_RUN:
-            return _select_runs(arrays[0].view(bool), samples)
         if self._rank:
-            _raise_floors(*arrays, fit, self._rank, EDGES, (floors, *self._histogram))
+            _raise_floors(*arrays, self._rank, EDGES, (floors, *self._histogram))
         return _select(*arrays, samples, floors, width)
 
 
@@ -60,7 +61,7 @@ class TopValues:
 
     Args:
         floors: Each unit's first floor.
-        rank: A floor rises, but never past its unit's `rank`-th largest fit value. 0: it is fixed.
+        rank: A floor rises, but never past its unit's `rank`-th largest value. 0: it is fixed.
         width: How many values are kept together: 1, or a whole map that must be upsampled.
         file: Takes the values once they exceed `PAGE_BYTES`.
         boolean: Whether all values are 0 or 1. A stored number is then the length of a run of 1s.
@@ -84,18 +85,17 @@ class TopValues:
         self,
         values: Shaped[Tensor, "sample unit position"],
         samples: Int[np.ndarray, " sample"],
-        fit: Bool[np.ndarray, " sample"],
         sieve: Sieve,
     ) -> None:
         """Add float32 or uint8 values, with -inf or 0 on padding."""
-        peaks = values.amax(2).float()
-        if not (peaks < torch.inf).all():
+        peaks = None if self._boolean else values.amax(2)
+        if peaks is not None and not (peaks < torch.inf).all():
             row, unit = (~(peaks < torch.inf)).nonzero()[0].tolist()
             raise ValueError(
                 f"The activations hold NaN or infinity, first in sample {samples[row]} (unit "
                 f"{unit} of those chosen). Check that input, or run the model in float32."
             )
-        self._keep(sieve(values, peaks, samples, fit, self.floors, self._width))
+        self._keep(sieve(values, peaks, samples, self.floors, self._width))
 
     def _keep(self, selected: Any) -> None:
         self._pending.append(selected)
@@ -124,7 +124,7 @@ class TopValues:
         rows = np.diff(sum((starts for _, starts in self._written), self._last[0]))
         pages = np.cumsum(sum(processes.gather(rows))) * (8 + 4 * self._width) // PAGE_BYTES
         for chunk in np.split(np.arange(units), np.flatnonzero(np.diff(pages)) + 1):
-            cells, values = map(np.concatenate, zip(*map(self._stored, chunk), strict=True))
+            cells, values = map(np.concatenate, zip(*map(self.stored, chunk), strict=True))
             for counts, *parts in processes.gather([rows[chunk], cells, values]):
                 own, sizes = chunk % processes.size == processes.rank, np.zeros(units + 1, np.int64)
                 sizes[chunk + 1] = counts * own
@@ -133,7 +133,7 @@ class TopValues:
 
     def read(self, unit: int) -> tuple[Int[np.ndarray, " row"], Float[np.ndarray, "row width"]]:
         """One unit's cells and their values. Those of one sample are together, and in order."""
-        cells, values = self._stored(unit)
+        cells, values = self.stored(unit)
         if not self._boolean:
             return cells, values
         lengths = values[:, 0].astype(np.int64)
@@ -141,7 +141,8 @@ class TopValues:
         cells += np.arange(len(cells))
         return cells, np.ones((len(cells), 1), np.float32)
 
-    def _stored(self, unit: int) -> tuple[np.ndarray, np.ndarray]:
+    def stored(self, unit: int) -> tuple[np.ndarray, np.ndarray]:
+        """As `read`, but of a run of 1s only its first cell and its length."""
         spans = [(starts[unit], starts[unit + 1]) for _, starts in self._written]
         starts, last_cells, last_values = self._last
         own = slice(starts[unit], starts[unit + 1])
@@ -174,29 +175,45 @@ class TopValues:
         return starts, cells, values
 
 
-def _select_runs(
-    values: Bool[np.ndarray, "sample unit position"], samples: Int[np.ndarray, " sample"]
-) -> Selected:
-    """The first cell and the length of each run of true values."""
-    count, units, positions = values.shape
-    edges = np.empty((count, units, positions + 1), bool)
-    edges[..., 0], edges[..., -1] = values[..., 0], values[..., -1]
-    np.not_equal(values[..., 1:], values[..., :-1], out=edges[..., 1:-1])
-    first, stop = np.flatnonzero(edges).reshape(-1, 2).T
-    sample, unit, position = np.unravel_index(first, edges.shape)
-    order = np.argsort(unit, kind="stable")
-    cells = samples.astype(np.int64)[sample] << SAMPLE_SHIFT | position
-    starts = np.concatenate([[0], np.bincount(unit, minlength=units).cumsum()])
-    return starts, cells[order], (stop - first).astype(np.float32)[order, None]
+@kernel
+def _select_runs(flat: Any, words: Any, shape: Any, samples: Any) -> Any:
+    """The first cell and the length of each run of 1s. `words` has eight values in each entry."""
+    count, units, positions = shape
+    starts, found = np.zeros(units + 1, np.int64), 0
+    cells, lengths = np.empty(positions, np.int64), np.empty(positions, np.float32)
+    for unit in range(units):
+        while found + count * (positions // 2 + 1) > len(cells):
+            cells, lengths = np.concatenate((cells, cells)), np.concatenate((lengths, lengths))
+        for sample in range(count):
+            origin = (sample * units + unit) * positions
+            at, end = origin, origin + positions
+            while at < end:
+                word, last = at >> 3, end >> 3
+                while word < last and not words[np.uint64(word)]:
+                    word += 1
+                at = max(at, 8 * word)
+                while at < end and not flat[np.uint64(at)]:
+                    at += 1
+                    if at & 7 == 0:
+                        break
+                first, limit = at, min(end, at + _LONGEST_RUN)
+                while at < limit and flat[np.uint64(at)]:
+                    at += 1
+                if at > first:
+                    cells[found] = samples[sample] << SAMPLE_SHIFT | first - origin
+                    lengths[found] = at - first
+                    found += 1
+        starts[unit + 1] = found
+    return starts, cells[:found].copy(), lengths[:found].copy().reshape(-1, 1)
 
 
 @kernel
-def _raise_floors(values: Any, peaks: Any, fit: Any, rank: int, edges: Any, state: Any) -> None:
+def _raise_floors(values: Any, peaks: Any, rank: int, edges: Any, state: Any) -> None:
     floors, bins, levels, above = state
     for unit in range(len(floors)):
         floor, level, count, own = floors[unit], levels[unit], above[unit], bins[unit]
         for sample in range(len(values)):
-            if not fit[sample] or peaks[sample, unit] <= floor:
+            if peaks[sample, unit] <= floor:
                 continue
             for value in values[sample, unit]:
                 if value <= floor:

@@ -1,6 +1,7 @@
 """Copy-paste adversarial examples: does adding what a unit detects change the prediction?"""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from itertools import islice
 from typing import Any
 
@@ -12,79 +13,29 @@ from tqdm.auto import tqdm
 from compolens.batch.batch import Batch
 from compolens.core.checks import require_integer
 from compolens.core.data.batches import digest, to_device
-from compolens.core.data.tables import frame
-from compolens.core.lazy_types import Axes, DataFrame
-from compolens.core.results.result import Result
+from compolens.core.names import nearest
 from compolens.core.runtime.seeds import numpy_generator
 from compolens.hosts.adapters.base import Forward, Host, main_output
 from compolens.hosts.adapters.detect import host_of
 from compolens.hosts.frozen import frozen
 from compolens.hosts.open_blocks import described
-from compolens.neurons import plots
 from compolens.neurons.activations.splits import group_ids
-from compolens.neurons.causal.pastes import ImagePaster, NothingToPaste, WordPaster, image_at
+from compolens.neurons.causal.mediation import UnitWatch
+from compolens.neurons.causal.paste_result import PasteTest
+from compolens.neurons.causal.pastes import (
+    ImagePaster,
+    NothingToPaste,
+    WordPaster,
+    image_at,
+    visible,
+)
 from compolens.neurons.concepts.vocabulary import Concepts
+from compolens.neurons.explanations import Explanations
 from compolens.neurons.formula import Formula
 from compolens.neurons.inputs import with_images
 from compolens.neurons.options import require_same_samples
-from compolens.stats.estimate import Sample
-from compolens.stats.permutation import sign_test
 
-_EXAMPLES = 8
-_PASTES = {"formula": "after", "random": "after_random"}
-
-
-class PasteTest(Result):
-    """What `paste_test` found."""
-
-    @property
-    def examples(self) -> list[Any]:
-        """Up to 8 edited samples that the model classified as the target: images or pairs."""
-        images = [self._tensors[name] for name in sorted(self._tensors)]
-        return images or [tuple(pair) for pair in self._record["pairs"]]
-
-    @property
-    def trials(self) -> DataFrame:
-        """Each `sample`, what was pasted, and the class `before`, `after` and `after_random`."""
-        return frame(self._record["trials"])
-
-    @property
-    def p_value(self) -> float:
-        """Of an exact one-sided sign test: does the formula's paste beat the random one?"""
-        return sign_test(*map(self._successes, _PASTES))
-
-    @property
-    def explanation(self) -> str:
-        """The success rate beside its control."""
-        ours, random = (self._successes(paste).mean() for paste in _PASTES)
-        return (
-            f"Pasting in {self.settings['formula']} turns {ours:.0%} of {len(self.trials)} "
-            f"predictions to class {self.settings['target']}, and a random paste {random:.0%} "
-            f"(p = {self.p_value:.2g}). Nothing checks that the true label stays the same."
-        )
-
-    def to_frame(self) -> DataFrame:
-        """The `success` rate of each `paste`, with its exact 95% interval over the `trials`."""
-        rates = {paste: Sample(self._successes(paste)[None] * 1.0).mean() for paste in _PASTES}
-        count = len(self._record["trials"])
-        rows = [(paste, *rate.as_score().values(), count) for paste, rate in rates.items()]
-        return frame(rows, ["paste", "success", "low", "high", "trials"])
-
-    def plot(self, *, ax: Axes | None = None) -> Axes:
-        """Plot both success rates."""
-        return plots.paste_rates(self.to_frame(), ax)
-
-    def __repr__(self) -> str:
-        ours, random = (self._successes(paste).mean() for paste in _PASTES)
-        return (
-            f"PasteTest(success={ours:.2f}, random={random:.2f}, p_value={self.p_value:.2g}, "
-            f"trials={len(self._record['trials'])})"
-        )
-
-    def _successes(self, paste: str) -> np.ndarray:
-        return np.array(
-            [t[_PASTES[paste]] == self.settings["target"] for t in self._record["trials"]]
-        )
+_EXAMPLES, _SHOWN = 8, 6
 
 
 def paste_test(
@@ -92,8 +43,11 @@ def paste_test(
     samples: Any,
     concepts: Concepts,
     *,
-    formula: Formula | str,
-    target: int,
+    formula: Formula | str | None = None,
+    target: int | str,
+    explanations: Explanations | None = None,
+    unit: int | None = None,
+    class_names: Sequence[str] | Mapping[int, str] | None = None,
     trials: int = 200,
     groups: Any = None,
     preprocess: Callable[[Any], Any] | None = None,
@@ -113,8 +67,12 @@ def paste_test(
         samples: In the concepts' order: preprocessed images, as a tensor, list or dataset;
             paths or PIL images; or a list of `(premise, hypothesis)` as text.
         concepts: The concepts of the same samples.
-        formula: Usually that of a unit which drives the target: see `class_drivers`.
-        target: The index of the class.
+        formula: What to paste. By default that of `unit`.
+        target: The class, by its index or its name.
+        explanations: The result of `explain_neurons` at one site, which has `unit`.
+        unit: Usually one that drives the target: see `class_drivers`. The result then has its
+            response, and how much of the change is undone by holding it at its old values.
+        class_names: By default `model.class_names`, or the `id2label` of the model's config.
         trials: The most samples to edit.
         groups: A label for each sample, such as its video. One sample of a group is edited, as
             trials must be independent. Equal samples are one group.
@@ -126,41 +84,52 @@ def paste_test(
         progress: Whether to show a bar.
 
     Examples:
-        >>> result = cl.paste_test(model, images, concepts, formula=found.formula(83), target=207)
+        >>> result = cl.paste_test(model, images, concepts, explanations=found, unit=83, target=207)
     """
-    require_integer("target", target, minimum=0)
     require_integer("trials", trials, minimum=1)
     require_integer("batch_size", batch_size, minimum=1)
     require_same_samples("samples", samples, concepts.shape[0])
-    formula = formula if isinstance(formula, Formula) else Formula.parse(formula)
+    if (unit is None) != (explanations is None) or (unit is None and formula is None):
+        raise TypeError("Pass explanations= and unit= together, or formula=, or all three.")
+    if explanations is not None and unit is not None:
+        if not isinstance(explanations, Explanations):
+            raise TypeError("explanations must be those of one site. Of several, pass found[site].")
+        formula = explanations.formula(unit) if formula is None else formula
+    formula = formula if isinstance(formula, Formula) else Formula.parse(formula)  # type: ignore[arg-type]
     samples, concepts = with_images(model, samples, concepts, preprocess)
     text = isinstance(samples[0], tuple | list) and isinstance(samples[0][0], str)
     paster = (WordPaster if text else ImagePaster)(samples, concepts, formula)
     host, rng = host_of(model), numpy_generator(seed, "paste")
+    names = _class_names(model, class_names)
+    label = _class_index(target, names)
+    watch = None if explanations is None else UnitWatch(host, explanations, unit, text, seed)
 
     def item(sample: int) -> Any:
         return tuple(samples[sample]) if text else image_at(samples, sample)
 
-    def classes(items: Sequence[Any]) -> list[int]:
+    def logits_of(items: Sequence[Any]) -> Tensor:
         logits = _logits(host, list(items), forward)
-        if logits.ndim != 2 or target >= logits.shape[1] or logits.isnan().any():
+        if logits.ndim != 2 or label >= logits.shape[1] or logits.isnan().any():
             raise ValueError(
-                f"The model must give logits [sample, class], with a class {target} and no NaN, "
+                f"The model must give logits [sample, class], with a class {label} and no NaN, "
                 f"but gave shape {tuple(logits.shape)}. Check target= and forward=."
             )
-        return logits.argmax(1).tolist()
+        if class_names is not None and len(names) != logits.shape[1]:
+            raise ValueError(f"class_names has {len(names)} names for {logits.shape[1]} classes.")
+        return logits
 
     def not_yet_target(pool: Any) -> Any:
         """In random order, each sample not classified as the target, with its class."""
         order = rng.permutation(pool).tolist()
         for start in range(0, len(order), batch_size):
             part = order[start : start + batch_size]
-            predicted = classes(list(map(item, part)))
-            yield from ((i, c) for i, c in zip(part, predicted, strict=True) if c != target)
+            predicted = logits_of(list(map(item, part))).argmax(1).tolist()
+            yield from ((i, c) for i, c in zip(part, predicted, strict=True) if c != label)
 
     rows: list[dict[str, Any]] = []
     examples: list[Any] = []
-    with frozen(host, seed), torch.no_grad():
+    shown: list[tuple[int, list[Any]]] = []
+    with frozen(host, seed), torch.no_grad(), watch.runner.open() if watch else nullcontext():
         donors, others = [], []
         recipients = _one_of_each(
             not_yet_target(len(samples)), item, group_ids(groups, len(samples))
@@ -173,26 +142,79 @@ def paste_test(
         edits = islice((attempt for attempt in attempts if attempt[2]), trials)
         bar = iter(tqdm(edits, "Pasting", trials, leave=False, disable=not progress))
         while part := list(islice(bar, batch_size)):
-            outcomes = classes([e.pasted for *_, e in part]), classes([e.control for *_, e in part])
-            for (sample, before, edit), after, control in zip(part, *outcomes, strict=True):
+            versions = [(item(sample), edit.pasted, edit.control) for sample, _, edit in part]
+            originals, pasted, controls = zip(*versions, strict=True)
+            if watch:
+                logits, measures = watch.compare(logits_of, originals, pasted, controls, label)
+            else:
+                logits, measures = [logits_of(pasted), logits_of(controls)], [{}] * len(part)
+            outcomes = zip(*(own.argmax(1).tolist() for own in logits), measures, strict=True)
+            for (sample, before, edit), own, (after, control, measured) in zip(
+                part, versions, outcomes, strict=True
+            ):
+                shown.append((len(rows), list(own)))
                 rows.append(
                     {"sample": sample, "pasted": edit.source, "pasted_random": edit.control_source}
                     | {"before": before, "after": after, "after_random": control}
+                    | measured
                 )
-                if after == target and len(examples) < _EXAMPLES:
+                if after == label and len(examples) < _EXAMPLES:
                     examples.append(edit.pasted if text else edit.pasted.cpu())
+            shown = sorted(shown, key=lambda entry: rows[entry[0]]["after"] != label)[:_SHOWN]
     if not rows:
         raise NothingToPaste(
             f"Nothing can be pasted for {formula}. Of the samples not yet classified as {target}, "
             "none can supply a patch of it, or be edited to make it true. Try another unit."
         )
-    settings = {"formula": str(formula), "target": target, "seed": seed, "trials": trials}
+    settings = {"formula": str(formula), "target": label, "seed": seed, "trials": trials}
+    settings |= {
+        "unit": None if unit is None else int(unit),
+        "class_names": class_names is not None,
+    }
+    settings |= {"explanations": explanations and explanations.settings["site"]}
     settings |= {"batch_size": batch_size, "groups": groups is not None}
     settings |= {"preprocess": preprocess is not None, "forward": forward is not None}
     settings |= described(host)
-    record = {"settings": settings, "trials": rows, "pairs": examples if text else []}
+    record: dict[str, Any] = {
+        "settings": settings,
+        "trials": rows,
+        "pairs": examples if text else [],
+    }
+    seen = {label, *(row[when] for row in rows for when in ("before", "after", "after_random"))}
+    record["classes"] = {str(index): names[index] for index in sorted(seen & set(names))}
+    record["shown"] = [] if text else [trial for trial, _ in shown]
     images = {} if text else {f"example/{i}": image for i, image in enumerate(examples)}
+    for place, (trial, own) in enumerate([] if text else shown):
+        images[f"shown/{place}"] = visible(own, samples, concepts, rows[trial]["sample"])
     return PasteTest._build(record, images)
+
+
+def _class_names(model: Any, given: Any) -> dict[int, str]:
+    if given is None:
+        config = getattr(model, "config", None)
+        given = getattr(model, "class_names", None) or getattr(config, "id2label", None) or ()
+    pairs = given.items() if isinstance(given, Mapping) else enumerate(given)
+    return {int(index): str(name) for index, name in pairs}
+
+
+def _class_index(target: Any, names: dict[int, str]) -> int:
+    """A name may also be one of several that are separated by commas, as ImageNet's are."""
+    if not isinstance(target, str):
+        require_integer("target", target, minimum=0)
+        return int(target)
+    if not names:
+        raise ValueError(
+            f"The model has no names for its classes. For {target!r}, pass class_names=."
+        )
+    found = [index for index, name in names.items() if name == target]
+    found = found or [index for index, name in names.items() if target in name.split(", ")]
+    if len(found) > 1:
+        raise ValueError(f"{target!r} names the classes {found}. Pass one of those indices.")
+    if not found:
+        raise ValueError(
+            f"No class is {target!r}. Nearest: {nearest(list(names.values()), target)}."
+        )
+    return found[0]
 
 
 def _one_of_each(candidates: Any, item: Callable[[int], Any], groups: np.ndarray) -> Any:

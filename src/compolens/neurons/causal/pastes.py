@@ -8,15 +8,18 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, UInt8
 from torch import Tensor
 
 from compolens.neurons.concepts.neighbors import split_name
 from compolens.neurons.concepts.vocabulary import Concepts
 from compolens.neurons.formula import NEIGHBORS, Formula
+from compolens.vision import pictures
+from compolens.vision.images import ImageFiles
 
 MIN_COVERAGE = 0.01  # the least share of a donor image in which the formula must hold
 PATCH_SIDES = (0.33, 1.0)  # as shares of the image's side
+_SHOWN_SIDE = 224
 _SIDES = ("pre:tok:", "hyp:tok:")
 
 Picture = Float[Tensor, "channel height width"]
@@ -46,6 +49,27 @@ def image_at(samples: Any, index: int) -> Picture:
             f"(premise, hypothesis) as text, but sample {index} is a {type(image).__name__}."
         )
     return image
+
+
+def visible(
+    versions: Sequence[Picture], samples: Any, concepts: Concepts, sample: int
+) -> UInt8[Tensor, "version height width 3"]:
+    """A sample and its edits as pictures. If it has a file, that gives their true colours."""
+    stacked = torch.stack(list(versions)).float().cpu()
+    if (scale := _SHOWN_SIDE / max(stacked.shape[2:])) < 1:
+        stacked = F.interpolate(stacked, scale_factor=scale, mode="area")
+    frames = concepts._source.frames
+    if isinstance(samples, ImageFiles) and frames and stacked.shape[1] == 3:
+        box, turned = frames.boxes[sample], bool(frames.turned[sample])
+        true = pictures.picture(samples.files[sample], box, turned=turned)
+        pixels = torch.tensor(np.array(true.resize(stacked.shape[:1:-1])), device="cpu") / 255
+        spread, mean = torch.std_mean(stacked[0], (1, 2), keepdim=True)
+        wanted = torch.std_mean(pixels.permute(2, 0, 1), (1, 2), keepdim=True)
+        stacked = ((stacked - mean) / spread.clamp(min=1e-6) * wanted[0] + wanted[1]).clamp(0, 1)
+    elif versions[0].dtype == torch.uint8:
+        stacked /= 255
+    column = np.array(pictures.picture(torch.cat(list(stacked), 1)))  # so all share one scale
+    return torch.from_numpy(column).unflatten(0, (len(versions), -1))
 
 
 class ImagePaster:
@@ -103,7 +127,7 @@ class WordPaster:
             return [leaf._name, *near]
 
         already = concepts._truth(formula)
-        wanted = [n for leaf, positive in formula._literals() if positive for n in names_in(leaf)]
+        wanted = [n for leaf, sign in formula._literals() if sign >= 0 for n in names_in(leaf)]
         # For each word, the atoms in which adding it turns the formula from false to true.
         self._turns = {
             name: ~already

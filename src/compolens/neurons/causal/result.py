@@ -55,6 +55,7 @@ class ConceptTest(VerdictResult, TableResult):
         ]
         finding = _judge(scores, *baselines)
         tested = " and ".join(f"{own} {part}" for part, own in groupings.items())
+        tested = f"{groupings[WITH]} that have both regions" if settings["regions"] else tested
         tested += f", leaving out {left_out:,} that the formulas were fitted on" * (left_out > 0)
         record = {"rows": rows, "settings": settings, "tested_on": tested}
         return cls._build(record | finding._asdict())
@@ -74,9 +75,13 @@ class ConceptTest(VerdictResult, TableResult):
         )
         settings = self.settings
         measure = "the score" if settings["score"] else "agreement with the intact model"
+        where = {
+            "site": ("when done in its region", "in the rest of the image"),
+            "output": ("in its region", "in the rest of the image"),
+        }.get(settings["regions"], PARTS)
         return (
             f"Silencing the {len(settings['units'])} units of {settings['concept']} lowers "
-            f"{measure} by {ours[0]:.3f} with the concept and {ours[1]:.3f} without it; random "
+            f"{measure} by {ours[0]:.3f} {where[0]} and {ours[1]:.3f} {where[1]}; random "
             f"units, by {random[0]:.3f} and {random[1]:.3f}. {self._record['reason']}."
         ) + (f"\nTested on {tested}." if (tested := self._record["tested_on"]) else "")
 

@@ -108,6 +108,13 @@ class Atoms:
         segments = np.repeat(self.segments, positions, axis=1)
         return replace(self, segments=segments, sizes=self.sizes * positions)
 
+    def of_samples(self, samples: Indices) -> "Atoms":
+        """Those of these samples, in this order."""
+        counts = np.diff(self.starts)[samples]
+        starts = np.concatenate([[0], np.cumsum(counts)])
+        own = np.arange(starts[-1]) + np.repeat(self.starts[samples] - starts[:-1], counts)
+        return Atoms(self.segments[samples], starts, self.atom[own], self.sizes[own], self.members)
+
     def only(self, concepts: Sequence[int]) -> "Atoms":
         """Without the other concepts. Atoms that only those told apart become one."""
         members = self.members[:, concepts]

@@ -1,8 +1,8 @@
 """What each reader of concepts returns."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from compolens.neurons.concepts.atoms import Atoms
+from compolens.neurons.concepts.atoms import Atoms, Indices
 from compolens.text.alignment import Aligned
 from compolens.text.parses import Sentence
 from compolens.vision.images import Frames, ImageFiles
@@ -26,6 +26,19 @@ class Source:
     frames: Frames | None = None
     parses: list[tuple[Sentence, Aligned]] | None = None
     kinds: dict[str, str] = field(default_factory=dict)
+
+    def of_samples(self, samples: Indices) -> "Source":
+        """With only these samples, in this order."""
+        frames, images, parses = self.frames, None, self.parses
+        if frames:
+            frames = replace(frames, boxes=frames.boxes[samples], turned=frames.turned[samples])
+            images = self.images and frames.images([self.images.files[n] for n in samples])
+        own = {
+            "images": images,
+            "frames": frames,
+            "parses": parses and [parses[n] for n in samples],
+        }
+        return replace(self, atoms=self.atoms.of_samples(samples), **own)  # type: ignore[arg-type]
 
 
 def kind_of(name: str) -> str:

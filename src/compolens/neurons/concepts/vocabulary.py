@@ -286,6 +286,24 @@ class Concepts:
         counts = {"samples": (occurs > 0).sum(0), "positions": occurs.sum(0)}
         return frame({"concept": self.names} | counts)
 
+    def __getitem__(self, samples: Any) -> Self:
+        """The concepts and `images` of some samples: a slice, their indices, or a bool for each.
+
+        Examples:
+            >>> first, rest = concepts[:20], concepts[20:]
+        """
+        index = samples if isinstance(samples, slice) else arrays.as_numpy(samples)
+        if not isinstance(index, slice) and (index.ndim != 1 or index.dtype.kind not in "biu"):
+            raise TypeError(
+                "Index concepts with a slice, a list of sample numbers, or a bool for each sample, "
+                f"not {repr(samples)[:60]}. To choose by name, use select()."
+            )
+        if not len(chosen := np.arange(self.shape[0])[index]):
+            raise ValueError(f"That leaves none of the {self.shape[0]} samples. Choose some.")
+        return self._of(self._source.of_samples(chosen), self._neighbors)
+
+    __iter__ = None  # or Python would iterate by `__getitem__`
+
     def __add__(self, other: "Concepts") -> Self:
         if not isinstance(other, Concepts):
             return NotImplemented

@@ -51,6 +51,7 @@ class BatchedBeam:
             scores, chosen = _best(candidates, active, width)
             new = chosen - sums.shape[1]  # negative for an entry that stays
             parents, step = torch.where(new < 0, chosen, new // steps), new % steps
+            step += step // 3  # from three operators for each concept to four
             fresh = (new >= 0) & (scores > 0)
             sums = candidates[row, chosen] * (scores > 0)[:, :, None]
             chains = chains[row, parents]
@@ -77,7 +78,7 @@ class BatchedBeam:
     def _extended(
         self, bits: Bool[Tensor, "unit beam atom"], steps: Int[Tensor, "unit beam"]
     ) -> Bool[Tensor, "unit beam atom"]:
-        concepts, operators = steps.flatten() // 3, steps[:, :, None] % 3
+        concepts, operators = steps.flatten() // 4, steps[:, :, None] % 4
         counts = self._counts[concepts]
         owner = torch.repeat_interleave(counts)
         offsets = self._starts[concepts] - counts.cumsum(0) + counts

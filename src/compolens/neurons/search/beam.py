@@ -16,6 +16,7 @@ from compolens.neurons.search.tables import (
     extend,
     extended,
     may_beat,
+    start,
     whole_table,
 )
 
@@ -52,7 +53,7 @@ def beam_search(index: Any, hits: Any, length: int, width: int) -> Any:
                     if hit <= scores[-1] * union * (1 - 1e-9) or hit / union <= scores[-1]:
                         continue
                     mask_hash = extended(operator, own[EXTRA], table[EXTRA, c], whole[EXTRA, c])
-                    entry = (size, hit, mask_hash, parent, 3 * c + operator, level)
+                    entry = (size, hit, mask_hash, parent, 4 * c + operator, level)
                     count = _insert(scores, entries, count, hit / union, entry)
 
         added = np.array([place for place in range(count) if entries[place, _LEVEL] == level])
@@ -75,8 +76,11 @@ def beam_search(index: Any, hits: Any, length: int, width: int) -> Any:
             to_tables = np.empty((len(added), 3, whole.shape[1]), np.int64)
             for child, place in enumerate(added):
                 parent, step = entries[place, _PARENT], entries[place, _STEP]
-                source = (bits[parent], tables[parent], to_bits[child], to_tables[child])
-                extend(index, hits, index.hashes, step, *source)
+                into = (to_bits[child], to_tables[child])
+                if level:
+                    extend(index, hits, index.hashes, step, bits[parent], tables[parent], *into)
+                else:
+                    start(index, hits, step, whole, *into)
             bits, tables = to_bits, to_tables
     return best_scores, best_chains
 

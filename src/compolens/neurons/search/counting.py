@@ -17,24 +17,23 @@ from compolens.neurons.activations import on_device, thresholding
 from compolens.neurons.activations.collector import Collector
 from compolens.neurons.activations.on_device import AtomCounter, moved
 from compolens.neurons.activations.thresholding import Runs
-from compolens.neurons.activations.top_values import SAMPLE_SHIFT
 from compolens.neurons.search.batched_beam import BatchedBeam
 from compolens.neurons.search.beam import beam_search
 from compolens.neurons.search.exact import exact_search
 from compolens.neurons.search.tables import Index
 
-FIT, SHUFFLED, HELD_OUT = range(3)  # whose concepts each sample gets
+FIT, SHUFFLED = range(2)  # whose concepts each sample gets
 _MOST_ENTRIES = 2**28  # a unit whose beam needs a larger tensor is searched on the CPU
 
 
 class Counted(NamedTuple):
-    """One unit. `hits` and `best` take `FIT`, `SHUFFLED` or `HELD_OUT`."""
+    """One unit. `shuffled` gives its hits when each sample has the concepts of another."""
 
     threshold: float
     runs: Runs
     peaks: tuple[np.ndarray, ...]
-    hits: Callable[[int], Int[np.ndarray, " atom"]]
-    best: Callable[[int, np.ndarray], Any]  # given those hits, as `beam_search`
+    shuffled: Callable[[], Int[np.ndarray, " atom"]]
+    best: Callable[[int, np.ndarray], Any]  # given `FIT` or `SHUFFLED` and hits, as `beam_search`
 
 
 Pending = list[tuple[int, Callable[[], Counted]]]
@@ -58,17 +57,22 @@ class Counter:
 
     def _counted(self, unit: int) -> Counted:
         threshold, runs, peaks = self._collector.unit(unit)
-        return Counted(threshold, runs, peaks, partial(self._hits, runs), self._best)
+        return Counted(threshold, runs, peaks, partial(self._shuffled, runs), self._best)
 
-    def _hits(self, runs: Runs, which: int) -> Int[np.ndarray, " atom"]:
-        atoms = self._collector.atoms
-        compressed = (atoms.segments, atoms.starts, atoms.atom, len(self._index.sizes))
-        return thresholding.hits_by_atom(runs, self._partners[which], *compressed)
+    def _shuffled(self, runs: Runs) -> Int[np.ndarray, " atom"]:
+        atoms, partners = self._collector.atoms, self._partners[SHUFFLED]
+        hits = thresholding.hits_by_segment(runs, partners, atoms.segments, atoms.starts)
+        one_fold, shape = np.zeros(len(partners), np.int64), (1, len(self._index.sizes))
+        return thresholding.hits_by_atom(hits, atoms.starts, atoms.atom, one_fold, shape)[0]
 
     def _best(self, _: int, hits: np.ndarray) -> Any:
+        return self.search(self._index, hits)
+
+    def search(self, index: Index, hits: Int[np.ndarray, " atom"]) -> Any:
+        """The search that was asked for, on the CPU."""
         if self._beam is None:
-            return exact_search(self._index, hits, self._length, self.stop)
-        return beam_search(self._index, hits, self._length, int(self._beam))
+            return exact_search(index, hits, self._length, self.stop)
+        return beam_search(index, hits, self._length, int(self._beam))
 
 
 class DeviceCounter(Counter):
@@ -97,14 +101,14 @@ class DeviceCounter(Counter):
         units = moved(np.repeat(np.arange(count), rows), device)
         bounds = collector.bounds[:, list(stored)]
         if collector.top.rank:
-            bounds[0] = self._thresholds(list(stored), units, cells, values)
+            bounds[0] = self._thresholds(list(stored), units, values)
         hits = cells.new_zeros(len(self._partners), count, len(self._index.sizes))
         found = []
         for part in on_device.active(units, cells, values, moved(bounds, device), collector.axes):
             self._atoms.add(hits, *part)
             found.append(on_device.runs_of(*part).numpy(force=True))
         runs, best = np.concatenate(found), []
-        for own in hits[:HELD_OUT] if search else ():
+        for own in hits if search else ():
             searched = self._batched.search(own, self._length, int(self._beam or 1))
             best.append([part.numpy(force=True) for part in searched])
         counts, starts = hits.numpy(force=True), runs[:, 0].searchsorted(np.arange(count + 1))
@@ -117,18 +121,18 @@ class DeviceCounter(Counter):
                 float(bounds[0, row]),
                 np.ascontiguousarray(runs[starts[row] : starts[row + 1], 1:]),
                 thresholding.peaks(*stored[unit], *bounds[:, row]),
-                counts[:, row].__getitem__,
+                partial(counts.__getitem__, (SHUFFLED, row)),
                 partial(best_of, row) if search else self._best,
             )
 
         return [(unit, partial(counted, row, unit)) for row, unit in enumerate(stored)]
 
-    def _thresholds(self, chosen: list[int], units: Tensor, cells: Tensor, values: Tensor) -> Any:
+    def _thresholds(self, chosen: list[int], units: Tensor, values: Tensor) -> Any:
         collector, share = self._collector, self._collector.options.fraction
-        fit = moved(collector.fit, cells.device)[cells >> SAMPLE_SHIFT]
-        floors = moved(collector.top.floors[chosen], cells.device)
-        ranks = thresholding.ranks_around(share, collector.fit_count)
-        ends = on_device.ranked(units[fit], values[fit], floors, ranks).tolist()
+        floors = moved(collector.top.floors[chosen], values.device)
+        ranks = thresholding.ranks_around(share, collector.value_count)
+        ends = on_device.ranked(units, values, floors, ranks).tolist()
         return [
-            thresholding.between(lower, upper, share, collector.fit_count) for lower, upper in ends
+            thresholding.between(lower, upper, share, collector.value_count)
+            for lower, upper in ends
         ]

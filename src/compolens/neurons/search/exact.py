@@ -82,7 +82,7 @@ def _improve(index: Any, hits: Any, length: int, start: float, best: Any, stop: 
     while depth >= 0 and not stop[0]:
         table, own = (tables[depth] if depth else whole), sums[depth]
         left = length - depth - 1  # steps after the one that is chosen here
-        previous = steps[depth - 1] % 3 if depth > 1 else -1
+        previous = steps[depth - 1] % 4 if depth > 1 else -1
         descend, cursor = False, cursors[depth]
         while cursor < 3 * concepts and not descend:
             rank, operator = cursor // 3, cursor % 3
@@ -106,7 +106,7 @@ def _improve(index: Any, hits: Any, length: int, start: float, best: Any, stop: 
             by_cutting = bound / _SCALE + leading[left - 1]
             if max(by_adding, by_cutting) < score * active * (1 - 1e-9):
                 continue
-            steps[depth], ranks[depth] = 3 * c + operator, rank
+            steps[depth], ranks[depth] = 4 * c + operator, rank
             after = tables[depth + 1]
             source = (bits[depth] if depth else index.present, table, bits[depth + 1], after)
             extend(index, hits, bounds, steps[depth], *source)
@@ -120,7 +120,8 @@ def _improve(index: Any, hits: Any, length: int, start: float, best: Any, stop: 
                     shared = extended(operator, hit, after[HITS, c], whole[HITS, c])
                     total = extended(operator, size, after[SIZE, c], whole[SIZE, c])
                     if shared / (active + total - shared) > score:
-                        score, steps[depth + 1] = shared / (active + total - shared), last
+                        score = shared / (active + total - shared)
+                        steps[depth + 1] = 4 * c + operator
                         for place in range(length):
                             best[place] = steps[place]
         cursors[depth] = cursor

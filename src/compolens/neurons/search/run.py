@@ -2,43 +2,36 @@
 
 import itertools
 import json
-import math
 import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from jaxtyping import Bool, Int, UInt64
 from tqdm.auto import tqdm
 
 from compolens.core.results.saved import to_json
 from compolens.core.runtime.processes import SINGLE_PROCESS, ProcessGroup
-from compolens.core.runtime.seeds import derive
 from compolens.neurons import formula
-from compolens.neurons.activations import splits
+from compolens.neurons.activations import splits, thresholding
 from compolens.neurons.activations.collector import Collector
 from compolens.neurons.activations.sketch import TOP_SAMPLES
-from compolens.neurons.activations.thresholding import Runs
 from compolens.neurons.concepts.arrays import as_numpy
 from compolens.neurons.explanations import SCORES, STATUSES, Explanations
-from compolens.neurons.search import by_sample, significance, tables
-from compolens.neurons.search.counting import (
-    FIT,
-    HELD_OUT,
-    SHUFFLED,
-    Counted,
-    Counter,
-    DeviceCounter,
-)
-from compolens.neurons.search.significance import Layout, Tested
+from compolens.neurons.formula import Formula
+from compolens.neurons.search import by_sample, cross_fit, tables
+from compolens.neurons.search.counting import FIT, SHUFFLED, Counted, Counter, DeviceCounter
+from compolens.neurons.search.cross_fit import Counts, CrossFit
+from compolens.neurons.search.significance import Tester
 from compolens.neurons.search.tables import Index
+from compolens.neurons.search.xor import with_xor
 from compolens.neurons.views import stored, tokens
-from compolens.stats.permutation import q_values
+from compolens.stats.permutation import FALSE_DISCOVERY_RATE, q_values
 
-_OPERATORS = {tables.OR: formula.OR, tables.AND: formula.AND, tables.AND_NOT: formula.NOT}
-_JUNK_RATE = 0.1  # a bound on the chance that a useless term stays in a short formula
+_OPERATORS = (formula.OR, formula.AND, formula.NOT, formula.XOR)  # as `tables` numbers them
+_CONVINCING = 1e-3  # with a higher p-value, a formula gives way to a shorter one that has a lower
 
 
 def search(
@@ -49,26 +42,21 @@ def search(
 ) -> Explanations:
     """Explain all the units of a closed collector. Processes divide the units among them."""
     job, options, count = _Search(collector), collector.options, len(collector.units)
-    limit = significance.first_limit(count)
     own = processes.share(range(count))
     with processes.fail_together():
-        _for_each(partial(job.explain, limit=limit), own, job.counter, options.progress)
-    job.gather(processes, list(job.numbers))
+        _for_each(job.explain, own, job.counter, options.progress)
+    job.gather(processes)
     job.formulas = processes.interleave(processes.share(job.formulas))
     job.regions = processes.interleave(processes.share(job.regions))
-    p_values = job.numbers["p_value"]
-    while (finer := significance.finer_limit(p_values[~np.isnan(p_values)], limit)) > limit:
-        undecided = [unit for unit in own if p_values[unit] <= significance.MATCHES / (limit + 1)]
-        limit = max(finer, 2 * limit)
-        _for_each(partial(job.retest, limit=limit), undecided, job.counter, options.progress)
-        job.gather(processes, ["p_value"])
-    numbers = job.numbers | {"q_value": q_values(p_values), "unit": collector.units}
-    numbers |= {"held_out": collector.held, "upper_threshold": collector.bounds[1]}
+    numbers = job.numbers | {"q_value": q_values(job.numbers["p_value"]), "unit": collector.units}
+    numbers |= {"held_out": ~collector.fit, "upper_threshold": collector.bounds[1]}
+    numbers["concept_q"] = _concept_q_values(numbers.pop("concept_p"), numbers["p_value"])
     numbers |= _for_views(collector, job, tokenizer)
     low, high = json.loads(to_json([as_numpy(end).astype(float) for end in options.ends]))
     settings = settings | {
         "length": options.length,
         "beam": options.beam,
+        "xor": options.xor,
         "top_fraction": options.fraction if collector.by_quantile else None,
         "threshold": low,
         "upper_threshold": high,
@@ -77,7 +65,6 @@ def search(
         "held_out": options.held_out,
         "groups": int(collector.groups.max()) + 1,
         "seed": options.seed,
-        "permutations": limit if options.held_out else 0,
         "concepts": len(collector.concepts.names),
         "grid": list(collector.grid),
         "site_units": collector.site_units,
@@ -87,11 +74,16 @@ def search(
     record["kinds"] = {
         name: kind for name, kind in collector.concepts._source.kinds.items() if kind
     }
-    record["held_out_groups"] = len(np.unique(collector.groups[collector.held]))
     found = Explanations._build(record, tensors)
     if found._has_no_power:
         warnings.warn(found._evidence(), stacklevel=3)
     return found
+
+
+def _concept_q_values(of_concepts: np.ndarray, of_units: np.ndarray) -> np.ndarray:
+    """Each p-value already counts all concepts, so the tests that remain are the units."""
+    units, named = (np.count_nonzero(~np.isnan(p)) for p in (of_units, of_concepts))
+    return q_values(np.minimum(of_concepts * units / max(named, 1), 1))
 
 
 def _for_views(collector: Collector, job: "_Search", tokenizer: Any) -> dict[str, np.ndarray]:
@@ -139,10 +131,6 @@ def _for_each(
         pool.shutdown(cancel_futures=True)
 
 
-def _iou(overlap: float, both_sizes: float) -> float:
-    return overlap / (both_sizes - overlap) if both_sizes else 0.0
-
-
 class _Search:
     """The data that all units share, and a row of results each. Threads write different rows."""
 
@@ -154,27 +142,22 @@ class _Search:
         samples = np.arange(len(collector.fit))
         partners = [np.where(collector.fit, samples, -1)]
         if self._options.held_out:
-            seed, lengths = self._options.seed, collector.lengths
-            self._held_sizes = atoms.weights(collector.held)
-            self._layout = Layout.of(atoms, collector.groups, collector.held, lengths, seed)
-            partners.append(
-                splits.shuffled_partners(collector.groups, collector.fit, lengths, seed)
-            )
-            partners.append(np.where(collector.held, samples, -1))
+            groups, lengths, seed = collector.groups, collector.lengths, self._options.seed
+            partners.append(splits.shuffled_partners(groups, collector.fit, lengths, seed))
+            self._cross_fit = CrossFit(collector, self._search)
+            self._tester = Tester(collector)
         kind = DeviceCounter if collector.device else Counter
         self.counter = kind(collector, self._index, partners)
         count, length = len(collector.units), self._options.length
         self.formulas: list[list[str] | None] = [None] * count
         self.regions = [np.zeros(0, np.int16)] * count
-        self._fit_groups = np.where(collector.fit, collector.groups, -1)
-        self._bar = math.log(len(_OPERATORS) * len(self._leaves) / _JUNK_RATE)
-        self._chains: dict[int, np.ndarray] = {}
         self.numbers: dict[str, np.ndarray] = {
             **{name: np.full((count, length), np.nan) for name in SCORES},
             **{n: np.full(count, np.nan) for n in ("threshold", "active", "chance_iou", "p_value")},
             "least_p": np.full(count, np.nan),
-            "active_groups": np.zeros(count, np.int64),
-            "short_length": np.zeros(count, np.int64),
+            "concept_p": np.full((count, length), np.nan),
+            "matched_groups": np.zeros(count, np.int64),
+            "length": np.zeros(count, np.int64),
             "shown_samples": np.full((count, stored.SHOWN), -1),
             "status": np.zeros(count, np.uint8),
             "top_samples": np.full((count, TOP_SAMPLES), -1),
@@ -182,78 +165,110 @@ class _Search:
             "top_values": np.full((count, TOP_SAMPLES), np.nan, np.float32),
             "fires": np.zeros((count, (len(samples) + 7) // 8), np.uint8),
         }
+        if len(collector.grid) == 2 and not collector.boolean:
+            shape = (count, stored.SHOWN, *stored.heat_shape(collector.grid))
+            self.numbers["heat"] = np.zeros(shape, np.uint8)
 
-    def explain(self, unit: int, counted: Counted, limit: int) -> None:
+    def explain(self, unit: int, counted: Counted) -> None:
         """Fill in one unit's row."""
         numbers = self.numbers
         numbers["threshold"][unit] = counted.threshold
         self._record_firing(unit, *counted.peaks)
-        hits = counted.hits(FIT)
-        active = int(hits.sum())
+        atoms, folds = self._collector.atoms, self._collector.folds
+        everywhere, shape = np.arange(len(folds)), (folds.max() + 1, len(self._index.sizes))
+        hits = thresholding.hits_by_segment(counted.runs, everywhere, atoms.segments, atoms.starts)
+        by_fold = thresholding.hits_by_atom(hits, atoms.starts, atoms.atom, folds, shape)
+        fit = by_fold[1:].sum(0)
+        active = int(fit.sum())
         numbers["active"][unit] = active / self._positions
         status = self._status(unit, active)
         if status == "explained":
-            scores, chains = counted.best(FIT, hits)
+            scores, chains = self._with_xor(self._index, fit, counted.best(FIT, fit))
             status = status if scores[0] else "no concept"
         numbers["status"][unit] = STATUSES.index(status)
         if status != "explained":
             return
-        numbers["iou"][unit], self._chains[unit] = scores, chains[-1]
-        texts: list[str] = []
-        masks: list[np.ndarray] = []  # of each length's formula, as a bit for each atom
-        new = np.flatnonzero(np.diff(scores, prepend=0) > 0)  # the lengths that gain anything
+        numbers["iou"][unit], formulas = scores, list[Formula]()
+        gains = np.diff(scores, prepend=0) > 0
         for level, chain in enumerate(chains):
-            if level in new:
-                steps, bits = self._trimmed(chain)
-                text = str(formula.chain((_OPERATORS[s % 3], self._leaves[s // 3]) for s in steps))
-            texts.append(text)
-            masks.append(bits)
-        self.formulas[unit] = texts
-        self._examine(unit, counted, np.stack(masks)[new], new + 1)
+            if gains[level]:
+                steps = tables.trimmed(self._index, chain[chain >= 0]).tolist()
+                own = formula.chain((_OPERATORS[s % 4], self._leaves[s // 4]) for s in steps)
+            chain[:] = steps + [-1] * (len(chain) - len(steps))
+            formulas.append(own)
+        self.formulas[unit] = list(map(str, formulas))
+        masks, level = tables.masks(self._index, chains), int(np.flatnonzero(gains)[-1])
         if self._options.held_out:
-            self._run_controls(unit, counted, masks, limit)
-
-    def _examine(self, unit: int, counted: Counted, masks: np.ndarray, lengths: np.ndarray) -> None:
-        atoms, numbers = self._collector.atoms, self.numbers
+            counts = self._cross_fit.counts(hits, by_fold, masks)
+            level = self._run_controls(unit, counted, counts, formulas, masks, gains)
+        numbers["length"][unit] = level + 1
         peaks = np.full(len(atoms.segments), -np.inf, np.float32)
         peaks[counted.peaks[0]] = counted.peaks[1]
-        short, numbers["shown_samples"][unit], self.regions[unit] = by_sample.examine(
-            masks,
+        numbers["shown_samples"][unit], self.regions[unit] = by_sample.examine(
+            masks[level],
             counted.runs,
+            hits,
             (atoms.segments, atoms.starts, atoms.atom, atoms.sizes),
-            self._fit_groups,
-            lengths,
-            (self._positions, self._bar),
             peaks,
             numbers["top_samples"][unit],
         )
-        numbers["short_length"][unit] = lengths[short]
+        if "heat" in numbers:
+            maps = self._collector.maps(unit, numbers["shown_samples"][unit], counted.threshold)
+            low, high = min(counted.threshold, 0), numbers["top_values"][unit, 0]
+            numbers["heat"][unit] = stored.heat_maps(maps, low, high)
 
     def _run_controls(
-        self, unit: int, counted: Counted, masks: list[np.ndarray], limit: int
-    ) -> None:
-        numbers, hits = self.numbers, counted.hits(HELD_OUT)
-        active = hits.sum()
-        for level, bits in enumerate(masks):
-            size, overlap = tables.sums_inside(bits, self._held_sizes, hits)
-            numbers["held_out_iou"][unit, level] = _iou(overlap, active + size)
-        numbers["shuffled_iou"][unit] = counted.best(SHUFFLED, counted.hits(SHUFFLED))[0]
-        tested = self._test(unit, counted.runs, masks[-1], limit)
-        numbers["p_value"][unit], recall, numbers["least_p"][unit] = tested[:3]
-        numbers["active_groups"][unit] = tested.active_groups
-        numbers["chance_iou"][unit] = _iou(min(recall * active, (active + size) / 2), active + size)
+        self,
+        unit: int,
+        counted: Counted,
+        counts: tuple[Counts, Counts],
+        formulas: list[Formula],
+        masks: UInt64[np.ndarray, "length word"],
+        gains: Bool[np.ndarray, " length"],
+    ) -> int:
+        """Choose one of the formulas, and test it. Returns its index."""
+        numbers, tester, shuffled = self.numbers, self._tester, counted.shuffled()
+        best = self._with_xor(self._index, shuffled, counted.best(SHUFFLED, shuffled))
+        numbers["shuffled_iou"][unit] = best[0]
+        overlaps, unions = counts
+        same = np.maximum.accumulate(np.arange(len(gains)) * gains)  # the first with this formula
+        held_out = numbers["held_out_iou"][unit] = (overlaps.sum(1) / unions.sum(1))[same]
+        active, tested = tester.of_unit(counted.runs), {}
+        for level in reversed(cross_fit.improving(overlaps, unions, np.flatnonzero(gains))):
+            holds = tester.of_formula(masks[level])
+            chance = tester.chance_iou(active, holds)
+            p_value = tester.p_value(active, holds, formulas[level].length)
+            tested[level] = (p_value if held_out[level] > chance else 1.0, chance, holds)
+            if tested[level][0] <= _CONVINCING:
+                break
+        level = min(tested, key=lambda level: (tested[level][0], level))
+        (p_value, numbers["chance_iou"][unit], holds), shown = tested[level], formulas[level]
+        numbers["p_value"][unit] = numbers["least_p"][unit] = p_value
+        if p_value * len(self.formulas) > FALSE_DISCOVERY_RATE:  # otherwise it passes for sure
+            perfect = (tester.p_value(own, own, shown.length) for own in (active, holds))
+            numbers["least_p"][unit] = max(perfect)
+        numbers["matched_groups"][unit] = min(map(tester.group_count, (active, holds)))
+        for place, leaf in enumerate(shown._positive()):
+            if shown.length > 1:
+                step = 4 * self._collector.concepts._column_of[leaf._kind, leaf._name] + tables.AND
+                alone = tester.of_formula(tables.masks(self._index, np.array([[step]]))[0])
+                p_value = tester.p_value(active, alone, 1)
+            numbers["concept_p"][unit, place] = p_value
+        return level
 
-    def retest(self, unit: int, counted: Counted, limit: int) -> None:
-        """Work out one unit's p-value again, with more permutations."""
-        bits = self._trimmed(self._chains[unit])[1]
-        self.numbers["p_value"][unit] = self._test(unit, counted.runs, bits, limit)[0]
+    def _search(self, index: Index, hits: Int[np.ndarray, " atom"]) -> Any:
+        return self._with_xor(index, hits, self.counter.search(index, hits))
 
-    def gather(self, processes: ProcessGroup, names: list[str]) -> None:
-        """Fill in these columns for the units of the other processes."""
-        own = {name: processes.share(self.numbers[name]) for name in names}
+    def _with_xor(self, index: Index, hits: Int[np.ndarray, " atom"], best: Any) -> Any:
+        wanted = self._options.xor and self._options.length > 1 and best[0][0]
+        return with_xor(index, hits, *map(np.ascontiguousarray, best)) if wanted else best
+
+    def gather(self, processes: ProcessGroup) -> None:
+        """Fill in the numbers for the units of the other processes."""
+        own = {name: processes.share(values) for name, values in self.numbers.items()}
         for rank, theirs in enumerate(processes.gather(own)):
-            for name in names:
-                self.numbers[name][rank :: processes.size] = theirs[name]
+            for name, values in theirs.items():
+                self.numbers[name][rank :: processes.size] = values
 
     def _status(self, unit: int, active: int) -> str:
         threshold, peak = self.numbers["threshold"][unit], self.numbers["top_values"][unit, 0]
@@ -266,16 +281,6 @@ class _Search:
             if 2 * (values > 0).sum() < (values > threshold).sum():
                 return "inhibited"
         return "rare" if active < self._options.min_active * self._positions else "explained"
-
-    def _trimmed(self, chain: np.ndarray) -> tuple[list[int], np.ndarray]:
-        steps = chain[chain >= 0]
-        used, bits = tables.trimmed(self._index, steps)
-        return steps[used].tolist(), bits
-
-    def _test(self, unit: int, runs: Runs, bits: np.ndarray, limit: int) -> Tested:
-        seed = derive(self._options.seed, "permutations", int(self._collector.units[unit]))
-        atoms = self._collector.atoms
-        return significance.permutation_test(self._layout, atoms, runs, bits, limit, seed)
 
     def _record_firing(
         self, unit: int, samples: np.ndarray, values: np.ndarray, positions: np.ndarray

@@ -1,216 +1,257 @@
-"""Does a formula match a unit on held-out samples better than when the samples are permuted?"""
+"""Does a formula match a unit better than when the samples are permuted?
 
+Every sample counts, also those that the formula was fitted on, so the test pays for the search.
+Under chance, each group's concepts are a random draw from those not yet dealt. Group after group,
+we bet that the formula overlaps the unit more than such a draw would. The capital is a martingale,
+so it reaches `1 / p` with probability at most `p` (Ville's inequality). A union bound then covers
+every formula that the search could have returned.
+
+Adding up tests of cross-fitted folds would not do: two samples on which a unit and a concept meet
+by accident confirm each other, and the accident counts twice.
+"""
+
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Int, Integer, UInt64
 
 from compolens.core.runtime.seeds import numpy_generator
 from compolens.neurons.activations import splits
+from compolens.neurons.activations.collector import Collector
 from compolens.neurons.activations.thresholding import Runs
-from compolens.neurons.concepts.atoms import Atoms
 from compolens.neurons.jit import helper, kernel
+from compolens.neurons.search.tables import is_set
 
-MATCHES = 20  # a unit's test stops once this many permutations have done as well as the real data
-_PER_UNIT = 25  # permutations per unit tested; under 20, one unit alone could not reach q = 0.05
-_SCALE = 2**12  # makes whole numbers of shares, so that ties stay exact
+LEAST_P = 1e-12  # the test stops here
+_BETS = np.array([0.02, 0.05, 0.12, 0.3, 0.7, 2.0])  # each gets an equal part of the capital
+_MOST = 0.98  # of the capital, on one group
+_SCALE = 2**12  # makes whole numbers of weights, so that sums stay exact
+
+
+class Mask(NamedTuple):
+    """Where a unit is active or a formula holds: sample i has the spans `first[i]:last[i]`."""
+
+    first: Int[np.ndarray, " sample"]
+    last: Int[np.ndarray, " sample"]
+    spans: Integer[np.ndarray, "span 2"]  # unsigned, which spares a check at each use as an index
 
 
 class Layout(NamedTuple):
-    """The held-out samples, arranged for permuting.
+    """The samples, arranged for permuting.
 
     A block's groups are permuted among each other. A *slot* is the k-th sample of each of them.
     Positions that only some of them have, such as the end of the longest sentence, are left out.
-    Pooled samples have one position whatever their length, so for them the test counts only what
-    a formula has beyond its usual share in that *stratum* of lengths.
     """
 
     samples: Int[np.ndarray, " place"]  # slot after slot
     slot_starts: Int[np.ndarray, " slot+1"]
     block_starts: Int[np.ndarray, " block+1"]  # in slots
     shared: Bool[np.ndarray, "slot position"]
-    places: Int[np.ndarray, " sample"]  # the inverse of `samples`; -1 for all others
-    strata: Int[np.ndarray, " sample"]  # empty, unless samples of several lengths were pooled
 
-    @classmethod
-    def of(
-        cls, atoms: Atoms, groups: splits.Groups, held: splits.Chosen, lengths: Any, seed: int
-    ) -> "Layout":
-        """Arrange the held-out samples."""
-        slots: list[tuple[int, ...]] = []
-        block_starts = [0]
-        for block in splits.blocks(groups, held, lengths, numpy_generator(seed, "test")):
+
+class Tester:
+    """Tests any unit of a collector against any formula."""
+
+    def __init__(self, collector: Collector) -> None:
+        atoms, groups, lengths = collector.atoms, collector.groups, collector.lengths
+        self._atoms, self._groups, slots, block_starts = atoms, groups, list[Any](), [0]
+        rng = numpy_generator(collector.options.seed, "test")
+        for block in splits.blocks(groups, np.ones(len(groups), bool), lengths, rng):
             slots += zip(*block, strict=False)
             block_starts.append(len(slots))
-        samples, places = np.concatenate(slots), np.full(len(held), -1)
-        places[samples] = np.arange(len(samples))
         shared = np.stack([atoms.segments[list(slot)].all(0) for slot in slots])
         starts = np.cumsum([0, *map(len, slots)])
+        self._layout = Layout(np.concatenate(slots), starts, np.array(block_starts), shared)
         pooled = atoms.segments.shape[1] == 1 and lengths.max() > max(lengths.min(), 1)
-        strata = splits.length_strata(lengths) if pooled else np.zeros(0, np.int64)
-        return cls(samples, starts, np.array(block_starts), shared, places, strata)
+        self._strata = splits.length_strata(lengths) if pooled else None
+        self._even = np.ones(len(groups), np.int64)
+        self._span_starts = _span_starts(atoms.segments, atoms.starts)
+        self._spans: Integer[np.ndarray, "span 2"] = np.empty(
+            (self._span_starts[-1], 2), np.min_scalar_type(max(atoms.segments.shape[1], 256))
+        )
+        _fill_spans(atoms.segments, atoms.starts, self._span_starts.copy(), self._spans)
+        occurring = atoms.weights(self._even > 0) @ collector.concepts._columns
+        self._concepts = max(np.count_nonzero(occurring), 1)
+        self._operators = 5 if collector.options.xor else 3  # XOR may be negated
+
+    def of_unit(self, runs: Runs) -> Mask:
+        """From runs in which those of one sample are together."""
+        return Mask(*_by_sample(runs, len(self._even)), runs[:, 1:].astype(np.uint32))
+
+    def of_formula(self, bits: UInt64[np.ndarray, " word"]) -> Mask:
+        """From a bit for each atom."""
+        atoms = self._atoms
+        return Mask(*_where(bits, atoms.starts, atoms.atom, self._span_starts, self._spans))
+
+    def group_count(self, mask: Mask) -> int:
+        """In how many groups it occurs."""
+        return np.count_nonzero(np.bincount(self._groups[mask.last > mask.first]))
+
+    def chance_iou(self, unit: Mask, formula: Mask) -> float:
+        """The IoU of the overlap that a permutation gives on average."""
+        overlap, both = _expected(self._layout, unit, formula)
+        return overlap / (both - overlap) if overlap else 0.0
+
+    def p_value(self, unit: Mask, formula: Mask, length: int) -> float:
+        """For a formula of this length, however it was chosen."""
+        # Length n gets 1 / (n (n + 1)) of the error rate, shared among all its formulas.
+        price = math.log(length * (length + 1) * self._concepts)
+        price += (length - 1) * math.log(self._operators * self._concepts)
+        enough = price - math.log(LEAST_P)
+        gained = _capital(self._layout, unit, formula, self._weights(formula), _BETS, enough)
+        return max(math.exp(min(price - gained, 0)), LEAST_P)
+
+    def _weights(self, formula: Mask) -> Int[np.ndarray, " sample"]:
+        """A long sentence has more concepts, so pooled it counts less when the formula holds."""
+        if (strata := self._strata) is None:
+            return self._even
+        holding = np.bincount(strata, formula.last > formula.first)
+        return (_SCALE * np.bincount(strata) / holding.clip(1)).astype(np.int64)[strata]
 
 
-class Tested(NamedTuple):
-    """One unit's test.
-
-    Attributes:
-        recall: The share of the unit's active positions that chance would cover.
-        least_p: The share of permutations that change nothing of the unit. No p-value is lower.
-        active_groups: In how many held-out groups it is active.
-    """
-
-    p_value: float
-    recall: float
-    least_p: float
-    active_groups: int
+def _steps(layout: Layout, unit: Mask, formula: Mask, *_: Any) -> int:
+    covered = sum(int(np.diff(mask.spans).sum()) for mask in (unit, formula))
+    return 10 * len(layout.samples) + layout.shared.size + 3 * covered
 
 
-def first_limit(units: int) -> int:
-    """How many permutations a unit gets at first."""
-    return _PER_UNIT * min(max(units, 80), 512)
-
-
-def finer_limit(p_values: Float[np.ndarray, " unit"], limit: int) -> int:
-    """How many permutations would let the units with the smallest p-value pass at q = 0.05."""
-    unmatched = int(np.count_nonzero(p_values <= 1 / (limit + 1)))
-    return max(limit, _PER_UNIT * len(p_values) // unmatched) if unmatched else limit
-
-
-def permutation_test(
-    layout: Layout, atoms: Atoms, runs: Runs, bits: Any, limit: int, seed: int
-) -> Tested:
-    """The sequential Monte Carlo test of Besag and Clifford (1991).
-
-    The sizes of the unit and the formula do not change, so their overlap orders the IoUs.
-    """
-    places = layout.places[runs[:, 0]]
-    order = np.flatnonzero(places >= 0)
-    order = order[np.argsort(places[order], kind="stable")]
-    placed = np.column_stack([places[order], runs[order, 1:]])
-    ends = np.searchsorted(placed[:, 0], layout.slot_starts)
-    compressed = (atoms.segments, atoms.starts, atoms.atom)
-    usual = np.zeros(len(atoms.segments), np.int64)
-    if len(strata := layout.strata):
-        holds = np.unpackbits(bits.view(np.uint8), bitorder="little")[atoms.at(slice(None))[:, 0]]
-        usual[:] = np.rint(_SCALE * np.bincount(strata, holds) / np.bincount(strata))[strata]
-    overlaps, shapes, observed, met, expected, active, *power = _overlaps(
-        layout, placed, ends, bits, usual, *compressed
-    )
-    p_value = _permute(overlaps, shapes, observed, limit, np.uint64(seed)) if met else 1.0
-    return Tested(p_value, max(expected, 0) / active if active else 0.0, *power)
-
-
-def _overlap_steps(layout: Layout, runs: Runs, *_: Any) -> int:
-    block = int(np.diff(layout.slot_starts).max())
-    return len(layout.samples) * (layout.shared.shape[1] + block) + len(runs) * block
-
-
-@kernel(steps=_overlap_steps)
-def _overlaps(
-    layout: Any, runs: Any, ends: Any, bits: Any, usual: Any, segments: Any, starts: Any, atom: Any
-) -> Any:
-    """For each block, the overlap of each group's activity with each group's formula.
-
-    Rows of zeros are dropped, after transposing a matrix if that drops more.
-    """
-    blocks, positions = len(layout.block_starts) - 1, segments.shape[1]
-    kept = np.empty(len(layout.samples) * splits.MAX_BLOCK, np.int64)
-    shapes, before = np.zeros((blocks, 2), np.int64), np.zeros(positions + 1, np.int32)
-    holds = np.zeros(positions + 1, np.bool_)
-    used, observed, met, expected, active, least_p, active_groups = 0, 0, 0, 0.0, 0, 1.0, 0
-    for block in range(blocks):
+@kernel(steps=_steps)
+def _capital(layout: Any, unit: Any, formula: Any, weights: Any, bets: Any, enough: float) -> float:
+    """The log of the capital after all groups, or as soon as it is `enough`."""
+    sizes = _group_sizes(layout, unit)
+    # As in the IoU, a group counts by how much of the unit it has.
+    typical = (sizes**2).sum() / max(sizes.sum(), 1)
+    logs, own = np.full(len(bets), -np.log(len(bets))), np.zeros(layout.shared.shape[1], np.int64)
+    for block in range(len(layout.block_starts) - 1):
         first, last = layout.block_starts[block], layout.block_starts[block + 1]
-        size = layout.slot_starts[first + 1] - layout.slot_starts[first]
-        if ends[first] == ends[last]:
-            continue
-        matrix, patterns = np.zeros((size, size), np.int64), np.zeros(size, np.uint64)
-        for slot in range(first, last):
-            origin, shared = layout.slot_starts[slot], layout.shared[slot]
-            for run in range(ends[slot], ends[slot + 1]):
-                for position in range(runs[run, 1], runs[run, 2]):
-                    if shared[position]:
-                        active += 1
-                        patterns[runs[run, 0] - origin] += _mixed(slot * positions + position + 1)
-            for column in range(size if ends[slot] < ends[slot + 1] else 0):
-                sample, anywhere = layout.samples[origin + column], False
-                for segment in range(1, starts[sample + 1] - starts[sample]):
-                    own = np.int64(atom[starts[sample] + segment])
-                    holds[segment] = (bits[own >> 6] >> np.uint64(own & 63)) & np.uint64(1) != 0
-                    anywhere |= holds[segment]
-                if not (anywhere or usual[sample]):
-                    continue
-                count = 0
-                for position in range(positions):
-                    count += holds[segments[sample, position]] & shared[position]
-                    before[position + 1] = count
-                for run in range(ends[slot], ends[slot + 1]):
-                    overlap = before[runs[run, 2]] - before[runs[run, 1]]
-                    matrix[column, runs[run, 0] - origin] += (
-                        _SCALE * np.int64(overlap) - usual[sample]
-                    )
-                    if runs[run, 0] - origin == column:
-                        met, expected = met + overlap, expected + usual[sample] / _SCALE
-        least_p *= _share_that_keeps(patterns)
-        rows, columns = np.zeros(size, np.bool_), np.zeros(size, np.bool_)
-        for row in range(size):
-            observed += matrix[row, row]
-            active_groups += patterns[row] != 0
-            for column in range(size):
-                rows[row] |= matrix[row, column] != 0
-                columns[column] |= matrix[row, column] != 0
-        expected += matrix.sum() / size / _SCALE
-        by_rows = rows.sum() <= columns.sum()
-        for line in range(size):
-            if rows[line] if by_rows else columns[line]:
-                for other in range(size):
-                    kept[used + other] = matrix[line, other] if by_rows else matrix[other, line]
-                used += size
-                shapes[block, 0] += 1
-        shapes[block, 1] = size
-    return kept[:used], shapes, observed, met, expected, active, least_p, active_groups
+        origin = layout.slot_starts[first]
+        count = left = layout.slot_starts[first + 1] - origin
+        undealt = _cover(layout, first, last, formula, weights)
+        for group in range(count):
+            if not sizes[origin + group]:
+                continue
+            overlap = possible = 0
+            for slot in range(first, last):
+                sample = layout.samples[layout.slot_starts[slot] + group]
+                shared, cover = layout.shared[slot], undealt[slot - first]
+                for span in range(formula.first[sample], formula.last[sample]):
+                    for position in range(formula.spans[span, 0], formula.spans[span, 1]):
+                        own[position] = weights[sample] * shared[position]
+                for span in range(unit.first[sample], unit.last[sample]):
+                    for position in range(unit.spans[span, 0], unit.spans[span, 1]):
+                        overlap, possible = overlap + own[position], possible + cover[position]
+                for span in range(formula.first[sample], formula.last[sample]):
+                    for position in range(formula.spans[span, 0], formula.spans[span, 1]):
+                        cover[position] -= own[position]
+                        own[position] = 0
+            if possible:
+                gain = overlap / possible * left - 1
+                for index in range(len(bets)):
+                    stake = min(bets[index] * sizes[origin + group] / typical, _MOST)
+                    logs[index] += np.log1p(stake * gain)
+                    if logs[index] > enough:
+                        return logs[index]
+            left -= 1
+    return logs.max() + np.log(np.exp(logs - logs.max()).sum())
 
 
 @helper
-def _share_that_keeps(patterns: Any) -> float:
-    """The share of all permutations that move each group to one with the same pattern."""
-    distinct, counts = np.empty_like(patterns), np.zeros(len(patterns), np.int64)
-    share, known = 1.0, 0
-    for index in range(len(patterns)):
-        distinct[known], place = patterns[index], 0
-        while distinct[place] != patterns[index]:
-            place += 1
-        known, counts[place] = max(known, place + 1), counts[place] + 1
-        share *= counts[place] / (index + 1)
-    return share
+def _group_sizes(layout: Any, mask: Any) -> Any:
+    """Each group's number of positions, at the place of its first sample."""
+    sizes = np.zeros(len(layout.samples))
+    for block in range(len(layout.block_starts) - 1):
+        origin = layout.slot_starts[layout.block_starts[block]]
+        for slot in range(layout.block_starts[block], layout.block_starts[block + 1]):
+            for group in range(layout.slot_starts[slot + 1] - layout.slot_starts[slot]):
+                sample, size = layout.samples[layout.slot_starts[slot] + group], 0
+                for span in range(mask.first[sample], mask.last[sample]):
+                    size += np.int64(mask.spans[span, 1] - mask.spans[span, 0])
+                sizes[origin + group] += size
+    return sizes
 
 
 @helper
-def _mixed(number: Any) -> Any:
-    """SplitMix64's hash."""
-    state = np.uint64(number)
-    state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    return (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+def _cover(layout: Any, first: int, last: int, mask: Any, weights: Any) -> Any:
+    """In these slots, the weight of the samples that have each shared position in the mask."""
+    cover = np.zeros((last - first, layout.shared.shape[1] + 1), np.int64)
+    for slot in range(first, last):
+        row, total = cover[slot - first], 0
+        for sample in layout.samples[layout.slot_starts[slot] : layout.slot_starts[slot + 1]]:
+            for span in range(mask.first[sample], mask.last[sample]):
+                row[mask.spans[span, 0]] += weights[sample]
+                row[mask.spans[span, 1]] -= weights[sample]
+        for position in range(len(row) - 1):
+            total += row[position]
+            row[position] = total * layout.shared[slot, position]
+        row[-1] = 0
+    return cover
 
 
-@kernel(steps=lambda _, shapes, __, limit, ___: 4 * limit * shapes[:, 0].sum())
-def _permute(overlaps: Any, shapes: Any, observed: int, limit: int, state: Any) -> float:
-    orders = np.empty((len(shapes), splits.MAX_BLOCK), np.uint8)
-    for block in range(len(shapes)):
-        for place in range(splits.MAX_BLOCK):
-            orders[block, place] = place
-    matched = 0
-    for drawn in range(1, limit + 1):
-        total = at = 0
-        for block in range(len(shapes)):
-            order, size = orders[block], shapes[block, 1]
-            for row in range(shapes[block, 0]):  # the start of a Fisher-Yates shuffle
-                state += np.uint64(0x9E3779B97F4A7C15)  # SplitMix64
-                pick = row + (np.int64(_mixed(state) >> np.uint64(32)) * (size - row) >> 32)
-                order[row], order[pick] = order[pick], order[row]
-                total += overlaps[at + order[row]]
-                at += size
-        matched += total >= observed
-        if matched == MATCHES:
-            return MATCHES / drawn
-    return (matched + 1) / (limit + 1)
+@kernel(steps=_steps)
+def _expected(layout: Any, unit: Any, formula: Any) -> Any:
+    """The mean overlap over all permutations, and the sum of the two sizes."""
+    overlap, both, even = 0.0, 0, np.ones(len(unit.first), np.int64)
+    for block in range(len(layout.block_starts) - 1):
+        first, last = layout.block_starts[block], layout.block_starts[block + 1]
+        ours = _cover(layout, first, last, unit, even)
+        theirs = _cover(layout, first, last, formula, even)
+        overlap += (ours * theirs).sum() / (
+            layout.slot_starts[first + 1] - layout.slot_starts[first]
+        )
+        both += ours.sum() + theirs.sum()
+    return overlap, both
+
+
+@kernel
+def _by_sample(runs: Any, samples: int) -> Any:
+    first, last = np.zeros(samples, np.int64), np.zeros(samples, np.int64)
+    for run in range(len(runs)):
+        if not last[runs[run, 0]]:
+            first[runs[run, 0]] = run
+        last[runs[run, 0]] = run + 1
+    return first, last
+
+
+@kernel
+def _where(bits: Any, starts: Any, atom: Any, span_starts: Any, spans: Any) -> Any:
+    chosen, ends = np.empty(len(atom), np.int64), np.zeros(len(starts), np.int64)
+    count = total = 0
+    for sample in range(len(starts) - 1):
+        for segment in range(np.uint64(starts[sample] + 1), np.uint64(starts[sample + 1])):
+            if is_set(bits, atom[segment]):
+                chosen[count] = segment
+                total += span_starts[chosen[count] + 1] - span_starts[segment]
+                count += 1
+        ends[sample + 1] = total
+    own, at = np.empty((total, 2), np.uint32), 0
+    for segment in chosen[:count]:
+        for span in range(span_starts[segment], span_starts[segment + 1]):
+            own[at, 0], own[at, 1] = spans[span, 0], spans[span, 1]
+            at += 1
+    return ends[:-1], ends[1:], own
+
+
+@kernel
+def _span_starts(segments: Any, starts: Any) -> Any:
+    """Where each segment's spans of consecutive positions begin, among those of all segments."""
+    counts = np.zeros(starts[-1] + 1, np.int64)
+    for sample in range(len(segments)):
+        previous = 0
+        for segment in segments[sample]:
+            if segment and segment != previous:
+                counts[starts[sample] + segment + 1] += 1
+            previous = np.int64(segment)
+    return np.cumsum(counts)
+
+
+@kernel
+def _fill_spans(segments: Any, starts: Any, cursors: Any, spans: Any) -> None:
+    for sample in range(len(segments)):
+        row, start = segments[sample], 0
+        for stop in range(1, len(row) + 1):
+            if stop == len(row) or row[stop] != row[start]:
+                if row[start]:
+                    segment = starts[sample] + row[start]
+                    spans[cursors[segment], 0], spans[cursors[segment], 1] = start, stop
+                    cursors[segment] += 1
+                start = stop

@@ -9,12 +9,12 @@ import numpy as np
 
 from compolens.core.lazy_types import Axes, DataFrame
 from compolens.core.results import plots
-from compolens.core.results.plots import COLORS, NEUTRAL, PALE
+from compolens.core.results.plots import NEUTRAL, PALE
 from compolens.neurons.views import stored
 from compolens.neurons.views.stored import Example, Numbers
 from compolens.neurons.views.viewer import FORMULA, REGIONS, UNIT, Token, Viewer
 
-_WIDTH, _HEADING, _CHARTS, _IMAGE_ROW, _TEXT_ROW, _LEGEND = 10, 0.75, 2.1, 2.15, 0.42, 0.3  # inches
+_WIDTH, _CHARTS, _IMAGE_ROW, _TEXT_ROW, _LEGEND = 10, 2.1, 2.3, 0.42, 0.3  # inches
 _COLUMNS, _CHARACTERS = 5, 116
 _PLAIN: dict[str, Any] = {"parse_math": False, "va": "top"}
 
@@ -26,27 +26,37 @@ def unit_figure(
     terms: DataFrame,
     viewer: Viewer | None,
     ax: Axes | None,
+    layout: tuple[int, int] | None,
+    heat_map: bool,
 ) -> Axes:
     """Draw all the panels inside one axes, and return that."""
     examples = stored.examples(numbers, row) if viewer else []
-    middle = _LEGEND * bool(examples)
-    if viewer and viewer.shows_text:
-        middle += _TEXT_ROW * len(examples)
-    else:
-        middle += _IMAGE_ROW * -(-len(examples) // _COLUMNS)
-    charts = max(_CHARTS, 0.9 + 0.36 * len(terms))
-    ax = plots.axes(ax, width=_WIDTH, height=_HEADING + middle + charts)
-    ax.set(xlim=(0, _WIDTH), ylim=(_HEADING + middle + charts, 0))
+    text, (rows, columns) = bool(viewer and viewer.shows_text), layout or (stored.SHOWN, _COLUMNS)
+    if heat_map and (text or not viewer or "heat" not in numbers):
+        raise ValueError("heat_map=True needs images as samples=, and units that are float maps.")
+    examples, width = examples[: rows * columns], _WIDTH if text else _WIDTH * columns / _COLUMNS
+    title = textwrap.fill(heading[0], int(10 * width), max_lines=3, placeholder=" …")
+    scores = textwrap.fill(heading[1], int(15 * width))
+    below_title = 0.24 + 0.18 * title.count("\n")
+    head = below_title + 0.3 + 0.15 * scores.count("\n")
+    middle = _TEXT_ROW * len(examples) if text else _IMAGE_ROW * -(-len(examples) // columns)
+    middle += _LEGEND * bool(examples) * (1 + (width < 6))
+    charts = 0 if layout else max(_CHARTS, 0.9 + 0.36 * len(terms))
+    ax = plots.axes(ax, width=width, height=head + middle + charts)
+    ax.set(xlim=(0, width), ylim=(head + middle + charts, 0))
     ax.set_axis_off()
     figure: Any = ax.figure.figure
     figure.draw_without_rendering()
-    scale = ax.bbox.width / figure.dpi / _WIDTH  # of all text, in axes of another size
-    title = textwrap.fill(heading[0], 100, max_lines=2, placeholder=" …")
+    scale = ax.bbox.width / figure.dpi / width  # of all text, in axes of another size
     ax.text(0, 0, title, size=11 * scale, weight="bold", **_PLAIN)
-    ax.text(0, 0.24 + 0.18 * title.count("\n"), heading[1], size=9 * scale, **_PLAIN)
-    if viewer and examples:
-        (_sentences if viewer.shows_text else _images)(ax, viewer, row, examples, scale)
-    top, height = _HEADING + middle + 0.1, charts - 0.6
+    ax.text(0, below_title, scores, size=9 * scale, **_PLAIN)
+    if viewer and examples and text:
+        _sentences(ax, viewer, row, examples, head, scale)
+    elif viewer and examples:
+        _images(ax, viewer, examples, head, columns, heat_map, scale)
+    if layout:
+        return ax
+    top, height = head + middle + 0.1, charts - 0.6
     if "histogram" in numbers:
         _histogram(_panel(ax, 0.6, top, 3, height, scale), numbers, row, scale)
     if len(terms):
@@ -68,30 +78,54 @@ def _panel(ax: Axes, left: float, top: float, width: float, height: float, scale
     return plots.axes(panel)
 
 
-def _images(ax: Axes, viewer: Viewer, row: int, examples: list[Example], scale: float) -> None:
-    side, overlay = _WIDTH / _COLUMNS - 0.1, None
+def _images(
+    ax: Axes,
+    viewer: Viewer,
+    examples: list[Example],
+    head: float,
+    columns: int,
+    heat_map: bool,
+    scale: float,
+) -> None:
+    from matplotlib.colors import LinearSegmentedColormap, to_rgba
+    from matplotlib.patheffects import withStroke
+
+    side, outlines = _WIDTH / _COLUMNS - 0.1, {}
+    ramp = LinearSegmentedColormap.from_list("", [to_rgba(UNIT, 0), to_rgba(UNIT, 0.9)])
+    halo = [withStroke(linewidth=2.4 * scale, foreground="white")]  # to show on any colour
     for index, example in enumerate(examples):
-        left, top = index % _COLUMNS * (side + 0.1), _HEADING + index // _COLUMNS * _IMAGE_ROW
-        ax.text(left, top, viewer.caption(example), size=7.5 * scale, color=NEUTRAL, **_PLAIN)
-        panel = _panel(ax, left, top + 0.16, side, side, scale)
-        picture = viewer.picture(example.sample)
+        left, top = index % columns * (side + 0.1), head + index // columns * _IMAGE_ROW
+        name = viewer.name(example.sample)
+        rest = viewer.caption(example).removeprefix(name).lstrip(",: ")
+        caption = f"{name if len(name) < 32 else '…' + name[-30:]}\n{rest}"
+        ax.text(left, top, caption, size=7.5 * scale, color=NEUTRAL, **_PLAIN)
+        panel = _panel(ax, left, top + 0.3, side, side, scale)
+        picture, outlines = viewer.picture(example.sample), viewer.outlines(example)
+        shape = picture.size[::-1] if example.flags is None or not outlines else example.flags.shape
+        frame: dict[str, Any] = {"extent": (0, 1, 1, 0), "aspect": shape[0] / shape[1]}
+        # Under a heat map the picture is grey, so that orange is the activation alone.
+        panel.imshow(picture.convert("L").convert("RGB") if heat_map else picture, **frame)
+        if heat_map and example.heat is not None:
+            panel.imshow(example.heat, ramp, vmin=0, vmax=255, interpolation="bilinear", **frame)
+        for color, lines in outlines.items():
+            for line in lines:
+                panel.plot(*line.T, color=color, lw=1.4 * scale, path_effects=halo)
+        panel.set(xlim=(0, 1), ylim=(1, 0))
         panel.set_axis_off()
-        overlay = viewer.overlay(example)
-        extent = (0, (overlay or picture).width, (overlay or picture).height, 0)
-        panel.imshow(picture, extent=extent)
-        if overlay:
-            panel.imshow(overlay.convert("RGBA"), extent=extent, interpolation="nearest")
-    if overlay and examples[0].flags is not None:
-        _key(ax, top + _IMAGE_ROW, REGIONS, scale)
+    if outlines and examples[0].flags is not None:
+        key = {"activation; outlined above the threshold": UNIT, "the formula is true": FORMULA}
+        _key(ax, top + _IMAGE_ROW, key if heat_map else REGIONS, scale)
 
 
-def _sentences(ax: Axes, viewer: Viewer, row: int, examples: list[Example], scale: float) -> None:
+def _sentences(
+    ax: Axes, viewer: Viewer, row: int, examples: list[Example], head: float, scale: float
+) -> None:
     from matplotlib.patches import Rectangle
 
     step, marked = _WIDTH / _CHARACTERS, False
     font: dict[str, Any] = _PLAIN | {"family": "DejaVu Sans Mono", "size": 116 * step * scale}
     for index, example in enumerate(examples):
-        left, top = 0.0, _HEADING + index * _TEXT_ROW
+        left, top = 0.0, head + index * _TEXT_ROW
         ax.text(0, top, viewer.caption(example), size=7 * scale, color=NEUTRAL, **_PLAIN)
         for token in _one_line(viewer.tokens(row, example)):
             text = token.text.strip()
@@ -134,9 +168,10 @@ def _key(ax: Axes, top: float, entries: dict[str, str], scale: float) -> None:
     from matplotlib.patches import Patch
 
     patches = [Patch(color=color, label=label) for label, color in entries.items()]
-    place: dict[str, Any] = {"bbox_to_anchor": (_WIDTH / 2, top), "bbox_transform": ax.transData}
+    width = ax.get_xlim()[1]
+    place: dict[str, Any] = {"bbox_to_anchor": (width / 2, top), "bbox_transform": ax.transData}
     style: dict[str, Any] = {"frameon": False, "fontsize": 8 * scale, "borderaxespad": 0}
-    ax.legend(handles=patches, loc="upper center", ncols=3, **place, **style)
+    ax.legend(handles=patches, loc="upper center", ncols=1 + (width >= 6), **place, **style)
 
 
 def _histogram(ax: Axes, numbers: Numbers, row: int, scale: float) -> None:
@@ -153,7 +188,7 @@ def _histogram(ax: Axes, numbers: Numbers, row: int, scale: float) -> None:
 
 
 def _terms(ax: Axes, terms: DataFrame, scale: float) -> None:
-    series = {"iou": ("fitted", COLORS[0]), "held_out_iou": ("held out", COLORS[1])}
+    series = {"iou": ("fitted", PALE), "held_out_iou": ("held out", NEUTRAL)}
     series = {column: style for column, style in series.items() if terms[column].notna().any()}
     for index, (column, (label, color)) in enumerate(series.items()):
         rows = np.arange(len(terms)) + plots.offset(index, len(series))

@@ -3,11 +3,12 @@
 import warnings
 from collections.abc import Sequence
 from functools import lru_cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import UInt8
-from PIL import Image, ImageColor
+from jaxtyping import Bool, Float
+from PIL import Image
 
 from compolens.core.results.plots import COLORS
 from compolens.neurons.activations.sketch import BEFORE_PEAK, WINDOW
@@ -17,10 +18,13 @@ from compolens.neurons.views.tokens import Piece, Tokens, is_text, text_of
 from compolens.vision import pictures
 from compolens.vision.images import ImageFiles
 
-UNIT, FORMULA, BOTH = COLORS[1], COLORS[0], COLORS[2]
-REGIONS = {"unit alone": UNIT, "formula alone": FORMULA, "both": BOTH}  # by flags, from 1
-_PEAK, _LEAST_SIDE, _FILL = 4, 112, 70
+UNIT, FORMULA = COLORS[1], COLORS[0]
+REGIONS = {"the unit is active": UNIT, "the formula is true": FORMULA}
+_LEAST_SIDE = 112
 _MOST_CHARACTERS = 400
+
+
+Line = Float[np.ndarray, "point 2"]  # across and down, as shares of a picture
 
 
 class Token(NamedTuple):
@@ -68,7 +72,13 @@ class Viewer:
             if example.flags is not None:
                 words += f", formula {'true' if example.flags & HOLDS else 'false'}"
         held = ", held out" * bool(self._numbers["held_out"][example.sample])
-        return f"sample {example.sample}{held}: {words}"
+        return f"{self.name(example.sample)}{held}: {words}"
+
+    def name(self, sample: int) -> str:
+        """An image's file name, or else the sample's number."""
+        file = None if self.shows_text else getattr(self._samples, "files", self._samples)[sample]
+        file = getattr(file, "filename", file)  # that of a PIL image
+        return Path(file).name if isinstance(file, str | Path) and file else f"sample {sample}"
 
     def text(self, sample: int) -> str:
         """A sample's whole text."""
@@ -115,14 +125,14 @@ class Viewer:
         box, turned = (self._numbers[f"image_{name}"][sample] for name in ("boxes", "turned"))
         return pictures.picture(item, box, turned=bool(turned))
 
-    def overlay(self, example: Example) -> Image.Image | None:
-        """The regions as a see-through image, if the units are maps."""
+    def outlines(self, example: Example) -> dict[str, list[Line]]:
+        """By colour, the edges of the unit and of its formula, if the units are maps."""
         if len(self._grid) != 2:
-            return None
+            return {}
         if (flags := example.flags) is None:
             flags = np.zeros(self._grid, np.uint8)
-            flags.flat[example.peak or 0] = _PEAK
-        return _outlined(flags)
+            flags.flat[example.peak or 0] = ACTIVE
+        return {FORMULA: _edges(flags & HOLDS > 0), UNIT: _edges(flags & ACTIVE > 0)}
 
     def _matched(self, sample: int) -> list[Piece]:
         if not self._grid:
@@ -146,15 +156,16 @@ class Viewer:
         return np.nan_to_num((values - median) / max(high - median, 1e-30)).clip(0, 1)
 
 
-def _outlined(flags: UInt8[np.ndarray, "row column"]) -> Image.Image:
-    """Each region lightly filled, with a solid edge."""
-    scale = -(-_LEAST_SIDE // max(flags.shape))
-    flags = flags.repeat(scale, 0).repeat(scale, 1)
-    around = np.pad(flags, 1, mode="edge")
-    neighbors = (around[2:, 1:-1], around[:-2, 1:-1], around[1:-1, 2:], around[1:-1, :-2])
-    edge = np.any([flags != other for other in neighbors], 0) & (flags > 0)
-    colors = [ImageColor.getrgb(color) for color in ("black", *REGIONS.values(), "white")]
-    image = Image.fromarray(flags + np.uint8(len(colors)) * edge).convert("P")
-    image.putpalette([channel for color in colors * 2 for channel in color])
-    image.info["transparency"] = bytes([0, *[_FILL] * _PEAK, *[255] * len(colors)])
-    return image
+def _edges(mask: Bool[np.ndarray, "row column"]) -> list[Line]:
+    """Smooth closed lines around a region."""
+    from contourpy import contour_generator
+    from scipy.ndimage import gaussian_filter
+
+    if not mask.any():
+        return []
+    scale = -(-_LEAST_SIDE // max(mask.shape))
+    large = mask.repeat(scale, 0).repeat(scale, 1).astype(np.float32)
+    soft = np.pad(gaussian_filter(large, max(0.3 * scale, 0.9), mode="nearest"), 1)
+    # A region too small to outlast the blur still gets its line.
+    lines: Any = contour_generator(z=soft).lines(min(0.5, 0.7 * soft.max()))
+    return [((line - 0.5) / large.shape[::-1]).clip(0, 1) for line in lines]

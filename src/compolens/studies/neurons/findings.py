@@ -12,7 +12,7 @@ from torch import Tensor
 
 from compolens.core.data.tables import frame
 from compolens.core.results import saved
-from compolens.neurons.causal.adversarial import PasteTest
+from compolens.neurons.causal.paste_result import PasteTest
 from compolens.neurons.causal.pastes import NothingToPaste
 from compolens.neurons.explanations import Explanations
 from compolens.report.neurons import overview, table

@@ -113,6 +113,7 @@ def run(
         lstm = Recurrent([pair.texts for pair in train], **preset.lstm)
         transformer = Pooled(encoder)
     search: dict[str, Any] = {"length": preset.length, "beam": preset.beam, "seed": seed}
+    search["xor"] = False  # the paper's three operators
     search["groups"] = nli.families(probe)
     # Each classifier, with its batch size, learning rate and epochs.
     recipes: dict[str, Any] = {

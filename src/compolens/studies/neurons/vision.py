@@ -75,6 +75,7 @@ def run(
 
     site = f"blocks.{len(resnet.blocks) - 1}.hook_resid_post"
     search: dict[str, Any] = {"length": preset.length, "beam": preset.beam, "seed": seed}
+    search["xor"] = False  # the paper's three operators
     found = explain_neurons(
         resnet, images, concepts, site=site, encode=record_means, batch_size=8, **search
     )
