@@ -88,7 +88,7 @@ def beside_the_peer(kind, peer_units, cold_seconds):
         "from label maps": lambda: explain(activations, from_layers(layers, names), **options),
         "from dense masks": lambda: explain(activations, cl.Concepts.from_masks(masks), **options),
         "with controls": lambda: explain(
-            activations, from_layers(layers, names), **options, held_out=0.2
+            activations, from_layers(layers, names), **options, held_out=0.2, xor=True
         ),
     }
     results = {name: timed(function, 3) for name, function in ours.items()}

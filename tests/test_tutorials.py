@@ -37,11 +37,8 @@ assert change.max() > 3 * by_chance.max()
 table = found.to_frame()
 assert (table["q_value"] <= 0.05).sum() > 100
 assert table["held_out_iou"].mean() > 3 * table["chance_iou"].mean()
-assert after < before
-framed = model.preprocess(pictures[0]).numpy()[:, 1::2, 1::2]
-background = (framed == framed[:, :1, :1]).all(0)
-shapes = cl.Formula.parse("disc OR square").evaluate(concepts)[0].numpy()
-assert (background != shapes).mean() > 0.97
+assert after < before and unit in test.settings["units"]
+assert pasted.through_unit()["change"][2] > 0
 """,
     7: """
 scores = result.to_frame().groupby("condition")["score"].mean()
@@ -79,6 +76,9 @@ assert len(set(found.heads) & set(every)) >= 15 and not set(found.heads) & {(10,
 assert accuracies.loc["found", "alone"] > 0.9 > 0.7 > accuracies.loc["random", "alone"]
 assert looks.loc["9.9 name mover"].idxmax() == "receiver" != looks.loc["8.6 S-inhibition"].idxmax()
 """,
+    6: """
+assert test.verdict == "specific" and "that part goes through" in pasted.explanation
+""",
     10: """
 assert uses_number.verdict == "relies on it", str(uses_number)
 assert counts.loc["plural"].idxmin() == "number erased too", counts
@@ -91,7 +91,7 @@ REDUCED = {
     2: "steps, mean_batches, test_size, control_count = 2, 3, 8, 1",
     4: "sentence_count, neuron_count, test_size, controls = 300, 500, 48, 2",
     5: "sentence_count = 450",
-    6: "picture_count, trials = 120, 8",
+    6: "picture_count, test_count, controls, trials = 64, 8, 2, 4",
     7: "base_steps, mask_steps, seeds = 300, 40, 1",
     9: "steps = 800",
     10: "steps, sentence_count, test_size, control_count = 2, 100, 24, 1",

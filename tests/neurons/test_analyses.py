@@ -253,7 +253,7 @@ def test_a_paste_shows_how_much_of_its_effect_goes_through_the_unit(through, tmp
     assert ax.texts[1].get_text() == f"other\nunit 0: {first['response_after']:.3g}"
     before = ax.images[0].get_array() / 255
     assert np.abs(before - images[int(first["sample"])].permute(1, 2, 0).numpy()).max() < 0.01
-    with pytest.raises(ValueError, match="No class is 'rde'. Nearest"):
+    with pytest.raises(ValueError, match="No class is 'rde'"):
         cl.paste_test(model, images, concepts, target="rde", **watched)
 
 

@@ -29,7 +29,7 @@ def test_the_vision_study_on_generated_scenes(tmp_path, monkeypatch, browse):
     assert study("neurons-vision", tmp_path) == 0
     record, found = results(tmp_path), cl.Explanations.load(tmp_path / "explanations")
     longest = record["by_length"][-1]
-    assert longest["iou"] == pytest.approx(found.to_frame()["iou"].mean())
+    assert longest["iou"] == pytest.approx(found.by_length().query("length == 3")["iou"].mean())
     assert longest["held_out_iou"] > 2 * found.to_frame()["chance_iou"].mean()
     page = browse(tmp_path / "report.html")
     assert found.summary in page.inner_text("body")

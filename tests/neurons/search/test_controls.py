@@ -173,7 +173,7 @@ def test_the_held_out_score_is_that_of_searches_without_each_fold():
     for row in found.to_frame().itertuples():
         unit, predicted = units[:, row.unit], torch.zeros(50, 8, 8, dtype=torch.bool)
         for own in (folds == fold for fold in range(5)):
-            predicted[own] = max(masks.values(), key=lambda m: dense.iou(m[~own], unit[~own]))[own]  # noqa: B023
+            predicted[own] = max(masks.values(), key=lambda m: dense.iou(m[~own], unit[~own]))[own]
         overlap = (unit & predicted & masks[row.formula]).sum()
         assert row.held_out_iou == pytest.approx(overlap / (unit | predicted).sum())
 

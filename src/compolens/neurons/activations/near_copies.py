@@ -75,7 +75,7 @@ class Profiles:
         least = max(by_chance, _COSINE_OF_IMAGES if images else _COSINE)
         pairs, cosines = _closest(vectors, least)
         shared, alike = _agreement(present[pairs[0]], present[pairs[1]], len(cosines))
-        # Two photographs of zebras are alike too, but are not neighbours, and differ in their masks.
+        # Two photographs of zebras are alike too, but are not neighbours, and their masks differ.
         close = cosines >= _COSINE
         if not maps:  # one shared label is only a class
             close &= (shared > 1) | (cosines >= _COSINE_ALONE)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from compolens.core.checks import require_integer
 from compolens.core.data.tables import frame
 from compolens.core.lazy_types import Axes, DataFrame
 from compolens.core.results.result import Result
@@ -81,8 +82,8 @@ class PasteTest(Result):
         """Plot both success rates."""
         return plots.paste_rates(self.to_frame(), ax)
 
-    def plot_examples(self, *, ax: Axes | None = None) -> Axes:
-        """Plot up to six images before and after each paste, those that changed class first.
+    def plot_examples(self, *, top: int = 6, ax: Axes | None = None) -> Axes:
+        """Plot the `top` images, at most six, before and after each paste. Successes come first.
 
         Each has the model's class for it, and the unit's highest response.
 
@@ -90,10 +91,11 @@ class PasteTest(Result):
             >>> result = cl.paste_test(model, images, concepts, formula="water", target=207)
             >>> ax = result.plot_examples()
         """
+        require_integer("top", top, minimum=1)
         if "shown/0" not in self._tensors:
             raise ValueError("This result holds no pictures. Read its examples and trials instead.")
         columns, unit = [], self.settings["unit"]
-        for place, index in enumerate(self._record["shown"]):
+        for place, index in enumerate(self._record["shown"][:top]):
             trial, captions = self._record["trials"][index], []
             for label, response in _VERSIONS.values():
                 name = textwrap.shorten(

@@ -14,6 +14,7 @@ from compolens.neurons.search.tables import Index, is_set
 
 _NARROW, _SLACK = 2, 1.02
 _CLEAR = 1.5  # standard errors
+_WORTH = 0.03  # of the IoU, or of what it lacks: with much data, even a trifle is clear
 
 Counts = Float[np.ndarray, "length group"]
 
@@ -63,7 +64,8 @@ def improving(overlaps: Counts, unions: Counts, levels: Int[np.ndarray, " level"
     errors = (overlaps - ious * unions) / totals  # each group's, by the delta method
     kept = [int(levels[0])]
     for level in levels[1:].tolist():
-        if ious[level] - ious[kept[-1]] > _CLEAR * np.linalg.norm(errors[level] - errors[kept[-1]]):
+        before, error = ious[kept[-1], 0], np.linalg.norm(errors[level] - errors[kept[-1]])
+        if ious[level, 0] - before > max(_CLEAR * error, _WORTH * min(before, 1 - before)):
             kept.append(level)
     return kept
 

@@ -36,7 +36,7 @@ def unit_figure(
         raise ValueError("heat_map=True needs images as samples=, and units that are float maps.")
     examples, width = examples[: rows * columns], _WIDTH if text else _WIDTH * columns / _COLUMNS
     title = textwrap.fill(heading[0], int(10 * width), max_lines=3, placeholder=" …")
-    scores = textwrap.fill(heading[1], int(15 * width))
+    scores = textwrap.fill(heading[1].replace(" = ", "\xa0=\xa0"), int(15 * width))
     below_title = 0.24 + 0.18 * title.count("\n")
     head = below_title + 0.3 + 0.15 * scores.count("\n")
     middle = _TEXT_ROW * len(examples) if text else _IMAGE_ROW * -(-len(examples) // columns)
