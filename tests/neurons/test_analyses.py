@@ -112,7 +112,9 @@ def test_the_report_sorts_searches_and_keeps_names_as_text(found, tmp_path, brow
 def test_the_page_starts_with_its_table_filters_it_and_links_each_unit(tmp_path, browse):
     masks = dict(zip(["car", "carrot", "sky"], random_masks(3, (300,)).values(), strict=True))
     car, carrot, sky = masks.values()
-    units = torch.stack([carrot, sky & ~car, car ^ (randn(300) > 1.5), car, randn(300) > 0], 1)
+    units = torch.stack(
+        [carrot, sky & ~car, car ^ (randn(300) > 1.5), car, randn(300, seed=7) > 0], 1
+    )
     options = {"site": "0", "threshold": 0.5, "progress": False}
     model, concepts = nn.Sequential(nn.Identity()), cl.Concepts.from_masks(masks)
     found = cl.explain_neurons(model, units + 0.01 * randn(300, 5), concepts, **options)

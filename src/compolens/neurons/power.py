@@ -19,12 +19,13 @@ def remedy(typical: int, count: int, noun: str) -> str:
     """For units that, or whose formulas, occur in a `typical` number of the samples or groups."""
     if not typical:  # it was not recorded
         return f"Use more {noun}."
+    note = " Near copies are one group, unless groups= is given." * (noun == "groups")
     if 2 * typical > count:
         return (
             f"Such units are active alike in most of the {count} {noun}, so permuting those "
-            f"changes little. Use more {noun}, or a higher threshold."
+            f"changes little. Use more {noun}, or a higher threshold.{note}"
         )
     return (
         f"Such a unit, or its formula, typically occurs in {typical} of the {count} {noun}. Use "
-        f"more {noun}, or raise top_fraction if it is the unit that is rare."
+        f"more {noun}, or raise top_fraction if it is the unit that is rare.{note}"
     )

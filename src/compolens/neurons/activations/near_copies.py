@@ -17,6 +17,7 @@ from compolens.neurons.concepts.atoms import chunks
 from compolens.neurons.concepts.vocabulary import Concepts
 
 _SIZE, _SIDE = 128, 16  # of a profile, and of the grid on which maps are compared
+_POINTS = 7  # along a side of a map, that stand for its mean
 _CLIP, _SHRINK, _DETECTOR = 2.0, 2.0, 0.8
 _LEAST_RANK, _COINCIDENCES = 8, 0.1
 _COSINE_OF_IMAGES, _COSINE, _COSINE_ALONE, _LEAST_AGREEMENT = 0.5, 0.75, 0.97, 0.5
@@ -44,9 +45,9 @@ class Profiles:
             real = real.to(values.device).bool()[:, None]
             values = values.masked_fill(~real, 0)
         if values.ndim == 4:
-            down, across = (max(side // _SIDE, 1) for side in values.shape[2:])
-            maps, side = values[..., ::down, ::across].float(), (_SIZE / values.shape[1]) ** 0.5
-            means = F.adaptive_avg_pool2d(maps, min(round(side), *maps.shape[2:])).flatten(1)
+            side = min(round((_SIZE / values.shape[1]) ** 0.5), *values.shape[2:])
+            down, across = (max(size // max(_POINTS, 2 * side), 1) for size in values.shape[2:])
+            means = F.adaptive_avg_pool2d(values[..., ::down, ::across].float(), side).flatten(1)
         else:
             rows = values.reshape(*values.shape[:2], -1).float()
             counts = rows.shape[2] if real is None else real.reshape(len(real), -1).sum(1, True)

@@ -237,8 +237,8 @@ class _Scoring:
         scores = torch.stack([torch.ones_like(kept[0]), *kept]).clamp(max=1)
         if scores.ndim == 4:
             self.regions, inside = "output", self._shares(rows, scores.shape[2:]).to(scores)
-            parts = torch.stack([inside, 1 - inside])
-            means = (scores[:, None] * parts).sum((3, 4)) / parts.sum((2, 3))
+            sides = torch.stack([inside, 1 - inside])
+            means = (scores[:, None] * sides).sum((3, 4)) / sides.sum((2, 3))
             return self._with_both_regions(means.numpy(force=True).astype(float), rows)
         if scores.ndim == 3 and maps:
             raise ValueError("regions=True needs logits [sample, class], or a map of them.")

@@ -184,8 +184,8 @@ def paste_test(
     record["classes"] = {str(index): names[index] for index in sorted(seen & set(names))}
     record["shown"] = [] if text else [trial for trial, _ in shown]
     images = {} if text else {f"example/{i}": image for i, image in enumerate(examples)}
-    for place, (trial, own) in enumerate([] if text else shown):
-        images[f"shown/{place}"] = visible(own, samples, concepts, rows[trial]["sample"])
+    for place, (trial, three) in enumerate([] if text else shown):
+        images[f"shown/{place}"] = visible(three, samples, concepts, rows[trial]["sample"])
     return PasteTest._build(record, images)
 
 

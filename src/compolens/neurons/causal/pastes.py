@@ -62,7 +62,7 @@ def visible(
     if isinstance(samples, ImageFiles) and frames and stacked.shape[1] == 3:
         box, turned = frames.boxes[sample], bool(frames.turned[sample])
         true = pictures.picture(samples.files[sample], box, turned=turned)
-        pixels = torch.tensor(np.array(true.resize(stacked.shape[:1:-1])), device="cpu") / 255
+        pixels = torch.tensor(np.array(true.resize([*stacked.shape[:1:-1]])), device="cpu") / 255
         spread, mean = torch.std_mean(stacked[0], (1, 2), keepdim=True)
         wanted = torch.std_mean(pixels.permute(2, 0, 1), (1, 2), keepdim=True)
         stacked = ((stacked - mean) / spread.clamp(min=1e-6) * wanted[0] + wanted[1]).clamp(0, 1)

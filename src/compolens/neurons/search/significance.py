@@ -72,12 +72,13 @@ class Tester:
         )
         _fill_spans(atoms.segments, atoms.starts, self._span_starts.copy(), self._spans)
         occurring = atoms.weights(self._even > 0) @ collector.concepts._columns
-        self._concepts = max(np.count_nonzero(occurring), 1)
+        self._concepts = max(int(np.count_nonzero(occurring)), 1)
         self._operators = 5 if collector.options.xor else 3  # XOR may be negated
 
     def of_unit(self, runs: Runs) -> Mask:
         """From runs in which those of one sample are together."""
-        return Mask(*_by_sample(runs, len(self._even)), runs[:, 1:].astype(np.uint32))
+        first, last = _by_sample(runs, len(self._even))
+        return Mask(first, last, runs[:, 1:].astype(np.uint32))
 
     def of_formula(self, bits: UInt64[np.ndarray, " word"]) -> Mask:
         """From a bit for each atom."""
@@ -86,7 +87,7 @@ class Tester:
 
     def group_count(self, mask: Mask) -> int:
         """In how many groups it occurs."""
-        return np.count_nonzero(np.bincount(self._groups[mask.last > mask.first]))
+        return int(np.count_nonzero(np.bincount(self._groups[mask.last > mask.first])))
 
     def chance_iou(self, unit: Mask, formula: Mask) -> float:
         """The IoU of the overlap that a permutation gives on average."""
@@ -163,9 +164,9 @@ def _group_sizes(layout: Any, mask: Any) -> Any:
         origin = layout.slot_starts[layout.block_starts[block]]
         for slot in range(layout.block_starts[block], layout.block_starts[block + 1]):
             for group in range(layout.slot_starts[slot + 1] - layout.slot_starts[slot]):
-                sample, size = layout.samples[layout.slot_starts[slot] + group], 0
+                sample, size = layout.samples[layout.slot_starts[slot] + group], 0.0
                 for span in range(mask.first[sample], mask.last[sample]):
-                    size += np.int64(mask.spans[span, 1] - mask.spans[span, 0])
+                    size += mask.spans[span, 1] - mask.spans[span, 0]
                 sizes[origin + group] += size
     return sizes
 
@@ -236,11 +237,10 @@ def _span_starts(segments: Any, starts: Any) -> Any:
     """Where each segment's spans of consecutive positions begin, among those of all segments."""
     counts = np.zeros(starts[-1] + 1, np.int64)
     for sample in range(len(segments)):
-        previous = 0
-        for segment in segments[sample]:
-            if segment and segment != previous:
-                counts[starts[sample] + segment + 1] += 1
-            previous = np.int64(segment)
+        row = segments[sample]
+        for position in range(len(row)):
+            if row[position] and (position == 0 or row[position] != row[position - 1]):
+                counts[starts[sample] + row[position] + 1] += 1
     return np.cumsum(counts)
 
 

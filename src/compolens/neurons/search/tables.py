@@ -45,10 +45,7 @@ class Index(NamedTuple):
         common = np.argsort(-counts)[: min(np.count_nonzero(counts >= least), _MOST_COMMON)]
         rows[common] = np.arange(len(common))
         pairs = np.zeros((2, len(common), members.shape[1]), np.int64)
-        for row, concept in enumerate(common):
-            own = members.indices[members.indptr[concept] : members.indptr[concept + 1]]
-            pairs[:, row] = np.stack([sizes[own], hashes[own]]) @ by_atom[own]
-        return cls(
+        index = cls(
             by_atom.indptr.astype(np.uint64),
             by_atom.indices.astype(np.uint32),
             members.indptr.astype(np.int64),
@@ -60,6 +57,20 @@ class Index(NamedTuple):
             rows,
             pairs,
         )
+        if len(common):
+            _fill_pairs(index)
+        return index
+
+
+@kernel(steps=lambda index: index.pairs.shape[1] * index.atoms.size)
+def _fill_pairs(index: Any) -> None:
+    for concept in np.flatnonzero(index.common >= 0):
+        sizes, hashes = index.pairs[0, index.common[concept]], index.pairs[1, index.common[concept]]
+        for atom in index.atoms[index.concept_starts[concept] : index.concept_starts[concept + 1]]:
+            size, own = index.sizes[atom], index.hashes[atom]
+            for entry in range(index.atom_starts[atom], index.atom_starts[atom + 1]):
+                sizes[index.concepts[entry]] += size
+                hashes[index.concepts[entry]] += own
 
 
 @helper

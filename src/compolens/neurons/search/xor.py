@@ -35,6 +35,7 @@ def with_xor(index: Any, hits: Any, scores: Any, chains: Any) -> Any:
     covered = np.maximum(whole[HITS] / active, (whole[SIZE] - whole[HITS]) / max(total - active, 1))
     sides = np.flatnonzero(covered >= _COVERED)
     sides = sides[np.argsort(-covered[sides], kind="mergesort")][:_MOST_SIDES]
+    empty = known = (chains[0, :0].copy(), index.present, total, active, whole)
     for level in range(1, len(scores)):
         plain = scores[level]
         if scores[level - 1] > plain:
@@ -45,8 +46,10 @@ def with_xor(index: Any, hits: Any, scores: Any, chains: Any) -> Any:
                 steps[0] = 4 * sides[parent - 1] + AND
             if scores[level] == 1 or (parent and steps[0] == chains[0, 0]):
                 continue
-            sums = _sums(index, hits, whole, steps)
-            score, step, negated = _best_step(steps, sums, whole, active, total, plain)
+            # The best chain of one length mostly starts with that of the length before.
+            continues = np.array_equal(known[0], steps[: len(known[0])])
+            known = _continued(index, hits, whole, known if continues else empty, steps)
+            score, step, negated = _best_step(known, whole, active, total, plain)
             if score > scores[level]:
                 scores[level], chains[level] = score, -1
                 chains[level, : len(steps)], chains[level, len(steps)] = steps, step
@@ -55,10 +58,11 @@ def with_xor(index: Any, hits: Any, scores: Any, chains: Any) -> Any:
 
 
 @helper
-def _sums(index: Any, hits: Any, whole: Any, steps: Any) -> Any:
-    """A chain's size, hits and table."""
-    bits, table, size, hit = index.present, whole, index.sizes.sum(), hits.sum()
-    for place, step in enumerate(steps):
+def _continued(index: Any, hits: Any, whole: Any, known: Any, steps: Any) -> Any:
+    """A chain's steps, bits, size, hits and table, from those of its beginning."""
+    done, bits, size, hit, table = known
+    for place in range(len(done), len(steps)):
+        step = steps[place]
         c, operator = step // 4, step % 4
         size = extended(operator, size, table[SIZE, c], whole[SIZE, c])
         hit = extended(operator, hit, table[HITS, c], whole[HITS, c])
@@ -68,16 +72,16 @@ def _sums(index: Any, hits: Any, whole: Any, steps: Any) -> Any:
         else:
             start(index, hits, step, whole, to_bits, to_table)
         bits, table = to_bits, to_table
-    return size, hit, table
+    return steps, bits, size, hit, table
 
 
 @helper
-def _best_step(steps: Any, sums: Any, whole: Any, active: int, total: int, plain: float) -> Any:
+def _best_step(chain: Any, whole: Any, active: int, total: int, plain: float) -> Any:
     """The best IoU after one more step, that step, and whether the chain is negated first.
 
     A chain without XOR gets only that. `plain` is the IoU that it must then clearly beat.
     """
-    (size, hit, table), best = sums, (0.0, -1, False)
+    (steps, _, size, hit, table), best = chain, (0.0, -1, False)
     has_xor = (steps % 4 == XOR).any()
     for c in range(whole.shape[1]):
         for operator in range(0 if has_xor else XOR, XOR + 1):
