@@ -33,11 +33,13 @@ from .hypernets.recovery.combinations import (
     CombinationTest as CombinationTest,
     combination_test as combination_test,
 )
+from .hypernets.recovery.table_result import CombinationScores as CombinationScores
 from .hypernets.recovery.recover import (
     RecoveredModules as RecoveredModules,
     recover_modules as recover_modules,
 )
 from .units.blocks import edited as edited
+from .units.blocks import regions as regions
 from .run.head_means import heads_at_mean as heads_at_mean
 from .loading import load as load
 from .neurons.causal.adversarial import paste_test as paste_test

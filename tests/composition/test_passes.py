@@ -36,12 +36,23 @@ def by_hand(model, x, site, place, change, read):
         if values.ndim == 4:
             seen.append(values[0].mean((1, 2)))
             values += change[:, None, None]
+        elif values.ndim == 2:
+            seen.append(values[0].clone())
+            values += change
         else:
             seen.append(values[0][place].reshape(-1, len(change)).mean(0))
             values[0][place] += change
         return (values, *output[1:]) if isinstance(output, tuple) else values
 
-    with host_of(model).sites()[site].register_forward_hook(hook), torch.no_grad():
+    if site.startswith("input of "):
+        modules = cases.module_of(model).named_modules()
+        head = [m for path, m in modules if site[9:] == path.replace("._original_component", "")][
+            -1
+        ]
+        handle = head.register_forward_pre_hook(lambda *call: hook(*call, call[1][0]))
+    else:
+        handle = host_of(model).sites()[site].register_forward_hook(hook)
+    with handle, torch.no_grad():
         scores = read(cases.output(model, x[None])[0])
     return seen[0], scores
 
@@ -61,7 +72,7 @@ def compare(model, rows, inputs, places, read, answers=ANSWERS, where=None, **op
     for site, change in changes.items():
         assert not torch.allclose(scores[site], intact, atol=1e-3)
         for n, (x, place) in enumerate(zip(inputs, places, strict=True)):
-            place = -1 if options and site == list(changes)[-1] else place
+            place = -1 if options and site in bench.at_output else place
             vector, expected = by_hand(model, x, site, place, change[n], read(n))
             torch.testing.assert_close(vectors[site][n], vector, atol=1e-4, rtol=1e-4)
             ours = scores[site][n] - scores[site][n, 0]
@@ -93,6 +104,13 @@ def test_kept_keys_serve_other_architectures_or_are_not_used(kind):
     model, inputs = cases.transformer(kind, **options), ragged()
     rows = padded(inputs)
     compare(model, rows, inputs, [-1] * 5, lambda _: lambda logits: logits[-1, ANSWERS])
+
+
+def test_the_hooks_that_transformers_leaves_behind_do_not_cost_the_shortcut():
+    model, inputs = cases.transformer(), ragged()
+    model(cases.tokens(), output_hidden_states=True)
+    read = lambda _: lambda logits: logits[-1, ANSWERS]  # noqa: E731
+    assert compare(model, padded(inputs), inputs, [-1] * 5, read)._keeps_keys
 
 
 def test_the_users_own_hook_sees_whole_prompts():
@@ -172,3 +190,18 @@ def test_an_encoder_decoder_is_tested_in_its_decoder(build):
     result = cl.composition_test(build(), rows, factors=["a", "b"], progress=False)
     assert ["decoder" in site for site in result.to_frame()["site"]] == [True] * 3
     assert result.verdict == "inconclusive"
+
+
+def test_a_regions_tokens_are_read_and_changed():
+    prompts = [{"who": "the red cat", "end": " is"}, {"who": "a cat", "end": " is here now"}]
+    tokenizer = cases.small_tokenizer(["".join(prompt.values()) for prompt in prompts])
+    model = cases.transformer(vocab_size=len(tokenizer))
+    model.tokenizer = tokenizer
+    inputs = [tokenizer("".join(p.values()), return_tensors="pt").input_ids[0] for p in prompts]
+    rows, places = [{"text": prompt} for prompt in prompts], [slice(3, 4), slice(2, 5)]
+
+    def read(_):
+        return lambda logits: logits[-1, ANSWERS]
+
+    compare(model, rows, inputs, places, read, positions="end")
+    assert compare(model, rows, inputs, [-1, -1], read)._keeps_keys

@@ -13,10 +13,9 @@ from torch import Tensor
 from compolens.batch.batch import Batch
 from compolens.composition.choices import Choice, Scores
 from compolens.composition.parts import Vectors
-from compolens.composition.places import chosen_sites
+from compolens.composition.places import Places
 from compolens.core import names
 from compolens.core.data.examples import batch_rows
-from compolens.core.data.padding import first_real, last_real
 from compolens.core.data.stream import BATCH_SIZE, Batches
 from compolens.hosts.sites.editing import StopForward
 from compolens.run.patches import chosen_positions
@@ -26,9 +25,10 @@ from compolens.run.shortcuts.budget import Budget
 from compolens.run.shortcuts.last_token import may_keep_keys, on_last_token
 from compolens.units.calls import Call, real_or_all
 from compolens.units.patch import patch
+from compolens.units.positions import Chosen
 from compolens.units.taps import Values, tap_at
 
-_SHORT = 24  # tokens
+_SHORT, _FEW = 24, 8  # positions
 
 Mask = Bool[Tensor, "batch position"]
 Moved = Callable[[str, Vectors], Scores]  # the outcome, if so much is added at this site
@@ -42,7 +42,9 @@ class Bench:
 
     Attributes:
         taps: The sites, in the order in which they fire.
-        where: The positions that the model's output reads: `"answer"`, `"first"`, `"last"` or `"all"`.
+        where: The positions that the model reads: `"answer"`, `"first"`, `"last"` or `"all"`.
+        at_output: The sites that are tested there in any case, as nothing else can matter.
+        optional: A site that we added, and that is shown only if the verdict needs it.
     """
 
     def __init__(
@@ -58,17 +60,33 @@ class Bench:
         host = choice.host
         first = choice.batch([examples[row] for row in batch_rows(examples[:8], 8)[0]])
         prompts = choice.prompts(first)
-        chosen = chosen_sites(host, sites, lambda: prompts.predict(choice.forward))
-        shapes = unit_shapes(
-            host, chosen, lambda *_: prompts.predict(choice.forward), Batches([first.source])
-        )
-        self.taps = {site: tap_at(host, site, shapes[site]) for site in chosen}
-        self._positions = chosen_positions(self.taps, positions)
+
+        def run(*_: Any) -> Any:
+            return prompts.predict(choice.forward)
+
+        places = Places(host, sites, run)
+        shapes = unit_shapes(host, places.sites, run, Batches([first.source]))
+        if positions is None and not (
+            places.has_blocks or choice.by_token or _are_ragged(examples)
+        ):
+            # A few slots, such as one embedding for each factor, would be lost in their mean.
+            slots = {site: list(places.outputs[site].shape[1:]) for site in shapes}
+            shapes |= {
+                s: own for s, own in slots.items() if own[1:] == shapes[s] and own[0] <= _FEW
+            }
+        self.taps = {site: tap_at(host, site, shapes[site]) for site in places.sites}
+        self.optional = None
+        if (head := places.head) and choice.by != "readout":
+            self.taps[head.name] = head
+            self.optional = head.name if places.has_blocks or sites is not None else None
+        self._positions, self.at_output = chosen_positions(self.taps, positions), list[str]()
         self.runner = Runner(host, self.taps, {}, "zero", None, budget)
         self.where = "answer" if choice.columns(first) is not None else "all"
         if self.where == "all":
             with self.runner.open():
                 self.where = self._read_by_the_head(first)
+        ends = [head.name] if head and head.name in self.taps else []
+        self.at_output = ends + places.sites[1:][-1:] * (self.where != "all")
         plain = choice.by == "tokens" and not (self._positions or choice.forward)
         self._keeps_keys = plain and may_keep_keys(host)
         is_short = first.ids is not None and first.ids.shape[1] <= _SHORT
@@ -109,8 +127,9 @@ class Bench:
     def _on_last_token(self, batch: Batch, intact: Scores) -> Callable[[], Batch] | None:
         """From the first batch on which it gives other scores, this shortcut is not taken."""
         try:
-            if not (short := on_last_token(batch)):
-                return None
+            with self.runner.resuming(lambda: on_last_token(batch)) as short:
+                if not short:
+                    return None
             gap = (self.choice.scores(short()).cpu() - intact).abs().max()
         except Exception:  # a fault of the user's will show again in the usual pass
             gap = torch.tensor(torch.inf)
@@ -149,9 +168,7 @@ class Bench:
 
     def _mask(self, batch: Batch, site: str, shape: Sequence[int], where: str = "") -> Mask:
         """On the CPU. `shape` is that of the site's rows and positions."""
-        # After the last block, only the position that is read can matter.
-        is_last = site == next(reversed(self.taps)) and len(self.taps) > 1 and self.where != "all"
-        positions = None if where or is_last else self._positions
+        positions = None if where or site in self.at_output else self._positions
         prompts, where = self.choice.prompts(batch), where or self.where
         if shape[0] != batch.count:
             raise ValueError(
@@ -161,26 +178,24 @@ class Bench:
             raise ValueError(f"{site!r} has no axis of positions. Leave out positions=.")
         if shape[1] == 1 or self.taps[site].channels_first:
             return torch.ones(tuple(shape), dtype=torch.bool, device="cpu")
-        real = prompts.real_at(site)
-        if real is None or real.shape[1] > shape[1]:
-            real = real_or_all(None, shape)
-        elif not self.choice.has_long_answers(batch):
-            real = F.pad(real.cpu(), (shape[1] - real.shape[1], 0))  # for leading image patches
-        real, width = real.cpu(), real.shape[1]
+        known = prompts.real_at(site)
+        if known is None or known.shape[1] > shape[1]:
+            known = None
+        real = real_or_all(None, shape) if known is None else known.cpu()
+        width = real.shape[1]
         if positions:
-            mask = positions.mask(real, width) & real
-            if not mask.any(1).all():
-                raise ValueError(
-                    f"Some examples have no {positions}. Choose other positions."
-                )
-            return mask
-        if where == "all":
-            return real
-        if where == "answer":
+            of_prompt = known is not None and not self.choice.host.on_decoder(site)
+            layout = prompts.layout if positions.names and of_prompt else None
+            if not (mask := positions.mask(real, width, layout) & real).any(1).all():
+                raise ValueError(f"Some examples have no {positions}. Choose other positions.")
+        elif where == "answer":
             columns = torch.as_tensor(self.choice.columns(batch)).cpu().expand(len(real)) + width
+            mask = torch.arange(width, device="cpu") == columns[:, None]
         else:
-            columns = first_real(real) if where == "first" else last_real(real)
-        return torch.arange(width, device="cpu") == columns[:, None]
+            mask = real if where == "all" else Chosen([-(where == "last")]).mask(real, width)
+        # What the site has beyond the prompt is an answer after it, or image patches before it.
+        leading = 0 if self.choice.has_long_answers(batch) else shape[1] - width
+        return F.pad(mask, (leading, 0))
 
     def _read_by_the_head(self, batch: Batch) -> str:
         """A classifier reads one token if, at the last site with tokens, all others may change."""
@@ -207,6 +222,11 @@ class Bench:
             if (changed - intact).abs().max() <= 1e-5 * intact.abs().max():
                 return where
         return "all"
+
+
+def _are_ragged(examples: Sequence[Any]) -> bool:
+    padded = not {"text", "attention_mask"}.isdisjoint(examples[0])
+    return padded or len(batch_rows(examples, len(examples))) > 1
 
 
 def _mean(x: Values, mask: Mask) -> Vectors:

@@ -1,5 +1,6 @@
 """The composition test's plots, drawn from its tables."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,8 +25,10 @@ def by_site(table: DataFrame, labels: Sequence[str], ax: Axes | None) -> Axes:
         x, table["recombined"], "o-", color="black", linewidth=2, markersize=5, zorder=4
     )
     ax.fill_between(x, table["low"], table["high"], color="black", alpha=0.12, linewidth=0)
+    if len(x) == 1:
+        ax.vlines(x, table["low"], table["high"], color="black", alpha=0.12, linewidth=12)
     for index, name in enumerate(table.filter(like=" alone")):
-        style = {"color": plots.color(index), "marker": "s^vD"[index], "markersize": 4}
+        style: Any = {"color": plots.color(index), "marker": "s^vD"[index], "markersize": 4}
         (entries[name],) = ax.plot(x, table[name], zorder=3, **style)
     (entries["whole activation"],) = ax.plot(
         x, table["whole"], "o-", color=plots.PALE, linewidth=4, markersize=5, zorder=1
@@ -45,22 +48,25 @@ def by_site(table: DataFrame, labels: Sequence[str], ax: Axes | None) -> Axes:
     return ax
 
 
-def grid(table: DataFrame, factors: int, site: str, ax: Axes | None) -> Axes:
+def grid(table: DataFrame, levels: Sequence[list[Any]], site: str, ax: Axes | None) -> Axes:
     """Each cell has the model's accuracy on its left, and the recombined one on its right."""
-    names = list(table.columns[:factors])
+    names = list(table.columns[: (factors := len(levels))])
+    order = dict(zip(names, levels, strict=True))
     sides = names[: (factors + 1) // 2], names[(factors + 1) // 2 :]
-    keys = [list(map(tuple, table[side].to_numpy())) for side in sides]
-    rows, columns = (
-        {key: n for n, key in enumerate(sorted(set(own), key=own.index))} for own in keys
-    )
+    keys = [list(zip(*(table[name].tolist() for name in side), strict=True)) for side in sides]
+    listed = (itertools.product(*(order[name] for name in side)) for side in sides)
+    present = (filter(set(own).__contains__, full) for own, full in zip(keys, listed, strict=True))
+    rows, columns = ({key: n for n, key in enumerate(own)} for own in present)
     values = np.full((len(rows), len(columns), 2), np.nan)
     where = [rows[key] for key in keys[0]], [columns[key] for key in keys[1]]
     values[where] = table[["accuracy", "recombined"]].to_numpy()
     words = [[", ".join(map(str, key)) for key in own] for own in (rows, columns)]
     extent = (-0.5, len(columns) - 0.5, len(rows) - 0.5, -0.5)
-    style = {"cmap": "viridis", "vmin": 0, "vmax": 1, "extent": extent}
+    style: Any = {"cmap": "viridis", "vmin": 0, "vmax": 1, "extent": extent}
     label = "Share answered correctly"
-    ax = plots.heat_map(ax, values.reshape(len(rows), -1), *words, label, wide=2, **style)
+    ax = plots.heat_map(
+        ax, values.reshape(len(rows), -1), words[0], words[1], label, wide=2, **style
+    )
     ax.hlines(np.arange(len(rows) - 1) + 0.5, *extent[:2], color="white", linewidth=3)
     ax.vlines(np.arange(len(columns) - 1) + 0.5, *extent[2:], color="white", linewidth=3)
     small = len(rows) * len(columns) <= _MOST_WITH_NUMBERS and len(columns) <= 10

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from scipy.linalg import helmert
 
@@ -22,7 +21,7 @@ class CompositionTest(VerdictResult, TableResult):
     `to_frame()` has a row for each `site`, with the share of the cases that come out right:
 
     - `recombined`, with its 95% interval from `low` to `high`, and each factor `alone`.
-    - `whole`, when all of the activation is swapped. That is the most that the site can give.
+    - `whole`, when all of the activation is swapped. It shows whether the answer is there at all.
     - `control`, the best of `random` directions, `shuffled` levels and, under a fitted readout,
       an `untrained` copy.
 
@@ -40,15 +39,20 @@ class CompositionTest(VerdictResult, TableResult):
         """Where each part arrives, where they can be recombined, and what that does not show."""
         return "\n".join(words.sentences(self._record))
 
-    def combinations(self, site: str | None = None) -> DataFrame:
+    @property
+    def site(self) -> str:
+        """The first site at which recombining works, or else the one at which it does best."""
+        best = self.to_frame().set_index("site")["recombined"].fillna(0)[::-1].idxmax()
+        return next(iter(self._record["working"]), best)
+
+    def combinations(self, *, site: str | None = None) -> DataFrame:
         """A row for each combination, with the model's `accuracy` beside the `recombined` one.
 
         Where the model is mostly wrong, `failure` says why: `"not extracted"`, `"not combined"` or
         `"inconclusive"`.
 
         Args:
-            site: Where to recombine; by default the first site at which that works, or else the
-                one at which it works best.
+            site: Where to recombine; by default at `site`.
         """
         number, record = self._number(site), self._record
         names = record["settings"]["factors"]
@@ -64,23 +68,20 @@ class CompositionTest(VerdictResult, TableResult):
         names = [f"{name} (factor)" if name in columns else name for name in names]
         return frame(rows, [*names, *columns]).astype({"accuracy": float, "recombined": float})
 
-    def parts(self, site: str | None = None) -> dict[str, Part]:
+    def parts(self, *, site: str | None = None) -> dict[str, Part]:
         """Each factor's directions at a site, fitted on all examples that the model gets right.
 
         Args:
-            site: By default as for `combinations`.
+            site: By default `site`.
         """
         n, record, tensors = self._number(site), self._record, self._tensors
-        return {
-            name: Part(
-                tuple(record["shapes"][n]),
-                *(tensors[key] for key in (f"{n}/mean", f"{n}/{f}/read", f"{n}/{f}/write")),
-                levels=dict(zip(own, torch.from_numpy(helmert(len(own)).T).float(), strict=True)),
-            )
-            for f, (name, own) in enumerate(
-                zip(record["settings"]["factors"], record["levels"], strict=True)
-            )
-        }
+        shape, parts = tuple(record["shapes"][n]), {}
+        for f, name in enumerate(record["settings"]["factors"]):
+            own = record["levels"][f]
+            levels = dict(zip(own, torch.from_numpy(helmert(len(own)).T).float(), strict=True))
+            axes = {"readout": tensors[f"{n}/{f}/read"], "directions": tensors[f"{n}/{f}/write"]}
+            parts[name] = Part(shape=shape, mean=tensors[f"{n}/mean"], levels=levels, **axes)
+        return parts
 
     def plot(self, *, ax: Axes | None = None) -> Axes:
         """Plot each part alone, all together and the controls, site by site."""
@@ -88,17 +89,14 @@ class CompositionTest(VerdictResult, TableResult):
 
     def plot_combinations(self, *, site: str | None = None, ax: Axes | None = None) -> Axes:
         """Plot the grid, with the model's own accuracy beside the recombined one."""
-        label, factors = self._record["labels"][self._number(site)], len(self._record["levels"])
-        return plots.grid(self.combinations(site), factors, label, ax)
+        label = self._record["labels"][self._number(site)]
+        return plots.grid(self.combinations(site=site), self._record["levels"], label, ax)
 
     def __repr__(self) -> str:
         return f"CompositionTest({self.verdict}, factors={self.settings['factors']})"
 
     def _number(self, site: str | None) -> int:
-        sites, working = self._record["settings"]["sites"], self._record["working"]
-        if site is None and not working:
-            return len(sites) - 1 - int(np.argmax(self.to_frame()["recombined"].fillna(0)[::-1]))
-        if (site := working[0] if site is None else site) not in sites:
+        if (site := site or self.site) not in (sites := self._record["settings"]["sites"]):
             raise ValueError(f"{site!r} was not tested. The sites are {brief(sites)}.")
         return sites.index(site)
 

@@ -24,6 +24,7 @@ from compolens.neurons.views.plot import unit_figure
 from compolens.neurons.views.stored import SHOWN
 from compolens.neurons.views.viewer import Viewer
 from compolens.stats.permutation import FALSE_DISCOVERY_RATE
+from compolens.units.known_features import explained
 
 # Saved as their index: add new ones at the end.
 STATUSES = ("explained", "dead", "saturated", "always on", "rare", "no concept", "inhibited")
@@ -373,26 +374,28 @@ class Explanations(Result):
     def _viewer(self, samples: Any) -> Viewer:
         return Viewer(self._numbers, self._record["settings"]["grid"], samples)
 
-    def _place(self) -> tuple[str, list[int]]:
-        """The site, and the shape in which a value for each unit fits there."""
+    def _place(self, dictionaries: Any) -> tuple[str, list[int], Any]:
+        """The site, the shape in which a value for each unit fits there, and any features."""
         settings = self._record["settings"]
-        if "unit_shape" not in settings or settings["encode"]:
+        if "unit_shape" not in settings or (settings["encode"] and "dictionary" not in settings):
             raise ValueError(
                 "To change these units, their place in the model must be known. Explain them "
-                "with explain_neurons, and without encode=."
+                "with explain_neurons, and without encode= or with a dictionary's own sae.encode."
             )
-        return settings["site"], settings["unit_shape"]
+        return settings["site"], settings["unit_shape"], explained(settings, dictionaries)
 
-    def _silencing(self, concept: Any) -> tuple[str, Bool[Tensor, " unit"], list[int]]:
-        """The site, a mark on each of a concept's units, and the shape in which they fit there."""
-        settings, (site, shape) = self._record["settings"], self._place()
+    def _silencing(
+        self, concept: Any, dictionaries: Any
+    ) -> tuple[str, Bool[Tensor, " unit"], list[int], Any]:
+        """The site, a mark on each of a concept's units, the shape that they fit, any features."""
+        settings, (site, shape, known) = self._record["settings"], self._place(dictionaries)
         if not (units := self.units(concept)):
             raise ValueError(
                 f"No unit that beats chance has {concept!r} in its formula, with evidence for that "
                 f"concept. The commonest concepts are: {names.brief(self.by_concept()['concept'])}."
             )
         marks = torch.from_numpy(np.isin(np.arange(settings["site_units"]), units))
-        return site, marks, shape
+        return site, marks, shape, known
 
     def _summary(self) -> DataFrame:
         """The ten best units."""

@@ -21,7 +21,6 @@ from compolens.subnetworks.units import (
     own_layers,
     select,
 )
-from compolens.units.positions import Chosen
 from compolens.units.taps import Tap, tap_at, tap_of
 
 Units = Mapping[str, UnitMap]
@@ -34,7 +33,8 @@ def select_units(host: Host, patterns: names.Patterns | None, granularity: Any) 
     if not kinds or any(kind not in ("head", "neuron") for kind in kinds):
         raise ValueError(
             "Units are ranked with granularity='head', 'neuron' or ['head', 'neuron'], not "
-            f"{granularity!r}. For single weights, learn a mask with find_subnetwork."
+            f"{granularity!r}. For whole layers, rank_units takes one of 'residual', 'attention' "
+            "and 'mlp'. For single weights, learn a mask with find_subnetwork."
         )
     available = maskable_weights(host)
     chosen = own_layers(available, patterns, [n for n, w in available.items() if not w.auxiliary])
@@ -55,7 +55,9 @@ def taps_of(host: Host, units: Units) -> dict[str, Tap]:
             "neurons can take a source's values or their mean. Use granularity='head' or "
             "'neuron', or ablate to zero."
         )
-    sites = {n: tap_at(host, n, u.ids.shape) for n, u in units.items() if u.side == "site"}
+    sites = {
+        n: tap_at(host, n, u.ids.shape, u.features) for n, u in units.items() if u.side == "site"
+    }
     if len(sites) == len(units):  # which needs no weight
         return sites
     weights, groups = maskable_weights(host), groups_of(units)
@@ -83,22 +85,6 @@ def patched_units(
     taps, groups = taps_of(host, units), groups_of(units)
     entries = {g: chosen[g].repeat_interleave(_width(taps[g], groups[g])) for g in taps}
     return patched(host, taps, entries, called, **how)
-
-
-def recorded_positions(positions: Any) -> Any:
-    """The argument `positions` of a run over many batches, as plain data."""
-    given = None if positions is None else Chosen.of(positions).given
-    if isinstance(given, Tensor):
-        raise TypeError(
-            "A mask of positions fits only one batch. Give positions= as an index, a list of "
-            "them or a slice, which count in each prompt."
-        )
-    return {"slice": [given.start, given.stop, given.step]} if isinstance(given, slice) else given
-
-
-def restored_positions(recorded: Any) -> Any:
-    """The inverse of `recorded_positions`."""
-    return slice(*recorded["slice"]) if isinstance(recorded, Mapping) else recorded
 
 
 def _width(tap: Tap, unit: UnitMap) -> int:

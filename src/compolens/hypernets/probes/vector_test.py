@@ -34,10 +34,11 @@ from compolens.run.scores.metric import accuracy_of
 from compolens.stats.estimate import Estimate, Sample, known
 from compolens.stats.verdicts import DOES_NOT, INCONCLUSIVE, Finding, clearly_above, too_few
 from compolens.units.calls import token_places
-from compolens.units.positions import Chosen, OnePerRow, token_columns
+from compolens.units.positions import Chosen, OnePerRow, one_position, token_columns
 
 COMPOSES, _OWN = "composes", "own vector"
 _CONTROLS = ("unpatched", "nearest seen", "shuffled", "random")
+_LEFT = 0.3  # of the sums' length
 _DRAWS = 20
 _MIN_EXPLAINED = 0.25  # a lookup table gets 0 or less
 
@@ -52,7 +53,7 @@ def task_vector_test(
     metric: Function | None = None,
     prompted: Any = None,
     groups: Groups = None,
-    position: int | None = None,
+    position: int | str | None = None,
     replace: Replace = "subspace",
     margin: float = 0.1,
     controls: int = 3,
@@ -95,8 +96,7 @@ def task_vector_test(
     require_integer("controls", controls, minimum=1)
     require_integer("seed", seed, minimum=0)
     host, site = host_of(model), vectors.settings["site"]
-    position = vectors.settings["position"] if position is None else position
-    require_integer("position", position, minimum=-(2**31))
+    position = one_position(vectors.settings["position"] if position is None else position)
     vectors._require_fitting(host)
     with fork_rng(seed):
         batches = list(in_order(data, batch_size))
@@ -219,12 +219,14 @@ class _Reader:
         return sums[groups] / groups.bincount()[groups, None]
 
 
-def _place(batch: Batch, site: str, position: int) -> Chosen | OnePerRow:
+def _place(batch: Batch, site: str, position: int | str) -> Chosen | OnePerRow:
     """Each prompt's token, which stays the same if `score` pads anew or appends an answer."""
     real = batch.real_at(site)
-    if real is None or position >= real.shape[1]:  # the token may be a generated one
-        return Chosen([position])
-    return OnePerRow(token_columns(real.cpu(), position, batch.given, site), real.cpu())
+    if isinstance(position, int) and (real is None or position >= real.shape[1]):
+        return Chosen([position])  # the token may be a generated one
+    if real is None:
+        raise ValueError(f"{site!r} has no regions on this data. Give position= as an index.")
+    return OnePerRow(token_columns(real.cpu(), position, batch, site), real.cpu())
 
 
 def _nearest(vectors: TaskVectors, codes: Codes) -> Tensor:
@@ -270,11 +272,15 @@ def _explained(
     actual, predicted = own - centre, sums - centre
     if np.ptp(np.append(codes.sum(1), vectors._tensors["codes"].sum(1))) > 1e-6:
         # All modules' mean direction may only count them, as the length of a prompt does.
-        count = torch.nn.functional.normalize(vectors._tensors["vectors"].mean(0), dim=0)
+        modules = vectors._tensors["vectors"]
+        count = torch.nn.functional.normalize(modules.mean(0), dim=0)
         rest = [x - (x @ count).outer(count) for x in (actual, predicted)]
-        actual, predicted = (
-            rest if rest[1].norm() > 1e-3 * predicted.norm() else (actual, predicted)
-        )
+        if rest[1].norm() > _LEFT * predicted.norm():
+            actual, predicted = rest
+        elif apart := float(2 * modules.var(0).nan_to_num().sum()):
+            # The sums lie along that direction, as that of all modules does. Then an error is small
+            # if it is so beside the distance between two modules.
+            return 1 - float((actual - predicted).square().sum(1).mean()) / apart
     total = float(actual.square().sum())
     return 1 - float((actual - predicted).square().sum()) / total if total else 0.0
 

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from itertools import product
 from typing import Any
@@ -55,6 +55,7 @@ def concept_test(
     explanations: Explanations,
     concept: str | list[str],
     regions: bool = False,
+    dictionaries: Mapping[str, Any] | None = None,
     score: Score | None = None,
     metric: Function | None = None,
     groups: Groups = None,
@@ -81,6 +82,7 @@ def concept_test(
         regions: For a concept that nearly every image has: compare its region with the rest of
             the image. A model that gives a map of classes is scored in each of the two. In any
             other, the units are silenced in one and then in the other.
+        dictionaries: `{site: sae}`, if the units were explained with `encode=sae.encode`.
         score: `score(model, batch)` gives each example's accuracy. The default needs no labels:
             it is the share of the intact model's predicted probability that stays in place. For
             a language model, that is taken over the tokens with the concept, and over the others.
@@ -104,7 +106,7 @@ def concept_test(
     require_integer("controls", controls, minimum=2)
     if not isinstance(explanations, Explanations):
         raise TypeError("explanations must be those of one site. Of several, pass found[site].")
-    site, units, shape = explanations._silencing(concept)
+    site, units, shape, known = explanations._silencing(concept, dictionaries)
     named = concepts.select(concept).names  # type: ignore[arg-type]
     holds = concepts._truth(node(OR, [node(CONCEPT, name=name) for name in named]))
     data, concepts = with_images(model, data, concepts, preprocess)
@@ -129,7 +131,7 @@ def concept_test(
         raise ValueError("regions=True needs masks of images, and units that are maps.")
     _check_numbers(concepts, holds, new, grouping, concept, regions, by_token=score is None)
     chosen = [units, *(_random_units(units, seed, draw) for draw in range(controls))]
-    taps, counts = {site: tap_at(host, site, shape)}, {site: len(units)}
+    taps, counts = {site: tap_at(host, site, shape, known)}, {site: len(units)}
     runner = Runner(host, taps, counts, "zero", budget=Budget.of(cache_gb))
     scoring = _Scoring(runner, concepts, holds, [{site: marks} for marks in chosen], grid)
     scores, done = np.full((len(chosen) + 1, len(PARTS), len(new)), np.nan), 0

@@ -47,6 +47,7 @@ def paste_test(
     target: int | str,
     explanations: Explanations | None = None,
     unit: int | None = None,
+    dictionaries: Mapping[str, Any] | None = None,
     class_names: Sequence[str] | Mapping[int, str] | None = None,
     trials: int = 200,
     groups: Any = None,
@@ -72,6 +73,7 @@ def paste_test(
         explanations: The result of `explain_neurons` at one site, which has `unit`.
         unit: Usually one that drives the target: see `class_drivers`. The result then has its
             response, and how much of the change is undone by holding it at its old values.
+        dictionaries: `{site: sae}`, if the units were explained with `encode=sae.encode`.
         class_names: By default `model.class_names`, or the `id2label` of the model's config.
         trials: The most samples to edit.
         groups: A label for each sample, such as its video. One sample of a group is edited, as
@@ -91,6 +93,8 @@ def paste_test(
     require_same_samples("samples", samples, concepts.shape[0])
     if (unit is None) != (explanations is None) or (unit is None and formula is None):
         raise TypeError("Pass explanations= and unit= together, or formula=, or all three.")
+    if dictionaries is not None and unit is None:
+        raise TypeError("dictionaries= is for holding a feature. Pass explanations= and unit= too.")
     if explanations is not None and unit is not None:
         if not isinstance(explanations, Explanations):
             raise TypeError("explanations must be those of one site. Of several, pass found[site].")
@@ -102,7 +106,9 @@ def paste_test(
     host, rng = host_of(model), numpy_generator(seed, "paste")
     names = _class_names(model, class_names)
     label = _class_index(target, names)
-    watch = None if explanations is None else UnitWatch(host, explanations, unit, text, seed)
+    watch = None
+    if explanations is not None:
+        watch = UnitWatch(host, explanations, unit, dictionaries, text, seed)
 
     def item(sample: int) -> Any:
         return tuple(samples[sample]) if text else image_at(samples, sample)

@@ -23,12 +23,19 @@ class UnitWatch:
     """Reads and holds one unit, inside `runner.open()`. The control holds a random other one."""
 
     def __init__(
-        self, host: Host, explanations: Explanations, unit: Any, text: bool, seed: int
+        self,
+        host: Host,
+        explanations: Explanations,
+        unit: Any,
+        dictionaries: Any,
+        text: bool,
+        seed: int,
     ) -> None:
-        site, shape = explanations._place()
+        site, shape, known = explanations._place(dictionaries)
         explanations._row(unit)
         self._unit, self._count, self._text = int(unit), explanations.settings["site_units"], text
-        self.runner = Runner(host, {site: tap_at(host, site, shape)}, {site: self._count}, "zero")
+        taps = {site: tap_at(host, site, shape, known)}
+        self.runner = Runner(host, taps, {site: self._count}, "zero")
         self._rng = numpy_generator(seed, "other units")
 
     def compare(

@@ -25,7 +25,7 @@ from compolens.hosts.weights.fingerprint import fingerprint
 from compolens.run.runner import Run, Runner
 from compolens.run.scorer import Scorer
 from compolens.subnetworks.own_ablation import Means, OwnAblation
-from compolens.subnetworks.patching import recorded_positions, select_units
+from compolens.subnetworks.patching import select_units
 from compolens.subnetworks.ranking.effects import integrated, require_finite
 from compolens.subnetworks.ranking.result import top_units
 from compolens.subnetworks.structural.experiment import SEARCH, Plan
@@ -34,7 +34,8 @@ from compolens.subnetworks.structural.progress import Progress
 from compolens.subnetworks.structural.wordings import HALVES, Halves, halves_of, wordings_of
 from compolens.subnetworks.subnetwork import Subnetwork
 from compolens.subnetworks.training.settings import Search, as_densities
-from compolens.subnetworks.units import Selection
+from compolens.subnetworks.units import Selection, by_group, counts_of, masks_of
+from compolens.units.positions import recorded_positions
 
 
 @dataclass(frozen=True)
@@ -139,6 +140,16 @@ class Attribution:
     def effects(self, name: str, draw: int | str) -> Float[Tensor, " unit"]:
         """One subroutine's mean effects, over a seed's resample or over one of the `HALVES`."""
         return self._effects[name][self._draws.index(draw)]
+
+    def with_any_effect(self) -> Subnetwork:
+        """The units that matter at all on some subroutine's training examples."""
+        marks = torch.cat([*self._effects.values()]).ne(0).any(0)
+        selection = self._selection
+        return Subnetwork(
+            masks_of(
+                selection.units, selection.shapes(), by_group(marks, counts_of(selection.units))
+            )
+        )
 
     def find(self, name: str, settings: RankedSettings, run: str, seed: int | str) -> Subnetwork:
         """One subroutine's units, from a resample of every subroutine's groups of examples."""
