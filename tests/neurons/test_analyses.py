@@ -259,6 +259,33 @@ def test_a_paste_shows_how_much_of_its_effect_goes_through_the_unit(through, tmp
         cl.paste_test(model, images, concepts, target="rde", **watched)
 
 
+class Reversed(nn.Module):
+    """A dictionary whose last feature is channel 0."""
+
+    def encode(self, x):
+        return x.flip(1)
+
+    decode = encode
+
+
+def test_a_feature_is_held_and_silenced_by_region_as_its_channel_is():
+    (images, concepts), model, sae = coloured_boxes(), TwoPaths(0.75), Reversed()
+    images[:, 0] *= 0.4
+    small, results = cl.Concepts.from_masks({"red": images[:, 0] > 0.3}), []
+    options = {"site": "0", "threshold": 0.3, "progress": False}
+    for unit, encode, given in ((0, None, None), (2, sae.encode, {"0": sae})):
+        found = cl.explain_neurons(model, images[:30], small[:30], encode=encode, **options)
+        own = {"explanations": found, "dictionaries": given, "progress": False}
+        pasted = cl.paste_test(model, images, concepts, target=1, unit=unit, **own)
+        silenced = cl.concept_test(model, images, small, concept="red", regions=True, **own)
+        results.append([*pasted.through_unit()["change"], *silenced.to_frame()["score"]])
+    assert (results[1], results[0][2] > 0.05) == (pytest.approx(results[0]), True)
+    with pytest.raises(ValueError, match="dictionaries= must map"):
+        cl.paste_test(model, images, concepts, target=1, unit=2, explanations=found)
+    with pytest.raises(TypeError, match="unit= too"):
+        cl.paste_test(model, images, concepts, target=1, formula="red", dictionaries=given)
+
+
 def test_only_one_sample_of_a_group_is_a_trial():
     images, concepts = coloured_boxes()
     groups = np.arange(len(images)) // 10
