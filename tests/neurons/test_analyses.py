@@ -269,21 +269,22 @@ class Reversed(nn.Module):
 
 
 def test_a_feature_is_held_and_silenced_by_region_as_its_channel_is():
-    (images, concepts), model, sae = coloured_boxes(), TwoPaths(0.75), Reversed()
-    images[:, 0] *= 0.4
-    small, results = cl.Concepts.from_masks({"red": images[:, 0] > 0.3}), []
+    model, sae, results = TwoPaths(0.75), Reversed(), []
+    red = (masks := blobs(1, 160, 12))["c0"]
+    images = torch.cat([0.5 * red[:, None] - 0.1, 0.1 * randn(160, 2, 12, 12)], 1)
+    concepts = cl.Concepts.from_masks(masks)
     options = {"site": "0", "threshold": 0.3, "progress": False}
     for unit, encode, given in ((0, None, None), (2, sae.encode, {"0": sae})):
-        found = cl.explain_neurons(model, images[:30], small[:30], encode=encode, **options)
+        found = cl.explain_neurons(model, images[:80], concepts[:80], encode=encode, **options)
         own = {"explanations": found, "dictionaries": given, "progress": False}
         pasted = cl.paste_test(model, images, concepts, target=1, unit=unit, **own)
-        silenced = cl.concept_test(model, images, small, concept="red", regions=True, **own)
+        silenced = cl.concept_test(model, images, concepts, concept="c0", regions=True, **own)
         results.append([*pasted.through_unit()["change"], *silenced.to_frame()["score"]])
     assert (results[1], results[0][2] > 0.05) == (pytest.approx(results[0]), True)
     with pytest.raises(ValueError, match="dictionaries= must map"):
         cl.paste_test(model, images, concepts, target=1, unit=2, explanations=found)
     with pytest.raises(TypeError, match="unit= too"):
-        cl.paste_test(model, images, concepts, target=1, formula="red", dictionaries=given)
+        cl.paste_test(model, images, concepts, target=1, formula="c0", dictionaries=given)
 
 
 def test_only_one_sample_of_a_group_is_a_trial():

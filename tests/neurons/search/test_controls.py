@@ -234,6 +234,14 @@ def test_near_copies_are_one_group_in_any_order(units, position, noise):
     assert flagged(explain(values, masks, top_fraction=0.2, groups=range(300)))
 
 
+def test_frames_that_are_only_somewhat_alike_are_grouped_if_they_come_in_order():
+    scenes = torch.arange(300) // 10
+    masks = {name: mask[scenes] for name, mask in blobs(10, 30, 8).items()}
+    values = randn(30, 128, 4, 4)[scenes] + 1.6 * randn(300, 128, 4, 4, seed=1)
+    assert explain(values, masks, units=[0]).settings["groups"] < 75
+    assert explain(randn(300, 128, 4, 4), masks, units=[0]).settings["groups"] > 290
+
+
 def test_samples_of_one_class_are_no_copies():
     classes = F.one_hot(torch.arange(400) // 20).bool()
     masks = {f"c{index}": mask for index, mask in enumerate(classes.T)}

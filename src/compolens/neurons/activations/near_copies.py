@@ -22,6 +22,7 @@ _CLIP, _SHRINK, _DETECTOR = 2.0, 2.0, 0.8
 _LEAST_RANK, _COINCIDENCES = 8, 0.1
 _COSINE_OF_IMAGES, _COSINE, _COSINE_ALONE, _LEAST_AGREEMENT = 0.5, 0.75, 0.97, 0.5
 _NEIGHBORS, _REACH, _FEWEST_GROUPS = 4, 2**14, 30
+_SERIAL, _FADED, _LONGEST_RUN = 1.0, 0.5, 100  # the first two in deviations of the cosine
 
 Vectors = Float[np.ndarray, "sample feature"]
 Pairs = Int[np.ndarray, "2 pair"]
@@ -81,12 +82,34 @@ class Profiles:
         if not maps:  # one shared label is only a class
             close &= (shared > 1) | (cosines >= _COSINE_ALONE)
         alike &= close | (pairs[1] - pairs[0] == 1)
-        if maps:
-            for part in chunks((len(cosines), _SIDE**2)):
-                first, second = _on_a_grid(concepts, pairs[:, part])
-                shared, at_the_same_places = _agreement(first, second, len(cosines[part]))
-                alike[part] |= at_the_same_places & (shared > 0)
-        return _joined(vectors, pairs[:, alike], least)
+        if not maps:
+            return _joined(vectors, pairs[:, alike], least)
+        alike |= _same_places(concepts, pairs)
+        frames = _frames(vectors, rank)
+        frames = frames[:, _same_places(concepts, frames)]
+        return _joined(vectors, np.hstack([pairs[:, alike], frames]), least)
+
+
+def _frames(vectors: Vectors, rank: float) -> Pairs:
+    """Neighbours, in runs as long as the likeness lasts. A slow video has no close pairs."""
+    run, deviation = 1, rank**-0.5  # of the cosine of unrelated samples
+    while run < min(len(vectors) // _FEWEST_GROUPS, _LONGEST_RUN):
+        likeness = np.median((vectors[run:] * vectors[:-run]).sum(1)) / deviation
+        if likeness < (_FADED if run > 1 else _SERIAL):
+            break
+        run += 1
+    later = np.flatnonzero(np.arange(len(vectors)) % run)
+    return np.stack([later - 1, later])
+
+
+def _same_places(concepts: Concepts, pairs: Pairs) -> Bool[np.ndarray, " pair"]:
+    """Whether the masks of each pair agree."""
+    same = np.zeros(pairs.shape[1], bool)
+    for part in chunks((len(same), _SIDE**2)):
+        first, second = _on_a_grid(concepts, pairs[:, part])
+        shared, enough = _agreement(first, second, len(same[part]))
+        same[part] = enough & (shared > 0)
+    return same
 
 
 def _agreement(first: sparse.csr_array, second: sparse.csr_array, pairs: int) -> tuple[Any, Any]:

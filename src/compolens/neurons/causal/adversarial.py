@@ -179,6 +179,7 @@ def paste_test(
     }
     settings |= {"explanations": explanations and explanations.settings["site"]}
     settings |= {"batch_size": batch_size, "groups": groups is not None}
+    settings |= {"dictionaries": dictionaries is not None}
     settings |= {"preprocess": preprocess is not None, "forward": forward is not None}
     settings |= described(host)
     record: dict[str, Any] = {
