@@ -47,7 +47,7 @@ class LoopSieve:
     ) -> Selected:
         """Raise the floors in place, and return the values that are above them."""
         if peaks is None:
-            flat = np.require(values.numpy(), requirements="CA").reshape(-1)
+            flat = np.require(values.numpy(), requirements=["C", "A"]).reshape(-1)
             words = np.require(flat[: len(flat) // 8 * 8].view(np.uint64), requirements="A")
             return _select_runs(flat, words, tuple(values.shape), samples.astype(np.int64))
         arrays = values.contiguous().numpy(), peaks.numpy()
