@@ -1,32 +1,67 @@
 """The time to a mask of equal held-out loss, beside NeuroSurgeon 0.1.0. Run: make bench.
 
-A mask on the weights of distilgpt2's blocks must choose among is, are, was and were with no more
-held-out loss than the whole model. The run is made longer until it does. NeuroSurgeon takes no
-target density, so it runs first, and compolens must then be as sparse. With --tune, each
-method's learning rates are tried on validation nouns, with another seed.
+A mask on single weights must have no more held-out loss than the whole model. The run is made
+longer until it does. NeuroSurgeon takes no target density, so it runs first, and compolens must
+then be as sparse. If NeuroSurgeon's longest run falls short, its loss is the goal. Its learning
+rate is chosen for each task, on validation data and with another seed. No default of compolens was
+chosen on these tasks. On a CPU, the times are CPU seconds on one thread.
 """
 
 import argparse
 import copy
 import itertools
 import random
+import statistics
+import time
+from collections.abc import Callable
+from pydoc_data.topics import topics
+from typing import NamedTuple
 
+import timm
 import torch
 import torch.nn.functional as F
 import transformers
-from measure import DEVICE, HAS_BFLOAT16, now, table
+from measure import DEVICE, ON_GPU, now, table
+from sklearn.datasets import load_digits
+from sklearn.linear_model import LogisticRegression
+from torch import nn
 
 import compolens as cl
-from compolens.tasks import copulas
+from compolens.tasks import abilities
 
-MODEL, SEEDS = "distilbert/distilgpt2", (0, 1, 2)
-LADDER = (12, 16, 24, 32, 48, 64, 96, 128, 192)
-LAYERS = ("attn.c_attn", "attn.c_proj", "mlp.c_fc", "mlp.c_proj")
-NAMES = [f"transformer.h.{block}.{layer}" for block in range(6) for layer in LAYERS]
+LADDER = (4, 6, 8, 12, 16, 24, 32, 48, 64, 96)
+RATES, TUNING_SEED = (0.003, 0.01, 0.03), 100
+VARIANTS = {"compolens, defaults": {}, "compolens, learning_rate=0.1": {"learning_rate": 0.1}}
+clock = now if ON_GPU else time.process_time
 
 
-def task(seed):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL, pad_token="<|endoftext|>")
+class Task(NamedTuple):
+    model: nn.Module
+    layers: list[str]
+    loss: Callable
+    plain_loss: Callable  # the same, as a user of the peer would write it
+    train: list
+    validation: list
+    test: list
+
+
+def language_model(name):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, pad_token="<|endoftext|>")
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    return tokenizer, model.to(DEVICE).eval()
+
+
+def layers_in(model, *parents):
+    return [
+        name.removesuffix(".weight")
+        for name, weight in model.named_parameters()
+        if name.startswith(parents) and weight.ndim > 1
+    ]
+
+
+def greater_than():
+    """The last two blocks of distilgpt2 must end a span of years after its start."""
+    tokenizer, model = language_model("distilbert/distilgpt2")
 
     def encoded(batch):
         answers = {
@@ -36,103 +71,142 @@ def task(seed):
         tokens = tokenizer(batch["text"], padding=True, return_tensors="pt")
         return {key: value.to(DEVICE) for key, value in {**tokens, **answers}.items()}
 
-    rows = [
-        row
-        for name in copulas.SUBROUTINES
-        for row in copulas.examples(name, 4, seed, lambda text: len(tokenizer.encode(text)))
-    ]
-    random.Random(seed).shuffle(rows)
-    data = cl.Subroutine.split(rows, groups="noun", shares=(0.6, 0.2, 0.2), batch_size=16)
-    return [list(map(encoded, part)) for part in (data.train, data.validation, data.test)]
+    def plain(model, batch):
+        mask = batch["attention_mask"]
+        logits = model(input_ids=batch["input_ids"], attention_mask=mask).logits
+        rows = torch.arange(len(logits), device=logits.device)
+        last = logits[rows, mask.sum(1) - 1]
+        return F.softplus(last[rows, batch["incorrect"]] - last[rows, batch["correct"]]).mean()
+
+    rows = abilities.examples("greater_than", 400, 0, tokenizer.encode)
+    data = cl.Subroutine.split(rows, groups="group", shares=(0.6, 0.2, 0.2), batch_size=8)
+    parts = (list(map(encoded, part)) for part in (data.train, data.validation, data.test))
+    layers = layers_in(model, "transformer.h.4", "transformer.h.5")
+    return Task(model, layers, cl.losses.logit_diff, plain, *parts)
 
 
-def plain_logit_diff(model, batch):
-    mask = batch["attention_mask"]
-    logits = model(input_ids=batch["input_ids"], attention_mask=mask).logits
-    rows = torch.arange(len(logits), device=logits.device)
-    last = logits[rows, mask.sum(1) - 1]
-    return F.softplus(last[rows, batch["incorrect"]] - last[rows, batch["correct"]]).mean()
+def next_token():
+    """The blocks of Pythia-14M must predict the text of Python's language reference."""
+    tokenizer, model = language_model("EleutherAI/pythia-14m")
+    texts = sorted({" ".join(p.split()) for text in topics.values() for p in text.split("\n\n")})
+    random.Random(0).shuffle(texts)
+    tokens = torch.tensor(tokenizer(" ".join(texts), verbose=False)["input_ids"], device=DEVICE)
+    batches = list(tokens[: 116 * 128].view(-1, 4, 32))
+
+    def plain(model, batch):
+        return model(input_ids=batch, labels=batch).loss
+
+    parts = batches[20:], batches[:8], batches[8:20]
+    return Task(model, layers_in(model, "gpt_neox.layers"), cl.losses.next_token, plain, *parts)
 
 
-def neurosurgeon(model, data, steps, seed, *, learning_rate, start=-0.05, penalty=1):
+def digits():
+    """The first three stages of ResNet-18, under a fitted readout, must tell digits apart."""
+    images, labels = map(torch.tensor, load_digits(return_X_y=True))
+    order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
+    images = F.interpolate(images[order].float().view(-1, 1, 8, 8) / 8 - 1, 32, mode="bilinear")
+    images, labels = images.repeat(1, 3, 1, 1).to(DEVICE), labels[order].to(DEVICE)
+    model = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=0).to(DEVICE).eval()
+    model.layer4 = nn.Identity()
+    with torch.no_grad():
+        fit = LogisticRegression(max_iter=1000).fit(model(images[:1280]).cpu(), labels[:1280].cpu())
+        model.fc = nn.Linear(256, 10, device=DEVICE)
+        model.fc.weight.copy_(torch.tensor(fit.coef_))
+        model.fc.bias.copy_(torch.tensor(fit.intercept_))
+
+    def loss(model, batch):
+        return F.cross_entropy(model(batch[0]), batch[1])
+
+    batches = list(zip(images.split(32), labels.split(32), strict=True))
+    parts = batches[:40], batches[40:48], batches[48:56]
+    return Task(model, layers_in(model, "layer"), loss, loss, *parts)
+
+
+def neurosurgeon(task, steps, seed, *, learning_rate, start=-0.05, penalty=1):
     from NeuroSurgeon.Models import CircuitConfig, CircuitModel
 
     settings = {"ablation": "none", "mask_unit": "weight", "mask_bias": False}
     settings["mask_init_value"] = start
-    config = CircuitConfig("continuous_sparsification", settings, NAMES, add_l0=False)
-    circuit = CircuitModel(config, copy.deepcopy(model)).to(DEVICE)
-    circuit.train()  # the gates alone: dropout stays off
-    layers = [circuit.wrapped_model.get_submodule(name) for name in NAMES]
+    config = CircuitConfig("continuous_sparsification", settings, task.layers, add_l0=False)
+    circuit = CircuitModel(config, copy.deepcopy(task.model)).to(DEVICE)
+    circuit.train()  # the gates alone: dropout stays off, and the norms stay fixed
+    layers = [circuit.wrapped_model.get_submodule(name) for name in task.layers]
     scores = [layer.weight_mask_params for layer in layers]
     optimizer, size = torch.optim.Adam(scores, learning_rate), sum(s.numel() for s in scores)
-    for step, batch in zip(range(steps), itertools.cycle(data)):
+    batches = random.Random(seed).sample(task.train, len(task.train))
+    for step, batch in zip(range(steps), itertools.cycle(batches)):
         circuit.temperature = 200 ** (step / steps)
-        loss = plain_logit_diff(circuit, batch)
+        loss = task.plain_loss(circuit.wrapped_model, batch)
         (loss + penalty * sum(layer.calculate_l0() for layer in layers) / size).backward()
         optimizer.step()
         optimizer.zero_grad()
-    return cl.Subnetwork({f"{n}.weight": s > 0 for n, s in zip(NAMES, scores, strict=True)})
+    return cl.Subnetwork({f"{n}.weight": s > 0 for n, s in zip(task.layers, scores, strict=True)})
 
 
-def compolens(model, data, steps, seed, *, bfloat16=False, **settings):
-    options = {"loss": cl.losses.logit_diff, "progress": False} | settings
-    with torch.autocast(DEVICE.type, torch.bfloat16, enabled=bfloat16):
-        return cl.find_subnetwork(model, data, steps=steps, seed=seed, **options)
+def compolens(task, steps, seed, **settings):
+    options = {"weights": [f"{name}.weight" for name in task.layers], "progress": False} | settings
+    return cl.find_subnetwork(
+        task.model, task.train, loss=task.loss, steps=steps, seed=seed, **options
+    )
 
 
 @torch.no_grad()
-def mean_loss(model, data):
-    return float(torch.stack([cl.losses.logit_diff(model, batch) for batch in data]).mean())
+def mean_loss(task, data):
+    return statistics.fmean(float(task.loss(task.model, batch)) for batch in data)
 
 
-def race(model, method, settings, train, held_out, seed):
-    """The fewest steps that reach the goal, their seconds, and the mask's loss and density."""
-    goal = mean_loss(model, held_out)
+def trial(task, data, method, steps, seed, **settings):
+    """The seconds, and the mask's loss and density."""
+    start = clock()
+    found = method(task, steps, seed, **settings)
+    seconds = clock() - start
+    with found.only(task.model):
+        return seconds, mean_loss(task, data), found.density
+
+
+def tuned_rate(task):
+    """The peer's rate that reaches the goal in the fewest steps, or that comes closest."""
+    goal = mean_loss(task, task.validation)
+    for steps in LADDER[::2]:
+        losses = {
+            r: trial(task, task.validation, neurosurgeon, steps, TUNING_SEED, learning_rate=r)[1]
+            for r in RATES
+        }
+        if min(losses.values()) <= goal:
+            break
+    return min(losses, key=losses.get)
+
+
+def race(task, goal, method, seed, **settings):
+    """The fewest steps that reach the goal, and the figures of that trial."""
     for steps in LADDER:
-        start = now()
-        found = method(model, train, steps, seed, **settings)
-        seconds = now() - start
-        with found.only(model):
-            if (loss := mean_loss(model, held_out)) <= goal:
-                return steps, seconds, loss, found.density
-    return f"over {steps}", seconds, loss, found.density
+        seconds, loss, density = trial(task, task.test, method, steps, seed, **settings)
+        if loss <= goal:
+            return steps, seconds, loss, density
+    return f"over {steps}", seconds, loss, density
 
 
-TUNED = {"learning_rate": 0.01}  # the best for both
-VARIANTS = {"compolens, defaults": {}, "compolens, tuned": TUNED}
-if HAS_BFLOAT16:
-    VARIANTS["the same, bfloat16 products"] = TUNED | {"bfloat16": True}
-
-
-def tuning(model, seed=100):
-    train, validation, _ = task(seed)
-    grids = {
-        neurosurgeon: ({}, (0.005, 0.01, 0.02)),
-        compolens: ({"density": 0.213}, (0.003, 0.01, 0.03)),  # as sparse as the peer at 0.01
-    }
-    for method, (fixed, rates) in grids.items():
-        for rate in rates:
-            found = race(model, method, fixed | {"learning_rate": rate}, train, validation, seed)
-            yield seed, f"{method.__name__}, learning_rate={rate}", *found
-
-
-def racing(model):
-    for seed in SEEDS:
-        train, _, test = task(seed)
-        yield seed, "the whole model", "", "", mean_loss(model, test), 1
-        *found, density = race(model, neurosurgeon, TUNED, train, test, seed)
-        yield seed, "NeuroSurgeon, tuned", *found, density
-        compolens(model, train, 1, seed)  # loads the compiled update
-        for name, settings in VARIANTS.items():
-            settings = settings | {"density": density}
-            yield seed, name, *race(model, compolens, settings, train, test, seed)
+def racing(seeds):
+    for make in (next_token, digits, greater_than):
+        task, name = make(), make.__name__
+        whole, rate = mean_loss(task, task.test), tuned_rate(task)
+        yield name, "", "the whole model", "", "", whole, 1, ""
+        compolens(task, 1, 0)  # loads the compiled update
+        for seed in range(seeds):
+            _, theirs, loss, density = peer = race(
+                task, whole, neurosurgeon, seed, learning_rate=rate
+            )
+            yield name, seed, f"NeuroSurgeon, learning_rate={rate}", *peer, 1
+            for label, settings in VARIANTS.items():
+                ours = race(task, max(whole, loss), compolens, seed, density=density, **settings)
+                yield name, seed, label, *ours, theirs / ours[1]
 
 
 if __name__ == "__main__":
     torch.set_flush_denormal(True)  # or the peer's closed gates would slow its products
+    torch.set_num_threads(1)
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tune", action="store_true")
-    rows = tuning if parser.parse_args().tune else racing
-    distilgpt2 = transformers.AutoModelForCausalLM.from_pretrained(MODEL).to(DEVICE).eval()
-    columns = ("Seed", "Training", "Steps", "Seconds", "Held-out loss", "Density")
-    table("Time to a mask that does as well as the whole model", columns, rows(distilgpt2))
+    parser.add_argument("--seeds", type=int, default=1)
+    columns = ("Task", "Seed", "Training", "Steps", "Seconds", "Loss", "Density", "Speed-up")
+    title = "Time to a mask that does as well as the whole model on held-out data"
+    table(title, columns, racing(parser.parse_args().seeds))

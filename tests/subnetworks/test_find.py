@@ -250,3 +250,21 @@ def test_bad_input_gets_a_clear_error_and_leaves_the_model_whole(options, error,
     model = trained_mlp()
     with untouched(model), pytest.raises(error, match=message):
         find(model, **{"data": TRAIN, "loss": cross_entropy} | options)
+
+
+def test_the_default_rate_falls_with_the_size_of_the_search_and_a_given_one_stays():
+    torch.manual_seed(0)
+    model, batches = nn.Sequential(nn.Linear(250, 250), nn.Linear(250, 2)), [torch.randn(4, 250)]
+
+    def find(**options):
+        usual = {"loss": lambda model, x: model(x).square().mean(), "density": 0.5, "steps": 4}
+        return cl.find_subnetwork(model, batches, progress=False, **usual | options)
+
+    def rate(**options):
+        return find(**options).settings["learning_rate"]
+
+    assert rate(steps=16) < rate() < rate(density=0.35) < rate(weights="1.weight") == 0.1
+    assert rate(learning_rate=0.3) == 0.3 and rate(density=None) == 0.05
+    assert rate(granularity="neuron", weights="0.weight") == 0.1
+    assert rate(search={"steps": [16]}, validation=batches) == rate(steps=16)
+    assert find() == find(learning_rate=rate()) != find(learning_rate=0.1)

@@ -23,8 +23,15 @@ from compolens.subnetworks.idle import without_idle
 from compolens.subnetworks.subnetwork import Subnetwork
 from compolens.subnetworks.training.job import Job, Loss
 from compolens.subnetworks.training.loop import Training
-from compolens.subnetworks.training.settings import TUNABLE, Method, Search, grid, resolve
-from compolens.subnetworks.units import Granularity
+from compolens.subnetworks.training.settings import (
+    TUNABLE,
+    Method,
+    Search,
+    grid,
+    resolve,
+    resolve_for,
+)
+from compolens.subnetworks.units import Granularity, select
 
 
 class _Options(TypedDict, total=False):
@@ -45,6 +52,7 @@ class _Options(TypedDict, total=False):
     batch_size: int | None
     validation: Any
     search: Search | None
+    restoration: bool
     callback: Callable[[dict[str, Any]], Any] | None
     checkpoint: saved.PathLike | None
     checkpoint_every: int | None
@@ -84,6 +92,7 @@ def find_subnetwork(
     batch_size: int | None = None,
     validation: Any = None,
     search: Search | None = None,
+    restoration: bool = True,
     callback: Callable[[dict[str, Any]], Any] | None = None,
     checkpoint: saved.PathLike | None = None,
     checkpoint_every: int | None = None,
@@ -112,13 +121,15 @@ def find_subnetwork(
         ablation: What a dropped head or neuron is set to: `"zero"`, its `"mean"` over `data`, or
             its value on each batch's `"counterfactual"`. Single weights can only be zero.
         penalty: The objective is `loss + penalty * density`.
-        learning_rate: Adam's learning rate for the scores.
+        learning_rate: Adam's learning rate for the scores. For single weights and a density, the
+            default follows from their number, the density and the steps.
         initial_score: Where the scores start. A unit is kept if its score ends above 0.
         magnitude_prior: How much higher the scores of large weights start; with 0, all start equal.
         batch_size: For data that comes as single examples; 32 by default.
         validation: Held-out data, on which the history tracks the hard mask's loss.
         search: Settings to try, as `{"penalty": [0.3, 1, 3]}` or a list of dicts. The one with
             the lowest objective on the validation data wins.
+        restoration: Whether to measure a learned mask with what it dropped restored at random.
         callback: Called after each step with that step's row of the history, as a dict.
         checkpoint: A folder. The same call resumes from it, to the same mask.
         checkpoint_every: Steps between checkpoints; by default a tenth of the run.
@@ -172,6 +183,9 @@ def find_subnetwork(
     if given.trains:
         arguments["weights"] = without_idle(host, weights, loss, [batches], processes)  # type: ignore[arg-type]
         given, *candidates = (resolve(**arguments | change) for change in [{}, *changes])
+    if granularity == "weight":  # the default learning rate follows from their number
+        entries = select(host, arguments["weights"], granularity).size
+        given, *candidates = (resolve_for(entries, **arguments | c) for c in [{}, *changes])
     recur = batches.recur_within(steps * accumulate * len(candidates))
     job = Job(
         host,
@@ -183,6 +197,7 @@ def find_subnetwork(
         None if checkpoint is None else Path(checkpoint).expanduser(),
         checkpoint_every,
         "Finding a subnetwork" if progress and processes.is_main else None,
+        restoration=restoration,
         processes=processes,
         accumulate=accumulate,
         memory_budget=memory_budget,

@@ -95,6 +95,17 @@ def history(frame: DataFrame, ax: Axes | None) -> Axes:
     return ax
 
 
+def restoration(frame: DataFrame, ax: Axes | None) -> Axes:
+    """The found mask's loss by the share that is restored, and a line for the random mask."""
+    ax = plots.axes(ax)
+    found, chance = (frame[frame["mask"] == mask] for mask in ("found", "random"))
+    (curve,) = ax.plot(100 * found["restored"], found["loss"], "o-", color=plots.color(0))
+    (line,) = ax.plot([0, 100], [chance["loss"].item()] * 2, "--", color=plots.NEUTRAL, linewidth=1)
+    ax.set(xlabel="Share of the rest that is restored at random (%)", ylabel="Loss")
+    plots.legend(ax, {"this subnetwork": curve, "a random mask of its size": line})
+    return ax
+
+
 def scores(frame: DataFrame, chance: float | None, ablation: str, ax: Axes | None) -> Axes:
     """The structural test: a row per subroutine and condition, a bar per test set."""
     rows = list(dict.fromkeys(zip(frame["subroutine"].fillna(""), frame["condition"], strict=True)))

@@ -19,7 +19,7 @@ from compolens.hosts.weights.fingerprint import fingerprint
 from compolens.hosts.weights.naming import maskable_weights
 from compolens.run.head_means import ablation_of, requiring_means
 from compolens.run.patches import means_over
-from compolens.subnetworks import controls, plots
+from compolens.subnetworks import controls, plots, restoration
 from compolens.subnetworks.comparison import against, overlap_of
 from compolens.subnetworks.features import of_features
 from compolens.subnetworks.heads import kept_units
@@ -143,7 +143,7 @@ class Subnetwork(MaskSet):
 
     @property
     def explanation(self) -> str:
-        """How much it keeps."""
+        """How much it keeps and, if it was learned, how it does with the rest restored."""
         count = len(self._masks) - len(self._sites)
         kept = (
             f"{100 * self.density:.3g}% of the entries of {count} weight{'s' if count > 1 else ''}"
@@ -160,7 +160,8 @@ class Subnetwork(MaskSet):
             listed = " and ".join(f"{int(n):,} of {int(of):,} {k}" for k, (n, of) in counts.items())
             at = f" at {names.brief(self._sites, 3)}"
             kept = listed + (at if self._sites else f", which is {kept}")
-        return f"Keeps {kept}."
+        restored = self._record.get("restoration")
+        return f"Keeps {kept}." + (f"\n{restoration.in_words(restored)}" if restored else "")
 
     @property
     def density(self) -> float:
@@ -183,6 +184,11 @@ class Subnetwork(MaskSet):
     def search(self) -> DataFrame:
         """A row per setting that `search=` tried, with its result on the validation data."""
         return frame(self._record["search"])
+
+    @property
+    def restoration(self) -> DataFrame:
+        """The `loss` of the found and of a random `mask`, with a share of the rest `restored`."""
+        return restoration.table(self._record.get("restoration"))
 
     def only(
         self,
@@ -259,6 +265,7 @@ class Subnetwork(MaskSet):
                 "Call with_ablation('zero') with nothing else, or with_ablation('mean', "
                 "model=..., data=...). For counterfactuals, pass source= to only or ablated."
             )
+        changed._record = changed._record | {"restoration": None}  # it held for the old ablation
         return changed
 
     def pruned_copy(self, model: Any) -> Any:
@@ -372,6 +379,15 @@ class Subnetwork(MaskSet):
             raise ValueError("This subnetwork was not trained, so it has no history to plot.")
         return plots.history(self.history, ax)
 
+    def plot_restoration(self, *, ax: Axes | None = None) -> Axes:
+        """Plot the loss as the dropped weights or units are restored at random."""
+        if not self._record.get("restoration"):
+            raise ValueError(
+                "Nothing was restored for this subnetwork. Learn it with find_subnetwork, and "
+                "leave restoration=True."
+            )
+        return plots.restoration(self.restoration, ax)
+
     def __repr__(self) -> str:
         return (
             f"Subnetwork(density={self.density:.4g}, granularity={self.granularity!r}, "
@@ -391,6 +407,8 @@ class Subnetwork(MaskSet):
         yield self.plot()
         if self._record["history"]:
             yield self.plot_history()
+        if self._record.get("restoration"):
+            yield self.plot_restoration()
 
     def _applied(self, model: Any, **how: bool) -> AbstractContextManager[None]:
         if self._sites:

@@ -142,7 +142,9 @@ class BaseModel:
             weights=self.pruned_weights,
             density=preset.pruned_density,
             steps=self.mask_steps,
+            learning_rate=0.1,
             seed=seed,
+            restoration=False,
             checkpoint=checkpoint,
         )
         return replace(self, model=whole_task.pruned_copy(self.model))

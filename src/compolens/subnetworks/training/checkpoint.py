@@ -25,6 +25,7 @@ class State:
         final_scores: The scores with which each finished round ended, if the units are not entries.
         learned: The open round's scores; empty between rounds.
         means: Under mean ablation, what the units of each group are set to.
+        restored: How each finished round's mask does with the rest restored, by its last step.
     """
 
     history: list[dict[str, Any]] = field(default_factory=list)
@@ -36,6 +37,7 @@ class State:
     final_scores: dict[int, dict[str, Tensor]] = field(default_factory=dict)
     learned: dict[str, ScoreState] = field(default_factory=dict)
     means: dict[str, Tensor] = field(default_factory=dict)
+    restored: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     def packed(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         """The record and the tensors of a checkpoint."""
@@ -74,6 +76,7 @@ class State:
             index: {group: tensors[f"final/{index}/{group}"] for group in finished[index]}
             for index in record["final_scores"]
         }
+        plain["restored"] = record.get("restored", {})
         plain["reached"] = set(record["reached"])
         plain["means"] = {group: tensors[f"means/{group}"] for group in record["means"]}
         return cls(**plain, finished=finished, final_scores=final, learned=learned)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -38,6 +39,7 @@ class Job:
     checkpoint_every: int | None = None
     label: str | None = None  # of the progress bar; None shows no bar
     require_reach: bool = True
+    restoration: bool = True
     processes: ProcessGroup = SINGLE_PROCESS
     accumulate: int = 1
     memory_budget: float | None = None
@@ -91,10 +93,11 @@ def mean_loss(
     processes: ProcessGroup = SINGLE_PROCESS,
     *,
     checked: bool = True,
+    around: Callable[[], AbstractContextManager[Any]] = nullcontext,
 ) -> float:
     """The loss over the batches of all processes, each weighted by its size."""
-    with processes.fail_together():
-        own = [(scalar_loss(host, loss, batch), count_examples(batch) or 1) for batch in batches]
+    with processes.fail_together(), around():
+        own = [(scalar_loss(host, loss, b).detach(), count_examples(b) or 1) for b in batches]
     weighted = sum(value.float() * size for value, size in own)
     gathered = processes.gather([float(weighted), sum(size for _, size in own)])
     totals, sizes = zip(*gathered, strict=True)

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial, reduce
 from typing import Any
 
@@ -20,6 +21,7 @@ from compolens.hosts.open_blocks import described
 from compolens.hosts.weights.fingerprint import difference, fingerprint, run_identity
 from compolens.run.ready import about
 from compolens.run.shortcuts.block import taking_shortcuts
+from compolens.subnetworks import restoration
 from compolens.subnetworks.idle import PATIENCE
 from compolens.subnetworks.own_ablation import OwnAblation
 from compolens.subnetworks.subnetwork import Subnetwork
@@ -70,6 +72,8 @@ class Training:
         self._pending: list[tuple[Tensor, Any]] = []
         steps = settings.steps // len(schedule.rounds(settings))
         self._shapes = Shapes.of(job, steps) if self._room.gradients else None
+        self._draws = restoration.draws_for(steps) if job.restoration else 0
+        self._first: list[Any] = []  # a batch for each draw, since a stream may not give it again
 
     def run(self) -> list[Subnetwork]:
         """A subnetwork per target density in the user's order, or one if there is no target."""
@@ -110,7 +114,9 @@ class Training:
         )
         for step in itertools.count():
             self._reseed("batch", step)
-            yield next(batches)
+            own = next(batches)
+            self._first += own[: step < min(self._draws, self._pass or self._draws)]
+            yield own
 
     def _resume(self, batches: Iterator[Any]) -> Iterator[Any]:
         """Take up a checkpoint's state, and return the batches from where it stopped."""
@@ -263,6 +269,8 @@ class Training:
                 state.final_scores[len(state.finished)] = scores
             state.finished.append(self._binarize(scores, round_.density))
             row["density"] = self.selection.density(state.finished[-1])
+            if self._draws:
+                state.restored[str(done)] = self._restoration(job, soft, scores)
         if job.validation is not None and validating:
             scores = {group: learned.scores for group, learned in state.learned.items()}
             soft.use(state.finished[-1] if last else self._binarize(scores, None))
@@ -278,6 +286,34 @@ class Training:
         self._bar.set_postfix(loss=row["loss"], density=row["density"], refresh=False)
         if job.callback:
             job.callback(dict(row))
+
+    def _restoration(self, job: Job, soft: Soft, scores: Scores) -> dict[str, Any]:
+        """How the round's mask does with the rest restored, on held-out batches if there are any."""
+        kept, batches = self.state.finished[-1], self._first
+        if job.validation is not None:
+            self._reseed("validation")
+            with job.processes.fail_together():
+                batches = list(itertools.islice(job.validation.peek(), self._draws))
+
+        @contextmanager
+        def as_in_training() -> Iterator[None]:
+            # The user's own loss may take gradients itself.
+            with torch.set_grad_enabled(about(job.loss) is None), soft.recording():
+                yield
+
+        def loss(units: Kept, draw: int) -> float:
+            soft.use(units)
+            self._reseed("restoration", draw)
+            own = [batches[draw % len(batches)]] if batches else []
+            return mean_loss(
+                job.host, job.loss, own, job.processes, checked=False, around=as_in_training
+            )
+
+        seed = self._settings.seed
+        rows = restoration.measure(kept, lambda g: scores[g] > EXCLUDED, loss, self._draws, seed)
+        soft.use(kept)
+        data = "training" if job.validation is None else "validation"
+        return {"rows": rows, "data": data, "batches": sum(job.processes.gather(len(batches)))}
 
     def _record(self) -> None:
         figures = torch.stack([figure for figure, _ in self._pending])
@@ -319,6 +355,7 @@ class Training:
             scores,
             OwnAblation.of(record | self._open, self.state.means),
             fingerprint=self._fingerprint,
+            restoration=self.state.restored.get(str(steps)),
             settings=record | self._open,
             history=self.state.history[:steps],
         )

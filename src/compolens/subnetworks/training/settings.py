@@ -17,6 +17,7 @@ Method = Literal["continuous_sparsification", "hard_concrete", "magnitude"]
 Search = Mapping[str, Sequence[Any]] | Sequence[Mapping[str, Any]]
 
 TUNABLE = ("penalty", "learning_rate", "initial_score", "magnitude_prior")
+_MOST_ENTRIES = 50_000_000  # the rate has not been tried on more, so it falls no further
 
 
 class _MethodSpec(NamedTuple):
@@ -92,6 +93,22 @@ def resolve(
             values[name] = _number(name, value)
     patterns = None if weights is None else names.as_list(weights)
     return Settings(method, granularity, patterns, int(steps), int(seed), densities, **values)
+
+
+def resolve_for(entries: int, **arguments: Any) -> Settings:
+    """`resolve`, with the default learning rate lowered to suit a mask on so many single weights.
+
+    Adam moves every score by about the rate, so the more there are, the more one step changes the
+    model. A sparse mask or a short run has further to go in each step. The exponents are empirical.
+    """
+    settings = resolve(**arguments)
+    scales = settings.method == "continuous_sparsification" and settings.densities
+    if not scales or arguments.get("learning_rate") is not None:
+        return settings
+    steps, density = settings.steps / len(set(settings.densities)), min(settings.densities)
+    rate = 3 / (min(entries, _MOST_ENTRIES) ** (1 / 3) * density ** (1 / 2) * steps ** (1 / 4))
+    rate = min(float(f"{rate:.2g}"), settings.learning_rate)
+    return dataclasses.replace(settings, learning_rate=rate)
 
 
 def grid(search: Search | None, allowed: Sequence[str]) -> list[dict[str, Any]]:

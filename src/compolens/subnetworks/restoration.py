@@ -1,0 +1,94 @@
+"""How a learned mask does when what it dropped is restored at random.
+
+A circuit that the model uses works whatever else is there. One that the mask has built out of the
+model's weights needs the rest to be gone.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from compolens.core.data.tables import frame
+from compolens.core.lazy_types import DataFrame
+from compolens.core.results.result import Record
+from compolens.core.runtime import seeds
+from compolens.subnetworks import controls
+from compolens.subnetworks.masking import Mask
+
+SHARES = (0.0, 0.25, 0.5, 1.0)
+
+
+def draws_for(steps: int) -> int:
+    """How many draws a run of so many steps can afford. Each takes five forward passes."""
+    return min(max(steps // 50, 1), 16)
+
+
+def measure(
+    kept: Mapping[str, Mask],
+    searched: Callable[[str], Mask],
+    loss: Callable[[dict[str, Tensor], int], float],
+    draws: int,
+    seed: int,
+) -> list[dict[str, Any]]:
+    """A row for each share that is restored, and one for a random mask.
+
+    Args:
+        kept: The mask, for each group of units.
+        searched: The units of a group that the mask was chosen from.
+        loss: With exactly these units, on the batch of this draw.
+        draws: How many to average.
+        seed: Fixes them, on all devices.
+    """
+    losses = defaultdict[tuple[str, float], list[float]](list)
+    for draw in range(draws):
+        rng = partial(seeds.numpy_generator, seed, "restoration", draw)
+        for share in SHARES:
+            units = {group: _restored(own, share, rng(group)) for group, own in kept.items()}
+            losses["found", share].append(loss(units, draw))
+        units = {g: controls.draw(own, searched(g), None, rng(g)) for g, own in kept.items()}
+        losses["random", 0.0].append(loss(units, draw))
+    return [
+        {"mask": mask, "restored": share, "loss": mean if math.isfinite(mean) else None}
+        for (mask, share), values in losses.items()
+        for mean in [sum(values) / draws]
+    ]
+
+
+def _restored(kept: Mask, share: float, rng: np.random.Generator) -> Mask:
+    if share in (0, 1):
+        return torch.ones_like(kept) if share else kept
+    # A byte for each unit: a float would take four times the memory, and far longer.
+    noise = rng.bit_generator.random_raw(-(-kept.numel() // 8)).view(np.uint8)[: kept.numel()]
+    return torch.from_numpy(noise < round(256 * share)).view(kept.shape).to(kept.device) | kept
+
+
+def table(record: Record | None) -> DataFrame:
+    """The rows of a subnetwork's record of this, if it has one."""
+    rows = record["rows"] if record else []
+    return frame(rows, ["mask", "restored", "loss"]).astype({"restored": float, "loss": float})
+
+
+def in_words(record: Record) -> str:
+    """The losses, and how much of what the mask gains is lost again."""
+    losses = [math.nan if row["loss"] is None else row["loss"] for row in record["rows"]]
+    alone, quarter, half, whole, chance = losses
+    count = record["batches"]
+    words = (
+        f"On {count} {record['data']} batch{'es' * (count > 1)}, its loss is {alone:.3g}, and a "
+        f"random mask's {chance:.3g}. With a quarter, half and all of the rest restored at random, "
+        f"it is {quarter:.3g}, {half:.3g} and {whole:.3g}."
+    )
+    if not (math.isfinite(sum(losses)) and alone < chance):
+        return words
+    undone = (max(quarter, half, whole) - alone) / (chance - alone)
+    amount = "none" if undone < 0.005 else "all" if undone > 0.995 else f"up to {undone:.0%}"
+    return (
+        f"{words} That undoes {amount} of its lead over the random mask. A lead that restoring "
+        "undoes was built by the mask, and is not the model's own."
+    )
