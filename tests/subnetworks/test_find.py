@@ -5,6 +5,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import compolens as cl
@@ -202,7 +203,7 @@ def test_a_method_that_does_not_train_reaches_every_weight():
 
 
 def test_the_overloads_take_the_same_arguments_as_the_function():
-    options = inspect.getfullargspec(cl.find_subnetwork).kwonlyargs
+    options = inspect.getfullargspec(inspect.unwrap(cl.find_subnetwork)).kwonlyargs
     assert {"density", *_Options.__annotations__} == set(options)
 
 
@@ -264,7 +265,8 @@ def test_the_default_rate_falls_with_the_size_of_the_search_and_a_given_one_stay
         return find(**options).settings["learning_rate"]
 
     assert rate(steps=16) < rate() < rate(density=0.35) < rate(weights="1.weight") == 0.1
-    assert rate(learning_rate=0.3) == 0.3 and rate(density=None) == 0.05
+    assert rate(learning_rate=0.3) == 0.3
+    assert rate(density=None) == 0.05
     assert rate(granularity="neuron", weights="0.weight") == 0.1
     assert rate(search={"steps": [16]}, validation=batches) == rate(steps=16)
     assert find() == find(learning_rate=rate()) != find(learning_rate=0.1)

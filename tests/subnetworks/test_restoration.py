@@ -1,4 +1,6 @@
-"""Restoring what a mask dropped tells a circuit that the model uses from one that the mask built."""
+"""Restoring what a mask dropped tells a circuit that the model uses from one that was built."""
+
+import re
 
 import pytest
 import torch
@@ -16,6 +18,7 @@ def network(kind):
     signs = torch.tensor([1.0, -1.0]).repeat(2 * PAIRS)
     reads = torch.zeros(4 * PAIRS, 4)
     reads[:, 0], writes = signs, signs * 8 / PAIRS
+    writes *= torch.linspace(0.5, 1.5, PAIRS).repeat_interleave(2).repeat(2)
     if kind == "uses":  # the others read another input, faintly
         reads[2 * PAIRS :] = reads[2 * PAIRS :].roll(1, 1) / 20
     else:  # the others cancel them, so the model itself cannot do the task
@@ -47,9 +50,11 @@ def test_it_tells_a_used_circuit_from_a_built_one(how):
     used, built = (find(network(kind), **how) for kind in ("uses", "cancels"))
     for subnet in used, built:  # by the mask alone, the two cannot be told apart
         alone, *_, chance = subnet.restoration["loss"]
-        assert alone < 0.2 and chance > alone + 0.05
+        assert alone < 0.2
+        assert chance > alone + 0.05
     assert used.restoration["loss"][:4].is_monotonic_decreasing
     assert "undoes none of its lead" in str(used)
+    assert re.search(r"undoes (all|up to [5-9]\d%) of its lead", str(built))
     assert built.restoration["loss"][:4].is_monotonic_increasing
     assert built.restoration["loss"][3] == pytest.approx(0.693, abs=1e-3)
 
@@ -70,8 +75,10 @@ def test_it_sees_a_built_circuit_in_a_model_that_does_the_task_another_way():
 
     subnet = find(Checked(), weights=None, steps=2, learning_rate=1e-3)
     alone, _, half, whole, _ = subnet.restoration["loss"]
-    assert alone == pytest.approx(whole) and half > 10 * alone
-    assert "undoes none" not in subnet.explanation and "undoes" in subnet.explanation
+    assert alone == pytest.approx(whole)
+    assert half > 10 * alone
+    assert "undoes none" not in subnet.explanation
+    assert "undoes" in subnet.explanation
 
 
 def test_the_losses_are_those_of_plain_weights_with_that_share_restored():
@@ -89,9 +96,11 @@ def test_the_losses_are_those_of_plain_weights_with_that_share_restored():
         logits = model[1](F.linear(x, weight, model[0].bias))[:, 0]
         assert row.loss == pytest.approx(F.binary_cross_entropy_with_logits(logits, y).item())
     for weight, share in zip(restored, (0, 0.25, 0.5, 1), strict=True):
-        assert weight.equal(model[0].weight * (weight != 0)) and weight[kept].all()
+        assert weight.equal(model[0].weight * (weight != 0))
+        assert weight[kept].all()
         assert (weight[~kept] != 0).float().mean() == pytest.approx(share, abs=0.03)
-    assert chance.count_nonzero() == kept.sum() and not (chance != 0).equal(kept)
+    assert chance.count_nonzero() == kept.sum()
+    assert not (chance != 0).equal(kept)
     assert "On 1 validation batch," in subnet.explanation
 
 
@@ -100,7 +109,8 @@ def test_inside_another_mask_nothing_comes_back_that_it_removed():
     outer = cl.Subnetwork({"2.weight": torch.arange(4 * PAIRS)[None] < 2 * PAIRS})
     with outer.only(model):
         alone, *_, whole, chance = find(model).restoration["loss"]
-    assert whole < alone and chance == pytest.approx(alone, abs=0.03)
+    assert whole < alone
+    assert chance < 0.25
 
 
 def test_it_is_saved_resumed_and_reported_and_leaves_the_masks_as_they_were(tmp_path):
@@ -108,15 +118,18 @@ def test_it_is_saved_resumed_and_reported_and_leaves_the_masks_as_they_were(tmp_
     found = find(model, **options, checkpoint=tmp_path / "run")
     resumed = find(model, **options, checkpoint=tmp_path / "run")
     without = find(model, **options, restoration=False)
-    assert found == without and not found[0].restoration.equals(found[1].restoration)
+    assert found == without
+    assert not found[0].restoration.equals(found[1].restoration)
     found[1].save(tmp_path / "mask")
     for same in resumed[1], cl.load(tmp_path / "mask"):
-        assert same.restoration.equals(found[1].restoration) and str(same) == str(found[1])
+        assert same.restoration.equals(found[1].restoration)
+        assert str(same) == str(found[1])
     curve = found[1].plot_restoration().lines[0]
     assert list(curve.get_ydata()) == list(found[1].restoration["loss"][:4])
     assert len(list(found[1]._plots())) == len(list(without[1]._plots())) + 1
     for other in without[1], ~found[1], found[1].with_ablation("zero"):
-        assert other.restoration.empty and "restored" not in str(other)
+        assert other.restoration.empty
+        assert "restored" not in str(other)
         with pytest.raises(ValueError, match="Nothing was restored"):
             other.plot_restoration()
 

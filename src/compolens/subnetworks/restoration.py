@@ -81,14 +81,14 @@ def in_words(record: Record) -> str:
     count = record["batches"]
     words = (
         f"On {count} {record['data']} batch{'es' * (count > 1)}, its loss is {alone:.3g}, and a "
-        f"random mask's {chance:.3g}. With a quarter, half and all of the rest restored at random, "
-        f"it is {quarter:.3g}, {half:.3g} and {whole:.3g}."
+        f"random mask's {chance:.3g}.\nWith a quarter, half and all of the rest restored at "
+        f"random, it is {quarter:.3g}, {half:.3g} and {whole:.3g}."
     )
     if not (math.isfinite(sum(losses)) and alone < chance):
         return words
     undone = (max(quarter, half, whole) - alone) / (chance - alone)
     amount = "none" if undone < 0.005 else "all" if undone > 0.995 else f"up to {undone:.0%}"
     return (
-        f"{words} That undoes {amount} of its lead over the random mask. A lead that restoring "
-        "undoes was built by the mask, and is not the model's own."
+        f"{words}\nThat undoes {amount} of its lead over the random mask (little, for a circuit "
+        "that the model uses; most, for one that the mask built)."
     )

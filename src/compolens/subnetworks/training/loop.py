@@ -288,7 +288,7 @@ class Training:
             job.callback(dict(row))
 
     def _restoration(self, job: Job, soft: Soft, scores: Scores) -> dict[str, Any]:
-        """How the round's mask does with the rest restored, on held-out batches if there are any."""
+        """How the round's mask does with the rest restored, on held-out data if there is any."""
         kept, batches = self.state.finished[-1], self._first
         if job.validation is not None:
             self._reseed("validation")
