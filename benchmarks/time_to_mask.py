@@ -9,6 +9,7 @@ chosen on these tasks. On a CPU, the times are CPU seconds on one thread.
 
 import argparse
 import copy
+import functools
 import itertools
 import random
 import statistics
@@ -30,8 +31,7 @@ import compolens as cl
 from compolens.tasks import abilities
 
 LADDER = (4, 6, 8, 12, 16, 24, 32, 48, 64, 96)
-RATES, TUNING_SEED = (0.003, 0.01, 0.03), 100
-VARIANTS = {"compolens, defaults": {}, "compolens, learning_rate=0.1": {"learning_rate": 0.1}}
+RATES, TUNING_SEED = (0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1), 100
 clock = now if ON_GPU else time.process_time
 
 
@@ -78,7 +78,7 @@ def greater_than():
         last = logits[rows, mask.sum(1) - 1]
         return F.softplus(last[rows, batch["incorrect"]] - last[rows, batch["correct"]]).mean()
 
-    rows = abilities.examples("greater_than", 400, 0, tokenizer.encode)
+    rows = abilities.examples("greater-than", 400, 0, tokenizer.encode)
     data = cl.Subroutine.split(rows, groups="group", shares=(0.6, 0.2, 0.2), batch_size=8)
     parts = (list(map(encoded, part)) for part in (data.train, data.validation, data.test))
     layers = layers_in(model, "transformer.h.4", "transformer.h.5")
@@ -101,7 +101,7 @@ def next_token():
 
 
 def digits():
-    """The first three stages of ResNet-18, under a fitted readout, must tell digits apart."""
+    """The last block of ResNet-18's third stage, under a fitted readout, must tell digits apart."""
     images, labels = map(torch.tensor, load_digits(return_X_y=True))
     order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
     images = F.interpolate(images[order].float().view(-1, 1, 8, 8) / 8 - 1, 32, mode="bilinear")
@@ -119,7 +119,7 @@ def digits():
 
     batches = list(zip(images.split(32), labels.split(32), strict=True))
     parts = batches[:40], batches[40:48], batches[48:56]
-    return Task(model, layers_in(model, "layer"), loss, loss, *parts)
+    return Task(model, layers_in(model, "layer3.1"), loss, loss, *parts)
 
 
 def neurosurgeon(task, steps, seed, *, learning_rate, start=-0.05, penalty=1):
@@ -165,16 +165,22 @@ def trial(task, data, method, steps, seed, **settings):
 
 
 def tuned_rate(task):
-    """The peer's rate that reaches the goal in the fewest steps, or that comes closest."""
-    goal = mean_loss(task, task.validation)
-    for steps in LADDER[::2]:
-        losses = {
-            r: trial(task, task.validation, neurosurgeon, steps, TUNING_SEED, learning_rate=r)[1]
-            for r in RATES
-        }
-        if min(losses.values()) <= goal:
+    """The peer's best rate for the shortest of three runs that reaches the goal, or the longest."""
+    goal, best = mean_loss(task, task.validation), RATES.index(0.01)
+
+    @functools.cache
+    def loss(steps, index):
+        rate = RATES[index]
+        return trial(task, task.validation, neurosurgeon, steps, TUNING_SEED, learning_rate=rate)[1]
+
+    for steps in (8, 24, 64):
+        last = None
+        while best != last:  # until neither neighbour is better
+            near = range(max(best - 1, 0), min(best + 2, len(RATES)))
+            last, best = best, min(near, key=functools.partial(loss, steps))
+        if loss(steps, best) <= goal:
             break
-    return min(losses, key=losses.get)
+    return RATES[best]
 
 
 def race(task, goal, method, seed, **settings):
@@ -186,9 +192,12 @@ def race(task, goal, method, seed, **settings):
     return f"over {steps}", seconds, loss, density
 
 
-def racing(seeds):
-    for make in (next_token, digits, greater_than):
-        task, name = make(), make.__name__
+TASKS = {make.__name__: make for make in (next_token, greater_than, digits)}
+
+
+def racing(tasks, seeds):
+    for name in tasks:
+        task = TASKS[name]()
         whole, rate = mean_loss(task, task.test), tuned_rate(task)
         yield name, "", "the whole model", "", "", whole, 1, ""
         compolens(task, 1, 0)  # loads the compiled update
@@ -197,16 +206,21 @@ def racing(seeds):
                 task, whole, neurosurgeon, seed, learning_rate=rate
             )
             yield name, seed, f"NeuroSurgeon, learning_rate={rate}", *peer, 1
-            for label, settings in VARIANTS.items():
-                ours = race(task, max(whole, loss), compolens, seed, density=density, **settings)
-                yield name, seed, label, *ours, theirs / ours[1]
+            ours = race(task, max(whole, loss), compolens, seed, density=density)
+            yield name, seed, "compolens, defaults", *ours, theirs / ours[1]
+            steps = ours[0] if ours[0] in LADDER else LADDER[-1]
+            fixed = trial(
+                task, task.test, compolens, steps, seed, density=density, learning_rate=0.1
+            )
+            yield name, seed, "the same run with learning_rate=0.1", steps, *fixed, ""
 
 
 if __name__ == "__main__":
     torch.set_flush_denormal(True)  # or the peer's closed gates would slow its products
     torch.set_num_threads(1)
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--seeds", type=int, default=1)
     columns = ("Task", "Seed", "Training", "Steps", "Seconds", "Loss", "Density", "Speed-up")
     title = "Time to a mask that does as well as the whole model on held-out data"
-    table(title, columns, racing(parser.parse_args().seeds))
+    table(title, columns, racing(**vars(parser.parse_args())))
