@@ -22,7 +22,7 @@ from compolens.run.patches import chosen_positions
 from compolens.run.reading import unit_shapes
 from compolens.run.runner import Runner
 from compolens.run.shortcuts.budget import Budget
-from compolens.run.shortcuts.last_token import may_keep_keys, on_last_token
+from compolens.run.shortcuts.last_token import agrees, may_keep_keys, on_last_token
 from compolens.units.calls import Call, real_or_all
 from compolens.units.patch import patch
 from compolens.units.positions import Chosen
@@ -113,28 +113,26 @@ class Bench:
         if short:
             only = torch.ones(len(intact), 1, dtype=torch.bool, device=batch.host.device)
             masks = dict.fromkeys(self.taps, only)
-        fresh = short or (lambda: batch)
+        batch = short or batch
 
         def moved(site: str, change: Vectors) -> Scores:
             def move(x: Values, mask: Mask) -> Values:
                 return patch(x, x + change.to(x.device)[:, None], mask[..., None])
 
-            return self._outcome(fresh(), masks, None, site, move)
+            return self._outcome(batch, masks, None, site, move)
 
-        with self.runner.resuming(lambda: self._outcome(fresh(), masks, {})):
+        with self.runner.resuming(lambda: self._outcome(batch, masks, {})):
             yield moved
 
-    def _on_last_token(self, batch: Batch, intact: Scores) -> Callable[[], Batch] | None:
+    def _on_last_token(self, batch: Batch, intact: Scores) -> Batch | None:
         """From the first batch on which it gives other scores, this shortcut is not taken."""
         try:
             with self.runner.resuming(lambda: on_last_token(batch)) as short:
                 if not short:
                     return None
-            gap = (self.choice.scores(short()).cpu() - intact).abs().max()
+            self._keeps_keys = agrees(batch.host, self.choice.scores(short), intact)
         except Exception:  # a fault of the user's will show again in the usual pass
-            gap = torch.tensor(torch.inf, device="cpu")
-        tolerance = max(1e-4, 4 * torch.finfo(batch.host.dtype).eps)
-        self._keeps_keys = bool(gap <= tolerance * intact.abs().max())
+            self._keeps_keys = False
         return short if self._keeps_keys else None
 
     def _outcome(

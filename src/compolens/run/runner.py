@@ -15,6 +15,7 @@ import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
+from compolens.batch.answers import Answers
 from compolens.batch.batch import Batch
 from compolens.batch.regions import at_partners
 from compolens.batch.tokens import remembering_tokens
@@ -27,6 +28,7 @@ from compolens.run.patches import chosen_positions
 from compolens.run.ready import called
 from compolens.run.shortcuts.budget import Budget
 from compolens.run.shortcuts.fused_gelu import fused_gelu
+from compolens.run.shortcuts.last_token import LastToken, agrees, may_keep_keys, on_last_token
 from compolens.run.shortcuts.prefix import PrefixCache
 from compolens.run.shortcuts.replay import PAYS_FROM, Replays, as_tensors, signature
 from compolens.run.shortcuts.reuse import SharedProducts
@@ -36,6 +38,8 @@ from compolens.units.means import Mean, Means
 from compolens.units.patch import patch
 from compolens.units.positions import Mask
 from compolens.units.taps import Values
+
+_SHORT_FROM = 4  # passes and tokens, from which keeping keys and values pays
 
 Ablation = Literal["counterfactual", "mean", "zero"]
 Run = Callable[[Any, Any], Any]  # of the model and a batch: a loss, a score or a metric
@@ -100,6 +104,13 @@ class Runner:
         self._empty: bool | None = None  # whether no chosen token has had a value so far
         self._edit: UnitEdit | None = None
         self._unproven = True  # until a counterfactual is seen to change some unit
+        # A GPU waits for launches, which fewer tokens do not save.
+        at_the_end = self._positions and repr(self._positions.given) == "[-1]"
+        on_weights = all(tap.weight is not None for tap in taps.values())
+        self._keeps_keys = bool(
+            at_the_end and on_weights and self.device.type == "cpu" and may_keep_keys(host)
+        )
+        self._compared: set[tuple[int, bool]] = set()  # widths, and whether padded
 
     @contextmanager
     def open(self) -> Iterator[None]:
@@ -141,6 +152,37 @@ class Runner:
                 self._require_effect(run, batch)
         return batch
 
+    def shortened(self, run: Run, batch: Batch, count: int) -> LastToken | None:
+        """Prepare a batch for `count` passes that need only its last token, if they do.
+
+        The first batch of each width is also patched as usual. If that differs, none is shortened.
+        """
+        if not self._keeps_keys or count < _SHORT_FROM or batch.regions:
+            return None
+        tensors, real = as_tensors(run, batch), batch.real
+        if not (isinstance(tensors, tuple) and isinstance(tensors[-1], Answers)):
+            return None
+        if real is None or real.shape[1] < _SHORT_FROM:
+            return None
+
+        def half_patched(batch: Batch) -> Any:
+            with torch.no_grad():
+                return self.run(run, batch, lambda name, _: half.expand(self.counts[name]))
+
+        half, kind = torch.full((1,), 0.5, device="cpu"), (real.shape[1], not real.all())
+        usual = None if kind in self._compared else half_patched(self.prepare(run, batch))
+        wanted = [batch, batch.read(twin_of)] if self.ablation == "counterfactual" else [batch]
+        try:
+            short, *other = self.edited(lambda: list(map(on_last_token, wanted)), lambda *_: None)
+            if not (short and all(other)):
+                return None
+            self._record(run, *other or [None])
+            self._keeps_keys = usual is None or agrees(self._host, half_patched(short), usual)
+        except Exception:  # a fault of the user's will show again in the usual pass
+            self._keeps_keys = False
+        self._compared.add(kind)
+        return short if self._keeps_keys else None
+
     def paired(self, run: Run, batch: Batch, tensors: Any) -> Paired | None:
         """Make the checks that wait for the device, so that a graph can do without them."""
         host, other = self._host, None
@@ -163,7 +205,10 @@ class Runner:
         def patching(name: str, number: int, x: Values, call: Call) -> Values | None:
             if gates is None or (gate := gates(name, len(x))) is None:
                 return None
-            return self._blended(x, *self._target(name, number, x, call), gate, call)
+            target, paired = self._target(name, number, x, call)
+            if self._positions and not isinstance(batch, LastToken):
+                paired = self._chosen(x, call, paired)
+            return _blended(x, target, gate, paired)
 
         return self._counted(run, batch, patching)
 
@@ -211,6 +256,9 @@ class Runner:
 
         if replayed := self.passes("choice", run, batch, ablating, count):
             yield lambda choice: replayed(self._joined(choice))
+            return
+        if short := self.shortened(run, batch, count):
+            yield partial(self._under, run, short)
             return
         with self.resuming(
             lambda: self.run(run, batch, None), lambda: self.prepare(run, batch)
@@ -380,17 +428,6 @@ class Runner:
             own, other = (call.ids, call.real), (theirs.ids, theirs.real)
             require_same_counts(self._host, own, other, "counterfactual")
 
-    def _blended(
-        self, x: Values, target: Tensor, paired: Mask | None, gate: Tensor, call: Call
-    ) -> Values:
-        gate = gate.to(x.device)
-        if (size := x.shape[-1] // gate.shape[-1]) > 1:
-            gate = gate.repeat_interleave(size, -1)
-        gate = gate.unsqueeze(-2)
-        if (where := self._chosen(x, call, paired) if self._positions else paired) is not None:
-            gate = gate * where.to(x.device)[..., None]
-        return patch(x, target, gate)
-
     def _require_effect(self, run: Run, batch: Batch) -> None:
         """Refuse a function that does not read the entry that the counterfactual replaces."""
         calls: Counter[str] = Counter()
@@ -407,3 +444,11 @@ class Runner:
                 "the model on the batch's 'text', 'input_ids' or 'images', as logit_diff does and "
                 "minimal_pairs does not. Otherwise use ablation='mean'."
             )
+
+
+def _blended(x: Values, target: Tensor, gate: Tensor, where: Mask | None) -> Values:
+    gate = gate.to(x.device)
+    if (size := x.shape[-1] // gate.shape[-1]) > 1:
+        gate = gate.repeat_interleave(size, -1)
+    gate = gate.unsqueeze(-2)
+    return patch(x, target, gate if where is None else gate * where.to(x.device)[..., None])

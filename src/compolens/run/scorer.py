@@ -109,7 +109,8 @@ class Scorer:
                     f"their mean, but on {name!r} it gave {values.ravel()[:4].round(3).tolist()}. "
                     "For a logit difference, return (difference > 0)."
                 )
-            if (count := count_examples(batch)) and values.size > _longest_axis(batch):
+            count = count_examples(batch)
+            if count and values.size > count and values.size > _longest_axis(batch):
                 raise ValueError(
                     f"score(model, batch) gave {values.size} values for a batch of {count} "
                     f"examples on {name!r}. The intervals need one value for each example: average "

@@ -1,16 +1,29 @@
 """Passes that differ only at a prompt's last token, on the kept keys and values of the others."""
 
 import copy
-from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from compolens.batch.answers import answered
 from compolens.batch.batch import Batch
-from compolens.hosts.adapters.base import Host
+from compolens.hosts.adapters.base import Forward, Host
 from compolens.run.shortcuts.logits import logits_at
 from compolens.run.shortcuts.replay import is_known
+
+
+class LastToken(Batch):
+    """A batch's last tokens and its answers. Each pass gets a copy of the others' cache."""
+
+    def __init__(self, host: Host, source: Any, cached: dict[str, Any]) -> None:
+        super().__init__(host, source)
+        self._cached = cached
+
+    def predict(self, forward: Forward | None = None) -> Any:
+        """What the model returns for these tokens."""
+        return self.host.run(self.inputs | copy.deepcopy(self._cached))
 
 
 def may_keep_keys(host: Host) -> bool:
@@ -19,8 +32,14 @@ def may_keep_keys(host: Host) -> bool:
     return bool(generates and not host.virtual_tokens and is_known(host))
 
 
-def on_last_token(batch: Batch) -> Callable[[], Batch] | None:
-    """Run all tokens but the last. Returns what makes a batch of that one, for one more pass.
+def agrees(host: Host, short: Tensor, usual: Tensor) -> bool:
+    """Whether scores from the last token alone differ from the usual ones only by rounding."""
+    tolerance = max(1e-4, 4 * torch.finfo(host.dtype).eps)
+    return bool((short.to(usual) - usual).abs().max() <= tolerance * usual.abs().max())
+
+
+def on_last_token(batch: Batch) -> LastToken | None:
+    """Run all tokens but the last, and return a batch of that one.
 
     `None` if the batch is of another kind. The caller compares a first pass with an ordinary one.
     """
@@ -40,4 +59,4 @@ def on_last_token(batch: Batch) -> Callable[[], Batch] | None:
     logits_at(host, lambda: host.run(before | cached), ends, ends[0])
     last = inputs | {key: (inputs | places)[key][:, -1:] for key in ("input_ids", *places)}
     read = replace(answers, columns=ends[:, 0] + real.shape[1] - 1)
-    return lambda: Batch(host, (last | copy.deepcopy(cached), read))
+    return LastToken(host, (last, read), cached)

@@ -44,7 +44,9 @@ def integrated(
         return torch.cat([_by_example(parts, len(values)) for parts in found], 1)
 
     at = runner.passes(("gradient", pooled), metric, batch, gradient, steps)
-    at = at or partial(gradient, runner.prepare(metric, batch))
+    if not at:
+        short = runner.shortened(metric, batch, 2 * steps)  # with their backward passes
+        at = partial(gradient, short or runner.prepare(metric, batch))
     total: Any = 0
     for step in range(steps):
         point = opening * (step + 0.5) / steps
