@@ -280,11 +280,14 @@ class Runner:
 
     def _joined(self, choice: Choice) -> Bool[Tensor, " unit"]:
         """The marks of all layers, side by side on the model's device."""
+        return self._marks(choice).to(self.device, non_blocking=True)
+
+    def _marks(self, choice: Choice) -> Bool[Tensor, " unit"]:
         joined = torch.zeros(sum(self.counts.values()), dtype=torch.bool, device="cpu")
         for name, part in zip(self.counts, joined.split(list(self.counts.values())), strict=True):
             if name in choice:
                 part.copy_(choice[name])
-        return joined.to(self.device, non_blocking=True)
+        return joined
 
     def _record(self, run: Run, other: Any) -> tuple[Recorded, Any]:
         """Keep the units' values on a counterfactual, if there is one."""

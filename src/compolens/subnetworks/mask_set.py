@@ -125,6 +125,8 @@ class MaskSet(Result):
 
     def _covering(self, masks: Mapping[str, Mask]) -> dict[str, Mask]:
         """Our masks for these weights, on their devices; all true where we have none."""
+        if (self._granularity == "edge") != ("logits" in masks and "a0" in masks):
+            raise ValueError("Edges lie within edges only, and weights within weights.")
         return {
             name: self._masks[name].to(m.device) if name in self._masks else torch.ones_like(m)
             for name, m in masks.items()
@@ -156,6 +158,9 @@ class MaskSet(Result):
 
     def _require_comparable(self, other: Self) -> None:
         """Under two names, the same units would count as different ones."""
+        shapes = [{n: mask.shape for n, mask in s._masks.items()} for s in (self, other)]
+        if "edge" in (self._granularity, other._granularity) and shapes[0] != shapes[1]:
+            raise ValueError("Edges can only be combined or compared with edges of the same model.")
         kinds = [
             {u.side == "site" for u in s._units.values() if u.kind != "head"} for s in (self, other)
         ]

@@ -34,7 +34,7 @@ def select_units(host: Host, patterns: names.Patterns | None, granularity: Any) 
         raise ValueError(
             "Units are ranked with granularity='head', 'neuron' or ['head', 'neuron'], not "
             f"{granularity!r}. For whole layers, rank_units takes one of 'residual', 'attention' "
-            "and 'mlp'. For single weights, learn a mask with find_subnetwork."
+            "and 'mlp', and for edges 'edge'. For single weights, learn a mask with find_subnetwork."
         )
     available = maskable_weights(host)
     chosen = own_layers(available, patterns, [n for n, w in available.items() if not w.auxiliary])
@@ -49,6 +49,8 @@ def select_units(host: Host, patterns: names.Patterns | None, granularity: Any) 
 
 def taps_of(host: Host, units: Units) -> dict[str, Tap]:
     """Where each group's values are. Those of heads are the input of their output projection."""
+    if any(unit.kind == "edge" for unit in units.values()):
+        raise ValueError("Edges can only take a source's values, as in only(model, source=...).")
     if not units or any(unit.kind == "expert" for unit in units.values()):
         raise ValueError(
             f"{'Experts' if units else 'Single weights'} have no values to patch: only heads and "

@@ -21,6 +21,8 @@ from compolens.run.head_means import ablation_of, requiring_means
 from compolens.run.patches import means_over
 from compolens.subnetworks import controls, plots
 from compolens.subnetworks.comparison import against, overlap_of
+from compolens.subnetworks.edges.blocks import patched_edges
+from compolens.subnetworks.edges.tables import EDGE, kept_edges
 from compolens.subnetworks.heads import kept_units
 from compolens.subnetworks.mask_set import MaskSet, require_same_weights
 from compolens.subnetworks.masking import Mask, masked
@@ -138,6 +140,9 @@ class Subnetwork(MaskSet):
     @property
     def explanation(self) -> str:
         """How much it keeps."""
+        if self.granularity == EDGE:
+            table = self.to_frame()
+            return f"Keeps {table['kept'].sum():,} of {table['total'].sum():,} edges."
         count = len(self._masks) - len(self._sites)
         kept = (
             f"{100 * self.density:.3g}% of the entries of {count} weight{'s' if count > 1 else ''}"
@@ -164,7 +169,7 @@ class Subnetwork(MaskSet):
 
     @property
     def granularity(self) -> Layout:
-        """What is kept whole: `"weight"`, `"neuron"`, `"head"`, `"expert"` or `"mixed"`."""
+        """What is kept whole: `"weight"`, `"neuron"`, `"head"`, `"expert"`, `"edge"`, `"mixed"`."""
         return self._granularity
 
     @property
@@ -240,6 +245,8 @@ class Subnetwork(MaskSet):
             data: For `"mean"`, the batches that they are taken over.
             forward: `forward(model, batch)` runs the model on those your own way.
         """
+        if self.granularity == EDGE:
+            raise ValueError("Edges have no other ablation. Pass source= to only or ablated.")
         changed = copy.copy(self)
         changed._masks = dict(self._masks)
         if ablation == "zero" and model is data is forward is None:
@@ -312,7 +319,7 @@ class Subnetwork(MaskSet):
     def units(self) -> DataFrame:
         """The kept heads (`layer`, `head`, `group`) or neurons (`weight`, `neuron`, `kind`).
 
-        For experts, the columns are `layer` and `expert`.
+        For experts, the columns are `layer` and `expert`, and for edges `source` and `target`.
 
         Heads of one layer with the same `group` share keys and values, and are kept together. A
         neuron's `kind` tells an MLP's hidden units from other outputs, such as the dimensions of
@@ -324,6 +331,8 @@ class Subnetwork(MaskSet):
                 "This subnetwork is made of single weights, so it has no units. Find one with "
                 "granularity='neuron' or 'head', or see to_frame() for the count in each weight."
             )
+        if self.granularity == EDGE:
+            return kept_edges(self._masks, self._scores)
         return kept_table(self._units, self.granularity, self._kept_units(), self._scores)
 
     def to_frame(self) -> DataFrame:
@@ -398,6 +407,16 @@ class Subnetwork(MaskSet):
         self, model: Any, keep: bool, source: Any, mean: Any, positions: Any, forward: Any
     ) -> AbstractContextManager[None]:
         host, own, means = host_of(model), self._ablation, None
+        if self.granularity == EDGE:
+            if source is None or not (mean is None and positions is None):
+                raise ValueError(
+                    "Edges take a source's values at all positions. Pass source=, as in "
+                    "only(model, source=batch['counterfactual']), and no mean= or positions=."
+                )
+            self._weights_in(host)
+            marks = {group: mask ^ keep for group, mask in self._masks.items()}
+            called = f"the edges {'outside' if keep else 'of'} a subnetwork"
+            return patched_edges(host, marks, called, source, forward)
         if (here := self._on(host)) is not self:
             return here._patched(model, keep, source, mean, positions, forward)
         if source is None and mean is None:

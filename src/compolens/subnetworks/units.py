@@ -30,7 +30,9 @@ from compolens.hosts.weights.neuron_layers import (
 from compolens.units.taps import Side
 
 Granularity = Literal["weight", "neuron", "head", "expert"]
-Layout = Granularity | Literal["mixed"]  # of a subnetwork; a mixed one has heads and neurons
+Layout = (
+    Granularity | Literal["mixed", "edge"]
+)  # of a subnetwork; a mixed one has heads and neurons
 
 
 @dataclass(frozen=True, eq=False)

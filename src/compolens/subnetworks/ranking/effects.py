@@ -11,6 +11,7 @@ from torch import Tensor
 from compolens.batch.batch import Batch
 from compolens.core import names
 from compolens.run.runner import Run, Runner
+from compolens.subnetworks.edges.runner import EdgeRunner
 
 Effects = Float[Tensor, "example unit"]  # the groups side by side, in their order
 Counts = Mapping[str, int]  # the number of units in each group
@@ -30,6 +31,8 @@ def integrated(
     With `pooled`, only the mean over the examples has to be right. The metric may then be that
     mean, and the model may run on several rows for each example.
     """
+    if isinstance(runner, EdgeRunner):
+        return runner.integrated(metric, batch, steps, opening, per_example)
 
     def gradient(batch: Batch, point: Float[Tensor, ""]) -> Effects:
         gates: dict[tuple[str, int], Tensor] = {}

@@ -31,12 +31,16 @@ from compolens.run.runner import Ablation, Runner
 from compolens.run.scores import metrics
 from compolens.run.shortcuts.budget import Budget
 from compolens.stats.estimate import t_half_width
+from compolens.subnetworks.edges.blocks import require_graph
+from compolens.subnetworks.edges.runner import EdgeRunner, require_edge_options
+from compolens.subnetworks.edges.tables import EDGE
 from compolens.subnetworks.patching import taps_of
 from compolens.subnetworks.ranking import plots
 from compolens.subnetworks.ranking.effects import per_example, require_finite
 from compolens.subnetworks.ranking.result import Ranking, marks_of
 from compolens.subnetworks.ranking.run import metric_name
 from compolens.subnetworks.units import by_group, counts_of
+from compolens.units.edges.graph import Graph
 from compolens.units.positions import restored_positions
 
 _PER_MILLE = (1, 2, 5, 10, 20, 50, 100, 200, 500, 1000)
@@ -161,7 +165,17 @@ def faithfulness(
     whole._weights_in(host)
     positions = restored_positions(ranked["positions"])
     counts = counts_of(units)
-    runner = Runner(host, taps_of(host, units), counts, ablation, positions, Budget.of(cache_gb))
+    batches, reader = Batches(data, batch_size).repeatable(), Identities(groups)
+    graph = Graph.of(ranking._record["shapes"]) if whole.granularity == EDGE else None
+    runner: Runner
+    if graph:
+        require_edge_options(ablation, cache_gb)
+        with seeds.fork_rng(seed), processes.fail_together():
+            runner = EdgeRunner(Batch(host, next(batches.peek())))
+        require_graph(host, runner.wiring.graph, graph)
+    else:
+        taps = taps_of(host, units)
+        runner = Runner(host, taps, counts, ablation, positions, Budget.of(cache_gb))
     total = sum(counts.values())
     sizes = [total * share // 1000 for share in _PER_MILLE]
     orders = [ranking._tensors["effect"].abs(), ranking._tensors["effect"]]
@@ -171,10 +185,9 @@ def faithfulness(
     ]
     kept = [marks_of(orders[0], size) for size in (total, 0)]
     kept += [marks_of(order, size) for order in orders for size in sizes]
-    choices = [by_group(~marks, counts) for marks in kept]
+    choices = [by_group(~(graph.pruned(marks) if graph else marks), counts) for marks in kept]
     settings = {"metric": metric_name(metric), "ablation": ablation, "controls": controls}
     settings |= {"seed": seed, "positions": ranked["positions"], **described(host)}
-    batches, reader = Batches(data, batch_size).repeatable(), Identities(groups)
     require_order(reader, batches)
     parts, identities = [], []
     hidden = not (progress and processes.is_main)

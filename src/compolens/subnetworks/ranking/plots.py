@@ -55,24 +55,29 @@ def _heat_map(ax: Axes, grid: Float[np.ndarray, "layer column"], layers: list[An
 
 def top_units(top: DataFrame, ax: Axes | None) -> Axes:
     """A bar for each unit's effect, and a dot for its importance."""
-    labels = [
-        f"layer {layer}, {kind} {unit}"
-        if isinstance(layer, int)
-        else f"{layer.removesuffix('.weight')}, {kind} {unit}"
-        for kind, layer, unit in zip(top["kind"], top["layer"].tolist(), top["unit"], strict=True)
-    ]
-    ax, rows = plots.row_axes(ax, labels), range(len(top))
+    ax, rows = plots.row_axes(ax, _labels(top)), range(len(top))
     error = (top["high"] - top["effect"]).fillna(0)
     style = {"linewidth": 1, "ecolor": "black"}
     bars = ax.barh(rows, top["effect"], xerr=error, color=plots.color(0), error_kw=style)
     entries: dict[str, Any] = {"effect, with 95% interval": bars}
-    if "importance" in top:
+    if "importance" in top and "source" not in top:
         (dots,) = ax.plot(top["importance"], rows, "o", color=plots.color(1), markersize=4)
         entries["importance: mean absolute effect"] = dots
     ax.axvline(0, color=plots.NEUTRAL, linewidth=0.8)
     ax.set_xlabel(_EFFECT)
     plots.legend(ax, entries)
     return ax
+
+
+def _labels(top: DataFrame) -> list[str]:
+    if "source" in top:
+        return list(top["source"] + " → " + top["target"])
+    return [
+        f"layer {layer}, {kind} {unit}"
+        if isinstance(layer, int)
+        else f"{layer.removesuffix('.weight')}, {kind} {unit}"
+        for kind, layer, unit in zip(top["kind"], top["layer"].tolist(), top["unit"], strict=True)
+    ]
 
 
 def curves(table: DataFrame, labels: dict[str, str], ax: Axes | None) -> Axes:

@@ -1,6 +1,7 @@
 """Every unit's effect on a metric."""
 
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any, Self, cast
 
 import numpy as np
@@ -14,6 +15,8 @@ from compolens.core.data.tables import frame
 from compolens.core.lazy_types import Axes, DataFrame
 from compolens.core.names import brief
 from compolens.core.results.result import Record, Result, Tensors
+from compolens.core.results.saved import PathLike
+from compolens.subnetworks.edges.tables import EDGE, edge_table, mib_json
 from compolens.subnetworks.own_ablation import OwnAblation
 from compolens.subnetworks.ranking import plots
 from compolens.subnetworks.subnetwork import Subnetwork
@@ -27,6 +30,7 @@ from compolens.subnetworks.units import (
     packed_units,
     unpacked_units,
 )
+from compolens.units.edges.graph import Graph
 from compolens.units.positions import Chosen, restored_positions
 
 _SHOWN, _COMPARED = 15, 30
@@ -61,7 +65,8 @@ class Ranking(Result):
     def explanation(self) -> str:
         """What was ranked, and how well the order repeats."""
         settings, count = self._record["settings"], len(self._tensors["effect"])
-        units = {"head": "heads", "neuron": "neurons"}.get(self._record["granularity"], "units")
+        kinds = {"head": "heads", "neuron": "neurons", EDGE: "edges"}
+        units = kinds.get(self._record["granularity"], "units")
         how = "one at a time" if settings["method"] == "exact" else "by integrated gradients"
         examples: int = self._record["examples"]
         tested = in_words(examples, self._record["groups"])
@@ -86,7 +91,8 @@ class Ranking(Result):
         """A row per unit, the most important first.
 
         After `kind`, `layer` and `unit` come `effect`, the mean fall of the metric, its 95%
-        interval from `low` to `high`, and `importance`, the mean absolute fall.
+        interval from `low` to `high`, and `importance`, the mean absolute fall. Edges have a
+        `source` and a `target` instead, and their importance is the size of their effect.
         """
         order = best_first(self._tensors["importance"]).numpy()
         return self._table().iloc[order].reset_index(drop=True)
@@ -104,9 +110,24 @@ class Ranking(Result):
             self._units, record["shapes"], record["granularity"], importance, count, **found
         )
 
+    def save_mib(self, path: PathLike, *, top: int | None = None) -> None:
+        """Write the edges' effects as a JSON file of the Mechanistic Interpretability Benchmark.
+
+        Args:
+            path: The file.
+            top: How many edges are `in_graph`, before those that lead nowhere are dropped. By
+                default all.
+        """
+        if self._record.get("granularity") != EDGE:
+            raise ValueError("MIB's file holds edges. Rank with granularity='edge'.")
+        graph, effect = Graph.of(self._record["shapes"]), self._tensors["effect"]
+        kept = self.top(len(effect) if top is None else top)._masks
+        marks = torch.cat([kept[group].flatten() for group in graph.shapes])
+        Path(path).write_text(mib_json(graph, self._record["width"], effect, marks))
+
     def plot(self, *, ax: Axes | None = None) -> Axes:
         """Plot the heads' effects, layer by layer. With no heads, it is `plot_top`."""
-        if self._record["granularity"] == "neuron":
+        if self._record["granularity"] in ("neuron", EDGE):
             return self.plot_top(ax=ax)
         table = self._table()
         return plots.head_map(table[table["kind"] == "head"], ax)
@@ -121,21 +142,26 @@ class Ranking(Result):
         return f"Ranking(units={units}, granularity={kind!r})"
 
     def _table(self) -> DataFrame:
-        groups, layers = groups_of(self._units), layers_of(self._units)
-        rows = [(u.kind, layers[g], index) for g, u in groups.items() for index in range(u.count)]
         effect, error, importance = (
             self._tensors[name].double().numpy() for name in ("effect", "error", "importance")
         )
-        return frame(rows, ["kind", "layer", "unit"]).assign(
+        return self._labels().assign(
             effect=effect, low=effect - error, high=effect + error, importance=importance
         )
+
+    def _labels(self) -> DataFrame:
+        if self._record["granularity"] == EDGE:
+            return edge_table(self._record["shapes"])
+        groups, layers = groups_of(self._units), layers_of(self._units)
+        rows = [(u.kind, layers[g], index) for g, u in groups.items() for index in range(u.count)]
+        return frame(rows, ["kind", "layer", "unit"])
 
     def _summary(self) -> DataFrame:
         return self.to_frame().head(_SHOWN)
 
     def _plots(self) -> Iterator[Axes]:
         yield self.plot()
-        if self._record["granularity"] != "neuron":
+        if self._record["granularity"] not in ("neuron", EDGE):
             yield self.plot_top()
 
     def _packed(self) -> tuple[Record, Tensors]:

@@ -26,6 +26,8 @@ from compolens.run.scores import metrics
 from compolens.run.scores.metric import default_metric
 from compolens.run.shortcuts.budget import Budget
 from compolens.run.sweep import Sweep
+from compolens.subnetworks.edges.runner import EdgeRunner, require_edge_options
+from compolens.subnetworks.edges.tables import EDGE, selection_of
 from compolens.subnetworks.idle import without_idle
 from compolens.subnetworks.own_ablation import OwnAblation
 from compolens.subnetworks.patching import select_units, taps_of
@@ -49,8 +51,8 @@ def rank_units(
     sites: names.Patterns | None = None,
     positions: Any = None,
     groups: Groups = None,
-    steps: int = 3,
-    opening: float = 0.5,
+    steps: int | None = None,
+    opening: float | None = None,
     seed: int = 0,
     batch_size: int | None = None,
     cache_gb: float = 1.0,
@@ -65,7 +67,8 @@ def rank_units(
             is `{"text": ..., "counterfactual": ..., "correct": ..., "incorrect": ...}`.
         granularity: `"head"` (the default), `"neuron"`, or a list of both. A neuron is a hidden
             unit of an MLP, or a channel of a convolution. `"residual"`, `"attention"` or `"mlp"`
-            ablates that whole output of each block.
+            ablates that whole output of each block. `"edge"` ranks what each head and MLP gives
+            to each later one.
         ablation: What an ablated unit is set to: its value on the `"counterfactual"`, its
             `"mean"` over `data`, or `"zero"`.
         method: `"integrated"` gradients estimate all units in a few passes. `"exact"` ablates
@@ -80,10 +83,10 @@ def rank_units(
             slice. For whole layers, `"each"` gives a map by layer and region, or else by token.
         groups: Examples that are not independent, such as those about one noun: the name of a
             column, a function of an example, or a label for each. Intervals count groups.
-        steps: The number of points at which the gradient is taken.
+        steps: The number of points at which the gradient is taken: 3, or for edges 5.
         opening: How far all units are ablated at the end of those steps. Halfway, an effect is
             near that of ablating the unit alone. With 1, it is the unit's share of the effect of
-            ablating all.
+            ablating all. It is 0.5, or for edges 1.
         seed: Fixes the two halves of the data, which are ranked apart as a check.
         batch_size: For data that comes as single examples; 32 by default.
         cache_gb: Gigabytes for the results that exact passes share, on the CPU.
@@ -101,10 +104,15 @@ def rank_units(
     method = ("exact" if whole else "integrated") if method is None else method
     if method not in ("integrated", "exact"):
         raise ValueError(f"method must be 'integrated' or 'exact', not {method!r}.")
+    edges = granularity == EDGE
+    usual = (5, 1.0) if edges else (3, 0.5)
+    steps, opening = usual[0] if steps is None else steps, usual[1] if opening is None else opening
+    if edges:
+        require_edge_options(ablation, cache_gb, weights=weights, sites=sites, positions=positions)
     require_integer("steps", steps, minimum=1)
     if not (isinstance(opening, Real) and 0 <= opening <= 1):
         raise ValueError(f"opening must be a share from 0 to 1, not {opening!r}.")
-    if method == "exact" and (steps, opening) != (3, 0.5):
+    if method == "exact" and (steps, opening) != usual:
         raise ValueError("method='exact' takes no gradients. Leave out steps= and opening=.")
     if whole and not (method == "exact" and weights is None and sites is None):
         raise ValueError(
@@ -139,7 +147,12 @@ def rank_units(
                 sweep, metric, Batch.each(host, shown), groups, processes, each=each
             )
         return LayerMap._build(cells | {"settings": settings, "fingerprint": found_on})
-    if sites is None:
+    runner: Runner | None = None
+    if edges:
+        with fork_rng(seed), processes.fail_together():
+            runner = EdgeRunner(Batch(host, next(batches.peek())))
+        selection = selection_of(runner.wiring.graph)
+    elif sites is None:
         granularity = "head" if granularity is None else granularity
         weights = without_idle(host, weights, metric, [batches], processes)
         selection = select_units(host, weights, granularity)
@@ -148,7 +161,9 @@ def rank_units(
     else:
         raise ValueError("sites= says which units to rank. Leave out weights= and granularity=.")
     counts = counts_of(selection.units)
-    runner = Runner(host, taps_of(host, selection.units), counts, ablation, positions, budget)
+    runner = runner or Runner(
+        host, taps_of(host, selection.units), counts, ablation, positions, budget
+    )
     settings |= {"granularity": granularity, "weights": weights and names.as_list(weights)}
     settings |= {"steps": steps, "opening": opening} if method == "integrated" else {}
     settings |= {} if sites is None else {"sites": list(selection.units)}
@@ -180,7 +195,7 @@ def rank_units(
                     columns.append(column)
                     bar.update()
                 totals.add(torch.stack(columns, 1), census.groups_of(given, len(columns[0])))
-    figures = totals.result() | {"seen": as_numbers(census.seen).unique()}
+    figures = totals.result(net=edges) | {"seen": as_numbers(census.seen).unique()}
     record = {
         "settings": settings,
         "fingerprint": found_on,
@@ -188,6 +203,7 @@ def rank_units(
     }
     record |= {"groups": census.grouping.count}
     record |= {"granularity": selection.granularity, "shapes": selection.shapes()}
+    record |= {"width": runner.wiring.width} if isinstance(runner, EdgeRunner) else {}
     return Ranking._of(record, figures, selection.units, OwnAblation.of(settings, runner.means))
 
 

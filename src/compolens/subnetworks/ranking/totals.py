@@ -56,8 +56,8 @@ class Totals:
             [(totals.square() * (sizes > 0)).sum(0), (totals * sizes).sum(0)]
         )
 
-    def result(self) -> dict[str, Float[Tensor, "..."]]:
-        """Each unit's figures."""
+    def result(self, *, net: bool = False) -> dict[str, Float[Tensor, "..."]]:
+        """Each unit's figures. With `net`, its importance is the size of its mean effect."""
         own = (self._sums.cpu(), self._squares.cpu(), {g: t.cpu() for g, t in self._open.items()})
         by_half, by_group, shared = zip(*self._processes.gather(own), strict=True)
         sums, (squares, weighted) = torch.stack(by_half).sum(0), torch.stack(by_group).sum(0)
@@ -71,7 +71,7 @@ class Totals:
         figures = {
             "effect": mean,
             "error": grouped_half_width(spread.clamp(min=0), self._sizes),
-            "importance": magnitudes / counts,
-            "halves": sums[:, 2] / sums[:, 0],
+            "importance": mean.abs() if net else magnitudes / counts,
+            "halves": (sums[:, 1].abs() if net else sums[:, 2]) / sums[:, 0],
         }
         return {name: values.float() for name, values in figures.items()}

@@ -1,0 +1,1 @@
+"""The residual stream of a transformer: what writes to it, and what reads it."""

@@ -1,0 +1,1 @@
+"""Ranking, patching and listing the edges of a transformer."""
