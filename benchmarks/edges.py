@@ -4,7 +4,7 @@ Usage: python benchmarks/edges.py FOLDER [PROMPTS] [JOB ...]
 
 FOLDER has the `templates.json`, `names.json`, `places.json` and `objects.json` of MIB's IOI task.
 EAP-IG is timed if `eap` can be imported, which needs TransformerLens 3. TransformerLens's own
-ranking needs version 4. Each job runs in its own process. On a CPU, seconds are those of all threads.
+ranking needs version 4. Each job has its own process. On a CPU, seconds are CPU time.
 """
 
 import importlib.util
@@ -43,7 +43,12 @@ def ioi(folder, count, seed, early=False):
             for start, name in zip(starts, (giver, answer), strict=True)
         )
         rows.append(
-            {"text": text, "counterfactual": twin, "correct": f" {answer}", "incorrect": f" {giver}"}
+            {
+                "text": text,
+                "counterfactual": twin,
+                "correct": f" {answer}",
+                "incorrect": f" {giver}",
+            }
         )
     return rows
 
@@ -90,7 +95,9 @@ def eap_ig(train, test):
         for start in range(0, len(rows), BATCH):
             part = rows[start : start + BATCH]
             texts = [[r[key].removeprefix(BOS) for r in part] for key in ("text", "counterfactual")]
-            answers = [[model.to_single_token(r[k]) for k in ("correct", "incorrect")] for r in part]
+            answers = [
+                [model.to_single_token(r[k]) for k in ("correct", "incorrect")] for r in part
+            ]
             yield *texts, torch.tensor(answers, device=DEVICE)
 
     def margins(logits, _, lengths, answers):
@@ -99,7 +106,9 @@ def eap_ig(train, test):
 
     def rank():
         summed = lambda *given: margins(*given).sum()  # noqa: E731
-        attribute(model, graph, list(batches(train)), summed, "EAP-IG-inputs", ig_steps=5, quiet=True)
+        attribute(
+            model, graph, list(batches(train)), summed, "EAP-IG-inputs", ig_steps=5, quiet=True
+        )
 
     def curves():
         def value(count, absolute):
@@ -126,7 +135,9 @@ def lens(train, _):
 
     def rank():
         for row in train:
-            own, twin = (model.to_tokens(row[k], prepend_bos=False) for k in ("text", "counterfactual"))
+            own, twin = (
+                model.to_tokens(row[k], prepend_bos=False) for k in ("text", "counterfactual")
+            )
             good, bad = (model.to_single_token(row[k]) for k in ("correct", "incorrect"))
             margin = lambda x, good=good, bad=bad: x[0, -1, good] - x[0, -1, bad]  # noqa: E731
             tool.attribution_patch(model, own, twin, margin, tool.EdgeAttributionConfig("edge"))
@@ -159,7 +170,9 @@ def main(folder, count="16", *chosen):
         (_, own, _, curve), (_, theirs, _, other) = found["compolens"], found["EAP-IG"]
         a, b = (np.array([scores[edge] for edge in theirs]) for scores in (own, theirs))
         shared = len(set(np.argsort(-abs(a))[:324]) & set(np.argsort(-abs(b))[:324]))
-        print(f"\nScores: correlation {np.corrcoef(a, b)[0, 1]:.6f}, {shared} of the top 324 shared,")
+        print(
+            f"\nScores: correlation {np.corrcoef(a, b)[0, 1]:.6f}, {shared} of the top 324 shared,"
+        )
         print(f"off by at most {abs(a - b).max():.1g} where the largest is {abs(b).max():.2g}.")
         print(f"Curves: off by at most {abs(np.subtract(curve, other)).max():.1g}.")
 

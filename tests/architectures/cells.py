@@ -1,4 +1,4 @@
-"""Six checks of one model. Each oracle watches torch's own operations, or sets plain hooks."""
+"""Seven checks of one model. Each oracle watches torch's own operations, or sets plain hooks."""
 
 import contextlib
 import copy
@@ -10,6 +10,7 @@ from functools import cached_property
 
 import numpy as np
 import torch
+from per_head import only_these
 from torch.overrides import TorchFunctionMode
 
 import compolens as cl
@@ -343,6 +344,42 @@ def _widths_by_site(subject):
     return {name: width for width, name in found.items()}
 
 
+def edge(subject):
+    """The edge from the input to the values of head 1 in the first layer is patched."""
+    batch, twin = subject.batch, subject.twin
+    own = batch if subject.family == "timm" else batch["input_ids"]
+    key, other = "images" if subject.family == "timm" else "input_ids", own.flip(0)
+    data = {key: own, "counterfactual": other}
+    data |= {"correct": torch.full([ROWS], 10), "incorrect": torch.full([ROWS], 11)}
+    ranking = cl.rank_units(subject.model, [data], granularity="edge", steps=1, progress=False)
+    with _FirstValues() as source:
+        subject.logits(twin, other if subject.family == "timm" else batch | {key: other})
+    with _FirstValues(source.values):
+        expected = subject.logits(twin)
+    block = only_these(ranking, {("input", "a0.h1<v>")}).ablated(subject.model, source=other)
+    same_change(subject, block, expected)
+
+
+class _FirstValues(TorchFunctionMode):
+    """Notes the values that the first attention mixes, and gives head 1 those of another run."""
+
+    def __init__(self, others=None):
+        super().__init__()
+        self.others, self.values, self.attended = others, None, False
+
+    def __torch_function__(self, function, _, args=(), kwargs=None):
+        kind, kwargs = getattr(function, "__name__", ""), kwargs or {}
+        mixes = self.attended and kind in ("matmul", "__matmul__", "bmm")
+        place = 2 if kind == "scaled_dot_product_attention" else 1 if mixes else None
+        self.attended |= kind == "softmax"
+        if self.values is None and place:
+            self.values = x = args[place]
+            if self.others is not None:
+                heads = torch.arange(x.shape[:-2].numel()).view(*x.shape[:-2], 1, 1) % tiny.HEADS
+                args = (*args[:place], x.where(heads != 1, self.others), *args[place + 1 :])
+        return function(*args, **kwargs)
+
+
 def padded(subject):
     padding(subject, "right")
     padding(subject, "left")
@@ -355,6 +392,7 @@ CELLS = {
     "padding": padded,
     "edit": edit,
     "axis": axis,
+    "edge": edge,
 }
 
 

@@ -7,22 +7,23 @@ import compolens as cl
 
 from architectures import cells, sweep
 
+NO_EDGES = {"edge": "refused"}
 # What each one stands for, and the cells that it must refuse or has no oracle for.
 KINDS = [
     ("gpt2", "causal", False, {}),  # fused projections
     ("llama", "causal", True, {}),  # grouped queries
-    ("olmo2", "causal", False, {}),  # a norm over all heads
-    ("mixtral", "causal", True, {}),  # experts
-    ("deepseek_v3", "causal", False, {}),  # latent attention
+    ("olmo2", "causal", False, NO_EDGES),  # a norm over all heads
+    ("mixtral", "causal", True, NO_EDGES),  # experts
+    ("deepseek_v3", "causal", False, NO_EDGES),  # latent attention
     ("opt", "causal", False, {}),  # a row for each token
-    ("mamba", "causal", False, {"head": "no oracle"}),
-    ("diffllama", "causal", False, {"head": "refused"}),
-    ("t5", "seq2seq", True, {}),
-    ("bart", "seq2seq", False, {"padding": "refused"}),
+    ("mamba", "causal", False, {"head": "no oracle"} | NO_EDGES),
+    ("diffllama", "causal", False, {"head": "refused"} | NO_EDGES),
+    ("t5", "seq2seq", True, NO_EDGES),
+    ("bart", "seq2seq", False, {"padding": "refused"} | NO_EDGES),
     ("roberta", "masked", False, {}),
     ("bert", "classifier", False, {"padding": "refused"}),
     ("llava", "images", False, {}),
-    ("swin_tiny_patch4_window7_224", "timm", False, {"padding": "no oracle"}),
+    ("swin_tiny_patch4_window7_224", "timm", False, {"padding": "no oracle"} | NO_EDGES),
     ("vit_base_patch16_reg4_gap_256", "timm", False, {"padding": "no oracle"}),
 ]
 

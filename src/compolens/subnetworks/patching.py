@@ -34,7 +34,8 @@ def select_units(host: Host, patterns: names.Patterns | None, granularity: Any) 
         raise ValueError(
             "Units are ranked with granularity='head', 'neuron' or ['head', 'neuron'], not "
             f"{granularity!r}. For whole layers, rank_units takes one of 'residual', 'attention' "
-            "and 'mlp', and for edges 'edge'. For single weights, learn a mask with find_subnetwork."
+            "and 'mlp', and for edges 'edge'. For single weights, learn a mask with "
+            "find_subnetwork."
         )
     available = maskable_weights(host)
     chosen = own_layers(available, patterns, [n for n, w in available.items() if not w.auxiliary])

@@ -5,6 +5,7 @@ import json
 
 import pytest
 import torch
+from per_head import PerHead, only_these
 
 import compolens as cl
 from compolens.hosts.adapters.detect import host_of
@@ -12,7 +13,6 @@ from compolens.hosts.open_blocks import live_state
 from compolens.units.edges.graph import Graph
 
 import cases
-from per_head import PerHead, only_these
 
 KINDS = {
     "gpt2": {},

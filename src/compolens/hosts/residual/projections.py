@@ -24,7 +24,7 @@ _GROUP_COUNTS = ("num_key_value_heads", "num_kv_heads")
 
 @dataclass(frozen=True, eq=False)
 class Projection:
-    """A weight that gives queries, keys, values or all three. Each slot of its output is one head's.
+    """A weight that gives queries, keys, values or all three. Its output has a slot for each.
 
     Attributes:
         readers: For each slot, `heads * letter + head`, where the letters are q, k and v.

@@ -66,7 +66,7 @@ class Gradients:
             self._sums[point] = gradient + self._sums.get(point, 0)
 
     def times(self, changes: Written) -> Float[Tensor, "example edge"]:
-        """For each edge, its writer's change times its reader's gradient, summed over the tokens."""
+        """For each edge, its writer's change times its reader's gradient, summed over tokens."""
         found, counts = [], self._tokens.counts
         for group, (readers, writers) in self._wiring.graph.shapes.items():
             total = changes.new_zeros(len(counts), readers, writers)

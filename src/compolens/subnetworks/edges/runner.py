@@ -71,7 +71,7 @@ class EdgeRunner(Runner):
                 self._running = self._next()
             return self._running[1](point, x, call) if self._running else None
 
-        layers = [m for layer in self.wiring.layers if self._skips for m in layer.module.modules()]
+        layers = self.wiring.tokenwise() if self._skips else set()
         with (
             skipping(layers, lambda: self._running[0].prefix if self._running else None),
             self.wiring.hooked(edit),

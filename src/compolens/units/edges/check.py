@@ -1,6 +1,7 @@
 """A model's wiring, checked on the model itself."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from compolens.hosts.adapters.base import Forward, Host
 from compolens.hosts.frozen import frozen
 from compolens.hosts.residual.layers import layers_of, refuse
 from compolens.hosts.residual.norms import precise
+from compolens.hosts.sites.editing import StopForward
 from compolens.units.calls import Call
 from compolens.units.edges.passes import Patching, Recording, Tokens, gates_of
 from compolens.units.edges.wiring import INPUT, LOGITS, Point, Wiring, gap, tolerance
@@ -57,9 +59,11 @@ def _gaps(wiring: Wiring, batch: Batch, other: Batch, forward: Any) -> dict[str,
             x = x + noise.to(x) * x.std()
         source(point, x, call)
         source.values[point] = x.clone()
+        if point == LOGITS:
+            raise StopForward
         return x
 
-    with wiring.hooked(disturbed):
+    with wiring.hooked(disturbed), suppress(StopForward):
         other.predict(forward)
     tokens = Tokens.all_in(source.values[INPUT])
     baseline = wiring.all_written(expected := source.at(tokens))
@@ -72,9 +76,10 @@ def _gaps(wiring: Wiring, batch: Batch, other: Batch, forward: Any) -> dict[str,
                 source.require_aligned(wiring.host, x, call, "counterfactual")
             if point == LOGITS:
                 patching.values[point] = precise(tokens.picked(x))
+                raise StopForward
             return patching(point, x, call)
 
-        with wiring.hooked(edit):
+        with wiring.hooked(edit), suppress(StopForward):
             batch.predict(forward)
         return patching
 

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 import torch
 from jaxtyping import Float
-from torch import Tensor
+from torch import Tensor, nn
 
 from compolens.hosts.adapters.base import Host
 from compolens.hosts.residual.layers import Layer, Sublayer
@@ -74,6 +74,13 @@ class Wiring:
                 stack.enter_context(ungrouped(layer.attention.entries[0], outputs))
             with hooked(self.host, taps, lambda name, x, call: edit(points[name], x, call)):
                 yield
+
+    def tokenwise(self) -> set[nn.Module]:
+        """The projections and the parts of the MLPs, which take each token by itself."""
+        weights = [own.output for own in self.sublayers.values()]
+        weights += [projection.weight for projection in self.projections.values()]
+        entries = (entry for layer in self.layers for entry in layer.mlp.entries)
+        return {w.owners[0][0] for w in weights} | {m for e in entries for m in e.modules()}
 
     def written(self, group: str, values: Mapping[Point, Flat]) -> Written:
         """What each of a group's writers adds to the stream, but for a constant."""
