@@ -65,8 +65,8 @@ class Ranking(Result):
     def explanation(self) -> str:
         """What was ranked, and how well the order repeats."""
         settings, count = self._record["settings"], len(self._tensors["effect"])
-        kinds = {"head": "heads", "neuron": "neurons", EDGE: "edges"}
-        units = kinds.get(self._record["granularity"], "units")
+        kind = self._record["granularity"]
+        units = f"{kind}s" if kind in ("head", "neuron", "feature", EDGE) else "units"
         how = "one at a time" if settings["method"] == "exact" else "by integrated gradients"
         examples: int = self._record["examples"]
         tested = in_words(examples, self._record["groups"])
@@ -127,7 +127,7 @@ class Ranking(Result):
 
     def plot(self, *, ax: Axes | None = None) -> Axes:
         """Plot the heads' effects, layer by layer. With no heads, it is `plot_top`."""
-        if self._record["granularity"] in ("neuron", EDGE):
+        if self._record["granularity"] in ("neuron", "feature", EDGE):
             return self.plot_top(ax=ax)
         table = self._table()
         return plots.head_map(table[table["kind"] == "head"], ax)
@@ -161,7 +161,7 @@ class Ranking(Result):
 
     def _plots(self) -> Iterator[Axes]:
         yield self.plot()
-        if self._record["granularity"] not in ("neuron", EDGE):
+        if self._record["granularity"] not in ("neuron", "feature", EDGE):
             yield self.plot_top()
 
     def _packed(self) -> tuple[Record, Tensors]:
