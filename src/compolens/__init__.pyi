@@ -55,6 +55,8 @@ from .report.results import write_report as write_report
 from .run.scores import accuracy as accuracy, losses as losses, metrics as metrics
 from .subnetworks.subnetwork import overlap as overlap
 from .subnetworks.find import find_subnetwork as find_subnetwork
+from .subnetworks.paths.result import PathTest as PathTest
+from .subnetworks.paths.run import path_test as path_test
 from .subnetworks.ranking.faithfulness import (
     Faithfulness as Faithfulness,
     faithfulness as faithfulness,

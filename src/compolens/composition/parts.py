@@ -11,6 +11,7 @@ from torch import Tensor
 
 from compolens.composition.grid import Grid, Levels
 from compolens.core.runtime.precision import full_precision
+from compolens.hosts.adapters.base import Host
 from compolens.units.patch import Activation, UnitValues, patch
 from compolens.units.subspace import Subspace
 
@@ -28,6 +29,9 @@ class Part:
     Attributes:
         shape: Of one token's activation, such as `(width,)`, or `(channel, 1, 1)` for a map.
         levels: The coordinates of each level.
+        site: Where it was fitted.
+        positions: The test's `positions`, if they held at this site.
+        where: Otherwise, the tokens that were read: `"answer"`, `"first"`, `"last"` or `"all"`.
     """
 
     shape: tuple[int, ...]
@@ -35,6 +39,9 @@ class Part:
     readout: Float[Tensor, "rank width"]
     directions: Float[Tensor, "rank width"]
     levels: Mapping[Any, Float[Tensor, " rank"]]
+    site: str | None = None
+    positions: Any = None
+    where: str = "all"
 
     def read(self, x: Activation) -> UnitValues:
         """The coordinates of each token or map."""
@@ -51,6 +58,19 @@ class Part:
     def set(self, x: Activation, coordinates: UnitValues) -> Activation:
         """The activation with these coordinates: a level's, or those read from another."""
         return patch(x, coordinates, units=self)
+
+    def _place(self, host: Host) -> tuple[str, Any]:
+        """Its site and positions, for `path_test`."""
+        if self.site is None:
+            raise ValueError("This part has no site. Take it from a composition test's parts().")
+        if self.positions is not None or (self.shape[1:] and set(self.shape[1:]) == {1}):
+            return self.site, self.positions
+        if self.where == "answer" and not (host.causal and not host.encoder_decoder):
+            raise ValueError(
+                "This part lies at the answer, which is the last token only in a causal model. Run "
+                "the composition test with positions=, and take a part from before its last site."
+            )
+        return self.site, {"answer": -1, "last": -1, "first": 0, "all": None}[self.where]
 
 
 def fit_parts(grid: Grid, levels: Levels, x: Vectors) -> list[Subspace]:

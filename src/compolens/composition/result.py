@@ -13,6 +13,7 @@ from compolens.core.lazy_types import Axes, DataFrame
 from compolens.core.names import brief
 from compolens.core.results.result import TableResult
 from compolens.stats.verdicts import VerdictResult
+from compolens.units.positions import restored_positions
 
 
 class CompositionTest(VerdictResult, TableResult):
@@ -76,11 +77,14 @@ class CompositionTest(VerdictResult, TableResult):
         """
         n, record, tensors = self._number(site), self._record, self._tensors
         shape, parts = tuple(record["shapes"][n]), {}
+        place = {"site": (site := record["settings"]["sites"][n]), "where": record["where"]}
+        if site not in record["at_output"]:
+            place["positions"] = restored_positions(record["settings"]["positions"])
         for f, name in enumerate(record["settings"]["factors"]):
             own = record["levels"][f]
             levels = dict(zip(own, torch.from_numpy(helmert(len(own)).T).float(), strict=True))
             axes = {"readout": tensors[f"{n}/{f}/read"], "directions": tensors[f"{n}/{f}/write"]}
-            parts[name] = Part(shape=shape, mean=tensors[f"{n}/mean"], levels=levels, **axes)
+            parts[name] = Part(shape=shape, mean=tensors[f"{n}/mean"], levels=levels, **axes, **place)
         return parts
 
     def plot(self, *, ax: Axes | None = None) -> Axes:

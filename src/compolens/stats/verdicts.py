@@ -17,7 +17,7 @@ from compolens.core.results.result import Result
 from compolens.stats.estimate import TAIL, Estimate, known
 
 INCONCLUSIVE, MIXED, DOES_NOT = "inconclusive", "mixed", "does not"
-MIN_EXAMPLES, _MIN_TO_SHOW_NO_EFFECT = 20, 30
+MIN_EXAMPLES, MIN_TO_SHOW_NO_EFFECT = 20, 30
 _MOST_COLUMNS, _INTERVAL = 3, "{score:.2f} [{low:.2f}, {high:.2f}]"
 
 
@@ -60,7 +60,7 @@ class Baseline:
 
     def clearly_spares(self, score: Estimate) -> bool:
         """Whether a score is clearly less than the margin below the intact model's."""
-        enough = self.examples >= _MIN_TO_SHOW_NO_EFFECT
+        enough = self.examples >= MIN_TO_SHOW_NO_EFFECT
         return enough and clearly_above(self.threshold, self.intact - score)
 
 

@@ -46,6 +46,7 @@ class MaskSet(Result):
         self._granularity: Layout = "weight"
         self._units: Units = {}
         self._scores: dict[str, Tensor] = {}  # for each group of units, where they are known
+        self._effects: Tensor | None = None  # of all edges, in the ranking that chose these
         self._ablation = OwnAblation()
         self._record = {"fingerprint": None, "settings": {}, "history": [], "search": []}
 
@@ -160,7 +161,9 @@ class MaskSet(Result):
 
     def _derived(self, masks: Mapping[str, Mask]) -> Self:
         kept = {"fingerprint": self._record["fingerprint"], "ablation": self._ablation}
-        return self._of(masks, self._granularity, self._units, **kept)
+        built = self._of(masks, self._granularity, self._units, **kept)
+        built._effects = self._effects
+        return built
 
     def _require_same_features(self, *others: "MaskSet | None") -> None:
         if odd := [site for o in others if o for site in other_features(self._units, o._units)]:
@@ -217,6 +220,8 @@ class MaskSet(Result):
         }
         built = self._of(both, layout, units, scores, ablation, fingerprint=ours or found_on)
         built._masks = built._masks_of(kept)
+        if self._effects is not None and other._effects is not None:
+            built._effects = self._effects if torch.equal(self._effects, other._effects) else None
         return built
 
     def _packed(self, prefix: str = "") -> tuple[Record, Tensors]:
@@ -233,6 +238,7 @@ class MaskSet(Result):
         }
         tensors |= {f"{prefix}mask/{name}": saved.pack(m) for name, m in stored.items()}
         tensors |= {f"{prefix}scores/{group}": s.clone() for group, s in self._scores.items()}
+        tensors |= {} if self._effects is None else {f"{prefix}effects": self._effects.clone()}
         ablation, means = self._ablation.packed(prefix)
         return self._record | record | ablation, tensors | means
 
@@ -247,7 +253,9 @@ class MaskSet(Result):
         keys = {group: f"{prefix}scores/{group}" for group in groups_of(units)}
         scores = {group: tensors[key] for group, key in keys.items() if key in tensors}
         ablation = OwnAblation.unpacked(record, tensors, prefix)
-        return cls._of(masks, record.pop("granularity"), units, scores, ablation, **record)
+        built = cls._of(masks, record.pop("granularity"), units, scores, ablation, **record)
+        built._effects = tensors.get(f"{prefix}effects")
+        return built
 
 
 def _combine(

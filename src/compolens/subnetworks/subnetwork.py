@@ -21,6 +21,7 @@ from compolens.run.head_means import ablation_of, requiring_means
 from compolens.run.patches import means_over
 from compolens.subnetworks import controls, plots
 from compolens.subnetworks.comparison import against, overlap_of
+from compolens.subnetworks.edges import drawing
 from compolens.subnetworks.edges.blocks import patched_edges
 from compolens.subnetworks.edges.tables import EDGE, kept_edges
 from compolens.subnetworks.features import of_features
@@ -327,7 +328,7 @@ class Subnetwork(MaskSet):
         """The kept heads (`layer`, `head`, `group`) or neurons (`weight`, `neuron`, `kind`).
 
         For experts, the columns are `layer` and `expert`; for features, `site` and `feature`; for
-        edges, `source` and `target`.
+        edges, `source`, `target` and, if one ranking led to them, its `effect`.
 
         Heads of one layer with the same `group` share keys and values, and are kept together. A
         neuron's `kind` tells an MLP's hidden units from other outputs, such as the dimensions of
@@ -340,7 +341,7 @@ class Subnetwork(MaskSet):
                 "granularity='neuron' or 'head', or see to_frame() for the count in each weight."
             )
         if self.granularity == EDGE:
-            return kept_edges(self._masks, self._scores)
+            return kept_edges(self._masks, self._scores, self._effects)
         return kept_table(self._units, self.granularity, self._kept_units(), self._scores)
 
     def to_frame(self) -> DataFrame:
@@ -350,7 +351,9 @@ class Subnetwork(MaskSet):
         return frame(rows, ["weight", "kept", "total", "density"])
 
     def plot(self, *, ax: Axes | None = None) -> Axes:
-        """Plot the density of each weight or, for heads, a grid of the layers and their heads."""
+        """Plot each weight's density; for heads a grid of the layers, and for edges the circuit."""
+        if self.granularity == EDGE and drawing.can_show(edges := self.units()):
+            return drawing.circuit(edges, ax)
         if self.granularity == "head":
             return plots.head_grid({"kept": self._kept_heads()}, ax)
         return plots.density(self.to_frame(), ax)

@@ -77,6 +77,11 @@ def default_metric(batches: Iterable[Any]) -> Function:
     return metrics.logit_diff
 
 
+def metric_name(metric: Any) -> str:
+    """Its name in `compolens.metrics`, or `"your own"`."""
+    return next((n for n in metrics.__all__ if getattr(metrics, n) is metric), "your own")
+
+
 def _as_tensors(batch: Batch) -> Any:
     if not _are_sentences(batch.source):
         return likelihoods.as_tensors(batch)

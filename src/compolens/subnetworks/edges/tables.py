@@ -30,12 +30,13 @@ def edge_table(shapes: Shapes) -> DataFrame:
     return frame(Graph.of(shapes).names(), ["source", "target"])
 
 
-def kept_edges(masks: Mapping[str, Bool[Tensor, "..."]], scores: Mapping[str, Tensor]) -> DataFrame:
-    """The same for the marked edges, with their `score` if all have one."""
+def kept_edges(masks: Mapping[str, Bool[Tensor, "..."]], scores: Mapping[str, Tensor], effects: Tensor | None) -> DataFrame:
+    """The same for the marked edges, with their `score` and `effect` if all have one."""
     table = edge_table(shapes := {group: mask.shape for group, mask in masks.items()})
     groups = Graph.of(shapes).shapes
     if scores.keys() == groups.keys():
         table = table.assign(score=torch.cat([scores[group] for group in groups]).numpy())
+    table = table if effects is None else table.assign(effect=effects.numpy())
     kept = torch.cat([masks[group].flatten().cpu() for group in groups])
     return table[kept.numpy()].reset_index(drop=True)
 

@@ -29,6 +29,7 @@ from compolens.hosts.open_blocks import described
 from compolens.run.ready import Function
 from compolens.run.runner import Ablation, Runner
 from compolens.run.scores import metrics
+from compolens.run.scores.metric import metric_name
 from compolens.run.shortcuts.budget import Budget
 from compolens.stats.estimate import t_half_width
 from compolens.subnetworks.edges.blocks import require_graph
@@ -38,7 +39,6 @@ from compolens.subnetworks.patching import taps_of
 from compolens.subnetworks.ranking import plots
 from compolens.subnetworks.ranking.effects import per_example, require_finite
 from compolens.subnetworks.ranking.result import Ranking, marks_of
-from compolens.subnetworks.ranking.run import metric_name
 from compolens.subnetworks.units import by_group, counts_of
 from compolens.units.edges.graph import Graph
 from compolens.units.positions import restored_positions

@@ -75,6 +75,8 @@ class Ranking(Result):
             f"is how far the metric ({settings['metric']}) falls when {units} "
             f"{_ABLATED[settings['ablation']]}.\n"
         )
+        if "through" in settings:
+            words += f"Only the paths through {settings['through']['description']} count.\n"
         if not self._tensors["importance"].any():
             return words + "No unit has any effect, so the order means nothing."
         if np.isnan(self.repeatability):
@@ -106,9 +108,11 @@ class Ranking(Result):
         settings = record["settings"] | {"top": count}
         found = {"fingerprint": record["fingerprint"], "settings": settings}
         found |= {"ablation": self._ablation}
-        return top_units(
+        best = top_units(
             self._units, record["shapes"], record["granularity"], importance, count, **found
         )
+        best._effects = self._tensors["effect"] if record["granularity"] == EDGE else None
+        return best
 
     def save_mib(self, path: PathLike, *, top: int | None = None) -> None:
         """Write the edges' effects as a JSON file of the Mechanistic Interpretability Benchmark.

@@ -24,7 +24,7 @@ from compolens.run.reading import unit_shapes
 from compolens.run.ready import Function
 from compolens.run.runner import Ablation, Runner
 from compolens.run.scores import metrics
-from compolens.run.scores.metric import default_metric
+from compolens.run.scores.metric import default_metric, metric_name
 from compolens.run.shortcuts.budget import Budget
 from compolens.run.sweep import Sweep
 from compolens.subnetworks.edges.runner import EdgeRunner, require_edge_options
@@ -33,6 +33,8 @@ from compolens.subnetworks.features import hashes_of, select_features, wants_fea
 from compolens.subnetworks.idle import without_idle
 from compolens.subnetworks.own_ablation import OwnAblation
 from compolens.subnetworks.patching import select_units, taps_of
+from compolens.subnetworks.paths.ends import end_of
+from compolens.subnetworks.paths.runner import PathRunner
 from compolens.subnetworks.ranking import effects, layers
 from compolens.subnetworks.ranking.census import Census
 from compolens.subnetworks.ranking.result import LayerMap, Ranking
@@ -53,6 +55,8 @@ def rank_units(
     sites: names.Patterns | None = None,
     dictionaries: Mapping[str, Any] | None = None,
     positions: Any = None,
+    through: Any = None,
+    via: str | None = None,
     groups: Groups = None,
     steps: int | None = None,
     opening: float | None = None,
@@ -86,6 +90,8 @@ def rank_units(
             `decode`. What it cannot reconstruct is never ablated.
         positions: Ablate only at these tokens: an index, a region's name, a list of them, or a
             slice. For whole layers, `"each"` gives a map by layer and region, or else by token.
+        through: Count only what each unit does by way of these receivers, as in `path_test`.
+        via: As in `path_test`.
         groups: Examples that are not independent, such as those about one noun: the name of a
             column, a function of an example, or a label for each. Intervals count groups.
         steps: The number of points at which the gradient is taken: 3, or for edges 5.
@@ -130,6 +136,11 @@ def rank_units(
             "positions='each' maps whole layers, so pass granularity='residual', 'attention' or "
             "'mlp'. For heads and neurons, give one position in each call."
         )
+    if (via is not None and through is None) or (through is not None and (whole or edges)):
+        raise ValueError(
+            "through= ranks heads, neurons or features by their paths to some receivers, and via= "
+            "names an input of those. Pass such a granularity and through=, or leave both out."
+        )
     require_integer("seed", seed, minimum=0)
     batches = Batches(data, batch_size).repeatable()
     with fork_rng(seed), processes.fail_together():
@@ -169,6 +180,12 @@ def rank_units(
     else:
         raise ValueError("sites= says which units to rank. Leave out weights= and granularity=.")
     counts = counts_of(selection.units)
+    if through is not None:
+        with fork_rng(seed), processes.fail_together():
+            end = end_of(host, through, "through", Batch(host, next(batches.peek())), via)
+        taps = taps_of(host, selection.units)
+        runner = PathRunner(host, taps, counts, ablation, positions, budget, end)
+        settings |= {"through": end.record, "via": via}
     runner = runner or Runner(
         host, taps_of(host, selection.units), counts, ablation, positions, budget
     )
@@ -213,8 +230,3 @@ def rank_units(
     record |= {"granularity": selection.granularity, "shapes": selection.shapes()}
     record |= {"width": runner.wiring.width} if isinstance(runner, EdgeRunner) else {}
     return Ranking._of(record, figures, selection.units, OwnAblation.of(settings, runner.means))
-
-
-def metric_name(metric: Any) -> str:
-    """Its name in `compolens.metrics`, or `"your own"`."""
-    return next((n for n in metrics.__all__ if getattr(metrics, n) is metric), "your own")

@@ -1,0 +1,1 @@
+"""The path test: whether some units act through others."""
