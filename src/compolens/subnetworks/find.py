@@ -19,10 +19,12 @@ from compolens.run.runner import Ablation
 from compolens.run.scores.metric import Metric
 from compolens.run.shortcuts.budget import Budget
 from compolens.run.shortcuts.prefix import PrefixCache
+from compolens.subnetworks.edges.tables import EDGE
 from compolens.subnetworks.idle import without_idle
 from compolens.subnetworks.subnetwork import Subnetwork
 from compolens.subnetworks.training.job import Job, Loss
 from compolens.subnetworks.training.loop import Training
+from compolens.subnetworks.training.matching import Matching, metric_for_edges
 from compolens.subnetworks.training.settings import TUNABLE, Method, Search, grid, resolve
 from compolens.subnetworks.units import Granularity
 
@@ -37,7 +39,7 @@ class _Options(TypedDict, total=False):
     seed: int
     granularity: Granularity
     method: Method
-    ablation: Ablation
+    ablation: Ablation | None
     penalty: float | None
     learning_rate: float | None
     initial_score: float | None
@@ -75,7 +77,7 @@ def find_subnetwork(
     density: float | Sequence[float] | None = None,
     granularity: Granularity = "weight",
     method: Method = "continuous_sparsification",
-    ablation: Ablation = "zero",
+    ablation: Ablation | None = None,
     penalty: float | None = None,
     learning_rate: float | None = None,
     initial_score: float | None = None,
@@ -98,7 +100,8 @@ def find_subnetwork(
         model: A TransformerLens, nnsight, Hugging Face or plain torch model.
         data: Batches or single examples.
         loss: `loss(model, batch)` returns a scalar. Only magnitude pruning needs none.
-        metric: In place of `loss`, a number for each example that should stay above 0.
+        metric: In place of `loss`, a number for each example that should stay above 0. A mask
+            over edges matches the whole model's instead; by default as in `rank_units`.
         weights: Names or globs over `compolens.weights(model)`; a leading `!` leaves matches out.
             By default all but the embeddings, and layers that never run; for heads, the attention
             weights; for neurons, the hidden units of the MLPs.
@@ -106,14 +109,17 @@ def find_subnetwork(
         seed: The same seed gives the same result.
         density: The share of the selected entries to keep. A list gives nested subnetworks from
             one run, which shares its steps among them. With `None`, the penalty decides.
-        granularity: What is kept or dropped whole: `"weight"`, `"neuron"`, `"head"` or `"expert"`.
+        granularity: What is kept or dropped whole: `"weight"`, `"neuron"`, `"head"`, `"expert"`
+            or `"edge"`.
         method: `"continuous_sparsification"`, `"hard_concrete"` or `"magnitude"`.
         ablation: What a dropped head or neuron is set to: `"zero"`, its `"mean"` over `data`, or
-            its value on each batch's `"counterfactual"`. Single weights can only be zero.
+            its value on each batch's `"counterfactual"`. Single weights can only be zero, which is
+            the default, and edges only counterfactual.
         penalty: The objective is `loss + penalty * density`.
         learning_rate: Adam's learning rate for the scores.
         initial_score: Where the scores start. A unit is kept if its score ends above 0.
         magnitude_prior: How much higher the scores of large weights start; with 0, all start equal.
+            For edges, those that a ranking finds important.
         batch_size: For data that comes as single examples; 32 by default.
         validation: Held-out data, on which the history tracks the hard mask's loss.
         search: Settings to try, as `{"penalty": [0.3, 1, 3]}` or a list of dicts. The one with
@@ -121,7 +127,8 @@ def find_subnetwork(
         callback: Called after each step with that step's row of the history, as a dict.
         checkpoint: A folder. The same call resumes from it, to the same mask.
         checkpoint_every: Steps between checkpoints; by default a tenth of the run.
-        cache_gb: Gigabytes in which to cache the activations before the first masked weight (CPU).
+        cache_gb: Gigabytes in which to cache the activations before the first masked weight, or
+            for edges those of the counterfactuals (CPU).
         accumulate: The number of batches in one step. Their losses are weighted by their sizes.
         memory_budget: The bytes that the search may take on each device, beside the model and its
             activations. By default, what is free. A search that needs more is refused.
@@ -135,7 +142,12 @@ def find_subnetwork(
         >>> subnet = cl.find_subnetwork(model, batches, loss=cl.losses.logit_diff, density=0.1)
     """
     host, processes = host_of(model), ProcessGroup(accelerator, model)
-    loss = loss if metric is None else Metric.of(metric, loss).loss
+    trained = loss if metric is None else Metric.of(metric, loss).loss
+    if edges := granularity == EDGE:
+        other = None if ablation == "counterfactual" else ablation
+        unusable = {"weights": weights, "ablation": other, "memory_budget": memory_budget}
+        metric = metric_for_edges(metric, loss, **unusable)
+    loss, ablation = trained, ablation or ("counterfactual" if edges else "zero")
     arguments: dict[str, Any] = {
         **{"method": method, "granularity": granularity, "weights": weights, "steps": steps},
         **{"seed": seed, "density": density, "penalty": penalty, "learning_rate": learning_rate},
@@ -161,22 +173,29 @@ def find_subnetwork(
                 f"method='magnitude' trains nothing, so it has no use for {', '.join(listed)}. "
                 "Leave that out, or choose a method that learns."
             )
-    if not callable(loss) and (given.trains or search is not None):
+    if not (edges or callable(loss)) and (given.trains or search is not None):
         raise TypeError(
             "loss must be a function loss(model, batch), such as compolens.losses.next_token."
         )
     batches = Batches(data, batch_size)
     if validation is not None:
         validation = Batches(validation, batch_size, name="validation", may_be_batched=True)
-    if given.trains:
+    if given.trains and not edges:
         arguments["weights"] = without_idle(host, weights, loss, [batches], processes)  # type: ignore[arg-type]
         given, *candidates = (resolve(**arguments | change) for change in [{}, *changes])
     recur = batches.recur_within(steps * accumulate * len(candidates))
+    budget, matching = Budget.of(cache_gb if recur else 0), None
+    if edges:
+        read = [batches] if search is None else [batches, validation]
+        most = accumulate * sum(candidate.steps for candidate in candidates)
+        how: Any = {"seed": seed, "accelerator": accelerator, "progress": progress}
+        matching = Matching.of(host, metric, read, most=most, budget=budget, **how)
+        loss, budget = Metric.of(matching.metric).loss, Budget(0)
     job = Job(
         host,
         loss,  # type: ignore[arg-type]
         batches,
-        PrefixCache(host, Budget.of(cache_gb if recur else 0)),
+        PrefixCache(host, budget),
         validation,
         callback,
         None if checkpoint is None else Path(checkpoint).expanduser(),
@@ -186,6 +205,7 @@ def find_subnetwork(
         accumulate=accumulate,
         memory_budget=memory_budget,
         ablation=ablation,
+        matching=matching,
     )
     if ablation != "zero" and not all(candidate.trains for candidate in candidates):
         raise ValueError(

@@ -30,8 +30,8 @@ from compolens.hosts.weights.neuron_layers import (
 from compolens.units.known_features import KnownFeatures
 from compolens.units.taps import Side
 
-Granularity = Literal["weight", "neuron", "head", "expert"]
-Layout = Granularity | Literal["feature", "edge", "mixed"]  # a mixed subnetwork has several kinds
+Granularity = Literal["weight", "neuron", "head", "expert", "edge"]
+Layout = Granularity | Literal["feature", "mixed"]  # a mixed subnetwork has several kinds
 
 
 @dataclass(frozen=True, eq=False)
@@ -235,9 +235,10 @@ def select(
 
     With `known`, attention layers whose heads cannot be placed are left out, and not refused.
     """
-    if granularity not in get_args(Granularity):
+    if granularity not in get_args(Granularity) or granularity == "edge":  # edges have no weights
         raise ValueError(
-            f"granularity must be 'weight', 'neuron', 'head' or 'expert', not {granularity!r}."
+            f"granularity must be 'weight', 'neuron', 'head' or 'expert', not {granularity!r}. "
+            "find_subnetwork also takes 'edge'."
         )
     available = maskable_weights(host)
     default = [name for name, weight in available.items() if weight.by_default]

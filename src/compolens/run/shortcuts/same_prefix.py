@@ -28,6 +28,11 @@ class SamePrefix:
         self.unread: Collection[nn.Module] = ()
         self._outputs: dict[nn.Module, Tensor] = {}
 
+    @property
+    def nbytes(self) -> int:
+        """Those of what it has recorded."""
+        return sum(x.nbytes for x in self._outputs.values())
+
     def run(self, layer: nn.Module, usual: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         """The layer's output."""
         if self.tokens is None:

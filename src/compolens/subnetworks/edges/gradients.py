@@ -9,10 +9,8 @@ from torch import Tensor
 from compolens.hosts.residual.norms import precise
 from compolens.units.calls import Call
 from compolens.units.edges.passes import Tokens
-from compolens.units.edges.wiring import INPUT, LOGITS, Flat, Point, Wiring, Written
+from compolens.units.edges.wiring import INPUT, LOGITS, ByReader, Flat, Point, Wiring, Written
 from compolens.units.taps import Values
-
-ByReader = Float[Tensor, "reader token width"]
 
 
 class Gradients:

@@ -13,8 +13,9 @@ from torch import Tensor, nn
 from compolens.batch.batch import Batch
 from compolens.batch.twins import twin_of
 from compolens.core.data.batches import digest
-from compolens.run.ready import called
-from compolens.run.runner import Choice, Run, Runner
+from compolens.run.ready import about, called
+from compolens.run.runner import Choice, Gates, Run, Runner
+from compolens.run.shortcuts.budget import Budget
 from compolens.run.shortcuts.fused_gelu import fused_gelu
 from compolens.run.shortcuts.replay import is_known
 from compolens.run.shortcuts.same_prefix import SamePrefix, skipping
@@ -23,6 +24,7 @@ from compolens.subnetworks.units import by_group
 from compolens.units.calls import Call, running_prompt
 from compolens.units.edges.check import checked_wiring
 from compolens.units.edges.passes import Patching, Recording, Tokens, gates_of
+from compolens.units.edges.soft import SoftPatching
 from compolens.units.edges.wiring import INPUT, Edit, Point, Wiring, Written
 from compolens.units.taps import Values
 
@@ -45,16 +47,29 @@ class _Pair:
     def baseline(self) -> Written:
         return self.wiring.all_written(self.twin.at(self.tokens))
 
+    def shrunk(self) -> int:
+        """Drop what only a ranking needs, and count the bytes that are left."""
+        size = self.baseline.nbytes + self.prefix.nbytes
+        self.twin, self.own = Recording(), Recording()
+        return size
+
 
 class EdgeRunner(Runner):
     """A runner whose units are edges. They take their values on the counterfactual.
 
     Args:
         first: A batch, on which the model's wiring is found and checked.
+        budget: For the batches that `prepare` meets again.
+
+    Attributes:
+        intact: What `run` gives without any patch, on the batch that is prepared.
     """
 
-    def __init__(self, first: Batch) -> None:
+    def __init__(self, first: Batch, budget: Budget | None = None) -> None:
         host = first.host
+        self.intact: Any = None
+        self._budget = budget if budget and host.device.type == "cpu" else Budget(0)
+        self._known: dict[str, tuple[list[_Pair], Any]] = {}
         self._skips = bool(host.causal) and is_known(host)
         self.wiring = checked_wiring(first, first.read(twin_of))
         super().__init__(host, {}, self.wiring.graph.counts, "counterfactual")
@@ -81,6 +96,26 @@ class EdgeRunner(Runner):
                 yield
             finally:
                 self._pairs = []
+
+    def prepare(self, run: Run, batch: Batch) -> Batch:
+        """Run the counterfactual, and the batch itself. `run` must be the same in each call."""
+        # A function of the user's may read what a digest cannot.
+        key = digest(batch.source) if self._budget.room and about(run) else None
+        if key in self._known:
+            self._pairs, self.intact = self._known[key]
+            return batch
+        self.intact = self._prepared(run, batch)
+        if self._budget.take(sum(pair.shrunk() for pair in self._pairs) if key else 0) and key:
+            self._known[key] = self._pairs, self.intact
+        return batch
+
+    def run(self, run: Run, batch: Batch, gates: Gates | None) -> Any:
+        """`run(model, batch)`, with each edge patched as far as its gate says, in all rows."""
+        assert gates
+        opened: Any = {group: gates(group, 1) for group in self.counts}
+        return self._each_call(
+            run, batch, lambda pair: SoftPatching(self.wiring, pair.tokens, pair.baseline, opened)
+        )
 
     @contextmanager
     def sharing(self, run: Run, batch: Batch, count: int) -> Iterator[Callable[[Choice], Any]]:

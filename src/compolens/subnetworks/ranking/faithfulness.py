@@ -39,6 +39,7 @@ from compolens.subnetworks.ranking import plots
 from compolens.subnetworks.ranking.effects import per_example, require_finite
 from compolens.subnetworks.ranking.result import Ranking, marks_of
 from compolens.subnetworks.ranking.run import metric_name
+from compolens.subnetworks.subnetwork import Subnetwork
 from compolens.subnetworks.units import by_group, counts_of
 from compolens.units.edges.graph import Graph
 from compolens.units.positions import restored_positions
@@ -121,7 +122,7 @@ class Faithfulness(TableResult):
 
 def faithfulness(
     model: Any,
-    ranking: Ranking,
+    ranking: Ranking | Subnetwork,
     data: Any,
     *,
     metric: Function | None = None,
@@ -140,7 +141,8 @@ def faithfulness(
 
     Args:
         model: The model that was ranked.
-        ranking: From `rank_units`.
+        ranking: From `rank_units`, or a circuit of edges from `find_subnetwork`, whose `score` is
+            the order.
         data: As in `rank_units`. Examples that the ranking saw are left out.
         metric: By default the ranking's, if that is a ready-made one.
         ablation: By default the ranking's.
@@ -156,8 +158,7 @@ def faithfulness(
         >>> curve = cl.faithfulness(model, ranking, held_out_batches)
     """
     host, processes = host_of(model), ProcessGroup(accelerator, model)
-    if not isinstance(ranking, Ranking):
-        raise TypeError(f"ranking must come from rank_units, not be a {type(ranking).__name__}.")
+    ranking = _as_ranking(ranking)
     require_integer("controls", controls, minimum=1)
     ranked, whole = ranking.settings, ranking.top(0)._on(host)
     units = whole._units
@@ -219,6 +220,24 @@ def faithfulness(
     ends = {"intact": float(intact.mean()), "emptied": float(emptied.mean())}
     tested = {"tested_on": str(grouping), "left_out": int((~new).sum())}
     return Faithfulness._build({"rows": rows, "settings": settings, **ends, **tested})
+
+
+def _as_ranking(found: Any) -> Ranking:
+    """As much of one as `faithfulness` reads."""
+    if isinstance(found, Ranking):
+        return found
+    if not (isinstance(found, Subnetwork) and "seen" in found._record):
+        raise TypeError(
+            "ranking must come from rank_units, or from find_subnetwork(granularity='edge'), not "
+            f"be any other {type(found).__name__}."
+        )
+    graph = Graph.of({group: mask.shape for group, mask in found._masks.items()})
+    order = torch.cat([found._scores[group] for group in graph.shapes])
+    seen = torch.tensor(found._record["seen"], device="cpu")
+    record = found._record | {"granularity": EDGE, "shapes": graph.shapes}
+    record["settings"] = found.settings | {"positions": None}
+    figures = {"effect": order, "importance": order, "seen": seen}
+    return Ranking._of(record, figures, found._units, found._ablation)
 
 
 def _point(gains: Values, gap: Values, grouping: Grouping) -> dict[str, Any]:

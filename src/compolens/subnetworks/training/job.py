@@ -20,6 +20,7 @@ from compolens.hosts.adapters.base import Host
 from compolens.run.ready import called
 from compolens.run.runner import Ablation, require_ablation
 from compolens.run.shortcuts.prefix import PrefixCache
+from compolens.subnetworks.training.matching import Matching
 
 Loss = Callable[[Any, Any], Float[Tensor, ""]]
 
@@ -43,6 +44,7 @@ class Job:
     memory_budget: float | None = None
     ablation: Ablation = "zero"
     mean_data: Sequence[Batches] = ()  # for mean ablation; by default the job's own batches
+    matching: Matching | None = None  # for edges; `loss` then only tells one job from another
 
     def __post_init__(self) -> None:
         require_integer("accumulate", self.accumulate, minimum=1)

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Iterator
+from contextlib import nullcontext
 from functools import partial, reduce
 from typing import Any
 
@@ -51,7 +52,8 @@ class Training:
 
     def __init__(self, job: Job, settings: Settings) -> None:
         with job.processes.fail_together():
-            self.selection = select(job.host, settings.weights, settings.granularity)
+            edges = job.matching and job.matching.edges()
+            self.selection = edges or select(job.host, settings.weights, settings.granularity)
             self._room = memory.spare_room(
                 self.selection,
                 settings,
@@ -95,7 +97,9 @@ class Training:
             ) as self._bar:
                 for round_ in rounds[len(self.state.finished) :]:
                     self._train(round_, batches)
-        scores = self.state.final_scores
+        scores: dict[int, Any] = self.state.final_scores
+        if job.matching:
+            scores = dict.fromkeys(scores, job.matching.order(self.state.finished))
         found = {
             round_.density: self._result(kept, scores.get(index), round_.density, round_.stop)
             for index, (round_, kept) in enumerate(zip(rounds, self.state.finished, strict=True))
@@ -158,7 +162,10 @@ class Training:
         fresh = not state.learned
         if fresh:
             within = state.finished[-1] if state.finished else None
-            state.learned = schedule.initial_scores(self.selection, settings, within)
+            if matching := self._job.matching:
+                state.learned = matching.initial_scores(settings, round_.density, within)
+            else:
+                state.learned = schedule.initial_scores(self.selection, settings, within)
             self._require_density_left(round_)
         estimator = DensityEstimator(self.selection, state.learned, round_.density or 1)
         gate = round_.gate(len(state.history), settings)
@@ -168,7 +175,8 @@ class Training:
         replayed = ReplayedPasses(job, soft, self._shapes)
         weights = self.selection.weights.values()
         shortcuts = taking_shortcuts(job.host, weights, skip_rows=about(job.loss) is not None)
-        with soft.applied(job.host), shortcuts, checkpointing(job.host):
+        recomputed = nullcontext() if job.matching else checkpointing(job.host)
+        with soft.applied(job.host), shortcuts, recomputed:
             state.means = soft.means if isinstance(soft, UnitGates) else {}
             for step in range(len(state.history), round_.stop):
                 batch = next(batches)
@@ -303,6 +311,9 @@ class Training:
         record = self._settings.record(density)
         if self._settings.trains:
             record |= self._job.record()
+        seen: dict[str, Any] = {}
+        if matching := self._job.matching:
+            record["metric"], seen["seen"] = matching.ranking.settings["metric"], matching.seen
         return Subnetwork._of(
             self.selection.masks(kept),
             self.selection.granularity,
@@ -312,6 +323,7 @@ class Training:
             fingerprint=self._fingerprint,
             settings=record | self._open,
             history=self.state.history[:steps],
+            **seen,
         )
 
     def _require_density_left(self, round_: Round) -> None:

@@ -44,7 +44,9 @@ class Shapes:
     def of(cls, job: Job, steps: int) -> "Shapes | None":
         """For rounds of this many steps; `None` if no batch would get a graph."""
         most = min(steps * job.accumulate // PAYS_FROM, _MOST_SHAPES)
-        possible = most and job.processes.size == 1 and Replays(job.host).possible
+        possible = (
+            most and job.processes.size == 1 and not job.matching and Replays(job.host).possible
+        )
         return cls(job, most) if possible else None
 
     def fitted(self, batch: Any) -> Any:

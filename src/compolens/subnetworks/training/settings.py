@@ -34,6 +34,11 @@ METHODS: dict[Method, _MethodSpec] = {
     "hard_concrete": _MethodSpec(HardConcrete, (0.3, 0.2, 2.0, 1.0), (1.0, 0.2, 1.0, 1.0)),
     "magnitude": _MethodSpec(None, (0.0, 1.0, 0.0, 1.0), None),
 }
+# Edges start from a ranking, so their scores begin around 0. With a density, and without one.
+_FOR_EDGES: dict[Method, tuple[tuple[float, ...], ...]] = {
+    "continuous_sparsification": ((0.3, 0.1, 0.0, 1.0), (1.0, 0.1, 0.0, 1.0)),
+    "hard_concrete": ((0.3, 0.3, 0.0, 1.0), (1.0, 0.3, 0.0, 1.0)),
+}
 
 
 @dataclass(frozen=True)
@@ -82,6 +87,12 @@ def resolve(
         raise ValueError(f"method must be one of {names.brief(METHODS)}, not {method!r}.")
     densities = as_densities(density)
     defaults = METHODS[method].with_density if densities else METHODS[method].without_density
+    if granularity == "edge":
+        if method not in _FOR_EDGES:
+            raise ValueError(
+                "Edges have no magnitude. Take rank_units(...).top(n), or learn a mask."
+            )
+        defaults = _FOR_EDGES[method][not densities]
     if defaults is None:
         raise ValueError(f"method={method!r} needs the share to keep. Add density=, such as 0.1.")
     require_integer("seed", seed, minimum=0)

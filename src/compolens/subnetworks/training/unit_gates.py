@@ -23,7 +23,7 @@ from compolens.subnetworks.units import Selection, counts_of
 
 
 class UnitGates:
-    """Gates on the values of heads and neurons. It is used as `SoftMasks` is, through `loss`."""
+    """Gates on the values of heads, neurons or edges. It is used as `SoftMasks` is, through `loss`."""
 
     def __init__(
         self,
@@ -38,8 +38,12 @@ class UnitGates:
     ) -> None:
         self._job, self._selection, self._steps = job, selection, steps
         self._learned, self._reached = learned, reached
-        taps, counts = taps_of(job.host, selection.units), counts_of(selection.units)
-        self._runner = Runner(job.host, taps, counts, job.ablation)
+        self._runner: Runner
+        if job.matching:
+            self._runner = job.matching.runner
+        else:
+            taps, counts = taps_of(job.host, selection.units), counts_of(selection.units)
+            self._runner = Runner(job.host, taps, counts, job.ablation)
         scores = {group: state.scores for group, state in learned.items()}
         self.gradients = Gradients(scores, set(), job.processes, scale)
         self.use(gate)
@@ -62,6 +66,8 @@ class UnitGates:
 
     def loss(self, model: Any, batch: Any) -> Float[Tensor, ""]:
         """The job's loss under the gates."""
+        if self._job.matching:
+            return self._job.matching.loss(Batch(self._job.host, batch), self._ablated)
         batch = self._runner.prepare(self._job.loss, Batch(self._job.host, batch))
         return self._runner.run(self._job.loss, batch, self._ablated)
 

@@ -11,7 +11,7 @@ from compolens.batch.twins import require_same_counts
 from compolens.hosts.adapters.base import Host
 from compolens.hosts.residual.norms import precise
 from compolens.units.calls import Call, real_or_all
-from compolens.units.edges.wiring import INPUT, LOGITS, Flat, Point, Wiring, Written
+from compolens.units.edges.wiring import INPUT, LOGITS, ByReader, Flat, Point, Wiring, Written
 from compolens.units.taps import Values
 
 
@@ -139,12 +139,17 @@ class Patching:
         if point.role == "write":
             own = wiring.graph.written_by(point.group)
             written = wiring.written(point.group, self.values).to(self.changes)
-            self.changes[own] = self._baseline[own] - written
+            self._note(own, self._baseline[own] - written)
         return None
 
+    def _note(self, writers: slice, change: Written) -> None:
+        self.changes[writers] = change
+
+    def _summed(self, opened: Float[Tensor, "reader writer"]) -> ByReader:
+        return torch.tensordot(opened, self.changes[: opened.shape[1]], 1)
+
     def _change(self, point: Point, gate: Gate) -> Flat:
-        opened = gate.opened.to(self.changes)
-        moved = torch.tensordot(opened, self.changes[: opened.shape[1]], 1)
+        moved = self._summed(gate.opened.to(self.changes))
         if point == LOGITS:
             return moved[0]
         norm = self._wiring.sublayers[point.group].norm

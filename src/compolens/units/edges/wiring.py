@@ -19,6 +19,7 @@ from compolens.units.taps import Tap, Values, tap_at, tap_of
 
 Flat = Float[Tensor, "token width"]
 Written = Float[Tensor, "writer token width"]
+ByReader = Float[Tensor, "reader token width"]
 
 
 class Point(NamedTuple):
