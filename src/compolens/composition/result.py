@@ -84,7 +84,9 @@ class CompositionTest(VerdictResult, TableResult):
             own = record["levels"][f]
             levels = dict(zip(own, torch.from_numpy(helmert(len(own)).T).float(), strict=True))
             axes = {"readout": tensors[f"{n}/{f}/read"], "directions": tensors[f"{n}/{f}/write"]}
-            parts[name] = Part(shape=shape, mean=tensors[f"{n}/mean"], levels=levels, **axes, **place)
+            parts[name] = Part(
+                shape=shape, mean=tensors[f"{n}/mean"], levels=levels, **axes, **place
+            )
         return parts
 
     def plot(self, *, ax: Axes | None = None) -> Axes:

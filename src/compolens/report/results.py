@@ -11,8 +11,10 @@ from compolens.neurons.concepts.vocabulary import Concepts
 from compolens.neurons.explanations import Explanations
 from compolens.neurons.sites import SiteExplanations
 from compolens.report import causal, neurons, structural
+from compolens.report.circuit import Circuit
 from compolens.report.page import Figure, Section, Table, render, write
 from compolens.report.settings import settings_note
+from compolens.subnetworks.edges.drawing import can_show
 from compolens.subnetworks.structural.result import StructuralTest
 from compolens.subnetworks.subnetwork import Subnetwork
 from compolens.syntax.causal.result import CausalTest
@@ -89,10 +91,26 @@ def _section(name: str, result: Any, samples: Any) -> Section:
         parts += [*neurons.overview(result), neurons.table(result, samples)]
     elif isinstance(result, SiteExplanations):
         parts += neurons.across(result)
+    elif _is_circuit(result):
+        parts.append(Circuit.of(result.units()))
+        parts += [Figure.of(result.plot_history(), "")] if len(result.history) else []
+        parts.append(Table.of(result.units(), "The edges that it keeps."))
     else:
         parts += [Figure.of(ax, "") for ax in result._plots()]
         parts += [] if (summary := result._summary()).empty else [Table.of(summary, "")]
     if isinstance(result, Subnetwork) and result.granularity == "neuron":
         parts.append(Table.of(result.units(), "The neurons that it keeps."))
+    if isinstance(result, StructuralTest):
+        for subroutine, found in result.subnetworks.items():
+            if found and _is_circuit(found[0]):
+                parts += [
+                    f"The edges of {subroutine}, from the first seed:",
+                    Circuit.of(found[0].units()),
+                ]
     parts += settings_note(result)
     return Section(name, parts, getattr(result, "verdict", None))
+
+
+def _is_circuit(result: Any) -> bool:
+    edges = isinstance(result, Subnetwork) and result.granularity == "edge"
+    return edges and can_show(result.units())

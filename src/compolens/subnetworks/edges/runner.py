@@ -190,7 +190,7 @@ class EdgeRunner(Runner):
 
             return edit
 
-        self._called(run, twin, recording)
+        self.on_counterfactual = self._called(run, twin, recording)
         intact = self._each_call(run, batch, comparing)
         if self._unproven and digest(twin.source) != digest(dict(batch.source)):
             raise ValueError(

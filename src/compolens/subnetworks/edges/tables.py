@@ -30,7 +30,9 @@ def edge_table(shapes: Shapes) -> DataFrame:
     return frame(Graph.of(shapes).names(), ["source", "target"])
 
 
-def kept_edges(masks: Mapping[str, Bool[Tensor, "..."]], scores: Mapping[str, Tensor], effects: Tensor | None) -> DataFrame:
+def kept_edges(
+    masks: Mapping[str, Bool[Tensor, "..."]], scores: Mapping[str, Tensor], effects: Tensor | None
+) -> DataFrame:
     """The same for the marked edges, with their `score` and `effect` if all have one."""
     table = edge_table(shapes := {group: mask.shape for group, mask in masks.items()})
     groups = Graph.of(shapes).shapes

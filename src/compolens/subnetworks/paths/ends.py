@@ -133,7 +133,9 @@ class Units(End):
         """Swaps as many other units of the same layers."""
         return self._swap(
             {
-                group: controls.draw(own, self.pool[group], None, seeds.numpy_generator(seed, group))
+                group: controls.draw(
+                    own, self.pool[group], None, seeds.numpy_generator(seed, group)
+                )
                 for group, own in self.kept.items()
             }
         )

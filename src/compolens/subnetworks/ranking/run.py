@@ -23,7 +23,6 @@ from compolens.hosts.weights.fingerprint import fingerprint
 from compolens.run.reading import unit_shapes
 from compolens.run.ready import Function
 from compolens.run.runner import Ablation, Runner
-from compolens.run.scores import metrics
 from compolens.run.scores.metric import default_metric, metric_name
 from compolens.run.shortcuts.budget import Budget
 from compolens.run.sweep import Sweep

@@ -73,6 +73,8 @@ class Attribution:
         """How many units carry a subroutine differs from model to model, so several are tried."""
         if arguments.get("density") is not None:
             return None
+        if arguments.get("granularity") == "edge":
+            return {"density": [0.001, 0.003, 0.01, 0.03, 0.1]}
         only_heads = arguments.get("granularity") in ("head", ["head"], ("head",))
         return {"density": [0.03, 0.1, 0.3] if only_heads else [0.003, 0.01, 0.03, 0.1, 0.3]}
 
@@ -190,7 +192,7 @@ class Attribution:
         """The top units by their own effect, less their largest absolute effect on the others."""
         selection, scores = self._selection, own - torch.stack(others).abs().amax(0)
         record = self.record(settings) | self._record
-        return top_units(
+        found = top_units(
             selection.units,
             selection.shapes(),
             selection.granularity,
@@ -200,3 +202,5 @@ class Attribution:
             settings=record,
             ablation=OwnAblation.of(record, self._means),
         )
+        found._effects = own.float() if selection.granularity == "edge" else None
+        return found

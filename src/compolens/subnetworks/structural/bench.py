@@ -116,7 +116,9 @@ class Bench:
     def __post_init__(self) -> None:
         self.cache = PrefixCache(self.host, self.budget)
         self._cached = lambda: self.cache.around(self.selection.owners())
-        self._alive = Subnetwork(self.selection.alive())
+        self._alive = Subnetwork(alive := self.selection.alive())
+        if self.selection.granularity == "edge":
+            self._alive = Subnetwork._of(alive, "edge", self.selection.units)
 
     def learn(self, jobs: Mapping[str, Job], plan: Plan, *, retry: bool) -> Outcome:
         """Train masks. That takes long, so the baselines come first, and warn if they are poor."""
@@ -147,12 +149,13 @@ class Bench:
         ablation: Ablation | None,
         plan: Plan,
         checkpoint: Path | None,
+        edges: Runner | None,
     ) -> Outcome:
         """Rank units, and score all states in one go over the test data."""
         ablation = ablation or self._default_ablation()
         train = {name: Batches(list(batches)) for name, batches in train.items()}
         positions = restored_positions(plan.candidates[0][1].positions)
-        runner = self._runner(ablation, self.metric.values, train.values(), positions)
+        runner = edges or self._runner(ablation, self.metric.values, train.values(), positions)
         with self.test.processes.fail_together():
             saved = self._checkpoint(checkpoint, runner, train, plan) if checkpoint else None
             done = Progress(saved)

@@ -134,7 +134,8 @@ class Experiment:
         """Each weight's overlap, as a mean over all pairs of masks."""
         import pandas
 
-        rows = []
+        alive, rows = self._states.alive, []
+        within = None if alive.granularity == "edge" else alive  # no edge is ever pruned
         for a, b in itertools.combinations_with_replacement(self.found, 2):
             ours, theirs = self.found[a], self.found[b]
             if a != b and ours[0].settings.get("method") == "attribution":
@@ -142,7 +143,7 @@ class Experiment:
             pairs = itertools.combinations(ours, 2) if a == b else itertools.product(ours, theirs)
             shared = [name for name in ours[0]._masks if name in theirs[0]._masks]
             frames = [
-                overlap(_part(first, shared), _part(second, shared), within=self._states.alive)
+                overlap(_part(first, shared), _part(second, shared), within=within)
                 for first, second in (pairs if shared else ())
             ]
             if frames:

@@ -59,6 +59,11 @@ def only_voiced(
     reasons = {}
     for name, other in pairs:
         opening = f"{name} and {other} have no answer in common, and"
+        if found[name].granularity == "edge":
+            reasons[name] = (
+                f"{opening} for edges it is not checked that they part before the readout"
+            )
+            continue
         alone = _readout(host, scorer, name, found[other]._applied(host.model, keep=True))
         features = alone and _read_by(host, found[other], alone)
         groups, answers = scorer.grouping(name).groups, by_name[name].answers
@@ -74,6 +79,11 @@ def only_voiced(
 
 def only_relayed(found: Mapping[str, Subnetwork]) -> str | None:
     """Units in the first of several layers may only pass on the inputs, whatever follows."""
+    if all(own.granularity == "edge" for own in found.values()):
+        tables = (own.units() for own in found.values())
+        if any(t["score"][t["source"] == "input"].sum() < 0.9 * t["score"].sum() for t in tables):
+            return None
+        return "all subroutines' edges come from the input, and may only pass on different words"
     for subnetwork in found.values():
         kept = subnetwork._kept_units().items()
         first, *later = (float(subnetwork._scores[group][marks].sum()) for group, marks in kept)

@@ -208,6 +208,8 @@ class StructuralTest(VerdictResult):
             f"layer{'s' * (len(shares) > 1)} {', '.join(shares)}{more}" if shares else "no layer"
         )
         words = f"The units of {name} lie in {where}, and are ablated at {at}."
+        if self.subnetworks[name][0].granularity == "edge":
+            words = f"The edges of {name} lead into {', '.join(shares)}{more}."
         if self._tried_densities:
             density = self.subnetworks[name][0].settings["density"]
             words += f" They are the top {100 * density:.3g}%, as chosen on the validation data."

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import torch
 
+from compolens.batch.batch import Batch
 from compolens.core import names
 from compolens.core.checks import require_integer
 from compolens.core.data.groups import Groups, groups_by_set
@@ -24,6 +25,8 @@ from compolens.run.scores.metric import Metric
 from compolens.run.shortcuts.budget import Budget
 from compolens.run.shortcuts.reuse import SharedProducts
 from compolens.stats.verdicts import INCONCLUSIVE, Finding
+from compolens.subnetworks.edges.runner import EdgeRunner, require_edge_options
+from compolens.subnetworks.edges.tables import EDGE, selection_of
 from compolens.subnetworks.features import select_features, wants_features
 from compolens.subnetworks.idle import without_idle
 from compolens.subnetworks.structural.attribution import Attribution
@@ -113,7 +116,7 @@ def structural_test(
             as `rank_units` does, with its `granularity`, `steps` and `positions`. The default is
             heads and neurons at a causal language model's last token, and otherwise neurons at all
             positions. `density` is then the share of the units, by default chosen on the
-            validation data.
+            validation data. `granularity="edge"` ranks edges in that way.
 
     Examples:
         >>> tense, number = cl.Subroutine.split(tense_rows), cl.Subroutine.split(number_rows)
@@ -127,6 +130,14 @@ def structural_test(
     criteria = Criteria(chance, competence, margin)
     if control not in ("count", "magnitude"):
         raise ValueError(f"control must be 'count' or 'magnitude', not {control!r}.")
+    if by_edge := settings.get("granularity") == EDGE:
+        unusable = {"weights": weights, "positions": settings.get("positions")}
+        require_edge_options(ablation := ablation or "counterfactual", cache_gb, **unusable)
+        if settings.setdefault("method", "attribution") != "attribution" or control != "count":
+            raise ValueError(
+                "The structural test ranks edges, and they have no weights to match. Leave out "
+                "method= and control=."
+            )
     ranked = settings.get("method") == "attribution"
     if ranked and (accumulate != 1 or memory_budget is not None):
         raise ValueError(
@@ -155,18 +166,23 @@ def structural_test(
     with processes.fail_together():
         if folder and processes.is_main:
             saved.require_writable(folder)
-    if not (by_feature or any("weights" in change for change in changes)):
+    if not (by_feature or by_edge or any("weights" in change for change in changes)):
         weights = without_idle(host, weights, measure.accuracy, test.values(), processes)
     given = {"weights": weights, "seed": seed} | settings
     with fork_rng(seed), processes.fail_together():
         test = {name: own.repeatable() for name, own in test.items()}
-        place = default_place(host, test.values(), given) if ranked else {}
+        place = default_place(host, test.values(), given) if ranked and not by_edge else {}
         obstacle = cue_comes_last(host, train, test) if place else None
     given |= {key: value for key, value in place.items() if given.get(key) is None}
     obstacle = next(filter(None, processes.gather(obstacle)), None)
     resolved = [method.resolve(given | change) for change in changes]
+    edges = None
     if by_feature:
         selection = select_features(host, dictionaries, measure.accuracy, next(iter(test.values())))
+    elif by_edge:
+        with fork_rng(seed), processes.fail_together():
+            edges = EdgeRunner(Batch(host, next(next(iter(test.values())).peek())))
+        selection = selection_of(edges.wiring.graph)
     else:
         selection = method.select(host, resolved)
     open_blocks = described(host)
@@ -188,7 +204,7 @@ def structural_test(
         of_training = None if isinstance(groups, Mapping) else groups
         plan = Plan(candidates, seeds, stop_early, progress, of_training)
         if ranked:
-            outcome = bench.rank(train, ablation, plan, folder)
+            outcome = bench.rank(train, ablation, plan, folder, edges)
         else:
             jobs = {
                 name: Job(

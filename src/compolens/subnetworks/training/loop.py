@@ -314,7 +314,7 @@ class Training:
         seen: dict[str, Any] = {}
         if matching := self._job.matching:
             record["metric"], seen["seen"] = matching.ranking.settings["metric"], matching.seen
-        return Subnetwork._of(
+        found = Subnetwork._of(
             self.selection.masks(kept),
             self.selection.granularity,
             self.selection.units,
@@ -325,6 +325,8 @@ class Training:
             history=self.state.history[:steps],
             **seen,
         )
+        found._effects = matching.ranking._tensors["effect"] if matching else None
+        return found
 
     def _require_density_left(self, round_: Round) -> None:
         if round_.density and not self.state.finished and self.selection.masked:

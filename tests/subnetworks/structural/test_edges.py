@@ -1,0 +1,84 @@
+"""The structural test over edges, on networks whose wiring is known."""
+
+import functools
+
+import pytest
+
+import compolens as cl
+
+import wired
+
+SHARED = (2, 0)
+READS = [(SHARED, "a", "out", 1), (SHARED, "b", "out", 1)]
+NETWORKS = {
+    "own inputs": [((1, 0), "x", "a", 1), ((1, 1), "y", "b", 1), *READS],
+    "own heads": [
+        *(((1, 0), "x", "a", 1), ((1, 1), "y", "b", 1)),
+        *((SHARED, "a", "out", 1), ((2, 1), "b", "out", 1)),
+    ],
+    "one input": [((1, 0), "x", "a", 1), ((1, 0), "y", "b", 1), *READS],
+}
+
+
+def data(cue, seed):
+    """The other input is positive in one half of each prompt, and as negative in the other."""
+    batch, bit = wired.prompts(64, cue, seed), 2 if cue == "x" else 1
+    return [
+        {
+            key: x[:, [0, 0]] ^ x.new_tensor([0, bit]) if x.ndim == 2 else x
+            for key, x in batch.items()
+        }
+    ]
+
+
+def run(name, **options):
+    subroutines = {cue: cl.Subroutine(*(data(cue, seed) for seed in range(3))) for cue in "xy"}
+    model = wired.network(NETWORKS[name], noise=0.002)
+    options = {"granularity": "edge", "seeds": 2, "progress": False} | options
+    return cl.structural_test(model, subroutines, **options)
+
+
+def edges(result, name):
+    table = result.subnetworks[name][0].units()
+    return set((table["source"] + ">" + table["target"])[table["effect"] > 0.1])
+
+
+@functools.cache
+def sharing_a_head():
+    return run("own inputs")
+
+
+def test_subroutines_that_share_a_head_come_apart_at_its_inputs():
+    result = sharing_a_head()
+    assert result.verdict == "specific", str(result)
+    assert edges(result, "x") == {"input>a1.h0<v>", "a1.h0>a2.h0<v>"}
+    assert edges(result, "y") == {"input>a1.h1<v>", "a1.h1>a2.h0<v>"}
+    by_head = run("own inputs", granularity="head", method="attribution", weights="*.2.self_attn.*")
+    assert by_head.verdict not in ("modular", "specific", "partial"), str(by_head)
+
+
+@pytest.mark.parametrize(
+    ("name", "truth"), [("own heads", "modular"), ("one input", "inconclusive")]
+)
+def test_the_nearest_networks_get_other_verdicts(name, truth):
+    assert (result := run(name, density=0.02)).verdict == truth, str(result)
+
+
+def test_the_result_is_saved_and_reported_with_its_circuits(tmp_path):
+    sharing_a_head().save(tmp_path / "saved")
+    loaded = cl.load(tmp_path / "saved")
+    assert (str(loaded), edges(loaded, "x")) == (
+        str(sharing_a_head()),
+        edges(sharing_a_head(), "x"),
+    )
+    cl.write_report(loaded, tmp_path / "report.html")
+    assert (tmp_path / "report.html").read_text().count('<div class="circuit">') == 2
+
+
+@pytest.mark.parametrize(
+    "option",
+    [{"positions": -1}, {"ablation": "mean"}, {"method": "magnitude"}, {"control": "magnitude"}],
+)
+def test_what_edges_have_no_use_for_is_refused(option):
+    with pytest.raises(ValueError, match=f"Leave out.* {next(iter(option))}="):
+        run("own inputs", **option)
