@@ -17,7 +17,8 @@ assert units.verdict == "specific", str(units)
 assert len(found.heads) == len(ranked.heads) == 26
 assert len(set(ranked.heads) & set(every)) >= 15
 assert accuracies.loc["published", "alone"] > 0.9 > accuracies.loc["published", "removed"]
-assert (looks.to_numpy() >= 0).all() and (looks.sum(axis=1) <= 1).all()
+assert wiring.loc["S-inhibition"].idxmax() == "name mover<q>", wiring
+assert wiring["logits"].idxmax() == "name mover" and paths.to_frame()["effect"][1] > 0, wiring
 """,
     3: """
 assert (scrubber.verified, result.verdict) == (True, "relies on it"), str(result)
@@ -81,7 +82,8 @@ CLAIMS_AT_FULL_SIZE = {
 assert len(set(ranked.heads) & set(every)) >= 21 and {(10, 7), (11, 10)} < set(ranked.heads)
 assert len(set(found.heads) & set(every)) >= 15 and not set(found.heads) & {(10, 7), (11, 10)}
 assert accuracies.loc["found", "alone"] > 0.9 > 0.8 > accuracies.loc["random", "alone"]
-assert looks.loc["9.9 name mover"].idxmax() == "receiver" != looks.loc["8.6 S-inhibition"].idxmax()
+assert paths.verdict == "acts through", str(paths)
+assert wiring.loc["induction"].idxmax() == "S-inhibition<v>", wiring
 """,
     7: """
 assert (in_vit.verdict, in_resnet.verdict) == ("additive", "inconclusive"), str(in_resnet)
@@ -90,7 +92,7 @@ assert (in_vit.verdict, in_resnet.verdict) == ("additive", "inconclusive"), str(
 # These take the place of a notebook's cell tagged "parameters", unless --release is given.
 REDUCED = {
     1: "noun_count, seeds = 14, 1",
-    2: "steps, mean_batches, test_size, control_count = 2, 3, 8, 1",
+    2: "steps, mean_batches, edge_batches, test_size, control_count = 2, 3, 1, 8, 2",
     4: "sentence_count, neuron_count, test_size, controls = 300, 500, 48, 2",
     5: "sentence_count = 450",
     6: "picture_count, trials = 120, 8",

@@ -93,7 +93,10 @@ class Evidence:
             if not clearly_above(through * side, threshold):
                 continue
             for control in CONTROLS:
-                if not clearly_above((through - effects[control]) * side):
+                # A draw that pushes the other way counts as doing nothing, and not as spread.
+                drawn = sign * side * falls[control]
+                drawn = drawn - drawn.mean(1, keepdims=True).clip(max=0)
+                if not clearly_above(through * side, self._estimate(drawn, control)):
                     return Finding(INCONCLUSIVE, self._unspecific(control))
             if side < 0:
                 return Finding(verdict, "What passes through the receivers works against the rest")
@@ -130,7 +133,8 @@ class Evidence:
 
     def _estimate(self, falls: Falls, name: str, *, signed: bool = True) -> Estimate:
         """The intervals need bounds, and get those of the largest fall that was seen."""
-        low, high = -self._largest * signed, max(self._largest, float(falls.max()))
+        high = max(self._largest, float(abs(falls).max()))
+        low = -high * signed
         sample = Sample((falls - low) / (high - low), None, name, self.grouping.groups)
         return sample.mean() * (high - low) + known(low)
 

@@ -134,8 +134,7 @@ class Experiment:
         """Each weight's overlap, as a mean over all pairs of masks."""
         import pandas
 
-        alive, rows = self._states.alive, []
-        within = None if alive.granularity == "edge" else alive  # no edge is ever pruned
+        rows = []
         for a, b in itertools.combinations_with_replacement(self.found, 2):
             ours, theirs = self.found[a], self.found[b]
             if a != b and ours[0].settings.get("method") == "attribution":
@@ -143,7 +142,7 @@ class Experiment:
             pairs = itertools.combinations(ours, 2) if a == b else itertools.product(ours, theirs)
             shared = [name for name in ours[0]._masks if name in theirs[0]._masks]
             frames = [
-                overlap(_part(first, shared), _part(second, shared), within=within)
+                overlap(_part(first, shared), _part(second, shared), within=self._states.alive)
                 for first, second in (pairs if shared else ())
             ]
             if frames:
@@ -224,6 +223,8 @@ class Experiment:
 
 
 def _part(subnetwork: Subnetwork, weights: list[str]) -> Subnetwork:
+    if subnetwork.granularity == "edge":  # two sets of edges cover the same groups
+        return subnetwork
     return Subnetwork({name: subnetwork._masks[name] for name in weights})
 
 
