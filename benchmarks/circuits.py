@@ -42,14 +42,15 @@ def ioi(count, seed):
     return batches(rows)
 
 
-def greater_than(count, seed, tokenizer):
+def greater_than(count, seed, tokenizer, events=EVENTS, verbs=("lasted",)):
     """The counterfactual's first year ends in 01. Only years of two tokens are used."""
     years = [y for y in range(1100, 1800) if 1 < y % 100 < 99]
     two = {y for y in range(1100, 1800) if tokenizer.tokenize(f" {y}")[1:] == [f"{y % 100:02}"]}
     years = [year for year in years if {year, year - year % 100 + 1} <= two]
     rng, rows = random.Random(seed), []
     for year in rng.choices(years, k=count):
-        text = f"The {rng.choice(EVENTS)} lasted from the year {{}} to the year {year // 100}"
+        start = rng.choice([f"The {event} {verb}" for verb in verbs for event in events])
+        text = f"{start} from the year {{}} to the year {year // 100}"
         rows.append(
             (text.format(year), text.format(year - year % 100 + 1), *later_and_earlier(year))
         )

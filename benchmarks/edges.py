@@ -25,13 +25,15 @@ NAME, BOS, BATCH = "openai-community/gpt2", "<|endoftext|>", 16
 SHARES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1)
 
 
-def ioi(folder, count, seed, early=False):
+def words_in(folder):
+    kinds = ("templates", "names", "places", "objects")
+    return [json.loads((Path(folder) / f"{kind}.json").read_text()) for kind in kinds]
+
+
+def ioi(lists, count, seed, early=False):
     """With `early`, twins differ in their first word too, so that next to nothing is shared."""
     draw, rows = random.Random(seed), []
-    templates, names, places, objects = (
-        json.loads((Path(folder) / f"{kind}.json").read_text())
-        for kind in ("templates", "names", "places", "objects")
-    )
+    templates, names, places, objects = lists
     for _ in range(count):
         pair, template = draw.sample(names, 2), draw.choice(templates)
         words = {"name_A": pair[0], "name_B": pair[1]}
@@ -62,14 +64,14 @@ def measured(function):
     return clock() - start, peak_bytes() / 1e9, result
 
 
-def gpt2():
-    model = transformers.AutoModelForCausalLM.from_pretrained(NAME).to(DEVICE)
-    model.tokenizer = transformers.AutoTokenizer.from_pretrained(NAME)
+def pretrained(name=NAME):
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(DEVICE)
+    model.tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     return model
 
 
 def ours(train, test):
-    model, options = gpt2(), {"batch_size": BATCH, "progress": False}
+    model, options = pretrained(), {"batch_size": BATCH, "progress": False}
     cl.metrics.logit_diff(model, {key: [value] for key, value in train[0].items()})
     *cost, ranking = measured(lambda: cl.rank_units(model, train, granularity="edge", **options))
     edges = ranking.to_frame()
@@ -152,9 +154,10 @@ def cmd(curve):
 
 def main(folder, count="16", *chosen):
     count, peer = int(count), importlib.util.find_spec("eap")
-    train, test, early = ioi(folder, count, 0), ioi(folder, count, 1), ioi(folder, count, 0, True)
+    lists = words_in(folder)
+    train, test, early = ioi(lists, count, 0), ioi(lists, count, 1), ioi(lists, count, 0, True)
     jobs = {"compolens": (ours, train, test), "compolens-early": (ours, early, None)}
-    jobs["compolens-4x-prompts"] = (ours, ioi(folder, 4 * count, 0), None)
+    jobs["compolens-4x-prompts"] = (ours, ioi(lists, 4 * count, 0), None)
     if peer:
         jobs |= {"EAP-IG": (eap_ig, train, test), "EAP-IG-early": (eap_ig, early, None)}
     else:

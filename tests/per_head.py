@@ -38,12 +38,19 @@ class PerHead:
         return self.model(ids, output_hidden_states=True).hidden_states[0].detach()
 
     def run(self, embedded, patched=(), twin=None):
-        """The logits, each writer's output, and each reader's input."""
+        """The logits, each writer's output, and each reader's input.
+
+        `patched` is a set of edges, or says for each how far it is patched.
+        """
+        shares = patched if isinstance(patched, dict) else dict.fromkeys(patched, 1.0)
         written, read = {"input": embedded}, {}
         constant = 0
 
         def reading(reader, writers):
-            parts = ((twin if (w, reader) in patched else written)[w] for w in writers)
+            parts = (
+                written[w].lerp(twin[w], shares[w, reader]) if (w, reader) in shares else written[w]
+                for w in writers
+            )
             read[reader] = sum(parts) + constant
             return read[reader]
 

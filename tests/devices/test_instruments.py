@@ -111,6 +111,21 @@ def rankings(place):
     return call
 
 
+def edges(place):
+    model, source = place(cases.transformer("llama")), tokens(9)
+    batch = {"input_ids": tokens(), "counterfactual": source, "correct": [3] * 4}
+    data, options = [batch | {"incorrect": [5] * 4}], {"granularity": "edge"} | QUIET
+
+    def call(folder):
+        ranking = shown(cl.rank_units(model, data, steps=1, **options), folder)
+        found = shown(cl.find_subnetwork(model, data, density=0.2, steps=1, **options), folder)
+        with found.only(model, source=source), torch.no_grad():
+            assert cl.metrics.logit_diff(model, data[0]).isfinite().all()
+        return [*ranking.to_frame()["importance"][:9], found.history["loss"][0]]
+
+    return call
+
+
 def scrubbers(place):
     model, data = place(cases.transformer()), tagged(12)
     pairs = {"test": [(tokens(0), tokens(1))]}
@@ -264,6 +279,7 @@ INSTRUMENTS = [
     masks,
     structure,
     rankings,
+    edges,
     scrubbers,
     neurons,
     recovery,

@@ -8,8 +8,11 @@ import torch
 from per_head import PerHead, only_these
 
 import compolens as cl
+from compolens.batch.batch import Batch
 from compolens.hosts.adapters.detect import host_of
 from compolens.hosts.open_blocks import live_state
+from compolens.subnetworks.edges.runner import EdgeRunner
+from compolens.subnetworks.units import by_group
 from compolens.units.edges.graph import Graph
 
 import cases
@@ -21,6 +24,7 @@ KINDS = {
     "gemma2": {"head_dim": 4, "num_key_value_heads": 2},
 }
 rank = functools.partial(cl.rank_units, granularity="edge", progress=False)
+find = functools.partial(cl.find_subnetwork, granularity="edge", progress=False)
 
 
 def pairs(seed=0, rows=3):
@@ -149,6 +153,15 @@ def test_on_every_host_the_gradient_is_the_slope_of_a_patch(name, device):
     assert live_state(host_of(model)) == before
 
 
+def test_intervals_count_groups():
+    model, batch = subject()[0], pairs(rows=6)
+    halves = [{k: x[part] for k, x in batch.items()} for part in (slice(3), slice(3, 6))]
+    first, second = (effects(rank(model, [half], steps=1)) for half in halves)
+    for row in rank(model, [batch], steps=1, groups=list("aaabbb")).to_frame().head(9).itertuples():
+        apart = abs(first[edge := (row.source, row.target)] - second[edge])
+        assert row.high - row.low == pytest.approx(12.706 * apart, rel=1e-3)  # Student's t, 1 df
+
+
 def test_padding_batching_and_skipping_change_no_score():
     model, ranking, *_ = subject()
     batch = pairs()
@@ -253,3 +266,79 @@ def test_what_a_circuit_cannot_do_is_refused():
         with first.register_forward_hook(lambda _, __, x: 2 * x):
             model(ids)
     assert live_state(host_of(model)) == before
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_gradient_of_soft_gates_is_that_of_the_explicit_graph(kind):
+    model, _, graph, own, twin = subject(kind)
+    runner = EdgeRunner(batch := Batch(host_of(model), pairs()))
+    names, metric = runner.wiring.graph.names(), cl.metrics.logit_diff
+    shares = torch.rand(len(names), generator=torch.Generator().manual_seed(0), requires_grad=True)
+    groups = by_group(shares, runner.counts)
+    with runner.open():
+        found = runner.run(metric, runner.prepare(metric, batch), lambda group, _: groups[group])
+    expected = margin(graph.run(own, dict(zip(names, shares, strict=True)), twin)[0])
+    ours, theirs = ([x, *torch.autograd.grad(x.sum(), shares)] for x in (found, expected))
+    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
+
+
+def test_a_learned_circuit_is_nearer_to_the_model_than_the_rankings_top(tmp_path):
+    model, train, test = subject()[0], pairs(2, 48), pairs(3, 48)
+    before = live_state(host_of(model))
+    small, large = find(model, [train], density=[0.1, 0.3], steps=30, validation=[test])
+    assert live_state(host_of(model)) == before
+    assert (len(small.units()), len(large.units()), small - large) == (11, 33, small - small)
+
+    @torch.no_grad()
+    def distance(circuit, batch):
+        with circuit.only(model, source=batch["counterfactual"]):
+            inside = cl.metrics.logit_diff(model, batch)
+        return float((inside - cl.metrics.logit_diff(model, batch)).square().mean())
+
+    ranking = rank(model, [train])
+    assert distance(small, test) < 0.9 * distance(ranking.top(11), test)
+    expected = distance(small, test) / distance(ranking.top(0), train)
+    assert small.history["validation_loss"].iloc[-1] == pytest.approx(expected, rel=1e-3)
+
+    small.save(tmp_path)
+    own, other = test["input_ids"], test["counterfactual"]
+    lead = (model(own).logits - model(other).logits)[:, -1]
+    test |= {"correct": lead.argmax(1), "incorrect": lead.argmin(1)}
+    curve = cl.faithfulness(model, cl.load(tmp_path), [test, train], controls=1, progress=False)
+    assert "without 48 that" in curve.explanation
+    values = []
+    for circuit in (small, small - small, small | ~small):
+        with torch.no_grad(), circuit.only(model, source=other):
+            values.append(float(cl.metrics.logit_diff(model, test).mean()))
+    found = curve.to_frame().query("order == 'absolute' and units == 11")["faithfulness"].item()
+    assert found == pytest.approx((values[0] - values[1]) / (values[2] - values[1]), abs=1e-4)
+    with pytest.raises(TypeError, match="any other Subnetwork"):
+        cl.faithfulness(model, ~small, [test])
+
+
+def test_neither_the_cache_nor_a_restart_changes_a_learned_circuit(tmp_path):
+    def stop(row):
+        if row["step"] == 3:
+            raise KeyboardInterrupt
+
+    search = functools.partial(find, subject()[0], [pairs(0), pairs(1)], density=0.2, steps=6)
+    with pytest.raises(KeyboardInterrupt):
+        search(checkpoint=tmp_path, callback=stop)
+    resumed, plain = search(checkpoint=tmp_path), search(cache_gb=0, loss=cl.losses.logit_diff)
+    assert resumed == plain
+    assert resumed.history["loss"].tolist() == pytest.approx(plain.history["loss"].tolist())
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [
+        ({"ablation": "zero"}, "Leave out ablation="),
+        ({"weights": "*"}, "Leave out weights="),
+        ({"method": "hard_concrete"}, "Leave out method="),
+        ({"loss": lambda model, batch: 0}, "Pass metric="),
+        ({"metric": lambda m, b: 0 * cl.metrics.logit_diff(m, b)}, "any circuit would match"),
+    ],
+)
+def test_a_search_that_would_mean_nothing_is_refused(option, message):
+    with pytest.raises(ValueError, match=message):
+        find(subject()[0], [pairs()], density=0.1, **option)

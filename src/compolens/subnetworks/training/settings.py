@@ -34,11 +34,10 @@ METHODS: dict[Method, _MethodSpec] = {
     "hard_concrete": _MethodSpec(HardConcrete, (0.3, 0.2, 2.0, 1.0), (1.0, 0.2, 1.0, 1.0)),
     "magnitude": _MethodSpec(None, (0.0, 1.0, 0.0, 1.0), None),
 }
-# Edges start from a ranking, so their scores begin around 0. With a density, and without one.
-_FOR_EDGES: dict[Method, tuple[tuple[float, ...], ...]] = {
-    "continuous_sparsification": ((0.3, 0.1, 0.0, 1.0), (1.0, 0.1, 0.0, 1.0)),
-    "hard_concrete": ((0.3, 0.3, 0.0, 1.0), (1.0, 0.3, 0.0, 1.0)),
-}
+# Edges start from a ranking, so their scores begin around 0.
+_FOR_EDGES = METHODS["continuous_sparsification"]._replace(
+    with_density=(0.3, 0.1, 0.0, 1.0), without_density=(1.0, 0.1, 0.0, 1.0)
+)
 
 
 @dataclass(frozen=True)
@@ -86,13 +85,13 @@ def resolve(
     if method not in list(METHODS):
         raise ValueError(f"method must be one of {names.brief(METHODS)}, not {method!r}.")
     densities = as_densities(density)
-    defaults = METHODS[method].with_density if densities else METHODS[method].without_density
-    if granularity == "edge":
-        if method not in _FOR_EDGES:
-            raise ValueError(
-                "Edges have no magnitude. Take rank_units(...).top(n), or learn a mask."
-            )
-        defaults = _FOR_EDGES[method][not densities]
+    if granularity == "edge" and method != "continuous_sparsification":
+        raise ValueError(
+            "Edges have no magnitude, and a mask that is trained under noise overshoots the model "
+            "without it. Leave out method=."
+        )
+    spec = _FOR_EDGES if granularity == "edge" else METHODS[method]
+    defaults = spec.with_density if densities else spec.without_density
     if defaults is None:
         raise ValueError(f"method={method!r} needs the share to keep. Add density=, such as 0.1.")
     require_integer("seed", seed, minimum=0)

@@ -23,7 +23,7 @@ from compolens.subnetworks.units import Selection, counts_of
 
 
 class UnitGates:
-    """Gates on the values of heads, neurons or edges. It is used as `SoftMasks` is, through `loss`."""
+    """Gates on heads, neurons or edges. It is used as `SoftMasks` is, through `loss`."""
 
     def __init__(
         self,
