@@ -25,7 +25,7 @@ nav:
       - tutorials/10-negation-and-sentiment.md
       - tutorials/11-which-expert-is-which.md
   - Basics: [hosts.md, own-model.md, interventions.md, verdicts.md, results.md, hooked-resnet.md]
-  - Subnetworks: [subnetworks.md, ranking.md, edges.md, structural-test.md]
+  - Subnetworks: [subnetworks.md, ranking.md, edges.md, paths.md, structural-test.md]
   - Syntax: [syntax-labels.md, scrubbers.md, causal-test.md]
   - Neurons: [concepts.md, neurons.md, checking-units.md]
   - Modules: [recovery.md, experts.md, meta-learners.md, in-context.md]

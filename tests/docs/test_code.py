@@ -20,7 +20,7 @@ from docs import output, pages
 ROOT = Path(__file__).parents[2]
 FILES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "findings" / "README.md"]
 INSTRUMENTS = (
-    *("composition", "edges"),
+    *("composition", "edges", "paths"),
     *("subnetworks", "ranking", "structural-test", "scrubbers", "causal-test", "neurons"),
     *("recovery", "meta-learners", "in-context", "latent-support", "experts", "factors"),
 )

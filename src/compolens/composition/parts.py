@@ -29,6 +29,7 @@ class Part:
     Attributes:
         shape: Of one token's activation, such as `(width,)`, or `(channel, 1, 1)` for a map.
         levels: The coordinates of each level.
+        factor: Its name.
         site: Where it was fitted.
         positions: The test's `positions`, if they held at this site.
         where: Otherwise, the tokens that were read: `"answer"`, `"first"`, `"last"` or `"all"`.
@@ -39,6 +40,7 @@ class Part:
     readout: Float[Tensor, "rank width"]
     directions: Float[Tensor, "rank width"]
     levels: Mapping[Any, Float[Tensor, " rank"]]
+    factor: str = ""
     site: str | None = None
     positions: Any = None
     where: str = "all"

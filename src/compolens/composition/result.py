@@ -85,7 +85,7 @@ class CompositionTest(VerdictResult, TableResult):
             levels = dict(zip(own, torch.from_numpy(helmert(len(own)).T).float(), strict=True))
             axes = {"readout": tensors[f"{n}/{f}/read"], "directions": tensors[f"{n}/{f}/write"]}
             parts[name] = Part(
-                shape=shape, mean=tensors[f"{n}/mean"], levels=levels, **axes, **place
+                factor=name, shape=shape, mean=tensors[f"{n}/mean"], levels=levels, **axes, **place
             )
         return parts
 

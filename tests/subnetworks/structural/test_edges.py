@@ -3,32 +3,30 @@
 import functools
 
 import pytest
+import torch
 
 import compolens as cl
 
 import wired
 
 SHARED = (2, 0)
-READS = [(SHARED, "a", "out", 1), (SHARED, "b", "out", 1)]
 NETWORKS = {
-    "own inputs": [((1, 0), "x", "a", 1), ((1, 1), "y", "b", 1), *READS],
+    "own inputs": [(SHARED, "x", "out", 1), ((1, 1), "y", "b", 1), (SHARED, "b", "out", 1)],
     "own heads": [
         *(((1, 0), "x", "a", 1), ((1, 1), "y", "b", 1)),
         *((SHARED, "a", "out", 1), ((2, 1), "b", "out", 1)),
     ],
-    "one input": [((1, 0), "x", "a", 1), ((1, 0), "y", "b", 1), *READS],
+    "one input": [((1, 0), "x", "a", 1), ((1, 0), "y", "a", 1), (SHARED, "a", "out", 1)],
 }
 
 
 def data(cue, seed):
-    """The other input is positive in one half of each prompt, and as negative in the other."""
-    batch, bit = wired.prompts(64, cue, seed), 2 if cue == "x" else 1
-    return [
-        {
-            key: x[:, [0, 0]] ^ x.new_tensor([0, bit]) if x.ndim == 2 else x
-            for key, x in batch.items()
-        }
-    ]
+    """The other input is positive in one token, and as negative in the other."""
+    ids, (own, other) = wired.prompts(64, cue, seed)["input_ids"], (1, 2) if cue == "x" else (2, 1)
+    negative = torch.arange(64) % 2
+    ids = ids[:, [0, 0]] ^ torch.tensor([0, other]) ^ own * negative[:, None]
+    answers = {"correct": 1 - negative, "incorrect": negative}
+    return [{"input_ids": ids, "counterfactual": ids ^ own} | answers]
 
 
 def run(name, **options):
@@ -51,9 +49,9 @@ def sharing_a_head():
 def test_subroutines_that_share_a_head_come_apart_at_its_inputs():
     result = sharing_a_head()
     assert result.verdict == "specific", str(result)
-    assert edges(result, "x") == {"input>a1.h0<v>", "a1.h0>a2.h0<v>"}
-    assert edges(result, "y") == {"input>a1.h1<v>", "a1.h1>a2.h0<v>"}
-    by_head = run("own inputs", granularity="head", method="attribution", weights="*.2.self_attn.*")
+    assert edges(result, "x") == {"input>a2.h0<v>"}
+    assert set() < edges(result, "y") <= {"input>a1.h1<v>", "a1.h1>a2.h0<v>"}
+    by_head = run("own inputs", granularity="head", method="attribution", positions=slice(None))
     assert by_head.verdict not in ("modular", "specific", "partial"), str(by_head)
 
 

@@ -37,6 +37,7 @@ _INPUTS = {"q": "queries", "k": "keys", "v": "values"}
 class PartLike(Protocol):
     """A `compolens.Part`."""
 
+    factor: str
     shape: tuple[int, ...]
     readout: Float[Tensor, "rank width"]
     directions: Float[Tensor, "rank width"]
@@ -204,7 +205,7 @@ class Directions(End):
         self._site, self._size = site, part.readout.shape
         self.taps = {site: tap_at(host, site, part.shape)}
         self.own = self._swap(part.readout, part.directions)
-        self.record = {"description": f"a part at {site!r}", "rank": len(part.readout)}
+        self.record = {"description": f"the {part.factor} part at {site!r}", "rank": len(part.readout)}
         self.record |= {"positions": recorded_positions(self.positions)}
 
     def random(self, seed: int) -> Swap:
