@@ -205,7 +205,10 @@ class Directions(End):
         self._site, self._size = site, part.readout.shape
         self.taps = {site: tap_at(host, site, part.shape)}
         self.own = self._swap(part.readout, part.directions)
-        self.record = {"description": f"the {part.factor} part at {site!r}", "rank": len(part.readout)}
+        self.record = {
+            "description": f"the {part.factor} part at {site!r}",
+            "rank": len(part.readout),
+        }
         self.record |= {"positions": recorded_positions(self.positions)}
 
     def random(self, seed: int) -> Swap:

@@ -80,10 +80,7 @@ def only_voiced(
 def only_relayed(found: Mapping[str, Subnetwork]) -> str | None:
     """Units in the first of several layers may only pass on the inputs, whatever follows."""
     if all(own.granularity == "edge" for own in found.values()):
-        tables = (own.units() for own in found.values())
-        if any(t["score"][t["source"] == "input"].sum() < 0.9 * t["score"].sum() for t in tables):
-            return None
-        return "all subroutines' edges come from the input, and may only pass on different words"
+        return None  # different inputs to one circuit are what edges are ranked to find
     for subnetwork in found.values():
         kept = subnetwork._kept_units().items()
         first, *later = (float(subnetwork._scores[group][marks].sum()) for group, marks in kept)
