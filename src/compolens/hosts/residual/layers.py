@@ -90,6 +90,8 @@ def layers_of(host: Host, run: Callable[[], Any]) -> list[Layer]:
     layers = []
     for site, mixed, last in zip(sites, *outputs, strict=True):
         name, own = site.removesuffix(".hook_resid_post"), parts[mixed.name]
+        if calls.keys().isdisjoint(_at(host, name.rpartition(".")[0]).modules()):
+            continue  # a whole list that never runs, such as a vision tower on text
         given = [n for n, part in parts.items() if part.layer == own.layer and n != mixed.name]
         projections = [p for n in given if (p := Projection.of(weights[n], parts[n]))]
         if sorted(r for p in projections for r in p.readers) != list(range(3 * own.n_heads)):
@@ -105,6 +107,8 @@ def layers_of(host: Host, run: Callable[[], Any]) -> list[Layer]:
             attention = replace(attention, after=None)  # BLOOM's attention adds the stream itself
         parallel = _same(*(calls[s.norm.module].inputs[0] for s in (attention, mlp)))
         layers.append(Layer(name, site, block, own.n_heads, projections, attention, mlp, parallel))
+    if not layers:
+        refuse(host, "no block is called")
     if len({layer.heads for layer in layers}) > 1:
         refuse(host, "the blocks differ in their numbers of heads")
     return layers

@@ -11,6 +11,7 @@ Vectors = Float[Tensor, "*token width"]
 
 _EPSILONS = ("eps", "variance_epsilon", "epsilon")
 _LARGE = 64.0  # beside which any epsilon vanishes
+_SMALL = 2.0**-9  # whose square is near the usual ones
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,15 +30,16 @@ class Norm:
 
     @classmethod
     def of(cls, module: nn.Module, like: Vectors) -> "Norm":
-        """From what it does to four vectors, since libraries store their gains in many ways."""
+        """From what it does to five vectors, since libraries store their gains in many ways."""
         ones = like.new_ones(like.shape[-1])
         signs = 1 - 2 * (ones.cumsum(0, dtype=torch.int64) % 2).to(ones)
-        probes = _LARGE * torch.stack([0 * ones, ones, signs, 2 * signs])
+        probes = _LARGE * torch.stack([0 * ones, ones, signs, 2 * signs, _SMALL / _LARGE * signs])
         found = precise(module.forward(probes[None]))[0]
-        level, once, twice = found[1:] - found[0]
+        level, once, twice, small = found[1:] - found[0]
         centres, divides = (bool(x.norm() < 0.5 * once.norm()) for x in (level, twice - once))
         known = (getattr(part, name, None) for part in module.modules() for name in _EPSILONS)
-        epsilon = next((e for e in known if isinstance(e, float)), 1e-6) if divides else None
+        measured = _SMALL**2 * float((once.norm() / small.norm()).square() - 1)  # OLMo stores none
+        epsilon = next((e for e in known if isinstance(e, float)), measured) if divides else None
         plain = cls(module, ones, centres, epsilon)
         return cls(module, once / plain.standardized(precise(probes[2])), centres, epsilon)
 

@@ -63,8 +63,11 @@ def _gaps(wiring: Wiring, batch: Batch, other: Batch, forward: Any) -> dict[str,
             raise StopForward
         return x
 
-    with wiring.hooked(disturbed), suppress(StopForward):
-        other.predict(forward)
+    try:
+        with wiring.hooked(disturbed), suppress(StopForward):
+            other.predict(forward)
+    except ValueError as error:  # the model's own; those of the later passes may be ours
+        raise RuntimeError(str(error)) from error
     tokens = Tokens.all_in(source.values[INPUT])
     baseline = wiring.all_written(expected := source.at(tokens))
 
