@@ -40,6 +40,10 @@ def layout(edges: Sequence[tuple[str, str]]) -> tuple[dict[str, Point], list[lis
     rows = [[item for item in x if row_of[item] == row] for row in range(len(depths))]
     for row in (rows + rows[::-1]) * _ROUNDS:
         x |= _spaced({item: sum(x[n] for n in routed[item]) / len(routed[item]) for item in row})
+    # Pieces that are not linked drift apart.
+    order = sorted(x, key=x.__getitem__)
+    gaps = np.diff([x[item] for item in order], prepend=x[order[0]]).clip(max=1.6 * WIDTH)
+    x = dict(zip(order, gaps.cumsum().tolist(), strict=True))
     step = max(_ROW, min(0.7, 4 / len(rows)))
     places = {item: (x[item], step * row_of[item]) for item in x}
     return {name: places[name] for name in nodes}, [[places[p] for p in way] for way in ways]
