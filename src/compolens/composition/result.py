@@ -83,7 +83,10 @@ class CompositionTest(VerdictResult, TableResult):
         for f, name in enumerate(record["settings"]["factors"]):
             own = record["levels"][f]
             levels = dict(zip(own, torch.from_numpy(helmert(len(own)).T).float(), strict=True))
-            axes = {"readout": tensors[f"{n}/{f}/read"], "directions": tensors[f"{n}/{f}/write"]}
+            axes: Any = {
+                "readout": tensors[f"{n}/{f}/read"],
+                "directions": tensors[f"{n}/{f}/write"],
+            }
             parts[name] = Part(
                 factor=name, shape=shape, mean=tensors[f"{n}/mean"], levels=levels, **axes, **place
             )

@@ -4,6 +4,7 @@ import functools
 
 import pytest
 import torch
+import transformers
 
 import compolens as cl
 
@@ -80,3 +81,30 @@ def test_the_result_is_saved_and_reported_with_its_circuits(tmp_path):
 def test_what_edges_have_no_use_for_is_refused(option):
     with pytest.raises(ValueError, match=f"Leave out.* {next(iter(option))}="):
         run("own inputs", **option)
+
+
+def test_a_classifier_with_answers_of_its_own_for_each_subroutine_gets_no_verdict():
+    wires = [((1, 0), "x", "a", 1), ((1, 1), "y", "b", 1)]
+    source = wired.network(wires, noise=0.002)
+    model = transformers.LlamaForSequenceClassification(
+        source.config.from_dict(
+            source.config.to_dict() | {"pad_token_id": -1, "id2label": dict(enumerate("abcd"))}
+        )
+    ).eval()
+    model.model.load_state_dict(source.model.state_dict())
+    model.score.weight.data.zero_()[:, 5:7] = torch.tensor([[1, 0], [-1, 0], [0, 1], [0, -1]])
+
+    def margin(model, batch):
+        logits, right = model(batch["input_ids"]).logits, batch["label"][:, None]
+        return (logits.gather(1, right) - logits.gather(1, right ^ 1))[:, 0]
+
+    def labelled(cue, seed):
+        (batch,) = data(cue, seed)
+        inputs = {key: batch[key] for key in ("input_ids", "counterfactual")}
+        return [inputs | {"label": batch["incorrect"] + 2 * (cue == "y")}]
+
+    subroutines = {cue: cl.Subroutine(*(labelled(cue, n) for n in range(3))) for cue in "xy"}
+    options = {"granularity": "edge", "density": 0.01, "seeds": 2, "progress": False}
+    result = cl.structural_test(model, subroutines, metric=margin, **options)
+    assert result.verdict == "inconclusive"
+    assert "before the readout" in result.explanation, str(result)

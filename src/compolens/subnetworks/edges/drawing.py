@@ -48,8 +48,7 @@ def circuit(edges: DataFrame, ax: Axes | None) -> Axes:
     middle = (xs.min() + xs.max()) / 2
     ax.set(xlim=(middle - width / 2, middle + width / 2), ylim=(-HEIGHT, height - HEIGHT))
     ax.set_axis_off()
-    box = ax.get_position()
-    room = box.size * ax.figure.bbox.size / ax.figure.dpi
+    room = np.array(ax.bbox.size) / ax.figure.dpi
     scale = 1.0 if own else min(room[0] / width, room[1] / height)
     ax.set_aspect("auto" if own else "equal")
     for row, edge in table[::-1].iterrows():
@@ -110,5 +109,10 @@ def _legend(ax: Axes, largest: float, scale: float, count: int) -> None:
             entries[f"effect of {share * largest:.2g}"] = line(width=_THICKEST * share**0.5 * scale)
     title = f"The {MOST_EDGES} strongest of {count:,} edges" if count > MOST_EDGES else None
     style: Any = {"loc": "upper center", "bbox_to_anchor": (0.5, 0), "frameon": False}
-    style |= {"fontsize": 7.5 * np.clip(scale, 0.75, 1), "title_fontsize": 8, "handlelength": 2.6, "columnspacing": 1.2}
+    style |= {
+        "fontsize": 7.5 * np.clip(scale, 0.75, 1),
+        "title_fontsize": 8,
+        "handlelength": 2.6,
+        "columnspacing": 1.2,
+    }
     ax.legend(entries.values(), entries.keys(), ncols=3, title=title, **style)

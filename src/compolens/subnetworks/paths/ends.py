@@ -11,7 +11,6 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from compolens.batch.batch import Batch
-from compolens.batch.twins import has_counterfactual, twin_of
 from compolens.core import names
 from compolens.core.runtime import seeds
 from compolens.core.runtime.precision import full_precision
@@ -167,8 +166,7 @@ class HeadInputs(Units):
             raise ValueError(f"via must be 'q', 'k', 'v' or several, as in 'kv', not {via!r}.")
         if subnetwork.granularity != "head":
             raise ValueError(f"via= names an input of heads, so {called} must be heads alone.")
-        other = first.read(twin_of) if has_counterfactual(first.source) else first
-        self._wiring = wiring = checked_wiring(first, other)
+        self._wiring = wiring = checked_wiring(first, first)
         self._letters = [letter for letter in _INPUTS if letter in via]
         self._points = {
             f"{group} {point.part}": (group, point)

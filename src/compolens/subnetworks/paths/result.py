@@ -60,10 +60,12 @@ class PathTest(VerdictResult, TableResult):
         return f"PathTest({self.verdict}, share={self._record['rows'][1]['share']:.2f})"
 
     def _summary(self) -> DataFrame:
+        whole = abs(self._record["rows"][0]["effect"]) or 1
+        digits = min(max(2, 2 - math.floor(math.log10(whole))), 6)
         rows = [
             (
                 row["condition"],
-                "{effect:z.2f} [{low:z.2f}, {high:z.2f}]".format(**row),
+                "{effect:z.{0}f} [{low:z.{0}f}, {high:z.{0}f}]".format(digits, **row),
                 "" if math.isnan(row["share"]) else f"{row['share']:z.0%}",
             )
             for row in self._record["rows"]
