@@ -107,10 +107,10 @@ def eap_ig(train, test):
         return two[:, 0] - two[:, 1]
 
     def rank():
-        summed = lambda *given: margins(*given).sum()  # noqa: E731
-        attribute(
-            model, graph, list(batches(train)), summed, "EAP-IG-inputs", ig_steps=5, quiet=True
-        )
+        def loss(*given):  # MIB gives it one too, so that a positive score helps
+            return -margins(*given).sum()
+
+        attribute(model, graph, list(batches(train)), loss, "EAP-IG-inputs", ig_steps=5, quiet=True)
 
     def curves():
         def value(count, absolute):

@@ -133,6 +133,9 @@ def rankings():
     shared = tables(data[RANK:3:2], data[3 + RANK :: 2], **TEAM)
     for ours, theirs in zip(shared, tables(data[:3], data[3:]), strict=True):
         pandas.testing.assert_frame_equal(ours, theirs, atol=1e-4)
+    learned = {"granularity": "edge", "density": 0.2, "steps": 3, "progress": False}
+    ours = cl.find_subnetwork(model, data[RANK:2:2], **learned, **TEAM)
+    assert ours == cl.find_subnetwork(model, data[:2], **learned, accumulate=2)
 
 
 def scrubbers():
