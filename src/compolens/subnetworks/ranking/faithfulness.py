@@ -84,7 +84,7 @@ class Faithfulness(TableResult):
             f"The metric is {record['intact']:.3g} in the whole model, and {record['emptied']:.3g} "
             f"with all units ablated. The top {near['units']:,} units are the fewest tried that "
             "come within 10% of that gap.\n"
-            f"CMD is {self.cmd:.2f} (0 is best) and CPR {self.cpr:.2f}. Random rankings give "
+            f"CMD is {_short(self.cmd)} (0 is best) and CPR {self.cpr:.2f}. Random rankings give "
             f"{cmd:.2f} and {cpr:.2f}.{tested}"
         )
 
@@ -95,7 +95,7 @@ class Faithfulness(TableResult):
     def plot(self, *, ax: Axes | None = None) -> Axes:
         """Plot the curves with their intervals, beside that of random rankings."""
         labels = {
-            "absolute": f"by absolute effect (CMD {self.cmd:.2f})",
+            "absolute": f"by absolute effect (CMD {_short(self.cmd)})",
             "signed": f"by signed effect (CPR {self.cpr:.2f})",
             "random": "random rankings",
         }
@@ -220,6 +220,11 @@ def faithfulness(
     ends = {"intact": float(intact.mean()), "emptied": float(emptied.mean())}
     tested = {"tested_on": str(grouping), "left_out": int((~new).sum())}
     return Faithfulness._build({"rows": rows, "settings": settings, **ends, **tested})
+
+
+def _short(cmd: float) -> str:
+    """Good rankings of edges differ only in the third decimal."""
+    return f"{cmd:.{3 if cmd < 0.05 else 2}f}"
 
 
 def _as_ranking(found: Any) -> Ranking:

@@ -102,7 +102,9 @@ class Matching:
         ranking = rank_units(host.model, first, granularity=EDGE, metric=metric, **options)
         with frozen(host, seed), torch.no_grad(), processes.fail_together():
             runner = EdgeRunner(Batch(host, first[0]), budget)
-            every = {g: torch.ones(n, dtype=bool, device="cpu") for g, n in runner.counts.items()}
+            every = {
+                g: torch.ones(n, dtype=torch.bool, device="cpu") for g, n in runner.counts.items()
+            }
             with runner.open():
                 ends = [runner.each(metric, Batch(host, batch), [{}, every]) for batch in first]
         own = torch.cat([(whole - empty).float().cpu() for whole, empty in ends])
