@@ -21,33 +21,33 @@ from compolens.hosts.adapters.detect import host_of
 from compolens.hosts.frozen import frozen
 from compolens.subnetworks.edges.runner import EdgeRunner
 
-TRAIN, TEST, ENOUGH = 128, 64, 0.9
+ENOUGH = 0.9
 QUIET = {"progress": False}
 
 
-def indirect_objects(folder, tokenizer):
+def indirect_objects(folder, tokenizer, sizes):
     """The test has other templates and other names."""
     templates, names, *others = words_in(folder)
     names = [name for name in names if len(tokenizer.tokenize(f" {name}")) == 1]
     cut = 2 * len(names) // 3
     train, test = (templates[:53], names[:cut], *others), (templates[53:], names[cut:], *others)
-    return ioi(train, TRAIN, 0), ioi(test, TEST, 1)
+    return ioi(train, sizes[0], 0), ioi(test, sizes[1], 1)
 
 
-def years(_, tokenizer):
+def years(_, tokenizer, sizes):
     """The test has other nouns and other verbs."""
-    train = circuits.greater_than(TRAIN, 0, tokenizer, circuits.EVENTS[:5])
-    test = circuits.greater_than(TEST, 1, tokenizer, circuits.EVENTS[5:], ("ran", "went on"))
+    train = circuits.greater_than(sizes[0], 0, tokenizer, circuits.EVENTS[:5])
+    test = circuits.greater_than(sizes[1], 1, tokenizer, circuits.EVENTS[5:], ("ran", "went on"))
     return [
         [dict(zip(b, row, strict=True)) for b in part for row in zip(*b.values(), strict=True)]
         for part in (train, test)
     ]
 
 
-TASKS = {
-    "ioi": ("openai-community/gpt2", indirect_objects),
-    "greater-than": ("openai-community/gpt2", years),
-    "grouped-query": ("HuggingFaceTB/SmolLM2-135M-Instruct", indirect_objects),
+TASKS = {  # with the numbers of prompts to train and to test on
+    "ioi": ("openai-community/gpt2", indirect_objects, (128, 64)),
+    "greater-than": ("openai-community/gpt2", years, (128, 64)),
+    "grouped-query": ("HuggingFaceTB/SmolLM2-135M-Instruct", indirect_objects, (32, 32)),
 }
 
 
@@ -69,9 +69,9 @@ def fewest(model, ranking, test, curve):
 
 def main(folder, *chosen):
     for task in chosen or TASKS:
-        name, prompts = TASKS[task]
+        name, prompts, sizes = TASKS[task]
         model = pretrained(name)
-        train, test = prompts(folder, model.tokenizer)
+        train, test = prompts(folder, model.tokenizer, sizes)
         how = {"granularity": "edge", "batch_size": 8} | QUIET
         jobs = {
             "ranking": partial(cl.rank_units, model, train, **how),
