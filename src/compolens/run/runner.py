@@ -206,9 +206,8 @@ class Runner:
             if gates is None or (gate := gates(name, len(x))) is None:
                 return None
             target, paired = self._target(name, number, x, call)
-            if self._positions and not isinstance(batch, LastToken):
-                paired = self._chosen(x, call, paired)
-            return _blended(x, target, gate, paired)
+            whole = not isinstance(batch, LastToken)
+            return self._blended(x, target, paired, gate, call if whole else None)
 
         return self._counted(run, batch, patching)
 
@@ -431,6 +430,17 @@ class Runner:
             own, other = (call.ids, call.real), (theirs.ids, theirs.real)
             require_same_counts(self._host, own, other, "counterfactual")
 
+    def _blended(
+        self, x: Values, target: Tensor, paired: Mask | None, gate: Tensor, call: Call | None
+    ) -> Values:
+        """Without a `call`, every token is at a chosen position."""
+        gate = gate.to(x.device)
+        if (size := x.shape[-1] // gate.shape[-1]) > 1:
+            gate = gate.repeat_interleave(size, -1)
+        gate = gate.unsqueeze(-2)
+        where = self._chosen(x, call, paired) if self._positions and call else paired
+        return patch(x, target, gate if where is None else gate * where.to(x.device)[..., None])
+
     def _require_effect(self, run: Run, batch: Batch) -> None:
         """Refuse a function that does not read the entry that the counterfactual replaces."""
         calls: Counter[str] = Counter()
@@ -447,11 +457,3 @@ class Runner:
                 "the model on the batch's 'text', 'input_ids' or 'images', as logit_diff does and "
                 "minimal_pairs does not. Otherwise use ablation='mean'."
             )
-
-
-def _blended(x: Values, target: Tensor, gate: Tensor, where: Mask | None) -> Values:
-    gate = gate.to(x.device)
-    if (size := x.shape[-1] // gate.shape[-1]) > 1:
-        gate = gate.repeat_interleave(size, -1)
-    gate = gate.unsqueeze(-2)
-    return patch(x, target, gate if where is None else gate * where.to(x.device)[..., None])

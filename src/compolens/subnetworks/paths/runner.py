@@ -41,7 +41,8 @@ class PathRunner(Runner):
         receivers: End,
     ) -> None:
         super().__init__(host, taps, counts, ablation, positions, budget)
-        # Neither shortcut knows of the receivers' hooks.
+        # These shortcuts do not know of the receivers' hooks.
+        self._keeps_keys = False
         self._replays.possible, self._prefix = False, PrefixCache(host, Budget(0))
         self._receivers = receivers
         self._at = chosen_positions(receivers.taps, receivers.positions)
