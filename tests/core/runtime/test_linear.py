@@ -81,3 +81,17 @@ def test_by_default_only_a_large_model_is_intercepted(width, expected, monkeypat
     monkeypatch.delenv("COMPOLENS_ONEDNN", raising=False)
     with linear.faster_products(nn.Linear(width, width)):
         assert has_torch_function((torch.ones(1),)) == expected
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("layer", ["linear", "addmm"])
+def test_products_of_16_bits_are_those_of_float64_rounded(layer, dtype, monkeypatch):
+    monkeypatch.setattr(linear, "emulated_types", lambda: (dtype,))
+    torch.manual_seed(0)
+    inputs = [torch.randn(shape).to(dtype).requires_grad_() for shape in ((2, 3, 9), (5, 9), (5,))]
+    with linear.faster_products(nn.Linear(2, 2, dtype=dtype), min_entries=0):
+        assert has_torch_function(inputs)
+        ours = LAYERS[layer](*inputs)
+    exact = LAYERS[layer](*(x.double() for x in inputs)).to(dtype)
+    found, expected = ((y, torch.autograd.grad(y.sum(), inputs)) for y in (ours, exact))
+    torch.testing.assert_close(found, expected)

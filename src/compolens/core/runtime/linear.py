@@ -1,8 +1,9 @@
-"""Faster float32 linear layers on AMD processors.
+"""Faster linear layers on the CPU, at the same precision.
 
 Torch multiplies float32 matrices with MKL, which runs at half speed on AMD processors with
-AVX-512; there we use its other backend, oneDNN, at the same precision. To switch this off, set
-the environment variable `COMPOLENS_ONEDNN=0`, or `torch.backends.mkldnn.enabled = False`.
+AVX-512; there we use its other backend, oneDNN. Without instructions for 16 bits, its products
+of those are up to 100 times slower than in float32; there we multiply in float32 and round. To
+switch both off, set `COMPOLENS_ONEDNN=0`, or `torch.backends.mkldnn.enabled = False`.
 """
 
 import functools
@@ -28,16 +29,18 @@ Matrix = Float[Tensor, "row column"]
 
 
 def faster_products(model: nn.Module, *, min_entries: int = 2**16) -> AbstractContextManager[Any]:
-    """A block in which `linear` and `addmm`, and their gradients, run on oneDNN where it is faster.
+    """A block in which `linear` and `addmm`, and their gradients, run in the faster way.
 
     The block adds dispatch overhead to every torch call, so it does nothing unless the model is
     on the CPU and has a weight of `min_entries` entries or more.
     """
     switched_on = torch.backends.mkldnn.enabled and os.environ.get("COMPOLENS_ONEDNN") != "0"
-    if not (switched_on and onednn_is_faster()):
+    slow = [torch.float32] * onednn_is_faster() + list(emulated_types())
+    if not (switched_on and slow):
         return nullcontext()
     on_cpu = itertools.takewhile(lambda p: p.is_cpu, model.parameters())
-    return _OneDnnMode() if any(p.numel() >= min_entries for p in on_cpu) else nullcontext()
+    large = (p.dtype for p in on_cpu if p.dtype in slow and p.numel() >= min_entries)
+    return _Rerouting(dtype) if (dtype := next(large, None)) else nullcontext()
 
 
 @functools.cache
@@ -48,18 +51,30 @@ def onednn_is_faster() -> bool:
     return bool(amd_avx512) and torch.backends.mkldnn.is_available()
 
 
-class _OneDnnMode(TorchFunctionMode):
+@functools.cache
+def emulated_types() -> tuple[torch.dtype, ...]:
+    """Those of 16 bits, if this processor has no instructions for them."""
+    has = [name for name, present in torch.cpu.get_capabilities().items() if present]
+    types = {"bf16": torch.bfloat16, "fp16": torch.float16}
+    return tuple(dtype for short, dtype in types.items() if not any(short in name for name in has))
+
+
+class _Rerouting(TorchFunctionMode):
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self._dtype = dtype
+
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if kwargs:
             return func(*args, **kwargs)
-        if func is F.linear and are_plain(args):
+        if func is F.linear and are_plain(args, self._dtype):
             x, weight, bias = args[0], args[1], args[2] if len(args) > 2 else None
             if x.ndim > 1 and weight.ndim == 2 and _shapes_suit(x, weight.T, bias):
                 product = _Product.apply(x.flatten(0, -2), weight.T, bias)
                 return product.unflatten(0, x.shape[:-1])
-        if func is torch.addmm and len(args) == 3 and are_plain(args):
+        if func is torch.addmm and len(args) == 3 and are_plain(args, self._dtype):
             bias, x, weight = args
             if x.ndim == weight.ndim == 2 and _shapes_suit(x, weight, bias):
                 return _Product.apply(x, weight, bias)
@@ -74,6 +89,9 @@ class _Product(torch.autograd.Function):
         needs_left, needs_right, _ = ctx.needs_input_grad
         ctx.save_for_backward(left if needs_right else None, right if needs_left else None)
         ctx.row_major = right.is_contiguous()
+        if left.dtype != torch.float32:
+            wide_bias = None if bias is None else bias.float()
+            return F.linear(left.float(), right.T.float(), wide_bias).to(left.dtype)
         right = right if right.T.is_contiguous() else right.contiguous()
         return torch_internals.onednn_linear(left, right.T, bias)
 
@@ -95,8 +113,8 @@ def _product(left: Matrix, right: Matrix) -> Matrix:
     return _Product.apply(left, right, None)
 
 
-def are_plain(arguments: tuple[Any, ...]) -> bool:
-    """Whether these are ordinary float32 tensors, outside autocast and torch's other transforms."""
+def are_plain(arguments: tuple[Any, ...], dtype: torch.dtype = torch.float32) -> bool:
+    """Whether these are ordinary tensors of one type, outside autocast and other transforms."""
     transformed = torch_internals.in_function_transform() or torch.compiler.is_compiling()
     if transformed or torch.is_autocast_enabled("cpu"):
         return False
@@ -104,7 +122,7 @@ def are_plain(arguments: tuple[Any, ...]) -> bool:
         return False
     return all(
         type(t) in (Tensor, nn.Parameter)
-        and (t.dtype, t.layout) == (torch.float32, torch.strided)
+        and (t.dtype, t.layout) == (dtype, torch.strided)
         and t.is_cpu
         and not t.is_nested
         and forward_ad.unpack_dual(t).tangent is None
