@@ -309,3 +309,12 @@ def test_q_values_leave_out_the_units_that_were_not_tested():
     ours = q_values(np.array([0.04, np.nan, 0.01, 0.03, 0.5]))
     assert ours == pytest.approx([0.16 / 3, np.nan, 0.04, 0.16 / 3, 0.5], nan_ok=True)
     assert np.isnan(q_values(np.full(2, np.nan))).all()
+
+
+def test_near_copies_with_only_a_class_are_one_group():
+    source = torch.arange(40).repeat(10)
+    activations = randn(40, 64, seed=0)[source] + 0.25 * randn(400, 64, seed=1)
+    concepts = cl.Concepts.from_label_maps(source % 5, list("abcde"))
+    found = explain(activations, concepts, top_fraction=0.1)
+    assert found.settings["groups"] == 40
+    assert not flagged(found)

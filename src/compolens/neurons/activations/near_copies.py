@@ -72,15 +72,15 @@ class Profiles:
         vectors, rank = _whitened(profiles)
         if rank < _LEAST_RANK:  # in so few dimensions, unrelated samples meet
             return np.arange(len(samples))
-        by_chance = (1 - (_COINCIDENCES / len(samples)) ** (2 / rank)) ** 0.5
         images = maps or concepts._source.frames is not None
-        least = max(by_chance, _COSINE_OF_IMAGES if images else _COSINE)
+        least = max(_by_chance(len(samples), rank), _COSINE_OF_IMAGES if images else _COSINE)
         pairs, cosines = _closest(vectors, least)
         shared, alike = _agreement(present[pairs[0]], present[pairs[1]], len(cosines))
         # Two photographs of zebras are alike too, but are not neighbours, and their masks differ.
         close = cosines >= _COSINE
         if not maps:  # one shared label is only a class
-            close &= (shared > 1) | (cosines >= _COSINE_ALONE)
+            within = _alike_within_class(profiles, present, pairs)
+            close &= (shared > 1) | (cosines >= _COSINE_ALONE) | within
         alike &= close | (pairs[1] - pairs[0] == 1)
         if not maps:
             return _joined(vectors, pairs[:, alike], least)
@@ -88,6 +88,27 @@ class Profiles:
         frames = _frames(vectors, rank)
         frames = frames[:, _same_places(concepts, frames)]
         return _joined(vectors, np.hstack([pairs[:, alike], frames]), least)
+
+
+def _by_chance(samples: int, rank: float) -> float:
+    """A cosine that few unrelated samples reach."""
+    return (1 - (_COINCIDENCES / samples) ** (2 / rank)) ** 0.5
+
+
+def _alike_within_class(
+    profiles: Vectors, present: sparse.csr_array, pairs: Pairs
+) -> Bool[np.ndarray, " pair"]:
+    """Whether a pair is close even without the mean of its class: its one concept, or none."""
+    counts, concepts = present.sum(1), present.shape[1]
+    classes = np.where(counts == 1, present @ np.arange(concepts), concepts + (counts > 1))
+    sums = np.zeros((concepts + 2, profiles.shape[1]))
+    np.add.at(sums, classes, profiles)
+    rest = profiles - sums[classes] / np.bincount(classes)[classes, None]
+    vectors, rank = _whitened(rest / rest.std(0).clip(1e-6))
+    if rank < _LEAST_RANK:
+        return np.zeros(pairs.shape[1], bool)
+    cosines = (vectors[pairs[0]] * vectors[pairs[1]]).sum(1)
+    return cosines >= max(_by_chance(len(profiles), rank), _COSINE)
 
 
 def _frames(vectors: Vectors, rank: float) -> Pairs:
