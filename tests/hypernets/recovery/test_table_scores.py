@@ -80,3 +80,18 @@ def test_a_network_on_datasets_gets_a_loss_whose_interval_counts_groups():
 def test_what_cannot_be_scored_is_refused_by_name(test, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         cl.combination_test(object(), test, trained_on=TRAIN, **options)
+
+
+def test_a_series_in_another_order_is_matched_by_its_index():
+    def by_size(model, rows):
+        return right(model, rows.sort_values("x"))
+
+    result = cl.combination_test(None, TEST, trained_on=TRAIN, score=by_size)
+    assert result.scores.tolist() == right(None, TEST).tolist()
+    with pytest.raises(ValueError, match="another order"):
+        cl.combination_test(None, TEST.set_axis(TEST.index // 20), trained_on=TRAIN, score=by_size)
+
+
+def test_a_column_that_training_lacks_is_not_filled_in():
+    with pytest.raises(KeyError, match="trained_on lacks 'x'"):
+        cl.combination_test(None, TEST, trained_on=TRAIN.drop(columns="x"), score=right)

@@ -112,3 +112,16 @@ def test_a_split_says_what_came_apart_with_the_combinations():
     assert split.held_out["rows"].sum() == len(split[1])
     assert split.differences["test"][0] == split[1]["survived"].mean()
     assert "f0=0, f1=0" in str(split)
+
+
+@pytest.mark.filterwarnings("ignore:.*Print the split")
+@pytest.mark.parametrize("dtype", ["float32", "Float32"])
+def test_the_edges_of_narrow_floats_hold_for_the_sides_as_text(dtype, tmp_path):
+    values = pandas.array(np.random.default_rng(0).normal(size=120), dtype)
+    split = cl.split_factors(pandas.DataFrame({"x": values, "kind": list("abc") * 40}))
+    for side in split:
+        side.to_csv(tmp_path / "side.csv", index=False)
+        read = pandas.read_csv(tmp_path / "side.csv")
+        counts = [np.histogram(t["x"].to_numpy(float), split.bins["x"])[0] for t in (side, read)]
+        assert counts[0].tolist() == counts[1].tolist()
+        assert counts[0].sum() == len(side)

@@ -46,7 +46,7 @@ def read_binned(
             # What lies beyond the table's own numbers stays unseen.
             both = np.append(own, other[(other >= own.min()) & (other <= own.max())])
             if key in asked or _is_measured(both):
-                edges[key] = _quantile_edges(both, int(wish or BINS))
+                edges[key] = _widened(_quantile_edges(both, int(wish or BINS)), table[key].dtype)
     if usual and not edges:
         raise ValueError(
             f"bins={bins} has no effect: no column holds measurements. Leave it out, or name the "
@@ -99,6 +99,14 @@ def _quantile_edges(numbers: np.ndarray, bins: int) -> np.ndarray:
     starts = np.searchsorted(counts.cumsum(), len(numbers) * np.arange(bins) / bins, "right")
     starts = np.unique(np.append(starts, int(len(set(starts)) == 1 and len(values) > 1)))
     return np.append(values[starts], values[-1])
+
+
+def _widened(edges: np.ndarray, dtype: Any) -> np.ndarray:
+    """A text file holds a float32's shortest digits, which are read back as another float64."""
+    if dtype.kind != "f" or dtype.itemsize >= 8:
+        return edges
+    written = edges.astype(f"f{dtype.itemsize}").astype(str).astype(float)
+    return np.append(np.minimum(edges, written)[:-1], max(edges[-1], written[-1]))
 
 
 def _has_numbers(column: pandas.Series) -> bool:

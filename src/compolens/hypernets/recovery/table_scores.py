@@ -1,6 +1,7 @@
 """`combination_test` on tables: any model's score on seen and on held-out combinations."""
 
 import math
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,7 @@ from compolens.core.data.groups import Grouping, Groups, Identities
 from compolens.core.data.levels import MISSING, UNSEEN, as_table, combination_name, whole_table
 from compolens.core.data.ranges import as_setting, carried_factors, read_binned
 from compolens.core.data.stream import Batches
+from compolens.core.names import brief
 from compolens.hosts.adapters.detect import host_of, is_a
 from compolens.hosts.frozen import frozen
 from compolens.hosts.open_blocks import described
@@ -130,7 +132,7 @@ def _scores(
     else:  # the scorer passes the rows' numbers, and the user's function gets those rows
         tables = {k: t if hasattr(t, "iloc") else t.to_pandas() for k, t in sets.items()}
         host, joined = host_of(nn.Identity()), pandas.concat(tables.values())
-        given = {name: _on_rows(function, model, joined) for name, function in given.items()}
+        given = {name: _on_rows(function, model, tables) for name, function in given.items()}
         found = Grouping.of(Identities(groups).of_examples(joined.to_dict("records"))).groups
         parts = torch.arange(len(joined), device="cpu").split(list(map(len, tables.values())))
         data = {
@@ -155,12 +157,42 @@ def _scores(
     return values, grouped, described(host) if is_network else {"model": type(model).__name__}
 
 
-def _on_rows(function: Any, model: Any, table: pandas.DataFrame) -> Callable[[Any, Tensor], Any]:
+def _on_rows(
+    function: Any, model: Any, tables: dict[str, pandas.DataFrame]
+) -> Callable[[Any, Tensor], Any]:
+    """The tables stay apart, since joining them would fill a column that one lacks with NaN."""
+    test = tables["tasks"]
+
     def call(_: Any, numbers: Tensor) -> Any:
-        result = function(model, table.iloc[numbers.numpy()])
-        return result if isinstance(result, Tensor) else _as_numbers(result)
+        table, start = (test, 0) if numbers[0] < len(test) else (tables["trained_on"], len(test))
+        rows = table.iloc[numbers.numpy() - start]
+        index = rows.index
+        try:
+            result = function(model, rows)
+        except (KeyError, AttributeError) as error:
+            if lacking := [key for key in test if key not in table]:
+                error.add_note(
+                    f"The training rows are scored too, and trained_on lacks {brief(lacking)}. "
+                    "Add those columns, or put rows of seen combinations in the test table."
+                )
+            raise
+        return result if isinstance(result, Tensor) else _as_numbers(_in_order(result, index))
 
     return call
+
+
+def _in_order(result: Any, index: pandas.Index) -> Any:
+    """A Series that was sorted or grouped has the rows' labels in another order."""
+    if not hasattr(result, "iloc") or len(result) != len(index) or result.index.equals(index):
+        return result
+    if Counter(result.index) != Counter(index):  # an index of its own
+        return result
+    if not index.is_unique or result.index.equals(pandas.RangeIndex(len(index))):
+        raise ValueError(
+            "The scores have the rows' index in another order, which does not tell whose each is. "
+            "Return them in the order of the rows, as an array."
+        )
+    return result.reindex(index)
 
 
 def _as_numbers(result: Any) -> np.ndarray:
