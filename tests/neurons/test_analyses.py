@@ -128,6 +128,8 @@ def test_the_page_starts_with_its_table_filters_it_and_links_each_unit(tmp_path,
     assert shown()[3:] == ["2", "4"]
     page.get_by_label("beats chance").check()
     assert len(shown()) == 4
+    page.get_by_role("searchbox").fill("Car")
+    assert shown() == ["3", "2"]
     page.get_by_role("searchbox").fill("car")
     assert shown() == ["3", "2"]
     page.get_by_role("searchbox").fill("")
@@ -257,6 +259,15 @@ def test_a_paste_shows_how_much_of_its_effect_goes_through_the_unit(through, tmp
     assert np.abs(before - images[int(first["sample"])].permute(1, 2, 0).numpy()).max() < 0.01
     with pytest.raises(ValueError, match="No class is 'rde'"):
         cl.paste_test(model, images, concepts, target="rde", **watched)
+    options = {"formula": "red", "target": "b", "trials": 2}
+    assert (
+        cl.paste_test(model, images, small, class_names={"b": 1, "a": 0}, **options).settings[
+            "target"
+        ]
+        == 1
+    )
+    with pytest.raises(ValueError, match="numbered from 0"):
+        cl.paste_test(model, images, small, class_names={1: "b", 2: "a"}, **options)
 
 
 class Reversed(nn.Module):

@@ -11,7 +11,7 @@ _DARKEST = 16  # of 256 greys: 12 bits in a file of 16 reach no further
 
 def rgb(image: Image.Image) -> Image.Image:
     """Any image as 8-bit RGB. The full range of a deeper one becomes 0 to 255."""
-    name, kind, scale, inverted, _ = header_of(image)
+    name, kind, scale, inverted, *_ = header_of(image)
     if image.mode.startswith("I;16") or (image.mode == "I" and kind == "PPM"):
         bits = 12 if scale == 2**12 - 1 and kind == "TIFF" else 16
         greys = (np.asarray(image) >> bits - 8).astype(np.uint8)
@@ -27,9 +27,9 @@ def rgb(image: Image.Image) -> Image.Image:
 
 def label_values(image: Image.Image, *, colors: bool) -> Int[np.ndarray, "row column channel"]:
     """The numbers in a label image: one channel, or three. `colors` looks through a palette."""
-    name, kind, scale, *_ = header_of(image)
-    if kind in ("JPEG", "MPO", "AVIF"):
-        raise ValueError(f"{name} is a {kind}, which blurs labels. Export them as PNG.")
+    name, kind, scale, inverted, _, lossy = header_of(image)
+    if lossy:
+        raise ValueError(f"{name} is a lossy {kind}, which blurs labels. Export them as PNG.")
     grey = Image.getmodebase(image.mode) == "L"
     if scale > 255 and not grey:
         raise ValueError(
@@ -40,6 +40,14 @@ def label_values(image: Image.Image, *, colors: bool) -> Int[np.ndarray, "row co
         values = np.atleast_3d(np.asarray(image))[..., :1]
     else:
         values = np.asarray(image.convert("RGBA"))[..., :3]
+    blank = image.mode in ("LA", "RGBA") and (values == values[0, 0]).all()
+    if blank and np.ptp(np.asarray(image.getchannel("A"))):
+        raise ValueError(
+            f"{name} has one colour, and its labels in the transparency. Save that channel "
+            "as a grey PNG."
+        )
+    if inverted and not colors and image.mode in ("1", "L"):  # Pillow gives how they look
+        values = ~values
     if kind == "PPM" and image.mode != "F":  # Pillow stretches these to the mode's range
         values = np.rint(values * (scale / (255 if scale < 256 else 2**16 - 1)))
     if values.dtype.kind == "f" and not ((values % 1 == 0) & (np.abs(values) < 2**31)).all():

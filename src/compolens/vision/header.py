@@ -1,5 +1,6 @@
 """What an image file's header says, which Pillow forgets as it loads or copies the pixels."""
 
+import os
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ class Header(NamedTuple):
         scale: The largest value that the file can hold in a channel.
         inverted: Whether 0 is white.
         orientation: Its EXIF code.
+        lossy: Whether its compression changes values.
     """
 
     name: str
@@ -23,6 +25,7 @@ class Header(NamedTuple):
     scale: int
     inverted: bool
     orientation: int | None
+    lossy: bool
 
 
 def header_of(image: Image.Image, file: Any = None) -> Header:
@@ -32,9 +35,22 @@ def header_of(image: Image.Image, file: Any = None) -> Header:
         inverted = tags.get(ExifTags.Base.PhotometricInterpretation) == 0
         # Through the base class, since a PNG's own method decodes all its pixels.
         code = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
-        found = Header(str(name or "An image"), image.format, _scale(image), inverted, code)
-        image.info[_KEPT] = found
+        facts = (image.format, _scale(image), inverted, code, _is_lossy(image))
+        image.info[_KEPT] = Header(str(name or "An image"), *facts)
     return image.info[_KEPT]
+
+
+def _is_lossy(image: Any) -> bool:
+    if image.format == "WEBP":
+        if image.fp is None or image.fp.closed:  # its pixels are loaded
+            return False
+        image.fp.seek(12)
+        while (chunk := image.fp.read(8))[:4] not in (b"VP8 ", b"VP8L", b""):
+            size = int.from_bytes(chunk[4:], "little")
+            image.fp.seek(size + size % 2, os.SEEK_CUR)
+        return chunk[:4] == b"VP8 "
+    compression = str(image.info.get("compression"))  # of a TIFF
+    return image.format in ("JPEG", "MPO", "AVIF") or "jpeg" in compression
 
 
 def _scale(image: Any) -> int:

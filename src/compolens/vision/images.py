@@ -69,6 +69,11 @@ def opened(item: Any, *, turned: bool = False) -> Iterator[Image.Image]:
             image = Image.open(stream)
             header_of(image, file)
             yield other_way(image) if turned else image
+        except Image.UnidentifiedImageError as error:
+            raise OSError(
+                f"Cannot read {item}: it is damaged, or of a kind that Pillow lacks, such as a "
+                "TIFF of 64 bits. Copy it again, or save it as a PNG."
+            ) from error
         except OSError as error:
             raise OSError(f"Cannot read {item}: {error}. Copy it again.") from error
 

@@ -49,7 +49,14 @@ def test_names_pair_around_their_common_part(tmp_path, image, label, parts):
 
 @pytest.mark.parametrize(
     ("image", "label"),
-    [("cat_{}", "dog_{}"), ("train_img_{}", "val_mask_{}"), ("{}_19_left", "{}_20_gt")],
+    [
+        ("cat_{}", "dog_{}"),
+        ("poodle_{}", "labrador_{}"),
+        ("cam1_{}", "cam2_mask_{}"),
+        ("left_{}", "right_mask_{}"),
+        ("train_img_{}", "val_mask_{}"),
+        ("{}_19_left", "{}_20_gt"),
+    ],
 )
 def test_names_of_other_images_pair_only_when_asked(tmp_path, image, label):
     with pytest.raises(FileNotFoundError, match="stems="):
@@ -182,3 +189,60 @@ def test_a_tiff_meets_its_label_in_every_orientation(tmp_path, way):
     options = {"names": ["dark", "bright"], "preprocess": preprocess, "size": 24, "progress": False}
     concepts = cl.Concepts.from_folders(tmp_path / "images", tmp_path / "labels", **options)
     assert torch.equal(mask_of(concepts, "bright"), torch.stack(list(concepts.images))[:, 0] > 0)
+
+
+BANDS = np.uint8([[0, 1, 4, 0]]).repeat(8, 0).repeat(4, 1)
+BY_NAME = {"road": (128, 64, 128), "sky": (70, 130, 180), "void": (0, 0, 0)}
+
+
+@pytest.mark.parametrize(
+    ("file", "pixels", "options", "cause"),
+    [
+        ("a.webp", BANDS, {}, "lossy"),
+        ("a.tif", BANDS, {"compression": "jpeg"}, "lossy"),
+        ("a.tif", BANDS, {"save_all": True, "append_images": [Image.new("L", (16, 8))]}, "pages"),
+        ("a.png", np.dstack([0 * BANDS, BANDS]), {}, "transparency"),
+        ("a.gif", BANDS, {}, "palette of greys"),
+    ],
+)
+def test_labels_that_would_be_misread_are_refused(tmp_path, file, pixels, options, cause):
+    Image.fromarray(pixels).save(tmp_path / file, **options)
+    with pytest.raises(ValueError, match=cause):
+        Classes(list("abcde"), None, ()).codes(tmp_path / file)
+
+
+def test_a_lossless_webp_is_read(tmp_path):
+    Image.fromarray(BANDS).save(tmp_path / "a.webp", lossless=True, xmp=b"odd")
+    assert (Classes(list("abcde"), None, ()).codes(tmp_path / "a.webp") == BANDS).all()
+
+
+@pytest.mark.parametrize("stored", [BANDS, BANDS == 1])
+def test_a_tiff_whose_zero_is_white_keeps_its_values(tmp_path, stored):
+    Image.fromarray(stored).save(file := tmp_path / "a.tif")
+    black, white = (struct.pack("<HHIH", 262, 3, 1, value) for value in (1, 0))
+    assert black in file.read_bytes()
+    file.write_bytes(file.read_bytes().replace(black, white))
+    assert (Classes(list("abcde"), None, ()).codes(file) == stored).all()
+
+
+def test_a_number_in_ignore_is_a_classs_own_and_not_its_row():
+    records = [{"id": (n + 1) % 3, "name": k, "color": BY_NAME[k]} for n, k in enumerate(BY_NAME)]
+    assert Classes(None, records, 0).names == ["road", "sky"]
+    assert Classes(["sky", "road"], BY_NAME, 0).names == ["road", "void"]
+    assert Classes(None, {"road": "ff0000"}, 255).names == ["road"]
+    with pytest.raises(ValueError, match="no such number"):
+        Classes(None, BY_NAME, 0)
+
+
+def test_names_without_an_order_or_an_effect_are_refused():
+    with pytest.raises(TypeError, match="no order"):
+        Classes({"road", "sky"}, None, ())
+    with pytest.raises(ValueError, match="lacks 'street'"):
+        Classes(["street"], BY_NAME, ())
+
+
+@pytest.mark.parametrize("line", ["{} a 1 2 3", "{} 1 2 3 a", "{}\ta\t#804080", "{} - a"])
+def test_further_columns_are_not_read_as_part_of_a_name(tmp_path, line):
+    (file := tmp_path / "classes.txt").write_text("\n".join(map(line.format, range(2))))
+    with pytest.raises(ValueError, match="no header"):
+        read_classes(file)

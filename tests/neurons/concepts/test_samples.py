@@ -29,6 +29,8 @@ def test_images_and_parses_follow(tmp_path):
     folders = tmp_path / "images", tmp_path / "labels"
     concepts = cl.Concepts.from_folders(*folders, names=list("abc"), preprocess=preprocess)
     assert torch.equal(concepts[[2, 0]].images[0], concepts.images[2])
+    with pytest.raises(ValueError, match=r"another order: 2\.png meets 0\.png"):
+        concepts.select("a")[::-1] + concepts.select("b")
     parsed = cl.Concepts.from_parses(["a b", "c", "b b b"])[1:]
     assert [sentence.text for sentence, _ in parsed._source.parses] == ["c", "b b b"]
 
@@ -40,3 +42,8 @@ def test_images_and_parses_follow(tmp_path):
 def test_anything_else_is_refused(index, error):
     with pytest.raises(error):
         cl.Concepts.from_masks(blobs(2, 20, 6))[index]
+
+
+def test_a_mask_of_numbers_is_not_taken_for_the_first_two_samples():
+    with pytest.raises(TypeError, match="bools"):
+        cl.Concepts.from_masks(blobs(2, 20, 6))[torch.arange(20, dtype=torch.uint8) % 2]

@@ -29,6 +29,7 @@ from compolens.neurons.causal.pastes import (
     image_at,
     visible,
 )
+from compolens.neurons.concepts.files.class_tables import read_classes
 from compolens.neurons.concepts.vocabulary import Concepts
 from compolens.neurons.explanations import Explanations
 from compolens.neurons.formula import Formula
@@ -49,7 +50,7 @@ def paste_test(
     explanations: Explanations | None = None,
     unit: int | None = None,
     dictionaries: Mapping[str, Any] | None = None,
-    class_names: Sequence[str] | Mapping[int, str] | None = None,
+    class_names: Any = None,
     trials: int = 200,
     groups: Any = None,
     preprocess: Callable[[Any], Any] | None = None,
@@ -75,7 +76,7 @@ def paste_test(
         unit: Usually one that drives the target: see `class_drivers`. The result then has its
             response, and how much of the change is undone by holding it at its old values.
         dictionaries: `{site: sae}`, if the units were explained with `encode=sae.encode`.
-        class_names: By default `model.class_names`, or the `id2label` of the model's config.
+        class_names: A class table. By default `model.class_names`, or the config's `id2label`.
         trials: The most samples to edit.
         groups: A label for each sample, such as its video. One sample of a group is edited, as
             trials must be independent. Equal samples are one group.
@@ -121,8 +122,11 @@ def paste_test(
                 f"The model must give logits [sample, class], with a class {label} and no NaN, "
                 f"but gave shape {tuple(logits.shape)}. Check target= and forward=."
             )
-        if class_names is not None and len(names) != logits.shape[1]:
-            raise ValueError(f"class_names has {len(names)} names for {logits.shape[1]} classes.")
+        if class_names is not None and names.keys() != set(range(logits.shape[1])):
+            raise ValueError(
+                f"class_names has {len(names)} names for {logits.shape[1]} classes. It needs one "
+                "for each, numbered from 0."
+            )
         return logits
 
     def not_yet_target(pool: Any) -> Any:
@@ -198,9 +202,11 @@ def paste_test(
 
 
 def _class_names(model: Any, given: Any) -> dict[int, str]:
-    if given is None:
-        config = getattr(model, "config", None)
-        given = getattr(model, "class_names", None) or getattr(config, "id2label", None) or ()
+    if given is not None:
+        table = read_classes(given, where="class_names")
+        return {index: name or str(index) for index, name in table if isinstance(index, int)}
+    config = getattr(model, "config", None)
+    given = getattr(model, "class_names", None) or getattr(config, "id2label", None) or ()
     pairs = given.items() if isinstance(given, Mapping) else enumerate(given)
     return {int(index): str(name) for index, name in pairs}
 

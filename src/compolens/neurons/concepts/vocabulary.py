@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -302,6 +303,9 @@ class Concepts:
                 "Index concepts with a slice, a list of sample numbers, or a bool for each sample, "
                 f"not {repr(samples)[:60]}. To choose by name, use select()."
             )
+        numbers = () if isinstance(index, slice) or index.dtype == bool else index.tolist()
+        if 2 < len(numbers) == self.shape[0] and set(numbers) == {0, 1}:
+            raise TypeError("A mask must be of bools. As numbers, 0 and 1 are two samples.")
         if not len(chosen := np.arange(self.shape[0])[index]):
             raise ValueError(f"That leaves none of the {self.shape[0]} samples. Choose some.")
         return self._of(self._source.of_samples(chosen), self._neighbors)
@@ -317,6 +321,16 @@ class Concepts:
                 "the same samples, and the same positions unless one describes whole samples."
             )
         ours, theirs = self._source, other._source
+        if ours.images and theirs.images:
+            first, second = (
+                [Path(f).name for f in own.files] for own in (ours.images, theirs.images)
+            )
+            if first != second and set(first) & set(second):
+                a, b = next((a, b) for a, b in zip(first, second, strict=True) if a != b)
+                raise ValueError(
+                    f"These concepts have their images in another order: {a} meets {b}. Put them "
+                    "in one order first, with concepts[indices]."
+                )
         both = Source(
             ours.names + theirs.names,
             ours.position or theirs.position,

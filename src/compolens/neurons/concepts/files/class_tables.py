@@ -22,13 +22,14 @@ _NUMBERS = ("id", "number", "index", "idx", "value", "class_id", "label_id", "tr
 _COLORS = (("r", "g", "b"), ("red", "green", "blue"), ("color",), ("colour",), ("rgb",), ("hex",))
 _INSIDE = ("id2label", "label2id", "categories", "classes", "labels")  # of a larger JSON file
 _LABEL_FIRST = re.compile(r"\s*(\d+\s+\d+\s+\d+|\d+(?!\s+\d))\s+(\S.*?)\s*")  # as in CamVid's file
+_MORE = re.compile(r'^[-,;:="]|^\d+\s|\t|\s#|\d+[,\s]+\d+[,\s]+\d+\W*$')  # than a name
 _THREE = re.compile(r"(?:rgb)?[(\[]?\s*(\d+)[,\s]+(\d+)[,\s]+(\d+)\s*[)\]]?", re.IGNORECASE)
 _HEX = re.compile(r"#([\da-f]{6}|[\da-f]{3})", re.IGNORECASE)
 
 
-def read_classes(table: Any, *, colors: bool = False) -> Pairs:
+def read_classes(table: Any, *, colors: bool = False, where: str = "") -> Pairs:
     """Each number or colour with its name. `colors` chooses, where the table has both."""
-    where = "color_table" if colors else "names"
+    where = where or ("color_table" if colors else "names")
     if not isinstance(table, str | PathLike):
         return _of_object(table, where, colors)
     if not (file := Path(table).expanduser()).is_file():
@@ -49,6 +50,8 @@ def _of_object(table: Any, where: str, colors: bool) -> Pairs:
         return _of_mapping(table, where, colors)
     if not isinstance(table, Iterable):
         raise TypeError("Name the classes: names=[...] for numbers, or color_table= for colours.")
+    if isinstance(table, set | frozenset):
+        raise TypeError(f"{where} is a set, which has no order. Pass a list, by value.")
     entries = [(f"{where}, entry {index}", entry) for index, entry in enumerate(table)]
     if all(isinstance(entry, Mapping) for _, entry in entries):
         return [_of_record(entry, place, colors) for place, entry in entries]
@@ -121,7 +124,7 @@ def _of_mapping(table: Mapping[Any, Any], where: str, colors: bool) -> Pairs:
 def _of_text(file: Path, colors: bool) -> Pairs:
     lines = dict(enumerate(read_text(file).split("\n"), 1))
     found = {n: _LABEL_FIRST.fullmatch(line) for n, line in lines.items() if line.strip()}
-    if found and all(found.values()):
+    if found and all(found.values()) and not all(m and _MORE.search(m[2]) for m in found.values()):
         return [(required_label(m[1], f"{file}, line {n}"), m[2]) for n, m in found.items() if m]
     labels = [*_COLORS, *((number,) for number in _NUMBERS)]
     rows = read_rows(file, *((name, *label) for name in _NAMES for label in labels))

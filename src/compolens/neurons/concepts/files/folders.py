@@ -55,8 +55,10 @@ def _labelled_size(image: Path, label: Path) -> tuple[Size, bool]:
 
     The label may be scaled.
     """
-    with opened(image) as photograph, opened(label) as drawn:
-        sizes, upright = sizes_of(photograph), is_turned_on_reading(drawn)
+    with opened(image) as photograph:
+        sizes = sizes_of(photograph)
+    with opened(label) as drawn:
+        upright = is_turned_on_reading(drawn)
         rows, columns = sizes_of(drawn)["displayed" if upright else "stored"]
     for tall, wide in (sizes["stored"], sizes["displayed"]):
         if abs(rows * wide - columns * tall) < max(tall, wide, rows, columns):

@@ -46,12 +46,19 @@ class Classes:
         for label, name in pairs:
             if named.setdefault(self._code(label), name) != name:
                 raise ValueError(f"{label} has two names: {named[self._code(label)]!r}, {name!r}.")
-        for given in (x for x in ignored if not (isinstance(x, str) and x in blank)):
+        for given in [x for x in ignored if not (isinstance(x, str) and x in blank)]:
             if isinstance(given, str) and as_label(given) is None:
                 raise ValueError(f"ignore has {given!r}, which is not among the names.")
             label = required_label(given, "ignore")
-            if self.colored and isinstance(label, int) and label in range(len(pairs)):
-                label = pairs[label][0]
+            if self.colored and isinstance(label, int):
+                if label in (numbered := _numbering(color_table if names is None else names)):
+                    blank.add(numbered[label] or "")
+                    continue
+                if label in range(len(pairs)) and pairs[label][0] != (label,) * 3:
+                    raise ValueError(
+                        f"ignore has {label}, but the classes have colours and no such number. "
+                        "Give its name or its colour."
+                    )
             named[self._code(label)] = None
         self.names = [n for n in dict.fromkeys(named.values()) if n is not None and n not in blank]
         number = {name: index for index, name in enumerate(self.names)}
@@ -61,6 +68,11 @@ class Classes:
     def codes(self, file: Path) -> Labels:
         """Each pixel's grey value, palette index or packed colour."""
         with opened(file) as image:
+            if _has_pages(image):
+                raise ValueError(
+                    f"{file} has several pages. Save one with a class at each pixel, or read them "
+                    "as layers with from_label_maps."
+                )
             pixels = label_values(image, colors=self.colored)
             if self.colored:
                 return self.of_colors(pixels, file)
@@ -100,10 +112,12 @@ class Classes:
 
     def _require_indices(self, file: Path, image: Image.Image, indices: Labels) -> None:
         """A program that shrinks a grey PNG gives it a palette, and numbers the greys anew."""
-        palette = np.reshape(image.getpalette() or [], (-1, 3))
+        palette, used = np.reshape(image.getpalette() or [], (-1, 3)), np.unique(indices)
+        # A GIF fills its palette up with black.
+        palette = palette[: np.flatnonzero(palette.any(1)).max(initial=used[-1]) + 1]
         if (palette != palette[:, :1]).any() or len(np.unique(palette)) < len(palette):
             return
-        greys = palette[used := np.unique(indices), 0]
+        greys = palette[used, 0]
         if (greys != used).any() and all(grey in self.table for grey in greys.tolist()):
             raise ValueError(
                 f"{file} has a palette of greys, so its classes may be the indices "
@@ -121,14 +135,39 @@ class Classes:
         return int(packed(np.broadcast_to(label, 3)))
 
 
+def _has_pages(image: Image.Image) -> bool:
+    """Smaller pages are only previews of the first."""
+    if not getattr(image, "is_animated", False):
+        return False
+    size = image.size
+    image.seek(1)
+    same = image.size == size
+    image.seek(0)
+    return same
+
+
+def _numbering(table: Any) -> dict[Label, str | None]:
+    """The classes by the numbers that a table gives them, if any."""
+    try:
+        return {label: name for label, name in read_classes(table) if isinstance(label, int)}
+    except ValueError:  # it has only colours, or two numberings
+        return {}
+
+
 def _pairs(names: Any, color_table: Any) -> Pairs:
     """Each value or colour, with its name."""
     if color_table is None:
         return read_classes(names)
-    if isinstance(color_table, str | PathLike | Mapping) or hasattr(color_table, "iloc"):
-        return read_classes(color_table, colors=True)
-    if any(isinstance(entry, Mapping) for entry in color_table):
-        return read_classes(color_table, colors=True)
+    whole = isinstance(color_table, str | PathLike | Mapping) or hasattr(color_table, "iloc")
+    if whole or any(isinstance(entry, Mapping) for entry in color_table):
+        pairs = read_classes(color_table, colors=True)
+        given = () if names is None else read_classes(names)
+        if unknown := {name for _, name in given} - {None, *(name for _, name in pairs)}:
+            raise ValueError(
+                f"color_table names its own classes, and lacks {brief(sorted(map(str, unknown)))}. "
+                "Leave names= out, or give color_table as a list with a colour for each of them."
+            )
+        return pairs
     colors = [required_label(color, "color_table", colors=True) for color in color_table]
     named = dict(read_classes(names))
     if named.keys() != set(range(len(colors))):

@@ -16,8 +16,12 @@ Stems = tuple[str, str]  # of an image and of its label, with * for what they ha
 
 _PIECE = re.compile(r"\d+|[^\W\d_]+|.")
 _NUMBER = re.compile(r"(?<![^\W_])\d+(?![^\W_])")
-_LABEL_WORD = re.compile(r"mask|msk|lab|lbl|seg|gt|ann|class|truth|target|manual|sem|train_?id")
-_SPLIT_WORD = re.compile(r"train(?!_?id)|val|test")
+_COUNTED = re.compile(r"([^\W\d_]+)(\d+)")  # as in cam2
+_LABEL_WORD = re.compile(
+    r"mask|msk|label|lbl|segm|semseg|semant|annot|class|truth|target|manual|train_?id"
+    r"|(?<![a-z])(gt|(lab|seg|anno?|sem)(s|ids?)?(?![a-z]))"  # and not labrador
+)
+_RIVALS = (re.compile(r"train(?!_?id)|val|test"), re.compile(r"left|right"))
 _PROBES = 3  # images whose labels are looked for, as the first may have none
 
 
@@ -154,8 +158,12 @@ def _shares_an_end(image: str, label: str) -> bool:
 
 def _is_safe(stems: Stems, suffix: str) -> bool:
     """`cat_1` is not `dog_1`: where both have words of their own, the label's must say "label"."""
-    splits = [set(_SPLIT_WORD.findall(pattern)) for pattern in stems]
-    if all(splits) and splits[0] != splits[1]:
+    for words in _RIVALS:
+        found = [set(words.findall(pattern)) for pattern in stems]
+        if all(found) and found[0] != found[1]:
+            return False
+    image, label = (dict(_COUNTED.findall(pattern)) for pattern in stems)
+    if any(label.get(word, number) != number for word, number in image.items()):
         return False
     ends = zip(*(pattern.split("*", 1) for pattern in stems), ("", suffix), strict=True)
     for ours, theirs, declared in ends:
