@@ -26,7 +26,8 @@ SCENES = {"float maps of 7 x 7": probe_sets.pictures, "bool units": probe_sets.r
 
 
 def explain(activations, concepts, **options):
-    return cl.explain(activations, concepts, **{"held_out": 0, "progress": False} | options)
+    paper = {"held_out": 0, "xor": False, "progress": False}
+    return cl.explain(activations, concepts, **paper | options)
 
 
 def from_layers(layers, names):
@@ -87,7 +88,7 @@ def beside_the_peer(kind, peer_units, cold_seconds):
         "from label maps": lambda: explain(activations, from_layers(layers, names), **options),
         "from dense masks": lambda: explain(activations, cl.Concepts.from_masks(masks), **options),
         "with controls": lambda: explain(
-            activations, from_layers(layers, names), **options, held_out=0.2
+            activations, from_layers(layers, names), **options, held_out=0.2, xor=True
         ),
     }
     results = {name: timed(function, 3) for name, function in ours.items()}

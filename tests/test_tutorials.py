@@ -17,7 +17,8 @@ assert units.verdict == "specific", str(units)
 assert len(found.heads) == len(ranked.heads) == 26
 assert len(set(ranked.heads) & set(every)) >= 15
 assert accuracies.loc["published", "alone"] > 0.9 > accuracies.loc["published", "removed"]
-assert (looks.to_numpy() >= 0).all() and (looks.sum(axis=1) <= 1).all()
+assert wiring.loc["S-inhibition"].idxmax() == "name mover<q>", wiring
+assert wiring["logits"].idxmax() == "name mover" and paths.to_frame()["effect"][1] > 0, wiring
 """,
     3: """
 assert (scrubber.verified, result.verdict) == (True, "relies on it"), str(result)
@@ -39,11 +40,8 @@ assert change.max() > 3 * by_chance.max()
 table = found.to_frame()
 assert (table["q_value"] <= 0.05).sum() > 100
 assert table["held_out_iou"].mean() > 3 * table["chance_iou"].mean()
-assert after < before
-framed = model.preprocess(pictures[0]).numpy()[:, 1::2, 1::2]
-background = (framed == framed[:, :1, :1]).all(0)
-shapes = cl.Formula.parse("disc OR square").evaluate(concepts)[0].numpy()
-assert (background != shapes).mean() > 0.97
+assert after < before and unit in test.settings["units"]
+assert pasted.through_unit()["change"][2] > 0
 """,
     7: """
 vit_scores, resnet_scores = (own.to_frame().iloc[-1] for own in (in_vit, in_resnet))
@@ -81,7 +79,11 @@ CLAIMS_AT_FULL_SIZE = {
 assert len(set(ranked.heads) & set(every)) >= 21 and {(10, 7), (11, 10)} < set(ranked.heads)
 assert len(set(found.heads) & set(every)) >= 15 and not set(found.heads) & {(10, 7), (11, 10)}
 assert accuracies.loc["found", "alone"] > 0.9 > 0.8 > accuracies.loc["random", "alone"]
-assert looks.loc["9.9 name mover"].idxmax() == "receiver" != looks.loc["8.6 S-inhibition"].idxmax()
+assert paths.verdict == "acts through", str(paths)
+assert wiring.loc["induction"].idxmax() == "S-inhibition<v>", wiring
+""",
+    6: """
+assert test.verdict == "specific" and "that part goes through" in pasted.explanation
 """,
     7: """
 assert (in_vit.verdict, in_resnet.verdict) == ("additive", "inconclusive"), str(in_resnet)
@@ -90,10 +92,10 @@ assert (in_vit.verdict, in_resnet.verdict) == ("additive", "inconclusive"), str(
 # These take the place of a notebook's cell tagged "parameters", unless --release is given.
 REDUCED = {
     1: "noun_count, seeds = 14, 1",
-    2: "steps, mean_batches, test_size, control_count = 2, 3, 8, 1",
+    2: "steps, mean_batches, edge_batches, test_size, control_count = 2, 3, 1, 8, 2",
     4: "sentence_count, neuron_count, test_size, controls = 300, 500, 48, 2",
     5: "sentence_count = 450",
-    6: "picture_count, trials = 120, 8",
+    6: "picture_count, test_count, controls, trials = 64, 8, 2, 4",
     7: 'copies, resnet_sites, vit_sites = 10, "layer4", "encoder.layer.11"',
     9: "steps = 800",
     10: 'sites = "distilbert.transformer.layer.4"',

@@ -42,7 +42,8 @@ from .units.blocks import edited as edited
 from .units.blocks import regions as regions
 from .run.head_means import heads_at_mean as heads_at_mean
 from .loading import load as load
-from .neurons.causal.adversarial import PasteTest as PasteTest, paste_test as paste_test
+from .neurons.causal.adversarial import paste_test as paste_test
+from .neurons.causal.paste_result import PasteTest as PasteTest
 from .neurons.causal.ablation import concept_test as concept_test
 from .neurons.causal.result import ConceptTest as ConceptTest
 from .neurons.concepts.vocabulary import Concepts as Concepts
@@ -55,6 +56,8 @@ from .report.results import write_report as write_report
 from .run.scores import accuracy as accuracy, losses as losses, metrics as metrics
 from .subnetworks.subnetwork import overlap as overlap
 from .subnetworks.find import find_subnetwork as find_subnetwork
+from .subnetworks.paths.result import PathTest as PathTest
+from .subnetworks.paths.run import path_test as path_test
 from .subnetworks.ranking.faithfulness import (
     Faithfulness as Faithfulness,
     faithfulness as faithfulness,

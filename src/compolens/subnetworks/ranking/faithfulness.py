@@ -23,12 +23,13 @@ from compolens.core.results.result import TableResult
 from compolens.core.runtime import seeds
 from compolens.core.runtime.linear import faster_products
 from compolens.core.runtime.processes import ProcessGroup
-from compolens.hosts.adapters.detect import host_of
+from compolens.hosts.adapters.detect import host_of, in_step
 from compolens.hosts.frozen import frozen
 from compolens.hosts.open_blocks import described
 from compolens.run.ready import Function
 from compolens.run.runner import Ablation, Runner
 from compolens.run.scores import metrics
+from compolens.run.scores.metric import metric_name
 from compolens.run.shortcuts.budget import Budget
 from compolens.stats.estimate import t_half_width
 from compolens.subnetworks.edges.blocks import require_graph
@@ -38,7 +39,6 @@ from compolens.subnetworks.patching import taps_of
 from compolens.subnetworks.ranking import plots
 from compolens.subnetworks.ranking.effects import per_example, require_finite
 from compolens.subnetworks.ranking.result import Ranking, marks_of
-from compolens.subnetworks.ranking.run import metric_name
 from compolens.subnetworks.subnetwork import Subnetwork
 from compolens.subnetworks.units import by_group, counts_of
 from compolens.units.edges.graph import Graph
@@ -120,6 +120,7 @@ class Faithfulness(TableResult):
         return table.reset_index().assign(share=[f"{n / 10:g}%" for n in _PER_MILLE])
 
 
+@in_step
 def faithfulness(
     model: Any,
     ranking: Ranking | Subnetwork,

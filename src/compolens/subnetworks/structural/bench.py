@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial, reduce
@@ -15,7 +14,9 @@ from tqdm.auto import tqdm
 from compolens.batch.answers import has_answers
 from compolens.batch.batch import Batch
 from compolens.batch.twins import has_counterfactual
-from compolens.core.data.batches import as_tensor, digest
+from compolens.core.checks import warn
+from compolens.core.data.batches import as_tensor
+from compolens.core.data.prompts import digest_with_regions
 from compolens.core.data.stream import Batches
 from compolens.core.results.checkpoints import Checkpoint
 from compolens.core.runtime.seeds import fork_rng
@@ -116,7 +117,9 @@ class Bench:
     def __post_init__(self) -> None:
         self.cache = PrefixCache(self.host, self.budget)
         self._cached = lambda: self.cache.around(self.selection.owners())
-        self._alive = Subnetwork(self.selection.alive())
+        self._alive = Subnetwork(alive := self.selection.alive())
+        if self.selection.granularity == "edge":
+            self._alive = Subnetwork._of(alive, "edge", self.selection.units)
 
     def learn(self, jobs: Mapping[str, Job], plan: Plan, *, retry: bool) -> Outcome:
         """Train masks. That takes long, so the baselines come first, and warn if they are poor."""
@@ -134,7 +137,7 @@ class Bench:
             if plan.stop_early:
                 return outcome
             advice = "The masks are trained all the same; stop_early=True skips them."
-            warnings.warn(f"The verdict will be inconclusive. {obstacle} {advice}", stacklevel=3)
+            warn(f"The verdict will be inconclusive. {obstacle} {advice}")
         for name in tqdm(jobs, "Structural test", disable=not plan.progress, leave=False):
             experiment.add_learned(name, masks.find, plan.candidates, plan.seeds, retry=retry)
             experiment.measure()
@@ -147,12 +150,13 @@ class Bench:
         ablation: Ablation | None,
         plan: Plan,
         checkpoint: Path | None,
+        edges: Runner | None,
     ) -> Outcome:
         """Rank units, and score all states in one go over the test data."""
         ablation = ablation or self._default_ablation()
         train = {name: Batches(list(batches)) for name, batches in train.items()}
         positions = restored_positions(plan.candidates[0][1].positions)
-        runner = self._runner(ablation, self.metric.values, train.values(), positions)
+        runner = edges or self._runner(ablation, self.metric.values, train.values(), positions)
         with self.test.processes.fail_together():
             saved = self._checkpoint(checkpoint, runner, train, plan) if checkpoint else None
             done = Progress(saved)
@@ -236,7 +240,8 @@ class Bench:
                 *self.test.batches.values(),
             ]
             data = [
-                reduce(lambda seen, batch: digest(batch, seen), batches, "") for batches in sets
+                reduce(lambda seen, batch: digest_with_regions(batch, seen), batches, "")
+                for batches in sets
             ]
             values = [
                 as_tensor(found).double()

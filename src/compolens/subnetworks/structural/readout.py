@@ -22,7 +22,7 @@ from compolens.core.data.padding import last_real
 from compolens.hosts.adapters.base import Host
 from compolens.hosts.hook import Hook
 from compolens.hosts.sites.hooks import attached
-from compolens.hosts.weights.naming import CONVOLUTIONS, maskable_weights
+from compolens.hosts.weights.naming import CONVOLUTIONS, layer_weights
 from compolens.run.ready import called
 from compolens.run.scorer import Score, Scorer
 from compolens.run.shortcuts.logits import picked
@@ -59,6 +59,11 @@ def only_voiced(
     reasons = {}
     for name, other in pairs:
         opening = f"{name} and {other} have no answer in common, and"
+        if found[name].granularity == "edge":
+            reasons[name] = (
+                f"{opening} for edges it is not checked that they part before the readout"
+            )
+            continue
         alone = _readout(host, scorer, name, found[other]._applied(host.model, keep=True))
         features = alone and _read_by(host, found[other], alone)
         groups, answers = scorer.grouping(name).groups, by_name[name].answers
@@ -74,6 +79,8 @@ def only_voiced(
 
 def only_relayed(found: Mapping[str, Subnetwork]) -> str | None:
     """Units in the first of several layers may only pass on the inputs, whatever follows."""
+    if all(own.granularity == "edge" for own in found.values()):
+        return None  # different inputs to one circuit are what edges are ranked to find
     for subnetwork in found.values():
         kept = subnetwork._kept_units().items()
         first, *later = (float(subnetwork._scores[group][marks].sum()) for group, marks in kept)
@@ -89,7 +96,7 @@ def _readout(
     host: Host, scorer: Scorer, test: str, block: AbstractContextManager[None] | None = None
 ) -> _Readout | None:
     """`None` unless the model gives one row of scores for each example."""
-    layers = {weight.owners[0][0] for weight in maskable_weights(host).values()}
+    layers = {weight.owners[0][0] for weight in layer_weights(host).values()}
     calls: list[tuple[nn.Module, Tensor, Tensor]] = []
     outputs: list[Tensor] = []
     found: list[_Readout | None] = []

@@ -14,12 +14,11 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from compolens.core import names
-from compolens.core.data.batches import digest
+from compolens.core.data.prompts import digest_with_regions
 from compolens.core.results.checkpoints import Checkpoint
 from compolens.hosts.frozen import frozen
 from compolens.hosts.open_blocks import described
 from compolens.hosts.weights.fingerprint import difference, fingerprint, run_identity
-from compolens.hosts.weights.naming import reading_as
 from compolens.run.ready import about
 from compolens.run.shortcuts.block import taking_shortcuts
 from compolens.subnetworks.idle import PATIENCE
@@ -38,6 +37,7 @@ from compolens.subnetworks.training.soft_masks import SoftMasks
 from compolens.subnetworks.training.unit_gates import UnitGates
 from compolens.subnetworks.training.unit_masks import UnitMasks
 from compolens.subnetworks.units import select
+from compolens.units.gating import Gating, Transforms, changing
 
 _REPORT_EVERY = 10  # steps between reads of the loss, each of which waits for the device
 
@@ -122,7 +122,9 @@ class Training:
             return batches
         job, processes, first = self._job, self._job.processes, next(batches)
         self._reseed("validation")
-        validation = reduce(lambda seen, batch: digest(batch, seen), job.validation or (), "")
+        validation = reduce(
+            lambda seen, batch: digest_with_regions(batch, seen), job.validation or (), ""
+        )
         run = dataclasses.asdict(self._settings) | run_identity(job.host)
         run |= {"ablation": job.ablation, "accumulate": job.accumulate}
         run["validation"] = processes.gather(validation)
@@ -136,7 +138,7 @@ class Training:
         processes.require_same(checkpoints=len(self.state.history))
         batches = itertools.chain([first], batches)
         for batch in itertools.islice(batches, len(self.state.history)):
-            self._seen = digest(batch, self._seen)
+            self._seen = digest_with_regions(batch, self._seen)
             for part in batch if self._shapes else ():  # the same batches must get graphs as before
                 self._shapes.fitted(part)  # type: ignore[union-attr]
         if processes.gather(self._seen) != self.state.data.split(" ") and self.state.history:
@@ -153,7 +155,14 @@ class Training:
         job, weights, losses = self._job, self.selection.weights.values(), []
         for mask in (None, _damped_in_turn, partial(torch.mul, other=0.1)):
             self._reseed("batch", 0)
-            with reading_as(job.host, dict.fromkeys(weights, mask) if mask else {}):
+            transforms: Transforms = {
+                w: Gating(0, partial(mask, w.parameter.new_ones(len(w.parameter))))
+                if w.kind
+                else mask
+                for w in weights
+                if mask
+            }
+            with changing(job.host, transforms):
                 losses.append(mean_loss(job.host, job.loss, batches, job.processes, checked=False))
         return losses
 
@@ -291,7 +300,7 @@ class Training:
             row = {"step": step, "loss": loss, "density": density, "validation_loss": None}
             self.state.history.append(row)
             if self._checkpoint:
-                self._seen = digest(batch, self._seen)
+                self._seen = digest_with_regions(batch, self._seen)
         self._pending.clear()
 
     def _gather_reached(self) -> None:
@@ -314,7 +323,7 @@ class Training:
         seen: dict[str, Any] = {}
         if matching := self._job.matching:
             record["metric"], seen["seen"] = matching.ranking.settings["metric"], matching.seen
-        return Subnetwork._of(
+        found = Subnetwork._of(
             self.selection.masks(kept),
             self.selection.granularity,
             self.selection.units,
@@ -325,6 +334,8 @@ class Training:
             history=self.state.history[:steps],
             **seen,
         )
+        found._effects = matching.ranking._tensors["effect"] if matching else None
+        return found
 
     def _require_density_left(self, round_: Round) -> None:
         if round_.density and not self.state.finished and self.selection.masked:
@@ -362,7 +373,8 @@ def _damped_in_turn(weight: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
 def _uses_float16(job: Job) -> bool:
     kind = job.host.device.type
     autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) == torch.float16
-    return autocast or any(p.dtype == torch.float16 for p in job.host.module.parameters())
+    dtypes = (job.host.dtype, *(p.dtype for p in job.host.module.parameters()))
+    return autocast or torch.float16 in dtypes
 
 
 def _require_attached(loss: Float[Tensor, ""]) -> None:
