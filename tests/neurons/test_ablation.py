@@ -212,3 +212,20 @@ def test_a_language_model_is_scored_at_the_tokens_with_the_concept():
         ((kept * m).sum(1) / m.sum(1)).nanmean().item() for m in (holds & real, ~holds & real)
     ]
     assert list(result.to_frame()["score"][1::3]) == pytest.approx(expected, abs=1e-5)
+
+
+def test_near_copies_count_as_one_group_without_being_told():
+    model = nn.Sequential(nn.Linear(76, 76), nn.Identity(), nn.Linear(76, 2))
+    model[0].weight.data, model[0].bias.data = torch.eye(76), torch.zeros(76)
+    torch.manual_seed(0)
+    scenes = torch.cat([INPUTS, torch.randn(500, 64)], 1)
+    found = cl.explain_neurons(model, scenes, CONCEPTS, site="1", threshold=0.5, **QUIET)
+    frames = torch.arange(100).repeat_interleave(5)
+    copies = scenes[frames] + 0.02 * torch.randn(500, 76)
+    concepts = cl.Concepts.from_masks({name: mask[frames] for name, mask in MASKS.items()})
+    told, untold, apart = (
+        run(model, found, copies, concepts, groups=groups).to_frame()
+        for groups in (frames, None, range(500))
+    )
+    assert untold.equals(told)
+    assert not apart.equals(told)

@@ -246,3 +246,19 @@ def test_further_columns_are_not_read_as_part_of_a_name(tmp_path, line):
     (file := tmp_path / "classes.txt").write_text("\n".join(map(line.format, range(2))))
     with pytest.raises(ValueError, match="no header"):
         read_classes(file)
+
+
+def test_a_label_of_another_split_is_not_taken_for_its_stem(tmp_path):
+    for name in ("a/train/1.png", "b/val/1.png"):
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).touch()
+    with pytest.raises(ValueError, match="different splits"):
+        paired(tmp_path / "a", tmp_path / "b", "", None)
+    (tmp_path / "b/val").rename(tmp_path / "b/trainval")
+    assert len(paired(tmp_path / "a", tmp_path / "b", "", None)) == 1
+
+
+def test_a_json_table_that_names_a_class_twice_is_refused(tmp_path):
+    (file := tmp_path / "classes.json").write_text('{"0": "sky", "1": "road", "1": "car"}')
+    with pytest.raises(ValueError, match="'1' stands twice"):
+        read_classes(file)

@@ -34,6 +34,11 @@ class Profiles:
     def __init__(self) -> None:
         self._parts: list[tuple[Int[np.ndarray, " sample"], Vectors]] = []
 
+    @property
+    def count(self) -> int:
+        """The number of samples so far."""
+        return sum(len(samples) for samples, _ in self._parts)
+
     def add(
         self,
         values: Shaped[Tensor, "sample unit *position"],

@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 from itertools import product
 from typing import Any
@@ -17,13 +18,15 @@ from tqdm.auto import tqdm
 from compolens.batch.batch import Batch
 from compolens.core.checks import require_integer
 from compolens.core.data.batches import count_examples
-from compolens.core.data.groups import Grouping, Groups, Identities, unseen
+from compolens.core.data.groups import Grouping, Groups, Identities, connected, unseen
 from compolens.core.data.stream import Batches
 from compolens.core.runtime.seeds import numpy_generator
 from compolens.hosts.adapters.base import Forward, main_output
 from compolens.hosts.adapters.detect import host_of, in_step
 from compolens.hosts.frozen import frozen
 from compolens.hosts.open_blocks import described
+from compolens.hosts.sites.editing import StopForward
+from compolens.neurons.activations.near_copies import Profiles
 from compolens.neurons.activations.repeats import input_key
 from compolens.neurons.causal.result import CONDITIONS, PARTS, ConceptTest
 from compolens.neurons.concepts.vocabulary import Concepts
@@ -37,6 +40,7 @@ from compolens.run.scores.metric import Metric
 from compolens.run.shortcuts.budget import Budget
 from compolens.stats.estimate import Sample
 from compolens.stats.verdicts import require_shares, too_few
+from compolens.units.calls import Call
 from compolens.units.patch import patch
 from compolens.units.taps import tap_at
 
@@ -89,7 +93,7 @@ def concept_test(
             a language model, that is taken over the tokens with the concept, and over the others.
         metric: In its place, a number for each example that is above 0 where it is right.
         groups: Samples that are not independent: a label for each, a column's name or a function
-            of an example. Intervals count groups.
+            of an example. Intervals count groups. Without it, near copies are one group.
         chance: The score of guessing.
         margin: The smallest damage that counts, as a share of the lead over chance.
         controls: How many sets of random units to silence.
@@ -136,17 +140,25 @@ def concept_test(
     runner = Runner(host, taps, counts, "zero", budget=Budget.of(cache_gb))
     scoring = _Scoring(runner, concepts, holds, [{site: marks} for marks in chosen], grid)
     scores, done = np.full((len(chosen) + 1, len(PARTS), len(new)), np.nan), 0
+    profiles, cells = Profiles(), explanations.settings.get("grid")
     with frozen(host, seed) as reseed, torch.no_grad(), runner.open():
         for batch in tqdm(batches, "Silencing", batches.count, leave=False, disable=not progress):
             rows = np.arange(done, done := done + (count_examples(batch) or 0))
             read = Batch(host, batch)
             if concepts._source.parses and len(concepts.shape) == 2 and read.ids is not None:
                 concepts._atoms_at(rows, read.ids, read.real)  # refuses other texts
+            if groups is None:
+                run = partial(called, score, read) if score else partial(read.run, forward)
+                with suppress(StopForward):
+                    runner.edited(run, partial(_note_profile, profiles, rows, cells))
             if new[rows].any():
                 scorer = score and Scorer(host, score, {"data": [batch]}, reseed)
                 scores[..., rows] = (
                     scoring.own(scorer, rows) if scorer else scoring.agreement(read, rows, forward)
                 )
+    if profiles.count == len(new):
+        ties = zip(grouping.groups, profiles.groups(concepts), strict=True)
+        grouping = Grouping(connected([[*enumerate(own)] for own in ties]), grouping.equal)
     samples, groupings = {}, {}
     for index, part in enumerate(PARTS):
         counted = new & ~np.isnan(scores[0, index])
@@ -164,6 +176,17 @@ def concept_test(
     settings |= {name: function is not None for name, function in functions.items()}
     left_out = int((~new).sum())
     return ConceptTest._judged(samples, groupings, left_out, settings | described(host))
+
+
+def _note_profile(
+    profiles: Profiles, rows: np.ndarray, grid: Any, _: str, x: Tensor, call: Call
+) -> None:
+    """End the pass at the site, with what tells near copies."""
+    if len(x) == len(rows) and len(grid or ()) == 2 and x.shape[1] >= math.prod(grid):
+        profiles.add(x[:, -math.prod(grid) :].mT.unflatten(2, grid), rows, None)
+    elif len(x) == len(rows):
+        profiles.add(x.mT, rows, call.real_in(x))
+    raise StopForward
 
 
 def _check_numbers(

@@ -36,7 +36,7 @@ def read_classes(table: Any, *, colors: bool = False, where: str = "") -> Pairs:
         raise FileNotFoundError(f"{where}={str(table)!r} is no file. Pass a list, or a path.")
     if file.suffix.lower() != ".json":
         return _of_text(file, colors)
-    pairs = _of_object(read_json(file), str(file), colors)
+    pairs = _of_object(read_json(file, object_pairs_hook=_distinct), str(file), colors)
     return [(label, name and name.strip()) for label, name in pairs]
 
 
@@ -58,12 +58,19 @@ def _of_object(table: Any, where: str, colors: bool) -> Pairs:
     return [(index, _name(entry, place)) for index, (place, entry) in enumerate(entries)]
 
 
-def read_json(file: Path) -> Any:
+def read_json(file: Path, **options: Any) -> Any:
     """A file's content."""
     try:
-        return json.loads(file.read_bytes())
+        return json.loads(file.read_bytes(), **options)
     except ValueError as error:
         raise ValueError(f"{file} is not valid JSON: {error}.") from error
+
+
+def _distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found = dict(pairs)
+    for key in (key for key, value in pairs if value != found[key]):
+        raise ValueError(f"the key {key!r} stands twice, with different values. Remove one")
+    return found
 
 
 def as_label(value: Any, *, colors: bool = False) -> Label | None:

@@ -67,7 +67,21 @@ def paired(images: Path, labels: Path, suffix: str, stems: Any) -> dict[Path, Pa
         )
     if spare := [files[0].name for key, files in given.items() if key not in wanted]:
         warnings.warn(f"Skipped labels that have no image: {brief(spare, 3)}.", stacklevel=4)
-    return _links(wanted, given)
+    links = _links(wanted, given)
+    for image, label in links.items():
+        if _are_rivals(
+            str(image.relative_to(images).parent), str(label.relative_to(labels).parent)
+        ):
+            raise ValueError(
+                f"{image} has the stem of {label}, but their folders belong to different splits or "
+                "cameras. Pass the two folders that belong together."
+            )
+    return links
+
+
+def _are_rivals(*names: str) -> bool:
+    found = ([set(words.findall(_plain(name))) for name in names] for words in _RIVALS)
+    return any(first and second and first.isdisjoint(second) for first, second in found)
 
 
 def _checked(stems: Any, suffix: str) -> Stems:
@@ -158,10 +172,8 @@ def _shares_an_end(image: str, label: str) -> bool:
 
 def _is_safe(stems: Stems, suffix: str) -> bool:
     """`cat_1` is not `dog_1`: where both have words of their own, the label's must say "label"."""
-    for words in _RIVALS:
-        found = [set(words.findall(pattern)) for pattern in stems]
-        if all(found) and found[0] != found[1]:
-            return False
+    if _are_rivals(*stems):
+        return False
     image, label = (dict(_COUNTED.findall(pattern)) for pattern in stems)
     if any(label.get(word, number) != number for word, number in image.items()):
         return False
