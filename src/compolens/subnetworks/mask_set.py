@@ -46,6 +46,7 @@ class MaskSet(Result):
         self._granularity: Layout = "weight"
         self._units: Units = {}
         self._scores: dict[str, Tensor] = {}  # for each group of units, where they are known
+        self._effects: Tensor | None = None  # of all edges, in the ranking that chose these
         self._ablation = OwnAblation()
         self._record = {"fingerprint": None, "settings": {}, "history": [], "search": []}
 
@@ -131,6 +132,8 @@ class MaskSet(Result):
 
     def _covering(self, masks: Mapping[str, Mask]) -> dict[str, Mask]:
         """Our masks for these weights, on their devices; all true where we have none."""
+        if (self._granularity == "edge") != ("logits" in masks and "a0" in masks):
+            raise ValueError("Edges lie within edges only, and weights within weights.")
         return {
             name: self._masks[name].to(m.device) if name in self._masks else torch.ones_like(m)
             for name, m in masks.items()
@@ -158,7 +161,9 @@ class MaskSet(Result):
 
     def _derived(self, masks: Mapping[str, Mask]) -> Self:
         kept = {"fingerprint": self._record["fingerprint"], "ablation": self._ablation}
-        return self._of(masks, self._granularity, self._units, **kept)
+        built = self._of(masks, self._granularity, self._units, **kept)
+        built._effects = self._effects
+        return built
 
     def _require_same_features(self, *others: "MaskSet | None") -> None:
         if odd := [site for o in others if o for site in other_features(self._units, o._units)]:
@@ -169,6 +174,9 @@ class MaskSet(Result):
 
     def _require_comparable(self, other: Self) -> None:
         """Under two names, the same units would count as different ones."""
+        shapes = [{n: mask.shape for n, mask in s._masks.items()} for s in (self, other)]
+        if "edge" in (self._granularity, other._granularity) and shapes[0] != shapes[1]:
+            raise ValueError("Edges can only be combined or compared with edges of the same model.")
         self._require_same_features(other)
         kinds = [
             {u.side == "site" for u in s._units.values() if u.kind not in ("head", "feature")}
@@ -212,6 +220,8 @@ class MaskSet(Result):
         }
         built = self._of(both, layout, units, scores, ablation, fingerprint=ours or found_on)
         built._masks = built._masks_of(kept)
+        if self._effects is not None and other._effects is not None:
+            built._effects = self._effects if torch.equal(self._effects, other._effects) else None
         return built
 
     def _packed(self, prefix: str = "") -> tuple[Record, Tensors]:
@@ -228,6 +238,7 @@ class MaskSet(Result):
         }
         tensors |= {f"{prefix}mask/{name}": saved.pack(m) for name, m in stored.items()}
         tensors |= {f"{prefix}scores/{group}": s.clone() for group, s in self._scores.items()}
+        tensors |= {} if self._effects is None else {f"{prefix}effects": self._effects.clone()}
         ablation, means = self._ablation.packed(prefix)
         return self._record | record | ablation, tensors | means
 
@@ -242,7 +253,9 @@ class MaskSet(Result):
         keys = {group: f"{prefix}scores/{group}" for group in groups_of(units)}
         scores = {group: tensors[key] for group, key in keys.items() if key in tensors}
         ablation = OwnAblation.unpacked(record, tensors, prefix)
-        return cls._of(masks, record.pop("granularity"), units, scores, ablation, **record)
+        built = cls._of(masks, record.pop("granularity"), units, scores, ablation, **record)
+        built._effects = tensors.get(f"{prefix}effects")
+        return built
 
 
 def _combine(

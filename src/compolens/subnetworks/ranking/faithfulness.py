@@ -29,14 +29,19 @@ from compolens.hosts.open_blocks import described
 from compolens.run.ready import Function
 from compolens.run.runner import Ablation, Runner
 from compolens.run.scores import metrics
+from compolens.run.scores.metric import metric_name
 from compolens.run.shortcuts.budget import Budget
 from compolens.stats.estimate import t_half_width
+from compolens.subnetworks.edges.blocks import require_graph
+from compolens.subnetworks.edges.runner import EdgeRunner, require_edge_options
+from compolens.subnetworks.edges.tables import EDGE
 from compolens.subnetworks.patching import taps_of
 from compolens.subnetworks.ranking import plots
 from compolens.subnetworks.ranking.effects import per_example, require_finite
 from compolens.subnetworks.ranking.result import Ranking, marks_of
-from compolens.subnetworks.ranking.run import metric_name
+from compolens.subnetworks.subnetwork import Subnetwork
 from compolens.subnetworks.units import by_group, counts_of
+from compolens.units.edges.graph import Graph
 from compolens.units.positions import restored_positions
 
 _PER_MILLE = (1, 2, 5, 10, 20, 50, 100, 200, 500, 1000)
@@ -79,7 +84,7 @@ class Faithfulness(TableResult):
             f"The metric is {record['intact']:.3g} in the whole model, and {record['emptied']:.3g} "
             f"with all units ablated. The top {near['units']:,} units are the fewest tried that "
             "come within 10% of that gap.\n"
-            f"CMD is {self.cmd:.2f} (0 is best) and CPR {self.cpr:.2f}. Random rankings give "
+            f"CMD is {_short(self.cmd)} (0 is best) and CPR {self.cpr:.2f}. Random rankings give "
             f"{cmd:.2f} and {cpr:.2f}.{tested}"
         )
 
@@ -90,7 +95,7 @@ class Faithfulness(TableResult):
     def plot(self, *, ax: Axes | None = None) -> Axes:
         """Plot the curves with their intervals, beside that of random rankings."""
         labels = {
-            "absolute": f"by absolute effect (CMD {self.cmd:.2f})",
+            "absolute": f"by absolute effect (CMD {_short(self.cmd)})",
             "signed": f"by signed effect (CPR {self.cpr:.2f})",
             "random": "random rankings",
         }
@@ -118,7 +123,7 @@ class Faithfulness(TableResult):
 @in_step
 def faithfulness(
     model: Any,
-    ranking: Ranking,
+    ranking: Ranking | Subnetwork,
     data: Any,
     *,
     metric: Function | None = None,
@@ -137,7 +142,8 @@ def faithfulness(
 
     Args:
         model: The model that was ranked.
-        ranking: From `rank_units`.
+        ranking: From `rank_units`, or a circuit of edges from `find_subnetwork`, whose `score` is
+            the order.
         data: As in `rank_units`. Examples that the ranking saw are left out.
         metric: By default the ranking's, if that is a ready-made one.
         ablation: By default the ranking's.
@@ -153,8 +159,7 @@ def faithfulness(
         >>> curve = cl.faithfulness(model, ranking, held_out_batches)
     """
     host, processes = host_of(model), ProcessGroup(accelerator, model)
-    if not isinstance(ranking, Ranking):
-        raise TypeError(f"ranking must come from rank_units, not be a {type(ranking).__name__}.")
+    ranking = _as_ranking(ranking)
     require_integer("controls", controls, minimum=1)
     ranked, whole = ranking.settings, ranking.top(0)._on(host)
     units = whole._units
@@ -162,7 +167,17 @@ def faithfulness(
     whole._weights_in(host)
     positions = restored_positions(ranked["positions"])
     counts = counts_of(units)
-    runner = Runner(host, taps_of(host, units), counts, ablation, positions, Budget.of(cache_gb))
+    batches, reader = Batches(data, batch_size).repeatable(), Identities(groups)
+    graph = Graph.of(ranking._record["shapes"]) if whole.granularity == EDGE else None
+    runner: Runner
+    if graph:
+        require_edge_options(ablation, cache_gb)
+        with seeds.fork_rng(seed), processes.fail_together():
+            runner = EdgeRunner(Batch(host, next(batches.peek())))
+        require_graph(host, runner.wiring.graph, graph)
+    else:
+        taps = taps_of(host, units)
+        runner = Runner(host, taps, counts, ablation, positions, Budget.of(cache_gb))
     total = sum(counts.values())
     sizes = [total * share // 1000 for share in _PER_MILLE]
     orders = [ranking._tensors["effect"].abs(), ranking._tensors["effect"]]
@@ -172,10 +187,9 @@ def faithfulness(
     ]
     kept = [marks_of(orders[0], size) for size in (total, 0)]
     kept += [marks_of(order, size) for order in orders for size in sizes]
-    choices = [by_group(~marks, counts) for marks in kept]
+    choices = [by_group(~(graph.pruned(marks) if graph else marks), counts) for marks in kept]
     settings = {"metric": metric_name(metric), "ablation": ablation, "controls": controls}
     settings |= {"seed": seed, "positions": ranked["positions"], **described(host)}
-    batches, reader = Batches(data, batch_size).repeatable(), Identities(groups)
     require_order(reader, batches)
     parts, identities = [], []
     hidden = not (progress and processes.is_main)
@@ -207,6 +221,29 @@ def faithfulness(
     ends = {"intact": float(intact.mean()), "emptied": float(emptied.mean())}
     tested = {"tested_on": str(grouping), "left_out": int((~new).sum())}
     return Faithfulness._build({"rows": rows, "settings": settings, **ends, **tested})
+
+
+def _short(cmd: float) -> str:
+    """Good rankings of edges differ only in the third decimal."""
+    return f"{cmd:.{3 if cmd < 0.05 else 2}f}"
+
+
+def _as_ranking(found: Any) -> Ranking:
+    """As much of one as `faithfulness` reads."""
+    if isinstance(found, Ranking):
+        return found
+    if not (isinstance(found, Subnetwork) and "seen" in found._record):
+        raise TypeError(
+            "ranking must come from rank_units, or from find_subnetwork(granularity='edge'), not "
+            f"be any other {type(found).__name__}."
+        )
+    graph = Graph.of({group: mask.shape for group, mask in found._masks.items()})
+    order = torch.cat([found._scores[group] for group in graph.shapes])
+    seen = torch.tensor(found._record["seen"], device="cpu")
+    record = found._record | {"granularity": EDGE, "shapes": graph.shapes}
+    record["settings"] = found.settings | {"positions": None}
+    figures = {"effect": order, "importance": order, "seen": seen}
+    return Ranking._of(record, figures, found._units, found._ablation)
 
 
 def _point(gains: Values, gap: Values, grouping: Grouping) -> dict[str, Any]:
