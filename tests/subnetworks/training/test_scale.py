@@ -167,7 +167,7 @@ def test_hugging_face_checkpointing_acts_and_changes_nothing(build, used, runs):
     layer = next(module for name, module in inner.named_modules() if name.endswith(".mlp"))
     layer.register_forward_pre_hook(lambda *_: calls.append(1))
     with untouched(model):
-        ours = find(model, [tokens()], loss=used)
+        ours = find(model, [tokens()], loss=used, restoration=False)
     # One pass looks for idle layers, and one tries the logits.
     assert len(calls) == 1 + 6 * runs + (used is cl.losses.next_token)
     assert_alike(ours, find(build(), [tokens()], loss=used))

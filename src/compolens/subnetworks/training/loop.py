@@ -312,9 +312,11 @@ class Training:
             soft.use(units)
             self._reseed("restoration", draw)
             own = [batches[draw % len(batches)]] if batches else []
-            return mean_loss(
+            value = mean_loss(
                 job.host, job.loss, own, job.processes, checked=False, around=as_in_training
             )
+            soft.use({})  # frees the gated weights before the next draw needs room
+            return value
 
         seed = self._settings.seed
         rows = restoration.measure(kept, lambda g: scores[g] > EXCLUDED, loss, self._draws, seed)
