@@ -55,7 +55,8 @@ class LearnedMasks:
     def find(self, name: str, settings: Settings, run: str, seed: int | str) -> Subnetwork:
         """One subroutine's mask. `run` names its checkpoint and its bar."""
         own_seed = derive(settings.seed, name, seed)  # no two subroutines share their noise
-        job = self._jobs[name].variant(run)
+        # The test itself removes each mask from the whole model, on held-out data.
+        job = dataclasses.replace(self._jobs[name].variant(run), restoration=False)
         training = Training(job, dataclasses.replace(settings, seed=own_seed))
         (subnetwork,) = training.run()
         self.reached |= training.state.reached
