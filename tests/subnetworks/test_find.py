@@ -202,7 +202,7 @@ def test_a_method_that_does_not_train_reaches_every_weight():
 
 
 def test_the_overloads_take_the_same_arguments_as_the_function():
-    options = inspect.getfullargspec(cl.find_subnetwork).kwonlyargs
+    options = inspect.getfullargspec(inspect.unwrap(cl.find_subnetwork)).kwonlyargs
     assert {"density", *_Options.__annotations__} == set(options)
 
 
