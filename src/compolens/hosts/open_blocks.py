@@ -24,6 +24,7 @@ class Block:
         content: What tells it from another of the same description, such as its masks.
         in_effect: False while it is paused, as a mask is under `unmasked`.
         around_inner: Gives a context manager to hold while another block is open inside it.
+        on_edges: Whether it patches edges, and so must see all that is done to heads and MLPs.
     """
 
     description: str
@@ -31,6 +32,7 @@ class Block:
     content: Any
     in_effect: Callable[[], bool] = lambda: True
     around_inner: Callable[["Block"], AbstractContextManager[Any]] | None = None
+    on_edges: bool = False
 
 
 _open: list[Block] = []

@@ -24,6 +24,7 @@ from compolens.core.data.batches import digest
 from compolens.core.runtime.linear import faster_products
 from compolens.core.runtime.processes import SINGLE_PROCESS, ProcessGroup
 from compolens.hosts.adapters.base import Host
+from compolens.hosts.open_blocks import open_on
 from compolens.run.patches import chosen_positions
 from compolens.run.ready import called
 from compolens.run.shortcuts.budget import Budget
@@ -83,6 +84,10 @@ class Runner:
         budget: Budget | None = None,
     ) -> None:
         require_ablation(ablation)
+        if taps and any(block.on_edges for block in open_on(host.modules())):
+            raise ValueError(
+                "Units cannot be ranked or searched inside a block that patches edges. Close it."
+            )
         self.device, budget = host.device, budget or Budget(0)
         # Products are kept by their weight's address, which only a plain weight keeps to itself.
         self._shared = SharedProducts(host.module, budget if host.storage.plain else Budget(0))

@@ -342,3 +342,68 @@ def test_neither_the_cache_nor_a_restart_changes_a_learned_circuit(tmp_path):
 def test_a_search_that_would_mean_nothing_is_refused(option, message):
     with pytest.raises(ValueError, match=message):
         find(subject()[0], [pairs()], density=0.1, **option)
+
+
+def unmasked(model, batch):
+    everything = torch.zeros(len(batch["input_ids"]), 1, 7, 7)
+    return margin(model(batch["input_ids"], attention_mask=everything).logits)
+
+
+def at_padding(model, batch):
+    mask = (torch.arange(7) < 6).expand_as(batch["input_ids"])
+    return margin(model(batch["input_ids"], attention_mask=mask).logits)
+
+
+@pytest.mark.parametrize(
+    ("config", "metric"),
+    [
+        ({"is_causal": False}, lambda model, batch: margin(model(batch["input_ids"]).logits)),
+        ({}, unmasked),
+        ({}, at_padding),
+    ],
+)
+def test_no_token_that_matters_is_skipped(config, metric):
+    model = cases.transformer("llama", **config)
+    assert host_of(model).causal == (not config)
+    found = effects(rank(model, [pairs()], metric=metric, steps=2))
+    with model.register_forward_hook(lambda *_: None):  # nothing is skipped
+        expected = effects(rank(model, [pairs()], metric=metric, steps=2))
+    assert found == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_parallel_block_whose_norms_are_equal():
+    folded = cases.bridge("gpt_neox")
+    folded.enable_compatibility_mode(disable_warnings=True)
+    expected = effects(subject("gpt_neox")[1])
+    assert effects(rank(folded, [pairs()])) == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_block_that_runs_twice_is_refused():
+    model = cases.transformer(num_hidden_layers=3, use_cache=False)
+    model.transformer.h[2] = model.transformer.h[1]
+    with pytest.raises(ValueError, match="more than once"):
+        rank(model, [pairs()])
+
+
+@pytest.mark.parametrize(
+    ("site", "silenced", "cause"),
+    [("attn.c_attn", 4, "a head misses"), ("mlp", 64, "added to the stream before 'logits'")],
+)
+def test_rounding_does_not_hide_a_hook(site, silenced, cause):
+    model = cases.transformer(num_attention_heads=16, hidden_size=64, initializer_range=0.08)
+    last = model.bfloat16().transformer.h[1]
+    last.mlp.c_proj.weight.data *= 0.05
+    rank(model, [pairs()], steps=1)
+    last.get_submodule(site).register_forward_hook(
+        lambda _, __, x: x * (torch.arange(x.shape[2]) >= silenced)
+    )
+    with pytest.raises(ValueError, match=f"{cause}.*float32"):
+        rank(model, [pairs()])
+
+
+@pytest.mark.parametrize("granularity", ["edge", "head"])
+def test_a_ranking_inside_a_block_of_edges_is_refused(granularity):
+    model, ranking, *_ = subject()
+    block = ranking.top(9).only(model, source=pairs()["counterfactual"])
+    with block, pytest.raises(ValueError, match=r"cannot be ranked.* inside a block"):
+        rank(model, [pairs()], granularity=granularity)

@@ -164,6 +164,8 @@ class Host:
     @cached_property
     def _causal_flags(self) -> list[bool]:
         """The `is_causal` attribute of each Hugging Face attention module that sees text."""
+        if getattr(self.config, "is_causal", None) is False:
+            return [False]  # this overrides them
         texts = hasattr(self.config, "vision_config")
         own = (m for m in self.modules() if not type(m).__module__.startswith("transformer_lens"))
         return [

@@ -130,7 +130,10 @@ def _sublayer(
         for module, call in reversed(calls.items())  # a wrapper ends after what it wraps
         if module in inside and _NORM.search(type(module).__name__) and call.inputs
     ]
-    before = [(m, c) for m, c in norms if any(_same(c.output, x) for x in calls[entries[0]].inputs)]
+    given, earlier = calls[entries[0]].inputs, list(calls)[: list(calls).index(entries[0])]
+    before = [(m, c) for m, c in norms if m in earlier and any(_same(c.output, x) for x in given)]
+    # The two norms of a parallel block give equal values if they are untrained, or folded.
+    before.sort(key=lambda found: all(found[1].output.data_ptr() != x.data_ptr() for x in given))
     after = [(m, c) for m, c in norms if _same(c.inputs[0], calls[end].output)]
     if not before:
         refuse(host, f"no norm of {block!r} comes just before the layer of {output.name!r}")
@@ -142,14 +145,16 @@ def _sublayer(
 
 
 def _calls(host: Host, run: Callable[[], Any], blocks: list[nn.Module]) -> dict[nn.Module, _Call]:
-    """The first call of each module in these blocks."""
+    """The first call of each module in these blocks, in the order in which they end."""
     calls: dict[nn.Module, _Call] = {}
 
     def note(module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        if module in calls and module in blocks:
+            refuse(host, "a block runs more than once in a pass")
         if (result := next(_floats(output), None)) is not None:
             calls.setdefault(module, _Call(list(_floats([args, kwargs])), result))
 
-    modules = [module for block in blocks for module in block.modules()]
+    modules = [module for block in dict.fromkeys(blocks) for module in block.modules()]
     hooks = (m.register_forward_hook(Hook(partial(note, m)), with_kwargs=True) for m in modules)
     with host.changeable(), attached(hooks):
         run()

@@ -11,7 +11,6 @@ from compolens.batch.batch import Batch
 from compolens.hosts.adapters.base import Forward, Host
 from compolens.hosts.frozen import frozen
 from compolens.hosts.open_blocks import Block, open_on, opened
-from compolens.hosts.residual.layers import refuse
 from compolens.hosts.residual.norms import precise
 from compolens.units.calls import Call
 from compolens.units.edges.check import checked_wiring
@@ -64,7 +63,7 @@ def patched_edges(
     with as_a_mask({"": Tap("", host.module)}) as in_effect, installed() as recorded:
         content = [dict(patched), recorded.values[INPUT]]
         words = f"{description} set to a source's values"
-        with opened(Block(words, modules, content, in_effect, around_inner)):
+        with opened(Block(words, modules, content, in_effect, around_inner, on_edges=True)):
             yield
 
 
@@ -105,7 +104,10 @@ def _hooked(
         # Hooks of the user's own may have come since the wiring was checked.
         whole = precise(x) + running[0].changes.sum(0).view_as(x).to(x.device)
         if gap(whole, precise(recorded.values[LOGITS]).expand_as(x)) > tolerance(host):
-            refuse(host, "a hook that was added inside the block changes the stream")
+            raise ValueError(
+                "Dropout, or a hook that was added inside this block of edges, changes the stream. "
+                "Call model.eval(), and add such hooks before the block."
+            )
         return running.pop()(point, x, call)
 
     with wiring.hooked(edit):

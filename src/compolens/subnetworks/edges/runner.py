@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from compolens.batch.batch import Batch
 from compolens.batch.twins import twin_of
 from compolens.core.data.batches import digest
-from compolens.run.ready import about, called
+from compolens.hosts.open_blocks import open_on
+from compolens.run.ready import about, called, with_options
 from compolens.run.runner import Choice, Gates, Run, Runner
 from compolens.run.shortcuts.budget import Budget
 from compolens.run.shortcuts.fused_gelu import fused_gelu
@@ -37,6 +38,7 @@ class _Pair:
     twin: Recording = field(default_factory=Recording)
     own: Recording = field(default_factory=Recording)
     prefix: SamePrefix = field(default_factory=SamePrefix)
+    skipped: Tokens | None = None  # those that may be read, and so must be as in the twin
 
     @property
     def tokens(self) -> Tokens:
@@ -46,6 +48,14 @@ class _Pair:
     @cached_property
     def baseline(self) -> Written:
         return self.wiring.all_written(self.twin.at(self.tokens))
+
+    def skipped_wrongly(self) -> bool:
+        """Whether the heads differ at tokens that were skipped, as under a mask of the user's."""
+        if self.skipped is None:
+            return False
+        pick, heads = self.skipped.picked, (p for p in self.own.values if p.group[0] == "a")
+        unequal = [(pick(self.own.values[p]) != pick(self.twin.values[p])).any() for p in heads]
+        return bool(torch.stack(unequal).any())
 
     def shrunk(self) -> int:
         """Drop what only a ranking needs, and count the bytes that are left."""
@@ -67,6 +77,11 @@ class EdgeRunner(Runner):
 
     def __init__(self, first: Batch, budget: Budget | None = None) -> None:
         host = first.host
+        if any(block.around_inner for block in open_on(host.modules())):
+            raise ValueError(
+                "Edges cannot be ranked, searched or measured inside a block that has a source. "
+                "Close it, or ablate its heads and neurons to zero or to their means."
+            )
         self.intact: Any = None
         self._budget = budget if budget and host.device.type == "cpu" else Budget(0)
         self._known: dict[str, tuple[list[_Pair], Any]] = {}
@@ -185,13 +200,16 @@ class EdgeRunner(Runner):
         def comparing(pair: _Pair) -> Edit:
             def edit(point: Point, x: Values, call: Call) -> None:
                 if point == INPUT:
-                    pair.prefix.tokens = self._changed_tokens(pair.twin, x, call)
+                    self._choose_tokens(pair, x, call, ours=bool(with_options(run)))
                 pair.own(point, x, call)
 
             return edit
 
         self.on_counterfactual = self._called(run, twin, recording)
         intact = self._each_call(run, batch, comparing)
+        if any(pair.skipped_wrongly() for pair in self._pairs):
+            self._skips = False
+            return self._prepared(run, batch)
         if self._unproven and digest(twin.source) != digest(dict(batch.source)):
             raise ValueError(
                 "The counterfactuals change nothing in the model. The metric must run it on the "
@@ -199,15 +217,20 @@ class EdgeRunner(Runner):
             )
         return intact
 
-    def _changed_tokens(self, twin: Recording, x: Values, call: Call) -> Tokens:
-        """Those at which a patch can change something."""
+    def _choose_tokens(self, pair: _Pair, x: Values, call: Call, *, ours: bool) -> None:
+        """Those at which a patch can change something. Only our metrics surely read no padding."""
+        twin = pair.twin
         twin.require_aligned(self._host, x, call, "counterfactual")
         differs = (x != twin.values[INPUT]).any(2)
         self._unproven = self._unproven and not differs.any()
         marks = differs.cumsum(1) > 0
+        read = call.real_in(x) if ours else torch.ones_like(marks)
         if running_prompt() is None:  # otherwise an answer's tokens count as padding
-            marks &= call.real_in(x)
-        return Tokens.of(marks) if self._skips and marks.any() else Tokens.all_in(x)
+            marks &= read
+        if self._skips and marks.any():
+            pair.prefix.tokens, pair.skipped = Tokens.of(marks), Tokens.of(read & ~marks)
+        else:
+            pair.prefix.tokens = Tokens.all_in(x)
 
     def _needed(self, choice: Choice) -> tuple[Choice, set[nn.Module]]:
         """The patches without those into nodes that nothing reads, and the layers of such nodes."""

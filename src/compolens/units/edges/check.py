@@ -20,6 +20,8 @@ from compolens.units.edges.passes import Patching, Recording, Tokens, gates_of
 from compolens.units.edges.wiring import INPUT, LOGITS, Point, Wiring, gap, tolerance
 from compolens.units.taps import Values
 
+_IN_ONE_SUM = 2  # roundings
+
 
 def checked_wiring(batch: Batch, other: Batch, forward: Forward | None = None) -> Wiring:
     """The wiring, if nothing else writes to the stream, and nothing reads it by another way.
@@ -39,19 +41,23 @@ def checked_wiring(batch: Batch, other: Batch, forward: Forward | None = None) -
             if isinstance(error, torch.OutOfMemoryError):
                 raise
             refuse(host, f"the blocks do not run with an input for each head ({error!r:.120})")
-    for what, found in gaps.items():
-        if not found <= tolerance(host):
+    coarse = tolerance(host) > tolerance(host, 0)
+    rounding = "rounding (load the model in float32), " * coarse
+    for what, (found, allowed) in gaps.items():
+        if not found <= allowed:
             refuse(
                 host,
-                f"{what}, by {float(found):.1%}. The cause may be a norm or a scale that we do not "
-                "know, or an edit that is open",
+                f"{what}, by {float(found):.1%}. The cause may be {rounding}a norm, a scale or an "
+                "adapter that we do not know, or an edit that is open",
             )
     return wiring
 
 
-def _gaps(wiring: Wiring, batch: Batch, other: Batch, forward: Any) -> dict[str, Tensor]:
-    """What would be wrong with each part, and by how much."""
-    source, graph = Recording(), wiring.graph
+def _gaps(
+    wiring: Wiring, batch: Batch, other: Batch, forward: Any
+) -> dict[str, tuple[Tensor, float]]:
+    """What would be wrong with each part, by how much, and how much rounding explains."""
+    source, graph, usual = Recording(), wiring.graph, tolerance(wiring.host)
 
     def disturbed(point: Point, x: Values, call: Call) -> Values:
         if point == INPUT:  # so that every token differs, whatever the two inputs are
@@ -80,7 +86,10 @@ def _gaps(wiring: Wiring, batch: Batch, other: Batch, forward: Any) -> dict[str,
             if point == LOGITS:
                 patching.values[point] = precise(tokens.picked(x))
                 raise StopForward
-            return patching(point, x, call)
+            changed = patching(point, x, call)
+            if point in wiring.projections and changed is not None:
+                patching.values[point] = precise(tokens.picked(changed))
+            return changed
 
         with wiring.hooked(edit), suppress(StopForward):
             batch.predict(forward)
@@ -88,14 +97,29 @@ def _gaps(wiring: Wiring, batch: Batch, other: Batch, forward: Any) -> dict[str,
 
     plain, gaps = run({}), {}
     sums = plain.changes.cumsum_(0)
+    missed = length = sums.new_zeros(())
     for group, (_, writers) in graph.shapes.items():
         stream = plain.values[point := LOGITS if group == "logits" else Point(group, "stream")]
         what = f"the stream at {group!r} differs from the sum of its writers"
-        gaps[what] = gap(stream + sums[writers - 1].to(stream), expected[point])
+        found = stream + sums[writers - 1].to(stream)
+        gaps[what] = gap(found, expected[point]), usual
+        # In half precision, a whole pass's rounding would hide one layer. One sum's does not.
+        last_missed, missed = missed.to(found), found - expected[point]
+        last_length, length = length.to(found), stream.norm(dim=1).max(expected[point].norm(dim=1))
+        share = (missed - last_missed).norm(dim=1) / length.max(last_length)
+        what = f"what is added to the stream before {group!r} is not what its writers give"
+        gaps[what] = share.nan_to_num().mean(), tolerance(wiring.host, _IN_ONE_SUM)
     every = run({g: torch.ones(n, dtype=torch.bool, device="cpu") for g, n in graph.counts.items()})
     for group in wiring.sublayers:
         what = f"{group!r} misses its counterfactual value when all its edges are patched"
-        gaps[what] = gap(every.values[point := Point(group, "write")], expected[point])
+        gaps[what] = gap(every.values[point := Point(group, "write")], expected[point]), usual
+    for point, projection in wiring.projections.items():  # or one head would hide among the others
+        found, own = (
+            x[point].unflatten(1, (len(projection.readers), -1)) for x in (every.values, expected)
+        )
+        shares = (found - own).norm(dim=2) / found.norm(dim=2).max(own.norm(dim=2))
+        what = f"a head misses its counterfactual input at {projection.weight.name!r}"
+        gaps[what] = shares.nan_to_num().median(0).values.max(), usual
     return gaps
 
 

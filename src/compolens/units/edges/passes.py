@@ -79,7 +79,8 @@ class Recording:
             raise ValueError(
                 f"The model runs on shape {list(x.shape[:2])}, and the {called} has "
                 f"{list(shape[:2])}. Edges are patched token by token, so both need the same rows, "
-                "tokens and padding. That rules out generate, and regions of other lengths."
+                "tokens and padding. That rules out generate, regions of other lengths and, in a "
+                "block, answers of several tokens: score those with faithfulness."
             )
 
 

@@ -134,8 +134,8 @@ def gap(found: Float[Tensor, "... width"], expected: Float[Tensor, "... width"])
     return ((found - expected).norm(dim=-1) / lengths).mean()
 
 
-def tolerance(host: Host) -> float:
-    """The `gap` that rounding can explain."""
+def tolerance(host: Host, roundings: int = 12) -> float:
+    """The `gap` that rounding can explain. By default, that of a whole pass."""
     device = host.device.type
     cast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else host.dtype
-    return max(2e-3, 12 * torch.finfo(cast).eps)
+    return max(2e-3, roundings * torch.finfo(cast).eps)
