@@ -51,8 +51,10 @@ def measure(
         for share in SHARES:
             units = {group: _restored(own, share, rng(group)) for group, own in kept.items()}
             losses["found", share].append(loss(units, draw))
+            units.clear()  # only one draw is in memory at a time
         units = {g: controls.draw(own, searched(g), None, rng(g)) for g, own in kept.items()}
         losses["random", 0.0].append(loss(units, draw))
+        units.clear()
     return [
         {"mask": mask, "restored": share, "loss": mean if math.isfinite(mean) else None}
         for (mask, share), values in losses.items()
