@@ -35,6 +35,7 @@ def from_layers(layers, names):
 
 
 def warm_up():
+    os.environ["COMPOLENS_SEARCH"] = "" if ON_GPU else "numba"
     layers, names, activations = probe_sets.pictures(100, 56, 320, 4)
     masks = {name: (layers == index).any(0) for index, name in enumerate(names[:30])}
     for concepts in (from_layers(layers, names), cl.Concepts.from_masks(masks)):
@@ -60,20 +61,19 @@ def from_dense_masks(kind):
     return timed(lambda: explain(activations, cl.Concepts.from_masks(masks), length=3, beam=5))[0]
 
 
-def small_call():
-    generator = torch.Generator().manual_seed(0)
-    masks = {f"c{n}": torch.rand(100, 8, 8, generator=generator) < 0.3 for n in range(8)}
-    activations = torch.stack([masks["c0"] & masks["c1"], *list(masks.values())[2:5]], 1)
-    activations = activations + 0.1 * torch.randn(activations.shape, generator=generator)
-    options = {"threshold": 0.5, "held_out": 0.2}
-    return timed(lambda: explain(activations, cl.Concepts.from_masks(masks), **options))[0]
+def small_call(images, units, concepts):
+    layers, names, activations = probe_sets.pictures(images, 56, 100, units)
+    masks = {names[index]: (layers == index).any(0) for index in range(concepts)}
+    return timed(lambda: cl.explain(activations, cl.Concepts.from_masks(masks), progress=False))[0]
 
 
 def first_calls():
     code = "import time; t = time.perf_counter(); import torch; print(time.perf_counter() - t)"
     imports = [float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(3)]
-    rows = [("import torch", imports), ("100 images, 8 concepts, 4 units, with controls", [])]
-    rows[1][1].extend(cold(small_call) for _ in range(3))
+    rows = [("import torch", imports)]
+    for sizes in ((200, 16, 20), (1000, 32, 100)):
+        name = "{:,} images, {} units, {} concepts".format(*sizes)
+        rows.append((name, [cold(small_call, *sizes) for _ in range(3)]))
     medians = [(name, statistics.median(times)) for name, times in rows]
     table("A small first call, cold", ("Call", "Seconds"), medians)
 

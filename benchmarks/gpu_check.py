@@ -86,10 +86,10 @@ def formulas():
     layers, names, activations = probe_sets.pictures(*sizes)
     concepts = cl.Concepts.from_label_maps(list(layers), names, ignore=-1)
     search, seconds, tables = partial(cl.explain, activations.to(DEVICE), concepts, **QUIET), [], []
-    for path in ("torch", "numba"):
+    for path in ("numba", ""):
         os.environ["COMPOLENS_SEARCH"] = path
         tables.append(search().to_frame())
-        seconds.append(f"{path} {timed(search)[0]:.3g} s")
+        seconds.append(f"{path or 'default'} {timed(search)[0]:.3g} s")
     assert tables[0].equals(tables[1]), "the two paths differ"
     return f"{', '.join(seconds)}, with equal results"
 

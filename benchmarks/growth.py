@@ -4,6 +4,7 @@ A case takes a size, builds its inputs, and returns the call to measure.
 """
 
 import argparse
+import os
 import tempfile
 import warnings
 from functools import partial
@@ -178,6 +179,7 @@ def measure(key, factor):
     warnings.simplefilter("ignore")  # on random data, the instruments rightly complain
     case, size = CASES[key]
     torch.manual_seed(0)
+    os.environ["COMPOLENS_SEARCH"] = "numba"
     case(max(size // 10, 2))()  # loads the compiled loops
     call = case(size * factor)
     before = reset_peak()

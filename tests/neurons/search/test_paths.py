@@ -1,4 +1,4 @@
-"""The three forms of the search give the same result: compiled, plain Python and torch."""
+"""The two forms of the search give the same result: compiled loops, and array operations."""
 
 import sys
 
@@ -50,8 +50,10 @@ def require_same(ours, theirs):
 
 @pytest.mark.parametrize("kind", OPTIONS)
 def test_torch_operations_give_exactly_what_the_loops_give(kind, monkeypatch):
+    monkeypatch.setenv("COMPOLENS_SEARCH", "numba")
     expected = [explained(kind, seed) for seed in range(6)]
     monkeypatch.setenv("COMPOLENS_SEARCH", "torch")
+    monkeypatch.setattr(jit._Kernel, "_compile", None)
     monkeypatch.setattr(top_values.LoopSieve, "__call__", None)
     monkeypatch.setattr("compolens.neurons.search.counting.Counter._counted", None)
     for seed, theirs in enumerate(expected):
@@ -60,19 +62,6 @@ def test_torch_operations_give_exactly_what_the_loops_give(kind, monkeypatch):
             monkeypatch.setattr(top_values, "PAGE_BYTES", 500)
             monkeypatch.setattr(on_device, "VALUES_AT_ONCE", 200)
         require_same(explained(kind, seed), theirs)
-
-
-@pytest.mark.parametrize("kind", OPTIONS)
-def test_plain_python_gives_exactly_what_compiled_code_gives(kind, monkeypatch):
-    monkeypatch.setattr(jit._Kernel, "pays", True)
-    compiled = explained(kind, 0)
-
-    def plain(kernel, *arguments):
-        with np.errstate(all="ignore"):
-            return kernel._function(*arguments)
-
-    monkeypatch.setattr(jit._Kernel, "__call__", plain)
-    require_same(explained(kind, 0), compiled)
 
 
 def test_an_unknown_path_is_refused(monkeypatch):
@@ -84,9 +73,13 @@ def test_an_unknown_path_is_refused(monkeypatch):
 def test_a_kernel_compiles_once_that_pays_and_says_so_even_with_nowhere_to_cache(
     monkeypatch, capsys
 ):
-    monkeypatch.setattr(jit._Kernel, "pays", False)
-    monkeypatch.setattr(jit._Kernel, "_announced", False)
+    monkeypatch.delenv("COMPOLENS_SEARCH", raising=False)
+    for name, value in {"spent": 0, "pays": False, "looked": True, "announced": False}.items():
+        monkeypatch.setattr(jit._Account, name, value)
+    monkeypatch.setattr(jit, "_kernels", [])
     total = jit.kernel(eval("lambda values: values.sum()"))  # with no file, it cannot be cached
     assert (total(np.ones(5)), total._compiled, capsys.readouterr().err) == (5, None, "")
-    assert total(np.ones(jit.MOST_STEPS + 1)) == jit.MOST_STEPS + 1
+    assert not total.is_on_disk()
+    jit._Account.spent += jit.COMPILING
+    assert total(np.ones(7)) == 7
     assert "compiling" in capsys.readouterr().err

@@ -17,6 +17,13 @@ from dense import assert_same_results, blobs, explain, randn, random_masks
 PAPER = {"held_out": 0, "xor": False}
 
 
+@pytest.fixture(params=["torch", "numba"], scope="module", autouse=True)
+def _each_form(request):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("COMPOLENS_SEARCH", request.param)
+        yield
+
+
 def scores(found, unit):
     return list(found.by_length().query(f"unit == {unit}")["iou"])
 

@@ -238,7 +238,9 @@ class Collector:
         width = most if self.axes else 1
         rank = rank if self.by_quantile else 0
         self.top = TopValues(self.bounds[0], rank, width, self._file, self.boolean)
-        self.device, sizes = search_device(values.device), (len(self.units), self.top.rank)
+        searched = self._count * len(self.units) * math.prod(position or self.grid)
+        self.device = search_device(values.device, searched)
+        sizes = len(self.units), self.top.rank
         self._sieve = DeviceSieve(*sizes, self.device) if self.device else LoopSieve(*sizes)
         cells = self._count * math.prod(self.grid)
         if len(self.grid) == 1:

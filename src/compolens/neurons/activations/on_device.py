@@ -3,7 +3,6 @@
 They run on the device that holds the activations, and give exactly what the CPU's loops give.
 """
 
-import os
 from collections.abc import Iterator
 
 import numpy as np
@@ -12,6 +11,7 @@ import torch.nn.functional as F
 from jaxtyping import Float, Int, Shaped
 from torch import Tensor
 
+from compolens.neurons import jit
 from compolens.neurons.activations.thresholding import POSITION, Axis
 from compolens.neurons.activations.top_values import BIN_SHIFT, EDGES, SAMPLE_SHIFT, Selected
 from compolens.neurons.concepts.atoms import Atoms
@@ -22,12 +22,10 @@ Rows = Int[Tensor, " row"]
 Active = tuple[Int[Tensor, " active"], Int[Tensor, " active"]]  # each position's unit and cell
 
 
-def search_device(device: torch.device) -> torch.device | None:
-    """Where torch operations search activations from this device; `None` for the CPU's loops."""
-    path = os.environ.get("COMPOLENS_SEARCH") or ("numba" if device.type == "cpu" else "torch")
-    if path not in ("numba", "torch"):
-        raise ValueError(f"COMPOLENS_SEARCH must be 'numba' or 'torch', not {path!r}.")
-    return device if path == "torch" else None
+def search_device(device: torch.device, values: int) -> torch.device | None:
+    """Where torch operations search so many activations; `None` for the CPU's loops."""
+    loops = jit.pays(values) and (device.type == "cpu" or jit.chosen_form() == "numba")
+    return None if loops else device
 
 
 def moved(array: np.ndarray, device: torch.device) -> Tensor:

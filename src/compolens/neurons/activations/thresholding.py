@@ -10,7 +10,9 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from compolens.neurons.activations.top_values import SAMPLE_SHIFT
-from compolens.neurons.jit import helper, kernel
+from compolens.neurons.bits import lowest
+from compolens.neurons.concepts.atoms import Atoms
+from compolens.neurons.jit import helper, kernel, ranges
 
 Runs = Int[np.ndarray, "run 3"]
 POSITION = 2**SAMPLE_SHIFT - 1
@@ -63,7 +65,15 @@ def between(lower: float, upper: float, top_fraction: float, count: int) -> np.f
     return np.float32(lower) if value == upper else value  # so that `upper` stays above it
 
 
-@kernel
+def _peaks_by_arrays(cells: Any, values: Any, low: Any, high: Any) -> Any:
+    rows, columns = np.nonzero((low < values) & (values <= high))
+    found, samples = values[rows, columns], cells[rows] >> SAMPLE_SHIFT
+    new = np.diff(samples, prepend=-1) != 0
+    best = np.lexsort((-found, new.cumsum()))[new]
+    return samples[best], found[best], (cells[rows[best]] & POSITION) + columns[best]
+
+
+@kernel(arrays=_peaks_by_arrays)
 def peaks(cells: Any, values: Any, low: Any, high: Any) -> Any:
     """The samples in which a raw value is active, with the largest such value and its position."""
     samples, places = np.empty(len(cells), np.int64), np.empty(len(cells), np.int64)
@@ -95,7 +105,7 @@ def direct_runs(cells: Any, values: Any, low: Any, high: Any) -> Any:
     return runs[:count]
 
 
-@kernel(steps=lambda cells, *rest: len(cells) * len(rest[-2].lower) * len(rest[-1].lower))
+@kernel
 def upsampled_runs(cells: Any, values: Any, low: Any, high: Any, down: Any, across: Any) -> Any:
     """The runs in `(low, high]` after upsampling, which is done only near values above `low`."""
     rows, columns = len(down.first), len(across.first)
@@ -145,34 +155,55 @@ def _mixed(a: Any, b: Any, share: Any) -> Any:
     return min(max((np.float32(1) - share) * a + share * b, min(a, b)), max(a, b))
 
 
-def stored_runs(cells: Int[np.ndarray, " run"], lengths: Float[np.ndarray, "run 1"]) -> Runs:
+@kernel
+def stored_runs(cells: Any, lengths: Any) -> Any:
     """Those of a bool unit, from the first cell and the length of each."""
     runs = np.empty((len(cells), 3), np.int32)
-    runs[:, 0], runs[:, 1] = cells >> SAMPLE_SHIFT, cells & POSITION
-    runs[:, 2] = runs[:, 1] + lengths[:, 0].astype(np.int32)
+    for run in range(len(cells)):
+        runs[run, 0], runs[run, 1] = cells[run] >> SAMPLE_SHIFT, cells[run] & POSITION
+        runs[run, 2] = (cells[run] & POSITION) + np.int64(lengths[run, 0])
     return runs
 
 
-@kernel
-def hits_by_segment(runs: Any, partner: Any, segments: Any, starts: Any) -> Any:
+def hits_by_segment(
+    runs: Runs, partner: Int[np.ndarray, " sample"], atoms: Atoms
+) -> Int[np.ndarray, " segment"]:
     """Active positions in each segment, giving sample i the concepts of `partner[i]` (-1: skip)."""
-    hits = np.zeros(starts[-1], np.int64)
+    hits = _hits(runs, partner, atoms.segments, atoms.starts, atoms.borders)
+    hits[atoms.starts[:-1]] = 0  # padding
+    return hits  # type: ignore[no-any-return]
+
+
+def _hits_by_arrays(runs: Any, partner: Any, segments: Any, starts: Any, _: Any) -> Any:
+    samples = partner[runs[:, 0]]
+    lengths = (runs[:, 2] - runs[:, 1]) * (samples >= 0)
+    samples = samples.repeat(lengths)
+    own = starts[samples] + segments[samples, ranges(runs[:, 1], lengths)]
+    return np.bincount(own, minlength=starts[-1])
+
+
+@kernel(arrays=_hits_by_arrays)
+def _hits(runs: Any, partner: Any, segments: Any, starts: Any, borders: Any) -> Any:
+    hits, last = np.zeros(starts[-1], np.int64), np.uint64(63)
     for run in range(len(runs)):
-        sample = partner[runs[run, 0]]
-        if sample >= 0:
-            origin, row = np.uint64(starts[sample]), segments[sample]
-            start, stop, other = np.uint64(runs[run, 1]), np.uint64(runs[run, 2]), False
-            for position in range(start, stop):
-                other |= row[position] != row[start]
-            if not other:
-                hits[origin + np.uint64(row[start])] += np.int64(stop - start)
-            for position in range(start, stop if other else start):
-                hits[origin + np.uint64(row[position])] += 1
-            hits[origin] = 0  # padding
+        other = partner[np.uint64(runs[run, 0])]
+        if other >= 0:
+            sample, at, stop = np.uint64(other), np.uint64(runs[run, 1]), np.uint64(runs[run, 2])
+            origin = np.uint64(starts[sample])
+            while at < stop:  # a span at a time; it also ends with its word of `borders`
+                ahead = (borders[sample, at >> np.uint64(6)] | np.uint64(1) << last) >> (at & last)
+                end = min(at + np.uint64(lowest(ahead) + 1), stop)
+                hits[origin + np.uint64(segments[sample, at])] += np.int64(end - at)
+                at = end
     return hits
 
 
-@kernel
+def _hits_by_atom_by_arrays(hits: Any, starts: Any, atom: Any, folds: Any, shape: Any) -> Any:
+    cells = np.repeat(folds, np.diff(starts)) * shape[1] + atom
+    return np.bincount(cells, hits, math.prod(shape)).astype(np.int64).reshape(shape)
+
+
+@kernel(arrays=_hits_by_atom_by_arrays)
 def hits_by_atom(hits: Any, starts: Any, atom: Any, folds: Any, shape: Any) -> Any:
     """The segments' hits, summed as `[fold, atom]`. `folds` has each sample's."""
     sums = np.zeros(shape, np.int64)

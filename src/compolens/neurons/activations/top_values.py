@@ -14,7 +14,8 @@ from jaxtyping import Float, Int, Shaped
 from torch import Tensor
 
 from compolens.core.runtime.processes import ProcessGroup
-from compolens.neurons.jit import kernel
+from compolens.neurons.bits import lowest, ones, packed
+from compolens.neurons.jit import kernel, ranges
 
 PAGE_BYTES = 2**26
 SAMPLE_SHIFT = 32  # a *cell* packs a place into one integer: `sample << SAMPLE_SHIFT | position`
@@ -47,9 +48,7 @@ class LoopSieve:
     ) -> Selected:
         """Raise the floors in place, and return the values that are above them."""
         if peaks is None:
-            flat = np.require(values.numpy(), requirements=["C", "A"]).reshape(-1)
-            words = np.require(flat[: len(flat) // 8 * 8].view(np.uint64), requirements="A")
-            return _select_runs(flat, words, tuple(values.shape), samples.astype(np.int64))
+            return _select_runs(packed(values.numpy(), 1), samples.astype(np.int64))
         arrays = values.contiguous().numpy(), peaks.numpy()
         if self._rank:
             _raise_floors(*arrays, self._rank, EDGES, (floors, *self._histogram))
@@ -136,9 +135,7 @@ class TopValues:
         cells, values = self.stored(unit)
         if not self._boolean:
             return cells, values
-        lengths = values[:, 0].astype(np.int64)
-        cells = np.repeat(cells - (lengths.cumsum() - lengths), lengths)
-        cells += np.arange(len(cells))
+        cells = ranges(cells, values[:, 0])
         return cells, np.ones((len(cells), 1), np.float32)
 
     def stored(self, unit: int) -> tuple[np.ndarray, np.ndarray]:
@@ -176,35 +173,42 @@ class TopValues:
 
 
 @kernel
-def _select_runs(flat: Any, words: Any, shape: Any, samples: Any) -> Any:
-    """The first cell and the length of each run of 1s. `words` has eight values in each entry."""
-    count, units, positions = shape
-    starts, found = np.zeros(units + 1, np.int64), 0
-    cells, lengths = np.empty(positions, np.int64), np.empty(positions, np.float32)
+def _select_runs(words: Any, samples: Any) -> Any:
+    """The first cell and the length of each run of 1s. Each row of bits must end in a 0."""
+    count, units, width = words.shape
+    flips, total = np.empty((units, count * width), np.uint64), 0  # where a run starts or stops
+    for sample in range(count):
+        for unit in range(units):
+            row, into = words[sample, unit], flips[unit, sample * width :]
+            into[0] = row[0] ^ (row[0] << np.uint64(1))
+            for word in range(width - 1):
+                own = row[word + 1]
+                into[word + 1] = own ^ (own << np.uint64(1) | row[word] >> np.uint64(63))
+    for flip in flips.reshape(-1):
+        total += ones(flip)
+    most = total // 2 + count * units * (64 * width // _LONGEST_RUN)
+    cells, lengths = np.empty(most, np.int64), np.empty((most, 1), np.float32)
+    origins = ((samples << SAMPLE_SHIFT).reshape(-1, 1) + 64 * np.arange(width)).reshape(-1)
+    starts, busy = np.zeros(units + 1, np.int64), np.empty(count * width, np.uint64)
+    ends = np.empty(64 * count * width, np.int64)
     for unit in range(units):
-        while found + count * (positions // 2 + 1) > len(cells):
-            cells, lengths = np.concatenate((cells, cells)), np.concatenate((lengths, lengths))
-        for sample in range(count):
-            origin = (sample * units + unit) * positions
-            at, end = origin, origin + positions
-            while at < end:
-                word, last = at >> 3, end >> 3
-                while word < last and not words[np.uint64(word)]:
-                    word += 1
-                at = max(at, 8 * word)
-                while at < end and not flat[np.uint64(at)]:
-                    at += 1
-                    if at & 7 == 0:
-                        break
-                first, limit = at, min(end, at + _LONGEST_RUN)
-                while at < limit and flat[np.uint64(at)]:
-                    at += 1
-                if at > first:
-                    cells[found] = samples[sample] << SAMPLE_SHIFT | first - origin
-                    lengths[found] = at - first
-                    found += 1
-        starts[unit + 1] = found
-    return starts, cells[:found].copy(), lengths[:found].copy().reshape(-1, 1)
+        own, found, at = flips[unit], np.uint64(0), np.uint64(0)
+        for word in range(len(own)):  # with no branch, as most words are empty
+            busy[found] = word
+            found += np.uint64(own[word] != 0)
+        for word in busy[:found]:
+            left = own[word]
+            while left:
+                ends[at] = origins[word] + lowest(left)
+                left &= left - np.uint64(1)
+                at += np.uint64(1)
+        run = starts[unit]
+        for pair in range(np.int64(at) // 2):
+            for first in range(ends[2 * pair], ends[2 * pair + 1], _LONGEST_RUN):
+                cells[run], lengths[run, 0] = first, min(ends[2 * pair + 1] - first, _LONGEST_RUN)
+                run += 1
+        starts[unit + 1] = run
+    return starts, cells[: starts[-1]], lengths[: starts[-1]]
 
 
 @kernel
@@ -269,7 +273,14 @@ def _select(values: Any, peaks: Any, samples: Any, floors: Any, width: int) -> A
     return starts, cells, kept
 
 
-@kernel
+def _still_above_by_arrays(starts: Any, kept: Any, floors: Any, counts: Any) -> Any:
+    units = np.repeat(np.arange(len(floors)), np.diff(starts))
+    alive = kept.max(1) > floors[units]
+    counts += np.bincount(units[alive], minlength=len(floors))
+    return alive
+
+
+@kernel(arrays=_still_above_by_arrays)
 def _still_above(starts: Any, kept: Any, floors: Any, counts: Any) -> Any:
     alive = np.empty(len(kept), np.bool_)
     for unit in range(len(floors)):
@@ -283,7 +294,16 @@ def _still_above(starts: Any, kept: Any, floors: Any, counts: Any) -> Any:
     return alive
 
 
-@kernel
+def _copy_by_arrays(
+    starts: Any, cells: Any, kept: Any, alive: Any, cursors: Any, to_cells: Any, to_values: Any
+) -> None:
+    counts = np.diff(np.append(0, alive.cumsum())[starts])
+    rows = ranges(cursors, counts)
+    to_cells[rows], to_values[rows] = cells[alive], kept[alive]
+    cursors += counts
+
+
+@kernel(arrays=_copy_by_arrays)
 def _copy_by_unit(
     starts: Any, cells: Any, kept: Any, alive: Any, cursors: Any, to_cells: Any, to_values: Any
 ) -> None:

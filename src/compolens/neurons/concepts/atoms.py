@@ -8,13 +8,15 @@ A *segment* is all the positions of one sample that have the same atom.
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
-from jaxtyping import Bool, Int, Integer
+from jaxtyping import Bool, Int, Integer, UInt64
 from scipy import sparse
 
-from compolens.neurons.jit import kernel
+from compolens.neurons.bits import packed
+from compolens.neurons.jit import kernel, ranges
 
 Indices = Int[np.ndarray, " index"]
 Labels = Integer[np.ndarray, "sample position"]
@@ -89,6 +91,12 @@ class Atoms:
     sizes: Int[np.ndarray, " segment"]
     members: sparse.csr_array
 
+    @cached_property
+    def borders(self) -> UInt64[np.ndarray, "sample word"]:
+        """A bit for each position, set where the next one is in another segment."""
+        parts = (self.segments[chunk] for chunk in chunks(self.segments.shape))
+        return np.concatenate([packed(part[:, 1:] != part[:, :-1], 1) for part in parts])
+
     def at(self, samples: Any) -> Int[np.ndarray, "sample position"]:
         """The atom at each position of these samples."""
         return self.atom[self.starts[:-1][samples, None] + self.segments[samples]]
@@ -112,7 +120,7 @@ class Atoms:
         """Those of these samples, in this order."""
         counts = np.diff(self.starts)[samples]
         starts = np.concatenate([[0], np.cumsum(counts)])
-        own = np.arange(starts[-1]) + np.repeat(self.starts[samples] - starts[:-1], counts)
+        own = ranges(self.starts[samples], counts)
         return Atoms(self.segments[samples], starts, self.atom[own], self.sizes[own], self.members)
 
     def only(self, concepts: Sequence[int]) -> "Atoms":
@@ -209,7 +217,13 @@ def _hash_factors(count: int) -> Integer[np.ndarray, " count"]:
     return np.random.default_rng(0).integers(2**64, size=count, dtype=np.uint64) | np.uint64(1)
 
 
-@kernel
+def _hash_labels_by_arrays(keys: Any, labels: Any, factor: Any) -> Any:
+    used = labels.any(1)
+    keys[used] += labels[used].astype(np.uint64) * factor
+    return used
+
+
+@kernel(arrays=_hash_labels_by_arrays)
 def _hash_labels(keys: Any, labels: Any, factor: Any) -> Any:
     """Add the labels to the hashes in `keys`. Returns which samples have a label other than 0."""
     used = np.zeros(len(labels), np.bool_)
@@ -225,7 +239,23 @@ def _hash_labels(keys: Any, labels: Any, factor: Any) -> Any:
     return used
 
 
-@kernel
+def _segment_by_arrays(keys: Any, real: Any) -> Any:
+    heads = real.copy()  # where a span of one key begins
+    heads[:, 1:] &= (keys[:, 1:] != keys[:, :-1]) | ~real[:, :-1]
+    (sample, position), key = heads.nonzero(), keys[heads]
+    order, new = np.lexsort((key, sample)), np.ones(len(key), bool)
+    new[1:] = (np.diff(sample[order]) != 0) | (np.diff(key[order]) != 0)
+    earliest = np.empty_like(order)  # the first span of the same sample and key
+    earliest[order] = order[new][new.cumsum() - 1]
+    opens = earliest == np.arange(len(key))
+    ids, counts = opens.cumsum() + sample, np.bincount(sample[opens], minlength=len(keys)) + 1
+    first = np.full(counts.sum(), -1)
+    first[ids[opens]] = position[opens]
+    numbers = np.append(0, ids[earliest] - (counts.cumsum() - counts)[sample])
+    return numbers[heads.cumsum().reshape(keys.shape)] * real, counts, first
+
+
+@kernel(arrays=_segment_by_arrays)
 def _segment(keys: Any, real: Any) -> Any:
     """Number each sample's distinct keys from 1, and find a position that has each."""
     samples, positions = keys.shape
@@ -257,7 +287,13 @@ def _segment(keys: Any, real: Any) -> Any:
     return segments, counts, first[:total]
 
 
-@kernel
+def _count_by_arrays(segments: Any, starts: Any) -> Any:
+    sizes = np.bincount((starts[:-1, None] + segments).ravel(), minlength=starts[-1])
+    sizes[starts[:-1]] = 0
+    return sizes
+
+
+@kernel(arrays=_count_by_arrays)
 def _count(segments: Any, starts: Any) -> Any:
     sizes = np.zeros(starts[-1], np.int64)
     for sample in range(len(segments)):

@@ -6,8 +6,10 @@ As in Mu and Andreas, except that formulas with the same mask share one place in
 from typing import Any
 
 import numpy as np
+import torch
 
 from compolens.neurons.jit import helper, kernel
+from compolens.neurons.search.batched_beam import BatchedBeam
 from compolens.neurons.search.tables import (
     AND,
     EXTRA,
@@ -15,7 +17,7 @@ from compolens.neurons.search.tables import (
     SIZE,
     extend,
     extended,
-    may_beat,
+    promising,
     start,
     whole_table,
 )
@@ -27,7 +29,14 @@ def _steps(index: Any, _: Any, length: int, width: int) -> int:
     return length * width * (index.atoms.size + index.totals.size)
 
 
-@kernel(steps=_steps)
+def _beam_search_by_arrays(index: Any, hits: Any, length: int, width: int) -> Any:
+    found = BatchedBeam(index, torch.device("cpu")).search(
+        torch.from_numpy(hits)[None], length, width
+    )
+    return tuple(part[0].numpy() for part in found)
+
+
+@kernel(arrays=_beam_search_by_arrays, steps=_steps)
 def beam_search(index: Any, hits: Any, length: int, width: int) -> Any:
     """The best IoU and chain at each length. A chain's unused steps are -1."""
     best_scores, best_chains = np.zeros(length), np.full((length, length), -1, np.int64)
@@ -41,9 +50,7 @@ def beam_search(index: Any, hits: Any, length: int, width: int) -> Any:
     for level in range(length):
         for parent in range(len(sums)):
             table, own = tables[parent], sums[parent]
-            if level and not may_beat(scores[-1], active, own[SIZE], own[HITS], table, whole):
-                continue
-            for c in range(whole.shape[1]):
+            for c in promising(scores[-1], active, own[SIZE], own[HITS], table, whole):
                 for operator in range(3):
                     if level == 0 and operator != AND:
                         continue

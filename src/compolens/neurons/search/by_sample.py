@@ -4,16 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from compolens.neurons.jit import helper, kernel
-from compolens.neurons.search.tables import is_set
+from compolens.neurons.bits import is_set
+from compolens.neurons.jit import helper, kernel, ranges
 from compolens.neurons.views.stored import ACTIVE, HOLDS, LONGEST_RUN, OF_EACH_KIND, SHOWN, TOP
 
 
-def _steps(_: Any, runs: Any, hits: Any, atoms: Any, *__: Any) -> int:
-    return len(runs) + 3 * len(hits) + 3 * SHOWN * atoms[0].shape[1]
-
-
-@kernel(steps=_steps)
+@kernel
 def examine(bits: Any, runs: Any, hits: Any, atoms: Any, peaks: Any, top: Any) -> Any:
     """The samples to show, and their regions.
 
@@ -25,19 +21,47 @@ def examine(bits: Any, runs: Any, hits: Any, atoms: Any, peaks: Any, top: Any) -
         peaks: The unit's highest value in each sample, or -inf.
         top: Its top samples, then -1.
     """
-    _, starts, atom, sizes = atoms
-    active, size, overlap = np.zeros((3, len(peaks)), np.int64)
-    for sample in range(len(peaks)):
-        for segment in range(np.uint64(starts[sample] + 1), np.uint64(starts[sample + 1])):
-            active[sample] += hits[segment]
-            if is_set(bits, atom[segment]):
-                size[sample] += sizes[segment]
-                overlap[sample] += hits[segment]
+    active, size, overlap = _totals(bits, hits, atoms)
     shown = _shown(active, size, overlap, peaks, top)
     return shown, _regions(shown, runs, atoms, bits)
 
 
-@helper
+def _totals_by_arrays(bits: Any, hits: Any, atoms: Any) -> Any:
+    _, starts, atom, sizes = atoms
+    holds = is_set(bits, atom)
+    return np.add.reduceat([hits, sizes * holds, hits * holds], starts[:-1], 1)
+
+
+@helper(arrays=_totals_by_arrays)
+def _totals(bits: Any, hits: Any, atoms: Any) -> Any:
+    """Each sample's positions where the unit is active, where the formula holds, and both."""
+    _, starts, atom, sizes = atoms
+    totals = np.empty((3, len(starts) - 1), np.int64)
+    for sample in range(len(starts) - 1):
+        active = size = overlap = 0
+        for segment in range(np.uint64(starts[sample] + 1), np.uint64(starts[sample + 1])):
+            holds, hit = is_set(bits, atom[segment]), hits[segment]
+            active, size, overlap = (
+                active + hit,
+                size + sizes[segment] * holds,
+                overlap + hit * holds,
+            )
+        totals[0, sample], totals[1, sample], totals[2, sample] = active, size, overlap
+    return totals[0], totals[1], totals[2]
+
+
+def _shown_by_arrays(active: Any, size: Any, overlap: Any, peaks: Any, top: Any) -> Any:
+    shown = np.full(SHOWN, -1)
+    shown[:TOP] = top[:TOP]
+    for slot, alone in ((TOP, active - overlap), (TOP + OF_EACH_KIND, size - overlap)):
+        alone[shown[shown >= 0]] = 0
+        some = np.flatnonzero(alone)
+        best = some[np.lexsort((-peaks[some], -alone[some], overlap[some] > 0))[:OF_EACH_KIND]]
+        shown[slot : slot + len(best)] = best
+    return shown
+
+
+@helper(arrays=_shown_by_arrays)
 def _shown(active: Any, size: Any, overlap: Any, peaks: Any, top: Any) -> Any:
     """The top samples; those with most of the unit alone; those with most of the formula alone."""
     shown, taken = np.full(SHOWN, -1, np.int64), np.zeros(len(active), np.bool_)
@@ -56,7 +80,21 @@ def _shown(active: Any, size: Any, overlap: Any, peaks: Any, top: Any) -> Any:
     return shown
 
 
-@helper
+def _regions_by_arrays(shown: Any, runs: Any, atoms: Any, bits: Any) -> Any:
+    segments, starts, atom, _ = atoms
+    flags = np.zeros((SHOWN, segments.shape[1]), np.uint8)
+    for slot in np.flatnonzero(shown >= 0):
+        row, own = segments[shown[slot]], runs[runs[:, 0] == shown[slot]]
+        flags[slot] = HOLDS * (is_set(bits, atom[starts[shown[slot]] :][row]) & (row > 0))
+        flags[slot, ranges(own[:, 1], own[:, 2] - own[:, 1])] |= ACTIVE
+    flat = flags.ravel().astype(np.int16)
+    firsts = np.flatnonzero(np.diff(flat, prepend=-1))
+    pieces = -(-np.diff(firsts, append=len(flat)) // LONGEST_RUN)
+    firsts = firsts.repeat(pieces) + LONGEST_RUN * ranges(0 * pieces, pieces)
+    return (4 * np.diff(firsts, append=len(flat)) + flat[firsts]).astype(np.int16)
+
+
+@helper(arrays=_regions_by_arrays)
 def _regions(shown: Any, runs: Any, atoms: Any, bits: Any) -> Any:
     """The shown samples' flags, as `views.stored` reads them."""
     segments, starts, atom, _ = atoms

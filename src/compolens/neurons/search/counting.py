@@ -13,6 +13,7 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
+from compolens.neurons import jit
 from compolens.neurons.activations import on_device, thresholding
 from compolens.neurons.activations.collector import Collector
 from compolens.neurons.activations.on_device import AtomCounter, moved
@@ -61,7 +62,7 @@ class Counter:
 
     def _shuffled(self, runs: Runs) -> Int[np.ndarray, " atom"]:
         atoms, partners = self._collector.atoms, self._partners[SHUFFLED]
-        hits = thresholding.hits_by_segment(runs, partners, atoms.segments, atoms.starts)
+        hits = thresholding.hits_by_segment(runs, partners, atoms)
         one_fold, shape = np.zeros(len(partners), np.int64), (1, len(self._index.sizes))
         return thresholding.hits_by_atom(hits, atoms.starts, atoms.atom, one_fold, shape)[0]
 
@@ -89,7 +90,8 @@ class DeviceCounter(Counter):
             stored[unit] = collector.top.read(unit)
             size += max(each, stored[unit][1].size)
             if size > on_device.VALUES_AT_ONCE or unit == units[-1]:
-                yield self._chunk(stored, device, search=bool(self._beam) and each < _MOST_ENTRIES)
+                loops = each >= _MOST_ENTRIES or (device.type == "cpu" and jit.pays())
+                yield self._chunk(stored, device, search=bool(self._beam) and not loops)
                 size, stored = 0, {}
 
     def _chunk(self, stored: dict[int, Any], device: torch.device, *, search: bool) -> Pending:

@@ -7,10 +7,11 @@ import numpy as np
 from jaxtyping import Float, Int, UInt64
 
 from compolens.neurons.activations.collector import Collector
+from compolens.neurons.bits import is_set, unpacked
 from compolens.neurons.jit import kernel
 from compolens.neurons.search import tables
 from compolens.neurons.search.beam import beam_search
-from compolens.neurons.search.tables import Index, is_set
+from compolens.neurons.search.tables import Index
 
 _NARROW, _SLACK = 2, 1.02
 _CLEAR = 1.5  # standard errors
@@ -70,7 +71,16 @@ def improving(overlaps: Counts, unions: Counts, levels: Int[np.ndarray, " level"
     return kept
 
 
-@kernel(steps=lambda masks, hits, *_: 3 * masks.shape[1] * len(hits))
+def _counts_by_arrays(masks: Any, hits: Any, segments: Any, folds: Any, groups: Any) -> Any:
+    starts, atom, sizes = segments
+    holds = unpacked(masks, atom.max() + 1).swapaxes(0, 1)
+    fold, group = (np.repeat(own, np.diff(starts)) for own in (folds, groups))
+    inside = holds[:, fold, atom]
+    overlaps, unions = hits * (inside & holds[:, 0, atom]), hits + (sizes - hits) * inside
+    return tuple(np.stack([np.bincount(group, row) for row in own]) for own in (overlaps, unions))
+
+
+@kernel(arrays=_counts_by_arrays)
 def _counts(masks: Any, hits: Any, segments: Any, folds: Any, groups: Any) -> Any:
     starts, atom, sizes = segments
     overlaps, unions = np.zeros((2, masks.shape[1], groups.max() + 1))

@@ -22,13 +22,14 @@ from compolens.neurons.search.tables import (
     add_atoms,
     extend,
     extended,
-    may_beat,
+    promising,
     whole_table,
 )
 
 MAX_WORK = 1e13  # about an hour on one core, if nothing can be pruned
 _SCALE = 1024  # bounds are stored as integers: multiplied by this, and rounded up
 _FIRST_BEAM = 10  # the beam that finds the first formula to beat
+_STEPS_A_CALL = 2000  # what starting a formula's array operations costs
 
 
 def require_feasible(index: Index, units: int, length: int) -> None:
@@ -56,15 +57,17 @@ def exact_search(index: Index, hits: Any, length: int, stop: Any) -> Any:
     return scores, chains
 
 
-@kernel(steps=lambda index, _, length, *__: index.totals.size ** (length - 1) * index.atoms.size)
+def _steps(index: Any, _: Any, length: int, *__: Any) -> float:
+    return float(index.totals.size ** (length - 1) * (index.atoms.size + _STEPS_A_CALL) / 3)
+
+
+@kernel(steps=_steps)
 def _improve(index: Any, hits: Any, length: int, start: float, best: Any, stop: Any) -> float:
     """Write to `best` the best chain of exactly this length, if its IoU is above `start`."""
     active, whole, score = hits.sum(), whole_table(index, hits), start
     concepts = whole.shape[1]
-    bounds = np.zeros(len(hits), np.int64)
-    for atom in range(len(hits)):
-        gain = hits[atom] - start * (index.sizes[atom] - hits[atom])
-        bounds[atom] = np.int64(gain * _SCALE) + 1 if gain > 0 else 0
+    gains = hits - start * (index.sizes - hits)
+    bounds = ((gains * _SCALE).astype(np.int64) + 1) * (gains > 0)
     whole[EXTRA].fill(0)
     add_atoms(index, bounds, whole[EXTRA])
     order = np.argsort(-whole[EXTRA], kind="mergesort")
@@ -114,9 +117,9 @@ def _improve(index: Any, hits: Any, length: int, start: float, best: Any, stop: 
                 sums[depth + 1, SIZE], sums[depth + 1, HITS] = size, hit
                 sums[depth + 1, EXTRA] = bound
                 descend = True
-            elif may_beat(score, active, size, hit, after, whole):
-                for last in range(3 * concepts):
-                    c, operator = last // 3, last % 3
+                continue
+            for c in promising(score, active, size, hit, after, whole):
+                for operator in range(3):
                     shared = extended(operator, hit, after[HITS, c], whole[HITS, c])
                     total = extended(operator, size, after[SIZE, c], whole[SIZE, c])
                     if shared / (active + total - shared) > score:

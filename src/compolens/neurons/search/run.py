@@ -4,6 +4,7 @@ import itertools
 import json
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,7 @@ from compolens.neurons.formula import Formula
 from compolens.neurons.search import by_sample, cross_fit, tables
 from compolens.neurons.search.counting import FIT, SHUFFLED, Counted, Counter, DeviceCounter
 from compolens.neurons.search.cross_fit import Counts, CrossFit
-from compolens.neurons.search.significance import Tester
+from compolens.neurons.search.significance import Mask, Tester
 from compolens.neurons.search.tables import Index
 from compolens.neurons.search.xor import with_xor
 from compolens.neurons.views import stored, tokens
@@ -32,6 +33,7 @@ from compolens.stats.permutation import FALSE_DISCOVERY_RATE, q_values
 
 _OPERATORS = (formula.OR, formula.AND, formula.NOT, formula.XOR)  # as `tables` numbers them
 _CONVINCING = 1e-3  # with a higher p-value, a formula gives way to a shorter one that has a lower
+_KEPT_MASKS = 128  # of single concepts, which many units share
 
 
 def search(
@@ -113,6 +115,10 @@ def _for_views(collector: Collector, job: "_Search", tokenizer: Any) -> dict[str
     return kept
 
 
+def _alone(tester: Tester, index: Index, concept: int) -> Mask:
+    return tester.of_formula(tables.masks(index, np.array([[4 * concept + tables.AND]]))[0])
+
+
 def _for_each(
     work: Callable[[int, Counted], None], units: Sequence[int], counter: Counter, progress: bool
 ) -> None:
@@ -146,6 +152,7 @@ class _Search:
             partners.append(splits.shuffled_partners(groups, collector.fit, lengths, seed))
             self._cross_fit = CrossFit(collector, self._search)
             self._tester = Tester(collector)
+            self._of_concept = lru_cache(_KEPT_MASKS)(partial(_alone, self._tester, self._index))
         kind = DeviceCounter if collector.device else Counter
         self.counter = kind(collector, self._index, partners)
         count, length = len(collector.units), self._options.length
@@ -176,7 +183,7 @@ class _Search:
         self._record_firing(unit, *counted.peaks)
         atoms, folds = self._collector.atoms, self._collector.folds
         everywhere, shape = np.arange(len(folds)), (folds.max() + 1, len(self._index.sizes))
-        hits = thresholding.hits_by_segment(counted.runs, everywhere, atoms.segments, atoms.starts)
+        hits = thresholding.hits_by_segment(counted.runs, everywhere, atoms)
         by_fold = thresholding.hits_by_atom(hits, atoms.starts, atoms.atom, folds, shape)
         fit = by_fold[1:].sum(0)
         active = int(fit.sum())
@@ -250,8 +257,9 @@ class _Search:
         numbers["matched_groups"][unit] = min(map(tester.group_count, (active, holds)))
         for place, leaf in enumerate(shown._positive()):
             if shown.length > 1:
-                step = 4 * self._collector.concepts._column_of[leaf._kind, leaf._name] + tables.AND
-                alone = tester.of_formula(tables.masks(self._index, np.array([[step]]))[0])
+                alone = self._of_concept(
+                    self._collector.concepts._column_of[leaf._kind, leaf._name]
+                )
                 p_value = tester.p_value(active, alone, 1)
             numbers["concept_p"][unit, place] = p_value
         return level

@@ -20,8 +20,8 @@ from compolens.core.runtime.seeds import numpy_generator
 from compolens.neurons.activations import splits
 from compolens.neurons.activations.collector import Collector
 from compolens.neurons.activations.thresholding import Runs
-from compolens.neurons.jit import helper, kernel
-from compolens.neurons.search.tables import is_set
+from compolens.neurons.bits import is_set
+from compolens.neurons.jit import helper, kernel, ranges
 
 LEAST_P = 1e-12  # the test stops here
 _BETS = np.array([0.02, 0.05, 0.12, 0.3, 0.7, 2.0])  # each gets an equal part of the capital
@@ -35,6 +35,7 @@ class Mask(NamedTuple):
     first: Int[np.ndarray, " sample"]
     last: Int[np.ndarray, " sample"]
     spans: Integer[np.ndarray, "span 2"]  # unsigned, which spares a check at each use as an index
+    sizes: Int[np.ndarray, " sample"]  # in positions
 
 
 class Layout(NamedTuple):
@@ -77,13 +78,13 @@ class Tester:
 
     def of_unit(self, runs: Runs) -> Mask:
         """From runs in which those of one sample are together."""
-        first, last = _by_sample(runs, len(self._even))
-        return Mask(first, last, runs[:, 1:].astype(np.uint32))
+        return Mask(*_by_sample(runs, len(self._even)))
 
     def of_formula(self, bits: UInt64[np.ndarray, " word"]) -> Mask:
         """From a bit for each atom."""
         atoms = self._atoms
-        return Mask(*_where(bits, atoms.starts, atoms.atom, self._span_starts, self._spans))
+        segments = (atoms.starts, atoms.atom, atoms.sizes)
+        return Mask(*_where(bits, *segments, self._span_starts, self._spans))
 
     def group_count(self, mask: Mask) -> int:
         """In how many groups it occurs."""
@@ -111,12 +112,73 @@ class Tester:
         return (_SCALE * np.bincount(strata) / holding.clip(1)).astype(np.int64)[strata]
 
 
-def _steps(layout: Layout, unit: Mask, formula: Mask, *_: Any) -> int:
-    covered = sum(int(np.diff(mask.spans).sum()) for mask in (unit, formula))
-    return 10 * len(layout.samples) + layout.shared.size + 3 * covered
+def _places(layout: Layout) -> Any:
+    """Each place's slot, and the place of its group's first sample."""
+    counts = np.diff(layout.slot_starts)
+    origins = layout.slot_starts[layout.block_starts[:-1]].repeat(np.diff(layout.block_starts))
+    return np.arange(len(counts)).repeat(counts), ranges(origins, counts)
 
 
-@kernel(steps=_steps)
+def _spans_at(layout: Layout, mask: Mask, places: Any) -> Any:
+    """The place, start and stop of each span at these places."""
+    first, last = (ends[layout.samples[places]] for ends in (mask.first, mask.last))
+    return places.repeat(last - first), *mask.spans[ranges(first, last - first)].T.astype(np.int64)
+
+
+def _covers(layout: Layout, mask: Mask, weights: Any) -> Int[np.ndarray, "slot position"]:
+    """As `_cover`, for all slots."""
+    places, *ends = _spans_at(layout, mask, np.arange(len(layout.samples)))
+    (count, width), own = layout.shared.shape, weights[layout.samples[places]]
+    rows = _places(layout)[0][places] * (width + 1)
+    up, down = (np.bincount(rows + end, own, count * (width + 1)) for end in ends)
+    return (up - down).astype(np.int64).reshape(count, -1).cumsum(1)[:, :-1] * layout.shared  # type: ignore[no-any-return]
+
+
+def _capital_by_arrays(
+    layout: Any, unit: Any, formula: Any, weights: Any, bets: Any, enough: float
+) -> float:
+    (slots, groups), count = _places(layout), len(layout.samples)
+    sizes = np.bincount(groups, unit.sizes[layout.samples], count)
+
+    def cells(mask: Mask) -> Any:
+        """Of the groups that are dealt, in the order of slot, position and group."""
+        places, start, stop = _spans_at(layout, mask, np.flatnonzero(sizes[groups]))
+        places = places.repeat(stop - start)
+        keys = (slots[places] * layout.shared.shape[1] + ranges(start, stop - start)) * count
+        return np.divmod(np.sort((keys + places)[layout.shared.ravel()[keys // count]]), count)
+
+    (cell, place), (their_cell, their_place) = cells(unit), cells(formula)
+    keys, running = (
+        their_cell * count + their_place,
+        np.append(0, weights[layout.samples[their_place]].cumsum()),
+    )
+    none, before, after = (
+        running[keys.searchsorted(cell * count + at)] for at in (0, place, place + 1)
+    )
+    undealt = _covers(layout, formula, weights).ravel()[cell] - (before - none)
+    overlap, possible = (
+        np.bincount(groups[place], own, count) for own in (after - before, undealt)
+    )
+    betting, dealt = np.flatnonzero(possible), np.append(0, (sizes > 0).cumsum())
+    origin, end = (layout.slot_starts[slots[betting] + n] for n in (0, 1))
+    gains = (
+        overlap[betting] / possible[betting] * (end - origin - dealt[betting] + dealt[origin]) - 1
+    )
+    stakes = np.minimum(
+        bets * sizes[betting, None] / ((sizes**2).sum() / max(sizes.sum(), 1)), _MOST
+    )
+    # NumPy's own logarithm may round otherwise than the compiled one, and its sums in pairs.
+    terms = [-math.log(len(bets))] * len(bets) + list(
+        map(math.log1p, (stakes * gains[:, None]).flat)
+    )
+    logs = np.reshape(terms, (-1, len(bets))).cumsum(0)
+    if (logs > enough).any():
+        return float(logs[logs > enough][0])
+    top = float(logs[-1].max())
+    return top + math.log(np.cumsum(list(map(math.exp, logs[-1] - top)))[-1])
+
+
+@kernel(arrays=_capital_by_arrays)
 def _capital(layout: Any, unit: Any, formula: Any, weights: Any, bets: Any, enough: float) -> float:
     """The log of the capital after all groups, or as soon as it is `enough`."""
     sizes = _group_sizes(layout, unit)
@@ -164,10 +226,9 @@ def _group_sizes(layout: Any, mask: Any) -> Any:
         origin = layout.slot_starts[layout.block_starts[block]]
         for slot in range(layout.block_starts[block], layout.block_starts[block + 1]):
             for group in range(layout.slot_starts[slot + 1] - layout.slot_starts[slot]):
-                sample, size = layout.samples[layout.slot_starts[slot] + group], 0.0
-                for span in range(mask.first[sample], mask.last[sample]):
-                    size += mask.spans[span, 1] - mask.spans[span, 0]
-                sizes[origin + group] += size
+                sizes[origin + group] += mask.sizes[
+                    layout.samples[layout.slot_starts[slot] + group]
+                ]
     return sizes
 
 
@@ -188,7 +249,14 @@ def _cover(layout: Any, first: int, last: int, mask: Any, weights: Any) -> Any:
     return cover
 
 
-@kernel(steps=_steps)
+def _expected_by_arrays(layout: Any, unit: Any, formula: Any) -> Any:
+    ours, theirs = (_covers(layout, mask, np.ones(len(unit.first))) for mask in (unit, formula))
+    firsts = layout.block_starts[:-1]
+    overlaps = np.add.reduceat((ours * theirs).sum(1), firsts) / np.diff(layout.slot_starts)[firsts]
+    return float(overlaps.cumsum()[-1]), int(ours.sum() + theirs.sum())
+
+
+@kernel(arrays=_expected_by_arrays)
 def _expected(layout: Any, unit: Any, formula: Any) -> Any:
     """The mean overlap over all permutations, and the sum of the two sizes."""
     overlap, both, even = 0.0, 0, np.ones(len(unit.first), np.int64)
@@ -203,36 +271,78 @@ def _expected(layout: Any, unit: Any, formula: Any) -> Any:
     return overlap, both
 
 
-@kernel
+def _by_sample_by_arrays(runs: Any, samples: int) -> Any:
+    first, heads = np.zeros(samples, np.int64), np.flatnonzero(np.diff(runs[:, 0], prepend=-1))
+    first[runs[heads, 0]] = heads
+    last = first + np.bincount(runs[:, 0], minlength=samples)
+    sizes = np.bincount(runs[:, 0], runs[:, 2] - runs[:, 1], samples).astype(np.int64)
+    return first, last, runs[:, 1:].astype(np.uint32), sizes
+
+
+@kernel(arrays=_by_sample_by_arrays)
 def _by_sample(runs: Any, samples: int) -> Any:
-    first, last = np.zeros(samples, np.int64), np.zeros(samples, np.int64)
+    first, last, sizes = (
+        np.zeros(samples, np.int64),
+        np.zeros(samples, np.int64),
+        np.zeros(samples, np.int64),
+    )
+    spans = np.empty((len(runs), 2), np.uint32)
     for run in range(len(runs)):
-        if not last[runs[run, 0]]:
-            first[runs[run, 0]] = run
-        last[runs[run, 0]] = run + 1
-    return first, last
+        sample, spans[run, 0], spans[run, 1] = np.uint64(runs[run, 0]), runs[run, 1], runs[run, 2]
+        last[sample] = run + 1
+        sizes[sample] += runs[run, 2] - runs[run, 1]
+    for run in range(len(runs) - 1, -1, -1):
+        first[np.uint64(runs[run, 0])] = run
+    return first, last, spans, sizes
 
 
-@kernel
-def _where(bits: Any, starts: Any, atom: Any, span_starts: Any, spans: Any) -> Any:
-    chosen, ends = np.empty(len(atom), np.int64), np.zeros(len(starts), np.int64)
-    count = total = 0
-    for sample in range(len(starts) - 1):
-        for segment in range(np.uint64(starts[sample] + 1), np.uint64(starts[sample + 1])):
-            if is_set(bits, atom[segment]):
-                chosen[count] = segment
-                total += span_starts[chosen[count] + 1] - span_starts[segment]
-                count += 1
-        ends[sample + 1] = total
-    own, at = np.empty((total, 2), np.uint32), 0
+def _where_by_arrays(
+    bits: Any, starts: Any, atom: Any, sizes: Any, span_starts: Any, spans: Any
+) -> Any:
+    holds = is_set(bits, atom)
+    counts = np.diff(span_starts) * holds
+    ends, own = np.append(0, counts.cumsum())[starts], spans[ranges(span_starts[:-1], counts)]
+    return ends[:-1], ends[1:], own.astype(np.uint32), np.add.reduceat(sizes * holds, starts[:-1])
+
+
+@kernel(arrays=_where_by_arrays)
+def _where(bits: Any, starts: Any, atom: Any, sizes: Any, span_starts: Any, spans: Any) -> Any:
+    chosen, count, total = np.empty(len(atom), np.int64), np.uint64(0), 0
+    for segment in range(len(atom)):  # with no branch, which could not be predicted
+        chosen[count] = segment
+        count += np.uint64(is_set(bits, atom[segment]))
     for segment in chosen[:count]:
-        for span in range(span_starts[segment], span_starts[segment + 1]):
-            own[at, 0], own[at, 1] = spans[span, 0], spans[span, 1]
-            at += 1
-    return ends[:-1], ends[1:], own
+        total += span_starts[segment + 1] - span_starts[segment]
+    ends, covered = np.zeros(len(starts), np.int64), np.zeros(len(starts) - 1, np.int64)
+    own, at, place = np.empty((total, 2), np.uint32), np.uint64(0), 0
+    for sample in range(len(covered)):
+        while place < count and chosen[place] < starts[sample + 1]:
+            segment = chosen[place]
+            for span in range(np.uint64(span_starts[segment]), np.uint64(span_starts[segment + 1])):
+                own[at, 0], own[at, 1] = spans[span, 0], spans[span, 1]
+                at += np.uint64(1)
+            covered[sample] += sizes[segment]
+            place += 1
+        ends[sample + 1] = at
+    return ends[:-1], ends[1:], own, covered
 
 
-@kernel
+def _span_starts_by_arrays(segments: Any, starts: Any) -> Any:
+    return np.bincount(_all_spans(segments, starts)[0] + 1, minlength=starts[-1] + 1).cumsum()
+
+
+def _all_spans(segments: Any, starts: Any) -> Any:
+    """Each span's segment, and its start and stop."""
+    changes, real = np.ones((len(segments), segments.shape[1] + 1), bool), segments > 0
+    changes[:, 1:-1] = segments[:, 1:] != segments[:, :-1]
+    (sample, start), (_, last) = (
+        (changes[:, :-1] & real).nonzero(),
+        (changes[:, 1:] & real).nonzero(),
+    )
+    return starts[sample] + segments[sample, start], np.column_stack([start, last + 1])
+
+
+@kernel(arrays=_span_starts_by_arrays)
 def _span_starts(segments: Any, starts: Any) -> Any:
     """Where each segment's spans of consecutive positions begin, among those of all segments."""
     counts = np.zeros(starts[-1] + 1, np.int64)
@@ -244,7 +354,12 @@ def _span_starts(segments: Any, starts: Any) -> Any:
     return np.cumsum(counts)
 
 
-@kernel
+def _fill_spans_by_arrays(segments: Any, starts: Any, _: Any, spans: Any) -> None:
+    owners, found = _all_spans(segments, starts)
+    spans[:] = found[np.argsort(owners, kind="stable")]
+
+
+@kernel(arrays=_fill_spans_by_arrays)
 def _fill_spans(segments: Any, starts: Any, cursors: Any, spans: Any) -> None:
     for sample in range(len(segments)):
         row, start = segments[sample], 0

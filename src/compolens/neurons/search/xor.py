@@ -83,7 +83,7 @@ def _best_step(chain: Any, whole: Any, active: int, total: int, plain: float) ->
     """
     (steps, _, size, hit, table), best = chain, (0.0, -1, False)
     has_xor = (steps % 4 == XOR).any()
-    for c in range(whole.shape[1]):
+    for c in _promising(chain, whole, active, total, plain, has_xor):
         for operator in range(0 if has_xor else XOR, XOR + 1):
             for negated in range(1 + (len(steps) == 1)):
                 own_size = extended(operator, size, table[SIZE, c], whole[SIZE, c])
@@ -108,6 +108,17 @@ def _best_step(chain: Any, whole: Any, active: int, total: int, plain: float) ->
                         continue
                 best = (own_hit / union, 4 * c + operator, negated == 1)
     return best
+
+
+@helper
+def _promising(chain: Any, whole: Any, active: int, total: int, plain: float, has_xor: bool) -> Any:
+    """The concepts with which a step may beat `plain`."""
+    steps, _, size, hit, table = chain
+    if has_xor:
+        return np.arange(whole.shape[1])
+    sizes, hits = size + whole[SIZE] - 2 * table[SIZE], hit + whole[HITS] - 2 * table[HITS]
+    negated = (active - hits > plain * (total - sizes + hits)) & (len(steps) == 1)
+    return np.nonzero((hits > plain * (active + sizes - hits)) | negated)[0]
 
 
 @helper
