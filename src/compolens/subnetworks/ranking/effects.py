@@ -11,6 +11,7 @@ from torch import Tensor
 from compolens.batch.batch import Batch
 from compolens.core import names
 from compolens.run.runner import Run, Runner
+from compolens.subnetworks.edges.runner import EdgeRunner
 
 Effects = Float[Tensor, "example unit"]  # the groups side by side, in their order
 Counts = Mapping[str, int]  # the number of units in each group
@@ -30,6 +31,8 @@ def integrated(
     With `pooled`, only the mean over the examples has to be right. The metric may then be that
     mean, and the model may run on several rows for each example.
     """
+    if isinstance(runner, EdgeRunner):
+        return runner.integrated(metric, batch, steps, opening, per_example)
 
     def gradient(batch: Batch, point: Float[Tensor, ""]) -> Effects:
         gates: dict[tuple[str, int], Tensor] = {}
@@ -44,7 +47,9 @@ def integrated(
         return torch.cat([_by_example(parts, len(values)) for parts in found], 1)
 
     at = runner.passes(("gradient", pooled), metric, batch, gradient, steps)
-    at = at or partial(gradient, runner.prepare(metric, batch))
+    if not at:
+        short = runner.shortened(metric, batch, 2 * steps)  # with their backward passes
+        at = partial(gradient, short or runner.prepare(metric, batch))
     total: Any = 0
     for step in range(steps):
         point = opening * (step + 0.5) / steps

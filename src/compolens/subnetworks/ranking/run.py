@@ -23,14 +23,17 @@ from compolens.hosts.weights.fingerprint import fingerprint
 from compolens.run.reading import unit_shapes
 from compolens.run.ready import Function
 from compolens.run.runner import Ablation, Runner
-from compolens.run.scores import metrics
-from compolens.run.scores.metric import default_metric
+from compolens.run.scores.metric import default_metric, metric_name
 from compolens.run.shortcuts.budget import Budget
 from compolens.run.sweep import Sweep
+from compolens.subnetworks.edges.runner import EdgeRunner, require_edge_options
+from compolens.subnetworks.edges.tables import EDGE, selection_of
 from compolens.subnetworks.features import hashes_of, select_features, wants_features
 from compolens.subnetworks.idle import without_idle
 from compolens.subnetworks.own_ablation import OwnAblation
 from compolens.subnetworks.patching import select_units, taps_of
+from compolens.subnetworks.paths.ends import end_of
+from compolens.subnetworks.paths.runner import PathRunner
 from compolens.subnetworks.ranking import effects, layers
 from compolens.subnetworks.ranking.census import Census
 from compolens.subnetworks.ranking.result import LayerMap, Ranking
@@ -52,9 +55,11 @@ def rank_units(
     sites: names.Patterns | None = None,
     dictionaries: Mapping[str, Any] | None = None,
     positions: Any = None,
+    through: Any = None,
+    via: str | None = None,
     groups: Groups = None,
-    steps: int = 3,
-    opening: float = 0.5,
+    steps: int | None = None,
+    opening: float | None = None,
     seed: int = 0,
     batch_size: int | None = None,
     cache_gb: float = 1.0,
@@ -69,7 +74,8 @@ def rank_units(
             is `{"text": ..., "counterfactual": ..., "correct": ..., "incorrect": ...}`.
         granularity: `"head"` (the default), `"neuron"`, or a list of both. A neuron is a hidden
             unit of an MLP, or a channel of a convolution. `"residual"`, `"attention"` or `"mlp"`
-            ablates that whole output of each block.
+            ablates that whole output of each block. `"edge"` ranks what each head and MLP gives
+            to each later one.
         ablation: What an ablated unit is set to: its value on the `"counterfactual"`, its
             `"mean"` over `data`, or `"zero"`.
         method: `"integrated"` gradients estimate all units in a few passes. `"exact"` ablates
@@ -84,12 +90,14 @@ def rank_units(
             `decode`. What it cannot reconstruct is never ablated.
         positions: Ablate only at these tokens: an index, a region's name, a list of them, or a
             slice. For whole layers, `"each"` gives a map by layer and region, or else by token.
+        through: Count only what each unit does by way of these receivers, as in `path_test`.
+        via: As in `path_test`.
         groups: Examples that are not independent, such as those about one noun: the name of a
             column, a function of an example, or a label for each. Intervals count groups.
-        steps: The number of points at which the gradient is taken.
+        steps: The number of points at which the gradient is taken: 3, or for edges 5.
         opening: How far all units are ablated at the end of those steps. Halfway, an effect is
             near that of ablating the unit alone. With 1, it is the unit's share of the effect of
-            ablating all.
+            ablating all. It is 0.5, or for edges 1.
         seed: Fixes the two halves of the data, which are ranked apart as a check.
         batch_size: For data that comes as single examples; 32 by default.
         cache_gb: Gigabytes for the results that exact passes share, on the CPU.
@@ -108,10 +116,15 @@ def rank_units(
     method = ("exact" if whole else "integrated") if method is None else method
     if method not in ("integrated", "exact"):
         raise ValueError(f"method must be 'integrated' or 'exact', not {method!r}.")
+    edges = granularity == EDGE
+    usual = (5, 1.0) if edges else (3, 0.5)
+    steps, opening = usual[0] if steps is None else steps, usual[1] if opening is None else opening
+    if edges:
+        require_edge_options(ablation, cache_gb, weights=weights, sites=sites, positions=positions)
     require_integer("steps", steps, minimum=1)
     if not (isinstance(opening, Real) and 0 <= opening <= 1):
         raise ValueError(f"opening must be a share from 0 to 1, not {opening!r}.")
-    if method == "exact" and (steps, opening) != (3, 0.5):
+    if method == "exact" and (steps, opening) != usual:
         raise ValueError("method='exact' takes no gradients. Leave out steps= and opening=.")
     if whole and not (method == "exact" and weights is None and sites is None):
         raise ValueError(
@@ -122,6 +135,11 @@ def rank_units(
         raise ValueError(
             "positions='each' maps whole layers, so pass granularity='residual', 'attention' or "
             "'mlp'. For heads and neurons, give one position in each call."
+        )
+    if (via is not None and through is None) or (through is not None and (whole or edges)):
+        raise ValueError(
+            "through= ranks heads, neurons or features by their paths to some receivers, and via= "
+            "names an input of those. Pass such a granularity and through=, or leave both out."
         )
     require_integer("seed", seed, minimum=0)
     batches = Batches(data, batch_size).repeatable()
@@ -146,7 +164,12 @@ def rank_units(
                 sweep, metric, Batch.each(host, shown), groups, processes, each=each
             )
         return LayerMap._build(cells | {"settings": settings, "fingerprint": found_on})
-    if by_feature:
+    runner: Runner | None = None
+    if edges:
+        with fork_rng(seed), processes.fail_together():
+            runner = EdgeRunner(Batch(host, next(batches.peek())))
+        selection = selection_of(runner.wiring.graph)
+    elif by_feature:
         granularity, selection = "feature", select_features(host, dictionaries, metric, batches)
     elif sites is None:
         granularity = "head" if granularity is None else granularity
@@ -157,7 +180,15 @@ def rank_units(
     else:
         raise ValueError("sites= says which units to rank. Leave out weights= and granularity=.")
     counts = counts_of(selection.units)
-    runner = Runner(host, taps_of(host, selection.units), counts, ablation, positions, budget)
+    if through is not None:
+        with fork_rng(seed), processes.fail_together():
+            end = end_of(host, through, "through", Batch(host, next(batches.peek())), via)
+        taps = taps_of(host, selection.units)
+        runner = PathRunner(host, taps, counts, ablation, positions, budget, end)
+        settings |= {"through": end.record, "via": via}
+    runner = runner or Runner(
+        host, taps_of(host, selection.units), counts, ablation, positions, budget
+    )
     settings |= {"granularity": granularity, "weights": weights and names.as_list(weights)}
     settings |= {"steps": steps, "opening": opening} if method == "integrated" else {}
     settings |= {} if selection.weights else {"sites": list(selection.units)}
@@ -189,7 +220,7 @@ def rank_units(
                     columns.append(column)
                     bar.update()
                 totals.add(torch.stack(columns, 1), census.groups_of(given, len(columns[0])))
-    figures = totals.result() | {"seen": as_numbers(census.seen).unique()}
+    figures = totals.result(net=edges) | {"seen": as_numbers(census.seen).unique()}
     record = {
         "settings": settings,
         "fingerprint": found_on,
@@ -197,9 +228,5 @@ def rank_units(
     }
     record |= {"groups": census.grouping.count}
     record |= {"granularity": selection.granularity, "shapes": selection.shapes()}
+    record |= {"width": runner.wiring.width} if isinstance(runner, EdgeRunner) else {}
     return Ranking._of(record, figures, selection.units, OwnAblation.of(settings, runner.means))
-
-
-def metric_name(metric: Any) -> str:
-    """Its name in `compolens.metrics`, or `"your own"`."""
-    return next((n for n in metrics.__all__ if getattr(metrics, n) is metric), "your own")

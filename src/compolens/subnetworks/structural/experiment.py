@@ -223,6 +223,8 @@ class Experiment:
 
 
 def _part(subnetwork: Subnetwork, weights: list[str]) -> Subnetwork:
+    if subnetwork.granularity == "edge":  # two sets of edges cover the same groups
+        return subnetwork
     return Subnetwork({name: subnetwork._masks[name] for name in weights})
 
 
