@@ -151,7 +151,9 @@ def test_the_bets_are_fair_over_all_permutations(seed):
     def spans(mask):
         samples, positions = np.nonzero(mask.reshape(10, 6))
         ends = samples.searchsorted(np.arange(11))
-        return Mask(ends[:-1], ends[1:], (positions[:, None] + [0, 1]).astype(np.uint32))
+        return Mask(
+            ends[:-1], ends[1:], (positions[:, None] + [0, 1]).astype(np.uint32), np.diff(ends)
+        )
 
     weights, unit = np.arange(1, 11).reshape(5, 2), spans(masks[0])
     capitals, overlaps = [], []

@@ -17,10 +17,11 @@ from dense import assert_same_results, blobs, explain, randn, random_masks
 PAPER = {"held_out": 0, "xor": False}
 
 
-@pytest.fixture(params=["torch", "numba"], scope="module", autouse=True)
-def _each_form(request):
+@pytest.fixture(scope="module", autouse=True)
+def _compiled():
+    """The array operations are compared with the compiled loops in `test_paths`."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("COMPOLENS_SEARCH", request.param)
+        patch.setenv("COMPOLENS_SEARCH", "numba")
         yield
 
 
