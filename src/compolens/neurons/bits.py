@@ -43,4 +43,4 @@ def ones(word: Any) -> int:
 @helper
 def lowest(word: Any) -> int:
     """The place of the first bit that is set."""
-    return ones(~word & (word - np.uint64(1)))  # type: ignore[no-any-return]
+    return ones(~word & (word - np.uint64(1)))

@@ -171,7 +171,7 @@ def hits_by_segment(
     """Active positions in each segment, giving sample i the concepts of `partner[i]` (-1: skip)."""
     hits = _hits(runs, partner, atoms.segments, atoms.starts, atoms.borders)
     hits[atoms.starts[:-1]] = 0  # padding
-    return hits  # type: ignore[no-any-return]
+    return hits
 
 
 def _hits_by_arrays(runs: Any, partner: Any, segments: Any, starts: Any, _: Any) -> Any:

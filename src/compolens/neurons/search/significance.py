@@ -131,7 +131,7 @@ def _covers(layout: Layout, mask: Mask, weights: Any) -> Int[np.ndarray, "slot p
     (count, width), own = layout.shared.shape, weights[layout.samples[places]]
     rows = _places(layout)[0][places] * (width + 1)
     up, down = (np.bincount(rows + end, own, count * (width + 1)) for end in ends)
-    return (up - down).astype(np.int64).reshape(count, -1).cumsum(1)[:, :-1] * layout.shared  # type: ignore[no-any-return]
+    return (up - down).astype(np.int64).reshape(count, -1).cumsum(1)[:, :-1] * layout.shared
 
 
 def _capital_by_arrays(
