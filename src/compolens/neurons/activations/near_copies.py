@@ -35,9 +35,9 @@ class Profiles:
         self._parts: list[tuple[Int[np.ndarray, " sample"], Vectors]] = []
 
     @property
-    def count(self) -> int:
-        """The number of samples so far."""
-        return sum(len(samples) for samples, _ in self._parts)
+    def samples(self) -> Int[np.ndarray, " sample"]:
+        """Those that were added."""
+        return np.concatenate([np.zeros(0, np.int64), *(samples for samples, _ in self._parts)])
 
     def add(
         self,

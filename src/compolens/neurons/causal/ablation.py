@@ -3,7 +3,6 @@
 import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
 from functools import partial
 from itertools import product
 from typing import Any
@@ -25,7 +24,6 @@ from compolens.hosts.adapters.base import Forward, main_output
 from compolens.hosts.adapters.detect import host_of, in_step
 from compolens.hosts.frozen import frozen
 from compolens.hosts.open_blocks import described
-from compolens.hosts.sites.editing import StopForward
 from compolens.neurons.activations.near_copies import Profiles
 from compolens.neurons.activations.repeats import input_key
 from compolens.neurons.causal.result import CONDITIONS, PARTS, ConceptTest
@@ -41,6 +39,7 @@ from compolens.run.shortcuts.budget import Budget
 from compolens.stats.estimate import Sample
 from compolens.stats.verdicts import require_shares, too_few
 from compolens.units.calls import Call
+from compolens.units.hooks import hooked
 from compolens.units.patch import patch
 from compolens.units.taps import tap_at
 
@@ -147,17 +146,17 @@ def concept_test(
             read = Batch(host, batch)
             if concepts._source.parses and len(concepts.shape) == 2 and read.ids is not None:
                 concepts._atoms_at(rows, read.ids, read.real)  # refuses other texts
-            if groups is None:
-                run = partial(called, score, read) if score else partial(read.run, forward)
-                with suppress(StopForward):
-                    runner.edited(run, partial(_note_profile, profiles, rows, cells))
-            if new[rows].any():
-                scorer = score and Scorer(host, score, {"data": [batch]}, reseed)
+            if not new[rows].any():
+                continue
+            scorer = score and Scorer(host, score, {"data": [batch]}, reseed)
+            with hooked(host, taps, partial(_note_profile, profiles, rows, cells)):
                 scores[..., rows] = (
                     scoring.own(scorer, rows) if scorer else scoring.agreement(read, rows, forward)
                 )
-    if profiles.count == len(new):
-        ties = zip(grouping.groups, profiles.groups(concepts), strict=True)
+    if groups is None and len(noted := profiles.samples):
+        near = -1 - np.arange(len(new))
+        near[noted] = profiles.groups(concepts if len(noted) == len(new) else concepts[noted])
+        ties = zip(grouping.groups, near, strict=True)
         grouping = Grouping(connected([[*enumerate(own)] for own in ties]), grouping.equal)
     samples, groupings = {}, {}
     for index, part in enumerate(PARTS):
@@ -181,12 +180,13 @@ def concept_test(
 def _note_profile(
     profiles: Profiles, rows: np.ndarray, grid: Any, _: str, x: Tensor, call: Call
 ) -> None:
-    """End the pass at the site, with what tells near copies."""
-    if len(x) == len(rows) and len(grid or ()) == 2 and x.shape[1] >= math.prod(grid):
+    """Keep what tells near copies, from a batch's first pass, which is the intact one."""
+    if len(x) != len(rows) or rows[0] in profiles.samples:
+        return
+    if len(grid or ()) == 2 and x.shape[1] >= math.prod(grid):
         profiles.add(x[:, -math.prod(grid) :].mT.unflatten(2, grid), rows, None)
-    elif len(x) == len(rows):
+    else:
         profiles.add(x.mT, rows, call.real_in(x))
-    raise StopForward
 
 
 def _check_numbers(

@@ -189,8 +189,11 @@ class Training:
         replayed = ReplayedPasses(job, soft, self._shapes)
         weights = self.selection.weights.values()
         shortcuts = taking_shortcuts(job.host, weights, skip_rows=about(job.loss) is not None)
-        recomputed = nullcontext() if job.matching else checkpointing(job.host)
-        with soft.applied(job.host), shortcuts, recomputed:
+        with (
+            soft.applied(job.host),
+            shortcuts,
+            nullcontext() if job.matching else checkpointing(job.host),
+        ):
             state.means = soft.means if isinstance(soft, UnitGates) else {}
             for step in range(len(state.history), round_.stop):
                 batch = next(batches)
