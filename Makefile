@@ -37,7 +37,8 @@ gpu-check:
 
 # In one process, so that a tutorial or a demo has all the cores.
 test-release: .venv/.dev
-	$(BIN)/python -m pytest tests/test_tutorials.py tests/release --release --durations=0
+	$(BIN)/python -m pytest tests/test_tutorials.py --release --durations=0
+	$(BIN)/python -m pytest -m release --release --durations=0
 
 architectures: .venv/.dev
 	OMP_NUM_THREADS=1 PYTHONPATH=tests $(BIN)/python -m architectures.sweep

@@ -37,6 +37,7 @@ def test_the_vision_study_on_generated_scenes(tmp_path, monkeypatch, browse):
     assert page.locator(".picture").count() > 512
 
 
+@pytest.mark.release
 def test_the_vision_study_on_real_photographs(tmp_path, shared_data):
     content = json.loads((shared_data / "coco_sample" / "instances.json").read_text())
     content["images"] = content["images"][:40]

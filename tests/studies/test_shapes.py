@@ -26,6 +26,7 @@ def test_the_subroutines_study_tests_each_kind_of_model(tmp_path, monkeypatch, b
 
 
 @pytest.mark.pretrained
+@pytest.mark.release
 def test_the_subroutines_study_takes_a_pretrained_resnet(tmp_path):
     conditions = shapes.PRESETS["quick"].conditions[2:]
     preset = small_shapes(conditions=conditions, masked_shares=(0.1,), mask_seeds=1)

@@ -131,6 +131,7 @@ def test_no_real_sentence_is_both_trained_on_and_scored(shared_data, folder, cou
 
 
 @pytest.mark.pretrained
+@pytest.mark.release
 def test_number_is_erased_from_a_pretrained_model(tmp_path, shared_data):
     text = (shared_data / "ud_ewt" / "en_ewt-ud-dev.conllu").read_text()
     short = [sentence for sentence in text.split("\n\n") if 7 <= sentence.count("\n") <= 11]
