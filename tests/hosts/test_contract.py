@@ -206,7 +206,7 @@ def test_a_fit_inside_a_block_searches_the_masked_model(case):
 def test_the_loss_gets_the_very_object_that_was_passed(case):
     model, seen = case.build(), []
     find(model, [case.batch()], loss=lambda m, b: seen.append(m is model) or loss(m, b))
-    assert seen == [True] * 6
+    assert seen == [True] * (6 + 5)  # the steps, and the passes with the rest restored
 
 
 def test_the_path_for_large_weights_trains_as_the_plain_one_does(case, monkeypatch):

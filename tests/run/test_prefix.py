@@ -42,7 +42,7 @@ def test_each_batch_passes_the_prefix_once_as_far_as_there_is_room(room, passes)
 def test_a_module_of_the_users_always_runs():
     model, calls = network()
     find(model, DATA, loss=loss, weights="2.*", steps=20)
-    assert len(calls) == 20
+    assert len(calls) == 20 + 5  # the steps, and the passes with the rest restored
 
 
 class Wrapped(nn.Module):

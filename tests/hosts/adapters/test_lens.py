@@ -72,7 +72,7 @@ def test_an_edit_equals_the_same_hook(masked, label):
 def test_a_users_hook_before_the_masked_weights_runs_at_every_step(masked):
     model, calls = masked[0], []
     with model.hooks([("blocks.0.mlp.hook_post", lambda x, hook: calls.append(1))]):
-        find(model, [tokens()], loss=loss, weights="blocks.1.*", steps=8)
+        find(model, [tokens()], loss=loss, weights="blocks.1.*", steps=8, restoration=False)
     assert len(calls) == 8
 
 

@@ -1,7 +1,6 @@
 """Does removing the units that name a concept hurt where that concept is, and not elsewhere?"""
 
 import math
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from itertools import product
@@ -15,7 +14,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from compolens.batch.batch import Batch
-from compolens.core.checks import require_integer
+from compolens.core.checks import require_integer, warn
 from compolens.core.data.batches import count_examples
 from compolens.core.data.groups import Grouping, Groups, Identities, connected, unseen
 from compolens.core.data.stream import Batches
@@ -214,7 +213,7 @@ def _check_numbers(
             )
         if reason := too_few(grouping.where(counted).distinct):
             message = f"The verdict will be inconclusive: {part}, {concept!r}, {reason}. {remedy}"
-            warnings.warn(message, stacklevel=3)
+            warn(message)
             return
 
 
