@@ -25,7 +25,7 @@ test-legacy: .venv/.dev $(LEGACY)/.installed
 
 test-simulated: .venv/.dev
 	$(PYTEST) tests/devices/test_instruments.py tests/devices/test_placement.py \
-		tests/devices/test_graphs.py --device simulated
+		tests/devices/test_graphs.py --device simulated -k "$(SIMULATED)"
 
 # Without a GPU, DEVICE=simulated runs the same tests on a stand-in.
 test-gpu: .venv/.dev

@@ -30,6 +30,7 @@ def test_each_prompt_has_a_twin_of_its_length_with_the_other_answer(ability):
             assert twin["correct"] == row["incorrect"]
 
 
+@pytest.mark.release
 def test_the_study_finds_separate_units_and_leaves_out_what_the_model_lacks(tmp_path, browse):
     preset = replace(
         study.PRESETS["quick"], prompts=45, steps=1, abilities=("tense", "gender", "IOI")

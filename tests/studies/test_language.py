@@ -76,6 +76,7 @@ def test_the_demo_of_an_encoder_prints_its_table_and_its_seed_fixes_it(tmp_path,
     assert "Fine-tuning" in printed.err
 
 
+@pytest.mark.release
 def test_the_paper_preset_resumes_after_ctrl_c(tmp_path, monkeypatch):
     search = {"learning_rate": [0.01], "initial_score": [0.05, -0.05]}
     conditions = PRESETS["paper"].conditions[4:5]

@@ -29,6 +29,7 @@ def test_the_study_on_our_grammar_reports_and_resumes(tmp_path, browse):
     assert run_study(*arguments)["experiments"] == [record]
 
 
+@pytest.mark.release
 def test_hints_and_all_scopes_with_only_the_narrow_one_at_early_checkpoints(tmp_path):
     preset = replace(SYNTAX, scopes=corpus.SCOPES, early_scopes=("narrow",))
     (record,) = run_study("syntax", preset, tmp_path, "--hints")["experiments"]

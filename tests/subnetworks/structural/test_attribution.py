@@ -207,6 +207,7 @@ def test_a_split_that_cannot_be_made(options, message):
 
 
 @pytest.mark.pretrained
+@pytest.mark.release
 def test_number_in_two_templates_is_not_two_modules():
     model = load_decoder("distilbert/distilgpt2", device=torch.device("cpu"))
     examples = copulas.examples("number", 4, 0, lambda text: model.to_tokens(text).shape[1])
