@@ -67,6 +67,17 @@ def test_a_head_at_its_mean_ignores_padding_on_a_plain_model(kind):
     assert_different(outputs[0], outputs[2])
 
 
+def test_a_mean_ignores_padding_that_the_users_forward_does_not_pass_on():
+    model, rows = cases.transformer(), tokens(1)
+    mask = torch.ones_like(rows)
+    mask[:, -3:] = 0
+    circuit, outputs = cl.Subnetwork.from_heads(model, HEADS), []
+    for data in ({"input_ids": rows[:, :-3]}, {"input_ids": rows, "attention_mask": mask}):
+        with circuit.only(model, mean=[data], forward=lambda m, b: m(b["input_ids"])):
+            outputs.append(output(model, tokens()))
+    assert_same(*outputs)
+
+
 def test_a_search_among_heads_at_their_mean_is_one_on_centred_activations():
     model, data, options = cases.bridge(), [tokens()], {"granularity": "head", "density": 0.5}
     options |= {"weights": "*.attn.o.weight", "loss": cl.losses.next_token}

@@ -55,7 +55,7 @@ def patched(
     places = {name: Place(tap.name, chosen, units[name]) for name, tap in taps.items()}
     if source is None:
         values = {name: tap.when_masked for name, tap in taps.items()}
-        means = means if mean is None else means_over(host, taps, mean, forward)
+        means = means if mean is None else means_over(host, taps, mean_batches(mean), forward)
         values |= means or {}
         editors = {n: Editor(places[n], Replacement(units[n].shape, values[n])) for n in taps}
     else:
@@ -163,7 +163,8 @@ def _from_source(
 
     token = _in_source.set(True)
     try:
-        _run(host, taps, record, [batch.source], forward)
+        with _reading(host, taps, record):
+            Batch(host, batch.source).run(forward)
     finally:
         _in_source.reset(token)
     require_called(taps, editors)
@@ -171,25 +172,36 @@ def _from_source(
     return editors
 
 
-def means_over(host: Host, taps: Taps, data: Any, forward: Forward | None) -> dict[str, Mean]:
+def means_over(
+    host: Host,
+    taps: Taps,
+    data: Any,
+    forward: Forward | None,
+    *,
+    by_position: bool = False,
+    seed: int = 0,
+) -> dict[str, Mean]:
     """Each tap's mean over these batches, without any weight mask."""
-    batches = [data] if isinstance(data, Mapping) else data
-    means = Means(taps)
-    with unmasked(host.model):
-        _run(
-            host,
-            taps,
-            means.add,
-            Batches(batches, name="mean"),
-            forward,
-        )
+    means = Means(taps, by_position=by_position)
+
+    def add(name: str, values: Values, call: Call) -> None:
+        real = batch.real_at(taps[name].name)  # the user's forward= may not pass the mask on
+        fits = real is not None and real.shape == values.shape[:2]
+        means.add(name, values, Call(real=real) if fits else call)
+
+    with unmasked(host.model), _reading(host, taps, add, seed):
+        for given in data:
+            (batch := Batch(host, given)).run(forward)
     return means.result()
 
 
-def _run(
-    host: Host, taps: Taps, read: Callable[..., None], batches: Any, forward: Forward | None
-) -> None:
+def mean_batches(data: Any) -> Batches:
+    """Read the argument that has the inputs to take means over."""
+    return Batches([data] if isinstance(data, Mapping) else data, name="mean")
+
+
+@contextmanager
+def _reading(host: Host, taps: Taps, read: Callable[..., None], seed: int = 0) -> Iterator[None]:
     host.require_idle()
-    with torch.inference_mode(False), frozen(host, 0), torch.no_grad(), hooked(host, taps, read):
-        for batch in batches:
-            Batch(host, batch).run(forward)
+    with torch.inference_mode(False), frozen(host, seed), torch.no_grad(), hooked(host, taps, read):
+        yield

@@ -18,7 +18,7 @@ from compolens.hosts.adapters.detect import host_of
 from compolens.hosts.weights.fingerprint import fingerprint
 from compolens.hosts.weights.naming import maskable_weights
 from compolens.run.head_means import ablation_of, requiring_means
-from compolens.run.patches import means_over
+from compolens.run.patches import mean_batches, means_over
 from compolens.subnetworks import controls, plots, restoration
 from compolens.subnetworks.comparison import against, overlap_of
 from compolens.subnetworks.edges import drawing
@@ -269,7 +269,7 @@ class Subnetwork(MaskSet):
             changed._ablation = OwnAblation("zero")
         elif ablation == "mean" and model is not None and data is not None:
             (changed := copy.copy(self._on(host := host_of(model))))._weights_in(host)
-            means = means_over(host, taps_of(host, changed._units), data, forward)
+            means = means_over(host, taps_of(host, changed._units), mean_batches(data), forward)
             changed._ablation = OwnAblation.of({"ablation": "mean"}, means)
         else:
             raise ValueError(

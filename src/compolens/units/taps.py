@@ -44,6 +44,7 @@ class Tap:
         weight: That weight, unless the units are a site's.
         side: Whether they go into the weight or come out of it.
         features: If given, the units are these, and `shape` is how they lie.
+        first: Whether its hook is part of what the layer gives, and so runs before all others.
     """
 
     name: str
@@ -53,6 +54,7 @@ class Tap:
     weight: Weight | None = None
     side: Side = "site"
     features: Features | None = None
+    first: bool = False
 
     @property
     def channels_first(self) -> bool:
@@ -98,7 +100,8 @@ class Tap:
             return self.module.register_forward_pre_hook(Hook(before))
         at_site = partial(self.features.edited, changed) if self.features else changed
         hook = SiteHook(self.name, self.module, at_site) if self.weight is None else None
-        return self.module.register_forward_hook(Hook(hook or (lambda _, x: changed(x))))
+        after = Hook(hook or (lambda _, x: changed(x)))
+        return self.module.register_forward_hook(after, prepend=self.first)
 
     def _require_fitting(self, x: Tensor) -> None:
         last = x.shape[-len(self.shape) :]
