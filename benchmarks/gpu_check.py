@@ -5,6 +5,7 @@ With DEVICE=simulated or DEVICE=cpu it is a rehearsal on tiny models, whose figu
 """
 
 import importlib.util
+import itertools
 import os
 import subprocess
 import sys
@@ -76,6 +77,61 @@ def ranking():
     return f"{timed(lambda: rank(data))[0]:.3g} s for all heads and neurons, on 64 prompts"
 
 
+def on_8b(job):
+    """Seconds and peak memory on Llama 3 8B's shape, with random weights in bfloat16."""
+    import torch
+    import transformers
+    from measure import DEVICE, peak_bytes, reset_peak, timed
+
+    layers, width, hidden, tokens = (2, 64, 128, 500) if REHEARSAL else (32, 4096, 14336, 128256)
+    config = transformers.LlamaConfig(
+        vocab_size=tokens,
+        hidden_size=width,
+        intermediate_size=hidden,
+        num_hidden_layers=layers,
+        num_attention_heads=32,
+        num_key_value_heads=8,
+    )
+    torch.manual_seed(0)
+    with DEVICE:
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    before = reset_peak()
+    seconds, what = timed(lambda: job(model))
+    return f"{seconds:.3g} s and {(peak_bytes() - before) / 1e9:.3g} GB beside the model, {what}"
+
+
+def composition(model):
+    import torch
+
+    import compolens as cl
+
+    rows = [
+        {"input_ids": [*[10] * 13, 20 + group, 1 + a, 3 + b], "a": a, "b": b, "group": group}
+        | {"answer": 2 * a + b}
+        for group, a, b in itertools.product(range(80), (0, 1), (0, 1))
+    ]
+    # Random weights give no answers, so the four answers' rows are fitted. One pass does that.
+    with torch.no_grad():
+        ids = torch.tensor([row["input_ids"] for row in rows], device=model.device)
+        means = model.model(ids).last_hidden_state[:, -1].unflatten(0, (-1, 4)).float().mean(0)
+        model.lm_head.weight[:4] = torch.linalg.pinv(means).T
+    found = cl.composition_test(model, rows, factors=["a", "b"], groups="group", **QUIET)
+    return f"for {len(rows)} prompts and {len(found.to_frame())} sites: {found.verdict}"
+
+
+def edges(model):
+    import torch
+
+    import compolens as cl
+
+    data = [
+        {"input_ids": ids, "counterfactual": other, "correct": [3] * 8, "incorrect": [4] * 8}
+        for ids, other in torch.randint(500, (2, 2, 8, 16)).to(model.device)
+    ]
+    found = cl.rank_units(model, data, granularity="edge", **QUIET)
+    return f"for {len(found.to_frame()):,} edges on 16 prompts"
+
+
 def formulas():
     import probe_sets
     from measure import DEVICE, timed
@@ -127,6 +183,8 @@ FIGURES = {
     "Mask, GPT-2 XL": partial(mask_steps, "GPT-2 XL"),
     "The update's bandwidth": bandwidth,
     "Ranking, 1B shape": ranking,
+    "Composition test, 8B shape": partial(on_8b, composition),
+    "Edge ranking, 8B shape": partial(on_8b, edges),
     "Formula search": formulas,
     "Scrubber, GPT-2 small": scrubber,
     "Random mask, 7B shape": control,

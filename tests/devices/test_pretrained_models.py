@@ -59,6 +59,25 @@ def structure(model):
     return {"verdict": found.verdict, "scores": found.to_frame()["score"]}
 
 
+def edges(model):
+    data = subroutine(model, "number").train[:1]
+    found = cl.rank_units(model, data, granularity="edge", **QUIET)
+    return {"effects": found.to_frame().sort_values(["source", "target"])["effect"]}
+
+
+def composition(model):
+    forms = [("now", "", " is"), ("now", "s", " are"), ("then", "", " was"), ("then", "s", " were")]
+    rows = [
+        {"text": f"Right {time}, the {noun}{s}", "time": time, "s": bool(s), "noun": noun}
+        | {"answer": verb}
+        for noun in ("actor", "boy", "doctor", "driver", "girl", "king", "nurse", "pilot")
+        for time, s, verb in forms
+    ]
+    options = {"factors": ["time", "s"], "groups": "noun", "readout": True}
+    found = cl.composition_test(model, rows, **options, **QUIET)
+    return {"verdict": found.verdict, "interaction": found.to_frame()["interaction"]}
+
+
 def erasure(model):
     data = subroutine(model, "number")
     words = [model.to_tokens(text).cpu() for batch in data.train for text in batch["text"]]
@@ -117,7 +136,9 @@ def channels(model):
     return {"effects": ranked.to_frame()["effect"][:50], "first losses": found.history["loss"][:3]}
 
 
-CASES = [(PYTHIA, pythia, f) for f in (masks, ranking, structure, erasure, probes)]
+CASES = [
+    (PYTHIA, pythia, f) for f in (masks, ranking, structure, edges, composition, erasure, probes)
+]
 CASES += [(RESNET, resnet, f) for f in (neurons, channels)]
 
 

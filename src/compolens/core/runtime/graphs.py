@@ -1,6 +1,7 @@
 """CUDA graphs: recording the kernels that a function starts, to start them all again at once."""
 
 import functools
+import gc
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -43,6 +44,9 @@ class CudaGraphs:
         before = torch.cuda.memory_reserved(self._device)
         with self.rehearsing(), cleanup_stack() as undo:
             with uninterrupted():
+                # Freeing an earlier graph during the capture would invalidate it.
+                undo.callback(gc.enable if gc.isenabled() else gc.disable)
+                gc.disable()
                 # Relaxed, so that a loader's threads may go on using the device.
                 graph.capture_begin(self._pool, capture_error_mode="relaxed")
                 undo.callback(self._end, graph)
