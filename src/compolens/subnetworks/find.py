@@ -1,6 +1,7 @@
 """Finding the weights that a loss depends on."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any, TypedDict, Unpack, overload
@@ -25,6 +26,7 @@ from compolens.subnetworks.subnetwork import Subnetwork
 from compolens.subnetworks.training.job import Job, Loss
 from compolens.subnetworks.training.loop import Training
 from compolens.subnetworks.training.matching import Matching, metric_for_edges
+from compolens.subnetworks.training.penalty import suited_penalty
 from compolens.subnetworks.training.settings import (
     TUNABLE,
     Method,
@@ -125,7 +127,8 @@ def find_subnetwork(
         ablation: What a dropped head or neuron is set to: `"zero"`, its `"mean"` over `data`, or
             its value on each batch's `"counterfactual"`. Single weights can only be zero, which is
             the default, and edges only counterfactual.
-        penalty: The objective is `loss + penalty * density`.
+        penalty: The objective is `loss + penalty * density`. With a density, the default is lower
+            for a small loss.
         learning_rate: Adam's learning rate for the scores. For single weights and a density, the
             default follows from their number, the density and the steps.
         initial_score: Where the scores start. A unit is kept if its score ends above 0.
@@ -228,6 +231,12 @@ def find_subnetwork(
             f"method='magnitude' never runs the model, so ablation={ablation!r} would change "
             "nothing. Leave it out, or choose a method that learns."
         )
+    if given.trains and given.densities and penalty is None and not edges:
+        given = replace(given, penalty=suited_penalty(job, given))
+        candidates = [
+            replace(c, penalty=given.penalty) if own.get("penalty") is None else c
+            for c, own in zip(candidates, changes, strict=True)
+        ]
     if search is None:
         found = Training(job, given).run()
     else:

@@ -1,7 +1,7 @@
 """Layers with peft's adapters. Their heads and neurons are those of the merged model."""
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,9 +9,9 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from compolens.hosts.adapters.detect import is_a
-from compolens.hosts.members import own_parameters
 
 _LORA_LAYERS = ("Linear", "Conv1d", "Conv2d", "Conv3d")
+_QUANTIZED_LAYERS = ("Linear4bit", "Linear8bitLt", "TorchaoLoraLinear")
 
 
 @dataclass(frozen=True)
@@ -28,11 +28,16 @@ class Adapter:
     factors: list[tuple[Any, Any, float]]
     unsupported: str = ""
 
-    def change(self, *, masked: bool) -> Float[Tensor, "rows columns"] | float:
-        """What merging would add to the layer's weight, with or without the open masks."""
+    @property
+    def others(self) -> list[nn.Module]:
+        """The layers A of the LoRAs that are switched off."""
+        return [a for a in self.layer.lora_A.values() if all(a is not f[0] for f in self.factors)]
+
+    def change(self, read: Callable[[nn.Module], Tensor]) -> Float[Tensor, "rows columns"] | float:
+        """What merging would add to the layer's weight. `read` gives the weight of A or B."""
         total: Any = 0.0
-        for *layers, scale in self.factors:
-            a, b = (m.weight if masked else own_parameters(m)["weight"] for m in layers)
+        for *layers, scale in () if self.layer.disable_adapters else self.factors:
+            a, b = map(read, layers)
             product = scale * b.flatten(1) @ a.flatten(1)
             total += product.T if getattr(self.layer, "fan_in_fan_out", False) else product
         return total
@@ -87,7 +92,7 @@ def _parts(layer: Any) -> Iterator[tuple[str, Any]]:
 
 def _adapter(layer: Any, active: list[str]) -> Adapter:
     method, kind = type(layer).__module__.split(".")[-2], type(layer).__name__
-    if method != "lora" or kind not in _LORA_LAYERS:
+    if method != "lora" or kind not in (*_LORA_LAYERS, *_QUANTIZED_LAYERS):
         return Adapter(layer, [], f"{method} {kind}")
     for name in active:
         if name in layer.lora_variant:

@@ -105,7 +105,16 @@ class Weight:
         value = self.read() if masked else self._unmasked()
         if not (self.adapter and self.adapter.factors):
             return value
-        return (value.flatten(1) + self.adapter.change(masked=masked)).view_as(value).to(value)
+        change = self.adapter.change(partial(self._factor, masked))
+        return (value.flatten(1) + change).view_as(value).to(value)
+
+    def _factor(self, masked: bool, layer: Any) -> Float[Tensor, "*shape"]:
+        if not (self.storage and self.storage.kind((layer, "weight"))):
+            return layer.weight if masked else own_parameters(layer)["weight"]
+        value = self.storage.values((layer, "weight"))
+        for transform in overrides.active(layer, f"{_GATED}weight") if masked else ():
+            value = transform(value)
+        return value
 
     def read(self) -> Float[Tensor, "*shape"]:
         """The tensor that a forward pass would see now, through any open blocks."""
@@ -117,10 +126,10 @@ class Weight:
         return value
 
     def _unmasked(self) -> Float[Tensor, "*shape"]:
-        if self.storage and (self.computed or self.adapter) and self.kind != "quantized":
+        if self.storage and self.computed and self.kind != "quantized":
             raise ValueError(
-                f"{self.name!r} is {self.kind}, and has an adapter or a parametrization, so its "
-                "values cannot be read. Merge that into the weight first."
+                f"{self.name!r} is {self.kind}, and has a parametrization, so its values "
+                "cannot be read. Merge that into the weight first."
             )
         if self.storage:
             return self.storage.values(self.owners[0])
@@ -249,6 +258,14 @@ def reading_as(
         for layer in adapted
         for method in ("merge", "unmerge")
     ]
+    # A mask on a layer and on its LoRA would not reach another LoRA that is switched on later.
+    layers = {weight.owners[0][0] for weight in transforms}
+    changes += [
+        overrides.around_forward(other, _refuse_switch)
+        for adapter in (weight.adapter for weight in transforms if weight.adapter)
+        if any(a in layers or b in layers for a, b, _ in adapter.factors)
+        for other in adapter.others
+    ]
     with cleanup_stack() as undo:
         # A layer keeps the last weight that it computed, and that one may be masked.
         for module in {change.owner for change in changes}:
@@ -303,6 +320,13 @@ def _refuse_merge(*_: Any, **__: Any) -> None:
     raise ValueError(
         "An adapter cannot be merged or unmerged while its weights are masked, as the change would "
         "go to the masked copy and be lost. Do that outside the block."
+    )
+
+
+def _refuse_switch(*_: Any, **__: Any) -> None:
+    raise ValueError(
+        "The model ran another adapter than the one that this mask covers, so the masked units "
+        "were not removed. Choose the adapter with set_adapter, before you make the subnetwork."
     )
 
 

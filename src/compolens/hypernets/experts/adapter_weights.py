@@ -21,9 +21,9 @@ def lora_layers(model: Any) -> dict[str, Any]:
     return {name.removeprefix("base_model.model."): layer for name, layer in layers.items()}
 
 
-def laid_out(model: Any, true_modules: Any, chosen: names.Patterns | None) -> tuple[Any, Any]:
-    """The adapters' changes to the chosen layers, and the true modules in the same layout."""
-    layers = lora_layers(model)
+def laid_out(model: Any, true_modules: Any, chosen: names.Patterns | None) -> tuple[Any, Any, list[str]]:
+    """The adapters' changes to some layers, the true modules in that layout, and the other layers."""
+    layers = lora_layers(model) | lora_layers(true_modules)
     by_layer = isinstance(true_modules, Mapping) and all(
         isinstance(module, Mapping) for module in true_modules.values()
     )
@@ -35,18 +35,20 @@ def laid_out(model: Any, true_modules: Any, chosen: names.Patterns | None) -> tu
     named = [key for parts in true_modules.values() for key in parts] if by_layer else list(layers)
     listing = f"This list: {names.brief(layers, 8)}"
     keys = names.select(list(layers), chosen, kind="layer", default=named, listing=listing)
-    learned = _changes(model, keys)
-    shapes = {key: change.shape for parts in learned.values() for key, change in parts.items()}
+    both = [learned := _changes(model, keys)]
     if lora_layers(true_modules):
-        true_modules, by_layer = _changes(true_modules, keys), True
+        both.append(true_modules := _changes(true_modules, keys))
+        by_layer = True
     elif not by_layer and len(keys) > 1:
         raise ValueError(
             f"The adapters change {len(keys)} layers: {names.brief(keys)}. Choose one with "
             "layers=, or give each true module as a dict from a layer's name to its weight."
         )
+    shapes = {key: x.shape for own in both for parts in own.values() for key, x in parts.items()}
     shapes = {key: shapes[key] for key in keys}
     true = {k: _joined(k, v, shapes) for k, v in true_modules.items()} if by_layer else true_modules
-    return {name: _joined(name, parts, shapes) for name, parts in learned.items()}, true
+    experts = {name: _joined(name, parts, shapes) for name, parts in learned.items()}
+    return experts, true, [name for name in layers if name not in keys]
 
 
 def _full_name(layers: Mapping[str, Any], key: str) -> str:
@@ -71,20 +73,24 @@ def _changes(model: Any, keys: list[str]) -> dict[str, dict[str, np.ndarray]]:
             )
     layers, entries = lora_layers(model), 0
     found: dict[str, dict[str, np.ndarray]] = {}
-    for key in keys:
-        if not is_a(layer := layers.get(key), "peft", "LoraLayer") or layers[key].lora_variant:
+    for key in filter(layers.__contains__, keys):
+        if not is_a(layer := layers[key], "peft", "LoraLayer") or layer.lora_variant:
             raise ValueError(
                 f"{key!r} needs plain LoRA adapters, not DoRA or another kind. Choose others with "
                 "layers=, or pass the changes to the weights as arrays."
             )
-        for adapter in layers[key].r:
+        if any(p.is_meta or hasattr(p, "full_tensor") for p in layer.lora_A.parameters()):
+            raise ValueError(f"The adapters of {key!r} are offloaded or sharded. Load them whole.")
+        for adapter in layer.r:
             with torch.no_grad():
-                change = layer.get_delta_weight(adapter)  # type: ignore[union-attr]
+                change = layer.get_delta_weight(adapter)
             if (entries := entries + change.numel()) > _MOST_ENTRIES:
                 raise ValueError(
                     f"The adapters change over {_MOST_ENTRIES:,} weights. Choose some with layers=."
                 )
             found.setdefault(adapter, {})[key] = as_array(change, f"The adapter {adapter!r}")
+    if not found:
+        raise ValueError(f"One model has no adapter on {names.brief(keys)}. Choose other layers=.")
     return found
 
 

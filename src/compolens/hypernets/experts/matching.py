@@ -46,7 +46,7 @@ def match_modules(
         true_modules: `[module, ...]` in the same layout, or a dict. For adapters on several layers,
             each is a dict by layer, or they are another peft model's adapters.
         layers: Of a peft model, globs of the layers to compare. By default those that
-            `true_modules` names, or else all that have adapters.
+            `true_modules` names, or else all that have adapters in either model.
         base: Weights that every expert includes and the modules do not. They are subtracted.
             0 says that there are none.
         threshold: The cosine from which a module counts as found.
@@ -57,8 +57,9 @@ def match_modules(
     """
     require_integer("seed", seed, minimum=0)
     require_shares(threshold=threshold)
+    left_out: list[str] = []
     if lora_layers(experts):
-        experts, true_modules = laid_out(experts, true_modules, layers)
+        experts, true_modules, left_out = laid_out(experts, true_modules, layers)
     elif layers is not None:
         raise ValueError("layers= is for a peft model, and experts has no adapters. Leave it out.")
     names, learned = _named(experts, "experts")
@@ -91,7 +92,7 @@ def match_modules(
     ]
     alike = np.abs(np.triu(a @ a.T, 1)).max() >= threshold
     record = {"rows": rows, "experts": names, "carriers": carriers, "alike": bool(alike)}
-    record |= {"span_chance": float(np.sqrt(basis.shape[1] / a.shape[1]))}
+    record |= {"span_chance": float(np.sqrt(basis.shape[1] / a.shape[1])), "left_out": left_out}
     record |= {
         "settings": {
             "base": base is not None,
@@ -158,6 +159,8 @@ class ModuleMatch(TableResult):
                 f"spread over several, whose best mixture has a cosine of "
                 f"{mixed['span'].mean():.2f} (by chance, {self._record['span_chance']:.2f})."
             )
+        if left_out := self._record.get("left_out"):
+            lines.append(f"Not compared: what the adapters change in {brief(left_out)}.")
         if self._record["alike"]:
             lines.append("Some true modules are so alike that a high score says little.")
         return "\n".join(lines)

@@ -113,7 +113,7 @@ def probe_experts(
             f"The adapters {names.brief(e.name for e in idle)} change nothing. Switch them on with "
             "model.base_model.set_adapter([...]), or remove them with model.delete_adapter(name)."
         )
-    by_use, by_damage = (
+    (by_use, most_used), (by_damage, most_missed) = (
         _compared(each, has, levels, peers, margin, shuffles, seed) for each in (use, damage)
     )
     # On a fragile level an accuracy suffers without small experts too, but their order stays.
@@ -128,7 +128,8 @@ def probe_experts(
         for suffix, column in columns.items():
             for row, value in zip(rows, column.ravel().tolist(), strict=True):
                 row[measure + suffix] = value
-    few = _too_few_tasks(use, has, by_use["_q"]) & ~(by_use["_linked"] | by_damage["_linked"])
+    few = _too_few_tasks(use, has, by_use["_q"]) | most_used | (most_missed & overtakes)
+    few &= ~(by_use["_linked"] | by_damage["_linked"])
     for row, value in zip(rows, few.ravel().tolist(), strict=True):
         row["too_few_tasks"] = value
     # The p-value of a perfect link, for the typical level, if each level had one such expert.
@@ -293,16 +294,20 @@ def _compared(
     margin: float,
     shuffles: int,
     seed: int,
-) -> dict[str, Shaped[np.ndarray, "expert level"]]:
-    """One measure's columns, by their suffix. A link must hold for values and shares alike."""
+) -> tuple[dict[str, Shaped[np.ndarray, "expert level"]], Bool[np.ndarray, "expert level"]]:
+    """One measure's columns, by their suffix. A link must hold for values and shares alike.
+
+    Also where the gap is that of a link, and each task with the level is above each without.
+    """
     shares, rng = _shares(values, peers), numpy_generator(seed, "experts")
     both = _contrasts(np.hstack([values, shares]), has, shuffles, rng)
     (mean, without, shuffled, p), (share, _, _, p_of_share) = np.split(both, 2, 1)
     q = q_values(np.maximum(p, p_of_share))
-    linked = q <= FALSE_DISCOVERY_RATE
-    linked &= _least_gaps(values, has, levels) > margin * max(mean.max(), 0)
-    linked &= _least_gaps(shares, has, levels) > margin * share
-    return {"": mean, "_without": without, "_shuffled": shuffled, "_q": q, "_linked": linked}
+    large = _least_gaps(values, has, levels) > margin * max(mean.max(), 0)
+    large &= _least_gaps(shares, has, levels) > margin * share
+    apart = np.stack([values[own].min(0) > values[~own].max(0) for own in has.T], 1)
+    columns = {"": mean, "_without": without, "_shuffled": shuffled, "_q": q}
+    return columns | {"_linked": large & (q <= FALSE_DISCOVERY_RATE)}, large & apart
 
 
 def _too_few_tasks(

@@ -14,6 +14,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from compolens.core import names
+from compolens.core.data.batches import count_examples
 from compolens.core.data.prompts import digest_with_regions
 from compolens.core.results.checkpoints import Checkpoint
 from compolens.hosts.frozen import frozen
@@ -74,7 +75,11 @@ class Training:
         steps = settings.steps // len(schedule.rounds(settings))
         self._shapes = Shapes.of(job, steps) if self._room.gradients else None
         self._draws = restoration.draws_for(steps) if job.restoration else 0
-        self._first: list[Any] = []  # a batch for each draw, since a stream may not give it again
+        self._sampled = restoration.spread(self._draws, min(self._pass or steps, steps))
+        self._sample: list[Any] = []  # those steps' batches, as a stream may not give them again
+        # A later round searches inside an earlier mask, but a random mask is drawn from all.
+        nests = self._draws and len(settings.densities) > 1 and not job.matching
+        self._pools = restoration.pools(self.selection.magnitudes()) if nests else {}
 
     def run(self) -> list[Subnetwork]:
         """A subnetwork per target density in the user's order, or one if there is no target."""
@@ -118,7 +123,7 @@ class Training:
         for step in itertools.count():
             self._reseed("batch", step)
             own = next(batches)
-            self._first += own[: step < min(self._draws, self._pass or self._draws)]
+            self._sample += own[: step in self._sampled]
             yield own
 
     def _resume(self, batches: Iterator[Any]) -> Iterator[Any]:
@@ -299,11 +304,11 @@ class Training:
 
     def _restoration(self, job: Job, soft: Soft, scores: Scores) -> dict[str, Any]:
         """How the round's mask does with the rest restored, on held-out data if there is any."""
-        kept, batches = self.state.finished[-1], self._first
+        kept, batches = self.state.finished[-1], self._sample
         if job.validation is not None:
             self._reseed("validation")
             with job.processes.fail_together():
-                batches = list(itertools.islice(job.validation.peek(), self._draws))
+                batches = restoration.held_out(job.validation, self._draws)
 
         @contextmanager
         def as_in_training() -> Iterator[None]:
@@ -311,18 +316,24 @@ class Training:
             with torch.set_grad_enabled(about(job.loss) is None), soft.recording():
                 yield
 
+        shares = [batches[draw % (len(batches) or 1) :: self._draws] for draw in range(self._draws)]
+        sizes = job.processes.gather([sum(count_examples(b) or 1 for b in own) for own in shares])
+
+        def searched(group: str) -> Tensor | None:
+            nests = len(self._settings.densities) > 1
+            return self._pools.get(group) if nests else scores[group] > EXCLUDED
+
         def loss(units: Kept, draw: int) -> float:
             soft.use(units)
             self._reseed("restoration", draw)
-            own = [batches[draw % len(batches)]] if batches else []
             value = mean_loss(
-                job.host, job.loss, own, job.processes, checked=False, around=as_in_training
+                job.host, job.loss, shares[draw], job.processes, checked=False, around=as_in_training
             )
             soft.use({})  # frees the gated weights before the next draw needs room
             return value
 
-        seed = self._settings.seed
-        rows = restoration.measure(kept, lambda g: scores[g] > EXCLUDED, loss, self._draws, seed)
+        counts = list(map(sum, zip(*sizes, strict=True)))
+        rows = restoration.measure(kept, searched, loss, counts, self._settings.seed)
         soft.use(kept)
         data = "training" if job.validation is None else "validation"
         return {"rows": rows, "data": data, "batches": sum(job.processes.gather(len(batches)))}
