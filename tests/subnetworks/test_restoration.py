@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import compolens as cl
+from compolens.subnetworks import restoration
 
 PAIRS = 64
 
@@ -152,3 +153,53 @@ def test_a_loss_that_is_not_finite_is_shown_and_not_judged():
     subnet = find(model, loss=fails_whole, steps=5)
     assert subnet.restoration["loss"].isna().tolist() == [False, False, False, True, False]
     assert "undoes" not in subnet.explanation
+
+
+def test_a_random_mask_is_not_drawn_from_the_larger_mask_of_the_same_run():
+    model = network("uses")
+    outer = cl.Subnetwork({"2.weight": torch.arange(4 * PAIRS)[None] % 8 < 6})
+    seen = []
+
+    def recording(model, batch):
+        seen.append(model[2].weight.detach() != 0)
+        return loss(model, batch)
+
+    with outer.only(model):
+        larger, _ = find(model, loss=recording, density=[0.3, 0.25], steps=10)
+    assert seen[-1].sum() == PAIRS
+    assert (seen[-1] & larger.masks["2.weight"]).sum() < 0.6 * PAIRS  # 0.4 by chance
+    assert not (seen[-1] & ~outer.masks["2.weight"]).any()
+
+
+@pytest.mark.parametrize("held_out", [False, True])
+def test_sorted_data_is_sampled_all_over_and_weighted_by_size(held_out):
+    """The loss of a batch is its number, and the later ones are larger."""
+    numbers = torch.arange(40.0).repeat_interleave(torch.tensor([1] * 20 + [9] * 20))
+    batches = [numbers[numbers == n, None].expand(-1, 4) for n in range(40)]
+    loader = torch.utils.data.DataLoader(batches, batch_size=None)
+    options = {"loss": lambda model, x: x.mean() + 0 * model(x).sum(), "steps": 200}
+    subnet = find(network("uses"), loader, **options, validation=loader if held_out else None)
+    assert subnet.restoration["loss"][3] == pytest.approx(numbers.mean(), abs=3.5)
+
+
+@pytest.mark.parametrize(
+    ("losses", "words"),
+    [
+        ([1.38, 1.3, 1.0, 0.04, 1.39], "hardly better"),
+        ([1.25, 1.32, 1.37, 1.49, 2.2], "25% .* may have built"),
+        ([0.11, 0.15, 0.15, 0.04, 1.2], r"4% .*\(little"),
+    ],
+)
+def test_a_small_share_is_not_always_a_sign_of_use(losses, words):
+    record = {"rows": [{"loss": loss} for loss in losses], "batches": 4, "data": "training"}
+    assert re.search(words, restoration.in_words(record))
+
+
+@pytest.mark.parametrize("how", [{}, {"granularity": "neuron"}], ids=str)
+def test_the_unit_of_the_loss_does_not_decide_the_mask(how):
+    model, small = network("cancels"), lambda model, batch: loss(model, batch) / 2**14
+    usual, scaled = find(model, **how), find(model, loss=small, **how)
+    assert (usual.settings["penalty"], scaled.settings["penalty"]) == (0.3, 0.3 / 2**13)
+    with scaled.only(model):
+        assert loss(model, data()[0]) < 0.2
+    assert find(model, loss=small, penalty=0.3, steps=1, **how).settings["penalty"] == 0.3

@@ -17,7 +17,7 @@ from compolens.hosts.weights.naming import layer_weights, watching
 from compolens.run.patches import means_over
 from compolens.units.calls import Call
 from compolens.units.hooks import hooked
-from compolens.units.masked_inputs import masked_inputs
+from compolens.units.masked_inputs import keeping_adapters, masked_inputs
 from compolens.units.means import ONE_LENGTH
 from compolens.units.patch import patch
 from compolens.units.taps import Values, tap_of
@@ -78,7 +78,12 @@ def heads_at_mean(
             raise ValueError(f"The means are for {len(mean)} positions. {ONE_LENGTH}")
         return patch(x, mean, units=units[key])
 
-    with hooked(host, {key: own.tap for key, own in units.items()}, at_mean), opened(block):
+    taps = {key: own.tap for key, own in units.items()}
+    with (
+        keeping_adapters(map(weights.__getitem__, heads)),
+        hooked(host, taps, at_mean),
+        opened(block),
+    ):
         yield
 
 

@@ -16,7 +16,7 @@ from compolens.hosts.open_blocks import Block, opened
 from compolens.hosts.weights.fingerprint import Fingerprint, fingerprint, warn_if_different
 from compolens.hosts.weights.layouts import attention_weights
 from compolens.hosts.weights.naming import Weight, layer_weights, refuse_alias
-from compolens.subnetworks.units import UnitMap
+from compolens.subnetworks.units import UnitMap, of_units
 from compolens.units.gating import Gating, changing, gating_of
 
 Mask = Bool[Tensor, "*shape"]
@@ -27,14 +27,30 @@ OTHER_MODEL = "the same mask may be a different subnetwork"
 
 @contextmanager
 def masked(
-    host: Host, masks: Masks, found_on: Fingerprint | None, *, keep: bool, stored: bool = False
+    host: Host,
+    masks: Masks,
+    found_on: Fingerprint | None,
+    units: Mapping[str, UnitMap] | None = None,
+    *,
+    keep: bool,
+    stored: bool = False,
 ) -> Iterator[None]:
     """A block in which only the entries inside the masks are kept, or only those outside.
 
     With `stored`, each weight is masked once, for callers who know that it will not change.
     """
     reads: dict[Weight, Callable[[Tensor], Tensor]] = {}
-    for name, weight in weights_for(host, masks, found_on).items():
+    weights = weights_for(host, masks, found_on)
+    if units and any(weight.adapter for weight in weights.values()):
+        # The units take in the adapters that are on now, which may not be those of back then.
+        whole, masks = of_units(layer_weights(host), "mixed", dict(units)), dict(masks)
+        layers = {weight.owners[0][0]: name for name, weight in weights.items()}
+        for name, weight in whole.weights.items():
+            if name not in masks and weight.adapts is not None:
+                base = layers[weight.adapts]
+                kept = whole.units[name].spread(units[base].touched(masks[base]))
+                weights[name], masks[name] = weight, kept.expand(weight.parameter.shape)
+    for name, weight in weights.items():
         if weight.kind:
             reads[weight] = _on_units(weight, masks[name], keep)
             continue

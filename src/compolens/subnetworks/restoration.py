@@ -117,4 +117,6 @@ def in_words(record: Record) -> str:
     # A random mask also breaks all else that the model does, which makes any share look small.
     if undone < 0.5 and whole - alone > _SLIGHT * lead:
         return f"{words}. But it beats the whole model, so the mask may have built what it does."
-    return f"{words} (little, for a circuit that the model uses; most, for one that the mask built)."
+    return (
+        f"{words} (little, for a circuit that the model uses; most, for one that the mask built)."
+    )

@@ -429,7 +429,7 @@ class Subnetwork(MaskSet):
     def _applied(self, model: Any, **how: bool) -> AbstractContextManager[None]:
         if self._sites:
             return self.with_ablation("zero")._patched(model, how["keep"], None, None, None, None)
-        return masked(host_of(model), self._masks, self._record["fingerprint"], **how)
+        return masked(host_of(model), self._masks, self._record["fingerprint"], self._units, **how)
 
     @contextmanager
     def _beside_means(self, model: Any, keep: bool) -> Iterator[None]:

@@ -1,11 +1,15 @@
 """What the masked entries of an attention layer's output projection are given, as units."""
 
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 
 from compolens.hosts.adapters.base import Host
+from compolens.hosts.overrides import around_forward, overriding
 from compolens.hosts.weights.layouts import stores_input_first
 from compolens.hosts.weights.naming import Weight
 from compolens.hosts.weights.neuron_layers import is_linear
@@ -50,6 +54,26 @@ class MaskedInputs:
         change = (new - old).to(removed).unflatten(-1, (self.heads, -1))
         added = torch.einsum("...hd,hdm->...hm", change, removed.unflatten(0, (self.heads, -1)))
         return x + self.scale * added.flatten(-2).to(x)
+
+
+def keeping_adapters(weights: Iterable[Weight]) -> AbstractContextManager[None]:
+    """A block that refuses other adapters on these weights than those that `write` adds in."""
+
+    def checked(
+        weight: Weight, layer: Any, active: list[str], usual: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        if weight.masked and (kwargs.get("adapter_names") or layer.active_adapters != active):
+            raise ValueError(
+                "heads_at_mean holds for the adapters that were on when it began. Choose them "
+                "with set_adapter outside the block, and pass no adapter_names."
+            )
+        return usual(*args, **kwargs)
+
+    layers = {weight: weight.adapter.layer for weight in weights if weight.adapter}
+    return overriding(
+        around_forward(layer, partial(checked, weight, layer, list(layer.active_adapters)))
+        for weight, layer in layers.items()
+    )
 
 
 def masked_inputs(host: Host, weight: Weight, heads: int) -> list[MaskedInputs]:

@@ -1,5 +1,6 @@
 """A model with adapters must behave as the merged model does."""
 
+import contextlib
 import copy
 
 import pytest
@@ -109,3 +110,28 @@ def test_an_adapter_cannot_be_merged_into_a_masked_weight():
         model.merge_adapter()
     model.unmerge_adapter()
     assert torch.equal(model(tokens()).logits, before)
+
+
+@pytest.mark.filterwarnings("ignore:The values of")
+def test_a_head_is_removed_from_the_adapter_that_runs_or_that_is_refused():
+    model, merged = adapted("llama", target_modules="all-linear")
+    model.add_adapter("other", peft.LoraConfig(target_modules=["o_proj"], init_lora_weights=False))
+    with model.eval().disable_adapter():
+        head = cl.Subnetwork.from_heads(model, [(0, 1)])
+    assert_same(ablated(model, head), ablated(merged, cl.Subnetwork.from_heads(merged, [(0, 1)])))
+    with pytest.raises(ValueError, match="another adapter"), head.ablated(model):
+        model(tokens(), adapter_names=["other"] * 4)
+    at_mean = cl.heads_at_mean(model, [tokens()], progress=False)
+    with at_mean, head.ablated(model), pytest.raises(ValueError, match="no adapter_names"):
+        model(tokens(), adapter_names=["__base__"] * 4)
+
+
+def test_a_mean_does_not_pass_through_an_adapter_that_is_disabled():
+    model, _ = adapted("llama", target_modules=["o_proj"], layers_to_transform=[0])
+    found = []
+    for own in (model, transformer("llama")):
+        head = cl.Subnetwork.from_heads(own, [(0, 1)])
+        disabled = getattr(own, "disable_adapter", contextlib.nullcontext)()
+        with cl.heads_at_mean(own, [tokens(1)], progress=False), head.ablated(own), disabled:
+            found.append(output(own, tokens()))
+    assert_same(*found)

@@ -5,6 +5,7 @@ import weakref
 from contextlib import ExitStack
 
 import accelerate
+import peft
 import pytest
 import torch
 import transformers
@@ -302,3 +303,21 @@ def test_an_offloaded_convolutional_network_gives_what_a_whole_one_gives(tmp_pat
         build(), tmp_path, torch.device("cpu"), offload_buffers=True
     )
     assert_equal(results(offloaded), results(build()), "convolutions")
+
+
+@pytest.mark.parametrize("store", [four_bits, by_blocks])
+def test_a_lora_on_top_gives_what_it_gives_on_plain_weights(store, tmp_path):
+    def with_lora(model):
+        torch.manual_seed(0)
+        targets = ["v_proj", "o_proj", "down_proj"]
+        config = peft.LoraConfig(r=2, target_modules=targets, init_lora_weights=False)
+        return peft.get_peft_model(model, config).eval()
+
+    if store is by_blocks:  # the adapters are offloaded too
+        plain = with_lora(transformer("llama"))
+        model = accelerate.cpu_offload(with_lora(transformer("llama")), torch.device("cpu"))
+    else:
+        model = store("llama", tmp_path)
+        plain, model = with_lora(twin(model, "llama")), with_lora(model)
+    for call in (on_activations.patching, on_activations.masks):
+        assert_equal(call(model, list), call(plain, list), call.__name__, 2e-3)

@@ -123,3 +123,20 @@ def test_a_peft_models_adapters_are_what_merging_them_adds():
         cl.match_modules(model, first)
     with pytest.raises(ValueError, match="transposed"):
         cl.match_modules(model, {n: {"1": module["1"].T} for n, module in true.items()})
+
+
+def test_a_layer_that_only_one_side_adapts_counts_or_is_named():
+    torch.manual_seed(0)
+    base = torch.nn.Sequential(torch.nn.Linear(9, 7), torch.nn.Linear(7, 7))
+    first, both = (
+        peft.get_peft_model(
+            copy.deepcopy(base), peft.LoraConfig(r=2, target_modules=own, init_lora_weights=False)
+        )
+        for own in (["0"], ["0", "1"])
+    )
+    first.load_state_dict(both.state_dict(), strict=False)
+    a, b = (layer.get_delta_weight("default").detach() for layer in both.base_model.model)
+    expected = float(a.norm() / torch.cat([a, b], 1).norm())
+    for pair in (first, both), (both, first):
+        assert cl.match_modules(*pair).score == pytest.approx(expected)
+    assert "adapters change in '1'" in cl.match_modules(both, {"m": {"0": a}}).explanation

@@ -304,3 +304,19 @@ def test_an_expert_with_too_few_tasks_is_not_said_to_serve_nothing():
     assert "a=5 may use expert 5, with too few tasks" in probe.explanation
     assert "Too few tasks have 'a=4'" in probe.explanation
     assert not probe.to_frame().query("expert < 4 and level < 4")["too_few_tasks"].any()
+
+
+def test_an_expert_of_a_soft_router_with_too_few_tasks_is_named_too():
+    table = pandas.DataFrame([*itertools.product("abcd", "wxy")] * 8, columns=["f", "g"])
+    gates = torch.tensor(np.c_[table["f"] == "a", table["g"] == "w"]) + 0.05
+    probe = cl.probe_experts(
+        Bank(randn(2, 16, 4)),
+        [(randn(96, 16), gates)],
+        factors=table,
+        score=lambda model, batch: model(*batch).norm(dim=1),
+        forward=lambda model, batch: model(*batch),
+        experts="bank",
+        **QUIET,
+    )
+    assert "g=w may use expert 1" in probe.explanation
+    assert "No expert stands out for 'g=x', 'g=y'." in probe.explanation

@@ -326,7 +326,7 @@ def _refuse_merge(*_: Any, **__: Any) -> None:
 def _refuse_switch(*_: Any, **__: Any) -> None:
     raise ValueError(
         "The model ran another adapter than the one that this mask covers, so the masked units "
-        "were not removed. Choose the adapter with set_adapter, before you make the subnetwork."
+        "were not removed. Choose it with set_adapter, outside the block."
     )
 
 

@@ -21,8 +21,10 @@ def lora_layers(model: Any) -> dict[str, Any]:
     return {name.removeprefix("base_model.model."): layer for name, layer in layers.items()}
 
 
-def laid_out(model: Any, true_modules: Any, chosen: names.Patterns | None) -> tuple[Any, Any, list[str]]:
-    """The adapters' changes to some layers, the true modules in that layout, and the other layers."""
+def laid_out(
+    model: Any, true_modules: Any, chosen: names.Patterns | None
+) -> tuple[Any, Any, list[str]]:
+    """The adapters' changes and the true modules in one layout, and the layers left out."""
     layers = lora_layers(model) | lora_layers(true_modules)
     by_layer = isinstance(true_modules, Mapping) and all(
         isinstance(module, Mapping) for module in true_modules.values()

@@ -327,7 +327,12 @@ class Training:
             soft.use(units)
             self._reseed("restoration", draw)
             value = mean_loss(
-                job.host, job.loss, shares[draw], job.processes, checked=False, around=as_in_training
+                job.host,
+                job.loss,
+                shares[draw],
+                job.processes,
+                checked=False,
+                around=as_in_training,
             )
             soft.use({})  # frees the gated weights before the next draw needs room
             return value
