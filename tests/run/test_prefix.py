@@ -35,7 +35,15 @@ def network():
 def test_each_batch_passes_the_prefix_once_as_far_as_there_is_room(room, passes):
     model = nn.Sequential(nn.Linear(6, 12), nn.ReLU(inplace=True), nn.Linear(12, 3))
     with products_with(model[0].weight) as calls:
-        find(model, DATA, loss=loss, weights="2.*", steps=20, cache_gb=room / 2**30)
+        find(
+            model,
+            DATA,
+            loss=loss,
+            weights="2.*",
+            steps=20,
+            cache_gb=room / 2**30,
+            restoration=False,
+        )
     assert len(calls) == passes
 
 

@@ -186,7 +186,7 @@ def test_sorted_data_is_sampled_all_over_and_weighted_by_size(held_out):
     ("losses", "words"),
     [
         ([1.38, 1.3, 1.0, 0.04, 1.39], "hardly better"),
-        ([1.25, 1.32, 1.37, 1.49, 2.2], "25% .* may have built"),
+        ([1.25, 1.32, 1.37, 1.49, 2.2], "25% .* own work"),
         ([0.11, 0.15, 0.15, 0.04, 1.2], r"4% .*\(little"),
     ],
 )

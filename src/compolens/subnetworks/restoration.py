@@ -116,7 +116,9 @@ def in_words(record: Record) -> str:
     words += f"\nThat undoes {amount} of its lead over the random mask"
     # A random mask also breaks all else that the model does, which makes any share look small.
     if undone < 0.5 and whole - alone > _SLIGHT * lead:
-        return f"{words}. But it beats the whole model, so the mask may have built what it does."
+        return (
+            f"{words}. But it beats the whole model, so part of that lead is the mask's own work."
+        )
     return (
         f"{words} (little, for a circuit that the model uses; most, for one that the mask built)."
     )
