@@ -25,10 +25,10 @@ class Composer(nn.Module):
         sizes: The number of levels of each factor.
         misread: A combination whose input is taken for another.
         misplaced: A combination that the second site confuses with another.
-        special: A combination that has a code of its own in a sum.
+        special: Combinations that have codes of their own in a sum.
     """
 
-    def __init__(self, kind, sizes, seed=0, *, misread=None, misplaced=None, special=None):
+    def __init__(self, kind, sizes, seed=0, *, misread=None, misplaced=None, special=()):
         super().__init__()
         self.kind, self.sizes, self.misread, self.misplaced = kind, sizes, misread, misplaced
         self.width = width = max(WIDTH, 2 * sum(sizes))
@@ -50,8 +50,8 @@ class Composer(nn.Module):
             answers = cells.sum(1) % min(sizes)
         early = codes(len(cells)) if kind == "joint" else sums()
         late = sums() if kind == "sum" else codes(int(answers.max()) + 1)
-        if special:
-            late[self.cell(special)] = 2 * codes(1)[0]
+        for levels in special:
+            late[self.cell(levels)] = 2 * codes(1)[0]
         self.answers = answers.tolist()
         for name, x in {"early": early, "late": late, "table": answers}.items():
             self.register_buffer(name, x)

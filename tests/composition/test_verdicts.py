@@ -51,7 +51,7 @@ def test_the_figures_are_those_of_the_construction():
 
 
 def test_a_sum_with_one_entry_of_its_own_is_not_additive():
-    result = Composer("sum", (4, 5), special=(1, 1)).tested()
+    result = Composer("sum", (4, 5), special=[(1, 1)]).tested()
     assert result.to_frame()["recombined"][1] > 0.7
     assert result.verdict == "inconclusive"
     assert "clearly not for a=1, b=1" in result.explanation

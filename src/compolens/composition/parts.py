@@ -93,6 +93,24 @@ def fit_parts(grid: Grid, levels: Levels, x: Vectors) -> list[Subspace]:
     return [Subspace((x.shape[1],), mean.float(), *pair) for pair in pairs]
 
 
+def sums_of_others(grid: Grid, levels: Levels, x: Vectors) -> tuple[Levels, Vectors, Vectors]:
+    """Combinations, their means, and the sum of each one's parts as fitted on all the others.
+
+    One that the others do not fix is left out: any activation would be a sum there. The worst
+    fit comes first.
+    """
+    cells, cell, counts = np.unique(levels, axis=0, return_inverse=True, return_counts=True)
+    design, weights = torch.from_numpy(grid.design(cells)), torch.from_numpy(counts)[:, None]
+    totals = design.new_zeros(len(cells), x.shape[1])
+    means = totals.index_add(0, torch.from_numpy(cell.ravel()), x.double()) / weights
+    solving = torch.linalg.pinv(design * weights**0.5, rtol=1e-8) * weights.T**0.5
+    residuals, free = means - design @ (solving @ means), 1 - (design * solving.T).sum(1)
+    order = (residuals.square().sum(1) * weights[:, 0] / free).argsort(descending=True)
+    order = order[free[order] > 1e-6]
+    sums = means - residuals / free[:, None]  # the closed form of leaving one out
+    return cells[order.numpy()], means[order].float(), sums[order].float()
+
+
 @dataclass(frozen=True)
 class Readout:
     """A linear classifier: the nearest mean, in units of the spread within an answer (LDA)."""

@@ -123,7 +123,8 @@ def composition_test(
             last_two = [own.right["recombined"][plan.judged] for own in outcomes.values()][-2:]
             if bench.optional and all(2 * right.sum() <= len(right) for right in last_two):
                 del outcomes[bench.optional]
-            judge = Judge(grid, plan, outcomes, cache(lambda sites: trial.run(sites, ["known"])))
+            known = cache(lambda sites: trial.run(sites, ["known"]))
+            judge = Judge(grid, plan, outcomes, known, cache(lambda s: trial.sums(s, plan.usable)))
             record, tensors = recorded(judge, trial, bench, halves)
     settings |= {"sites": list(outcomes), "readout": choice.by == "readout"}
     record |= {"settings": settings, "fingerprint": fingerprint(host)}

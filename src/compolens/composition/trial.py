@@ -11,8 +11,8 @@ from torch import Tensor
 from compolens.composition.bench import Bench, Moved
 from compolens.composition.cases import Cases
 from compolens.composition.choices import Scores, chosen
-from compolens.composition.grid import Grid, at, swapped
-from compolens.composition.parts import Readout, Vectors, fit_parts
+from compolens.composition.grid import Grid, Levels, at, swapped
+from compolens.composition.parts import Readout, Vectors, fit_parts, sums_of_others
 from compolens.core.data.groups import Numbers
 from compolens.core.runtime import seeds
 from compolens.units.subspace import Subspace
@@ -34,6 +34,21 @@ class Outcomes:
 
     alone: Bool[np.ndarray, "part case"]
     right: dict[str, Right]
+
+
+@dataclass(frozen=True)
+class Sums:
+    """What the model does at one site with the sum of each combination's parts.
+
+    Attributes:
+        right: Whether it gives that combination's answer.
+        specific: Whether that shows a sum. If others share the answer, a joint code may give it
+            too, so the sum must also lie nearest to this combination's own activations.
+    """
+
+    combinations: Levels
+    right: Bool[np.ndarray, " combination"]
+    specific: Bool[np.ndarray, " combination"]
 
 
 class Trial:
@@ -99,6 +114,25 @@ class Trial:
                             own.alone[:, places] = steps[1:]
                     self._tick(len(places))
         return outcomes
+
+    def sums(self, site: str, usable: Bool[np.ndarray, " example"]) -> Sums:
+        """Write each sum over an example with another answer.
+
+        Unlike a case, a sum has no noise of a source, and no other combination can make it fail.
+        """
+        grid, x, rows = self._grid, self.vectors[site], np.flatnonzero(usable)
+        with torch.autocast("cpu", enabled=False):
+            cells, means, sums = sums_of_others(grid, grid.levels[rows], x[rows])
+            nearest = [torch.cdist(own, means).argmin(1) for own in sums.split(256) if len(own)]
+        answers, right = at(grid.table, cells), np.zeros(len(cells), bool)
+        rng = seeds.numpy_generator(self._seed, "bases of sums")
+        bases = np.array([rng.choice(rows[grid.expected[rows] != own]) for own in answers], int)
+        for places, batch in self._bench.batches(bases):
+            with self._bench.moving(batch, self._intact[own := bases[places]]) as moved:
+                given = self._answers(moved(site, sums[places] - x[own]), self._halves[own])
+            right[places] = given == answers[places]
+        is_nearest = np.concatenate([[], *nearest]) == np.arange(len(cells))
+        return Sums(cells, right, right & (is_nearest | (np.bincount(answers)[answers] == 1)))
 
     @torch.autocast("cpu", enabled=False)
     def distance(self, site: str, judged: Bool[np.ndarray, " case"]) -> float:

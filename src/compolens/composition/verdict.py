@@ -5,18 +5,19 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from scipy.special import bdtr
 
 from compolens.composition.grid import Grid, Levels, at, swapped
 from compolens.composition.plan import Plan
-from compolens.composition.trial import Outcomes
+from compolens.composition.trial import Outcomes, Sums
 from compolens.stats.estimate import Estimate, known
 from compolens.stats.verdicts import INCONCLUSIVE, Finding, clearly_above, too_few
 
 ADDITIVE, COMBINED, JOINT = "additive", "combined", "joint"
 NOT_EXTRACTED, NOT_COMBINED = "not extracted", "not combined"
 CONTROLS = ("random", "shuffled", "untrained")
-_WORKS, _FAILS, _BY_CHANCE = 2 / 3, 1 / 3, 0.05
+_WORKS, _FAILS = 2 / 3, 1 / 3
+_FEW_SUMS = 0.1  # of the combinations
+_TO_TELL = 8  # examples of each combination
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Judge:
 
     Attributes:
         with_known_levels: For some sites, the outcomes of a swap that is not read from its source.
+        sums: For a site, what the sum of each combination's parts gives.
         copies: Judge as if there were so many times as many groups.
     """
 
@@ -32,6 +34,7 @@ class Judge:
     plan: Plan
     outcomes: Mapping[str, Outcomes]
     with_known_levels: Callable[[tuple[str, ...]], Mapping[str, Outcomes]]
+    sums: Callable[[str], Sums]
     copies: int = 1
 
     def share(self, site: str, condition: str) -> Estimate:
@@ -69,12 +72,8 @@ class Judge:
         if reason := self._why_untestable():
             return Finding(INCONCLUSIVE, reason)
         if (last := sites[-1]) in self.working:
-            if odd := self._exceptions(last):
-                return Finding(
-                    INCONCLUSIVE,
-                    f"Recombining works at the last site, but clearly not for {odd[0]}, which the "
-                    "model gets right. So some combinations have an entry of their own",
-                )
+            if reason := self._exception(last):
+                return Finding(INCONCLUSIVE, f"Recombining works at the last site, but {reason}")
             sums = self.grid.is_a_sum(np.argwhere(plan.accuracy > 0.5))
             return Finding(ADDITIVE if sums else COMBINED, "")
         carrying = [site for site in sites if self._works(self.share(site, "whole"), self._tries)]
@@ -94,13 +93,23 @@ class Judge:
         if not all(self._fails(self.share(site, "recombined"), bound) for site in needed):
             where = "the last site" if self.working else "the best site"
             return Finding(INCONCLUSIVE, f"At {where}, recombining neither clearly works nor fails")
-        checked = self.with_known_levels(tuple(site for site in needed if site in carrying))
+        needed = [site for site in needed if site in carrying]
+        checked = self.with_known_levels(tuple(needed))
         if not all(self._fails(self._share(o.right["known"]), _FAILS) for o in checked.values()):
             return Finding(
                 INCONCLUSIVE,
                 "The parts can be written, but the fit cannot yet read them from an example. Give "
                 "it more examples",
             )
+        # One exception among a case's combinations makes it fail, so a minority can fail most.
+        for site in needed:
+            if (sums := self.sums(site).specific).sum() > max(1, _FEW_SUMS * len(sums)):
+                return Finding(
+                    INCONCLUSIVE,
+                    f"Most cases fail at {site!r}, but the sum of the parts gives the answer there "
+                    f"for {sums.sum()} of {len(sums)} combinations. So it may be a sum with many "
+                    "exceptions",
+                )
         return Finding(COMBINED if self.working else JOINT, "")
 
     def targets(self) -> Iterator[tuple[Levels, np.ndarray]]:
@@ -147,18 +156,29 @@ class Judge:
                 return name
         return ""
 
-    def _exceptions(self, site: str) -> list[str]:
-        """Targets that fail clearly, or more often than any would at the others' rate."""
-        right, bins = self.outcomes[site].right["recombined"], self.plan.cases.bin
-        targets = [own for own in self.targets() if at(self.plan.accuracy, own[0]) > 0.5]
-
-        def is_odd(among: np.ndarray) -> bool:
-            share, others = self._share(right, among), right[self.plan.judged & ~among]
-            count, rate = len(set(bins[among])), (others.sum() + 1) / (len(others) + 2)
-            is_rare = bdtr(round(share.value * count), count, rate) < _BY_CHANCE / len(targets)
-            return share.value <= _FAILS and (is_rare or self._fails(share, _FAILS))
-
-        return [self.grid.named(target) for target, among in targets if is_odd(among)]
+    def _exception(self, site: str) -> str | None:
+        """What speaks against a sum for some combination that the model gets right."""
+        right, sums, grid = self.outcomes[site].right["recombined"], self.sums(site), self.grid
+        failing = [
+            grid.named(target)
+            for target, among in self.targets()
+            if at(self.plan.accuracy, target) > 0.5
+            and self._fails(self.plan.share(right, among), _FAILS)
+        ]
+        odd = [grid.named(own) for own in sums.combinations[~sums.right]]
+        if failing:
+            return (
+                f"clearly not for {next((own for own in odd if own in failing), failing[0])}, "
+                "which the model gets right. So some combinations have an entry of their own"
+            )
+        if not odd:
+            return None
+        fewest = np.unique(grid.levels, axis=0, return_counts=True)[1].min()
+        return (
+            f"the sum of its parts does not give the answer of {odd[0]}, which the model gets "
+            f"right. It may have an entry of its own: about {max(_TO_TELL, 2 * fewest)} examples "
+            "of each combination would tell"
+        )
 
     def _why_untestable(self) -> str | None:
         plan, grid = self.plan, self.grid

@@ -26,7 +26,7 @@ _FAILURES = {
     INCONCLUSIVE: "The cases are too few or too mixed to tell why.",
 }
 _NOT_SHOWN = {
-    ADDITIVE: "Not shown: that this holds for other levels or inputs, or has no rare exception.",
+    ADDITIVE: "Not shown: that this holds for other levels or inputs.",
     COMBINED: (
         "Not shown: whether it merges them by a rule or by a table. Only combinations that it was "
         "never trained on can tell."

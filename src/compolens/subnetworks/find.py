@@ -22,7 +22,7 @@ from compolens.run.shortcuts.prefix import PrefixCache
 from compolens.subnetworks.edges.tables import EDGE
 from compolens.subnetworks.idle import without_idle
 from compolens.subnetworks.subnetwork import Subnetwork
-from compolens.subnetworks.training.job import Job, Loss
+from compolens.subnetworks.training.job import Job, Loss, checked_positions
 from compolens.subnetworks.training.loop import Training
 from compolens.subnetworks.training.matching import Matching, metric_for_edges
 from compolens.subnetworks.training.settings import (
@@ -47,6 +47,7 @@ class _Options(TypedDict, total=False):
     granularity: Granularity
     method: Method
     ablation: Ablation | None
+    positions: Any
     penalty: float | None
     learning_rate: float | None
     initial_score: float | None
@@ -87,6 +88,7 @@ def find_subnetwork(
     granularity: Granularity = "weight",
     method: Method = "continuous_sparsification",
     ablation: Ablation | None = None,
+    positions: Any = None,
     penalty: float | None = None,
     learning_rate: float | None = None,
     initial_score: float | None = None,
@@ -125,6 +127,8 @@ def find_subnetwork(
         ablation: What a dropped head or neuron is set to: `"zero"`, its `"mean"` over `data`, or
             its value on each batch's `"counterfactual"`. Single weights can only be zero, which is
             the default, and edges only counterfactual.
+        positions: Drop heads or neurons only at these tokens: an index, a region's name, a list of
+            them or a slice. `only` and `ablated` then do the same.
         penalty: The objective is `loss + penalty * density`.
         learning_rate: Adam's learning rate for the scores. For single weights and a density, the
             default follows from their number, the density and the steps.
@@ -165,7 +169,7 @@ def find_subnetwork(
         **{"seed": seed, "density": density, "penalty": penalty, "learning_rate": learning_rate},
         **{"initial_score": initial_score, "magnitude_prior": magnitude_prior},
     }
-    given = resolve(**arguments)
+    given, positions = resolve(**arguments), checked_positions(positions, granularity)
     changes = grid(search, (*TUNABLE, "steps", "method"))
     candidates = [resolve(**arguments | change) for change in changes]
     if search is not None and validation is None:
@@ -176,7 +180,7 @@ def find_subnetwork(
         if checkpoint is None:
             raise ValueError("checkpoint_every= needs a folder to save in. Add checkpoint=.")
     if not any(candidate.trains for candidate in candidates):
-        unused: dict[str, Any] = {"checkpoint": checkpoint}
+        unused: dict[str, Any] = {"checkpoint": checkpoint, "positions": positions}
         unused |= {name: arguments[name] for name in TUNABLE}
         unused |= {"accumulate": accumulate if accumulate > 1 else None}
         unused |= {"validation": validation} if search is None else {}
@@ -221,12 +225,14 @@ def find_subnetwork(
         accumulate=accumulate,
         memory_budget=memory_budget,
         ablation=ablation,
+        positions=positions,
         matching=matching,
     )
-    if ablation != "zero" and not all(candidate.trains for candidate in candidates):
+    if not (job.masks_weights or all(candidate.trains for candidate in candidates)):
+        idle = "positions=" if ablation == "zero" else f"ablation={ablation!r}"
         raise ValueError(
-            f"method='magnitude' never runs the model, so ablation={ablation!r} would change "
-            "nothing. Leave it out, or choose a method that learns."
+            f"method='magnitude' never runs the model, so {idle} would change nothing. Leave it "
+            "out, or choose a method that learns."
         )
     if search is None:
         found = Training(job, given).run()

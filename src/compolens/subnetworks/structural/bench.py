@@ -124,11 +124,12 @@ class Bench:
     def learn(self, jobs: Mapping[str, Job], plan: Plan, *, retry: bool) -> Outcome:
         """Train masks. That takes long, so the baselines come first, and warn if they are poor."""
         job, weights = next(iter(jobs.values())), self.selection.weights
-        if job.ablation == "zero":
+        if job.masks_weights:
             states = MaskedWeights(self.host.model, self._alive, self._cached)
             outcome = self._outcome(states, ablation_of(self.host, weights))
         else:
-            runner = self._runner(job.ablation, job.loss, job.mean_data)
+            positions = restored_positions(job.positions)
+            runner = self._runner(job.ablation, job.loss, job.mean_data, positions)
             outcome = self._outcome(
                 PatchedUnits(runner, self._alive, self._margin(), Progress()), job.ablation
             )

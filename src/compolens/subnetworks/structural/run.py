@@ -37,7 +37,7 @@ from compolens.subnetworks.structural.learned import LearnedMasks
 from compolens.subnetworks.structural.result import StructuralTest
 from compolens.subnetworks.structural.subroutine import Subroutine
 from compolens.subnetworks.structural.verdict import Criteria, cannot_do
-from compolens.subnetworks.training.job import Job, Loss
+from compolens.subnetworks.training.job import Job, Loss, checked_positions
 from compolens.subnetworks.training.settings import Search, grid
 
 MAX_SUBROUTINES, MAX_SEEDS = 32, 100
@@ -111,9 +111,10 @@ def structural_test(
         memory_budget: The bytes that a search may take on each device, as in `find_subnetwork`.
         accelerator: An `accelerate.Accelerator`. Each process passes its own share of every set.
         progress: Whether to show bars.
-        **settings: `steps`, `density`, `granularity`, `method`, `penalty`, `learning_rate`,
-            `initial_score` or `magnitude_prior`, as in `find_subnetwork`. Without a density,
-            the penalty is 0.01 by default. `method="attribution"` trains nothing, and ranks units
+        **settings: `steps`, `density`, `granularity`, `positions`, `method`, `penalty`,
+            `learning_rate`, `initial_score` or `magnitude_prior`, as in `find_subnetwork`.
+            Without a density, the penalty is 0.01 by default.
+            `method="attribution"` trains nothing, and ranks units
             as `rank_units` does, with its `granularity`, `steps` and `positions`. The default is
             heads and neurons at a causal language model's last token, and otherwise neurons at all
             positions. `density` is then the share of the units, by default chosen on the
@@ -152,6 +153,8 @@ def structural_test(
                 "Features have no weights to mask or to match. Pass method='attribution', and "
                 "leave out control=."
             )
+    positions = None if ranked else settings.pop("positions", None)
+    positions = checked_positions(positions, settings.get("granularity", "weight"))
     method: Any = Attribution if ranked else LearnedMasks
     search = Attribution.default_search(settings) if ranked and not search else search
     changes = grid(search, method.searchable)
@@ -220,6 +223,7 @@ def structural_test(
                     accumulate=accumulate,
                     memory_budget=memory_budget,
                     ablation=ablation or "zero",
+                    positions=positions,
                     mean_data=list(train.values()),
                 )
                 for index, name in enumerate(subroutines)
@@ -232,6 +236,7 @@ def structural_test(
     }
     record |= {"seeds": seeds, "seed": seed, **vars(criteria), "ablation": outcome.ablation}
     record |= {"control": control} | ({} if ranked else {"retry": retry, "accumulate": accumulate})
+    record |= {} if positions is None else {"positions": positions}
     record |= {"sites": list(selection.units)} if by_feature else {}
     record |= {"batch_size": batch_size, "search": changes if search else None}
     return outcome.result(

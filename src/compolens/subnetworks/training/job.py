@@ -22,6 +22,7 @@ from compolens.run.ready import called
 from compolens.run.runner import Ablation, require_ablation
 from compolens.run.shortcuts.prefix import PrefixCache
 from compolens.subnetworks.training.matching import Matching
+from compolens.units.positions import recorded_positions
 
 Loss = Callable[[Any, Any], Float[Tensor, ""]]
 
@@ -45,6 +46,7 @@ class Job:
     accumulate: int = 1
     memory_budget: float | None = None
     ablation: Ablation = "zero"
+    positions: Any = None  # as settings record them
     mean_data: Sequence[Batches] = ()  # for mean ablation; by default the job's own batches
     matching: Matching | None = None  # for edges; `loss` then only tells one job from another
 
@@ -53,6 +55,11 @@ class Job:
         require_ablation(self.ablation)
         if self.memory_budget is not None:
             require_bytes("memory_budget", self.memory_budget)
+
+    @property
+    def masks_weights(self) -> bool:
+        """Whether zeros in the weights do the ablating. Otherwise units' values are patched."""
+        return self.ablation == "zero" and self.positions is None
 
     def variant(self, name: str) -> "Job":
         """The job for one of several runs, with a checkpoint folder and a label of its own."""
@@ -65,6 +72,7 @@ class Job:
     def record(self) -> dict[str, Any]:
         """What decides what a step sees, where it differs from the default."""
         record: dict[str, Any] = {} if self.ablation == "zero" else {"ablation": self.ablation}
+        record |= {} if self.positions is None else {"positions": self.positions}
         record |= {"batch_size": self.batches.batch_size} if self.batches.batch_size else {}
         counts = {"accumulate": self.accumulate, "processes": self.processes.size}
         return record | {name: count for name, count in counts.items() if count > 1}
@@ -85,6 +93,16 @@ class Job:
     def validation_loss(self) -> float:
         """`mean_loss` on the validation data."""
         return mean_loss(self.host, self.loss, self.validation or (), self.processes)
+
+
+def checked_positions(positions: Any, granularity: Any) -> Any:
+    """The argument `positions` of a search, as settings record it."""
+    if positions is not None and granularity not in ("head", "neuron"):
+        raise ValueError(
+            f"A mask with granularity={granularity!r} holds for all tokens. Leave out positions=, "
+            "or use granularity='head' or 'neuron'."
+        )
+    return recorded_positions(positions)
 
 
 @torch.no_grad()

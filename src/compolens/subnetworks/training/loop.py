@@ -132,6 +132,7 @@ class Training:
         )
         run = dataclasses.asdict(self._settings) | run_identity(job.host)
         run |= {"ablation": job.ablation, "accumulate": job.accumulate}
+        run |= {} if job.positions is None else {"positions": job.positions}
         run["validation"] = processes.gather(validation)
         losses = self._losses_on(first)
         self._checkpoint = Checkpoint(self._job.checkpoint, "Checkpoint", run, losses)
@@ -215,9 +216,9 @@ class Training:
         job, state = self._job, self.state
         parts = self.selection, state.learned, state.reached, gate
         scale = state.scale if _uses_float16(job) else None
-        if job.ablation == "zero" and self.selection.units:
+        if job.masks_weights and self.selection.units:
             return UnitMasks(*parts, scale=scale, processes=job.processes), job
-        if job.ablation == "zero":
+        if job.masks_weights:
             cached = self._room.gated_weights
             return SoftMasks(*parts, scale=scale, processes=job.processes, cache_gated=cached), job
         self._reseed("means")

@@ -35,7 +35,7 @@ class Shapes:
     """
 
     def __init__(self, job: Job, most: int) -> None:
-        self._job, self._may_pad = job, bool(job.host.unembedding()) and job.ablation == "zero"
+        self._job, self._may_pad = job, bool(job.host.unembedding()) and job.masks_weights
         self._most = most
         self._known: set[str] = set()
         self._widths: set[int] = set()

@@ -1,4 +1,4 @@
-"""The masks while they train, where a dropped unit takes its mean or its counterfactual value."""
+"""The masks while they train, where a dropped unit is patched: not to zero, or not everywhere."""
 
 import itertools
 from collections.abc import Iterator
@@ -20,6 +20,7 @@ from compolens.subnetworks.training.job import Job
 from compolens.subnetworks.training.pruning import Kept
 from compolens.subnetworks.training.soft_masks import Gated
 from compolens.subnetworks.units import Selection, counts_of
+from compolens.units.positions import restored_positions
 
 
 class UnitGates:
@@ -43,7 +44,8 @@ class UnitGates:
             self._runner = job.matching.runner
         else:
             taps, counts = taps_of(job.host, selection.units), counts_of(selection.units)
-            self._runner = Runner(job.host, taps, counts, job.ablation)
+            positions = restored_positions(job.positions)
+            self._runner = Runner(job.host, taps, counts, job.ablation, positions)
         scores = {group: state.scores for group, state in learned.items()}
         self.gradients = Gradients(scores, set(), job.processes, scale)
         self.use(gate)
