@@ -405,3 +405,91 @@ def test_a_checkpoint_tells_other_borders_in_the_same_text(model, tmp_path):
     assert search(3) == search(3)
     with pytest.raises(ValueError, match="another run"):
         search(4)
+
+
+def test_a_dataset_keeps_each_rows_order_or_is_refused(model):
+    turned = {"subject": "Today,", "time": " the dog", "place": " near it"}
+    longer = {"time": "Today,", "other": " all", "subject": " it", "place": " near it"}
+    keys = ("text", "counterfactual")
+    for text, words in [(turned, "the dogToday, near it"), (longer, "'other' is None")]:
+        rows = [ROWS[0], ROWS[1] | dict.fromkeys(keys, text)]
+        data = datasets.Dataset.from_list(rows)
+        for form in (data, DataLoader(data, batch_size=2)):
+            with pytest.raises(ValueError, match=words):
+                quick(model, form)
+        with pytest.raises(ValueError, match=words):
+            cl.Subroutine.split(data)
+        if hasattr(datasets, "Json"):
+            kept = datasets.Features(data.features | dict.fromkeys(keys, datasets.Json()))
+            kept = datasets.Dataset.from_list(rows, features=kept)
+            assert_same(*(quick(model, own, positions="subject") for own in (kept, rows)))
+
+
+@pytest.mark.parametrize("ablation", ["zero", "counterfactual"])
+def test_a_mask_is_learned_and_kept_at_a_region(model, ablation, tmp_path):
+    options = {"metric": lambda *given: cl.metrics.logit_diff(*given) - 9, "progress": False}
+    options |= {"granularity": "neuron", "weights": "*h.0.mlp.c_fc*", "ablation": ablation}
+    options |= {"steps": 2, "density": 0.25, "validation": ROWS, "checkpoint": tmp_path / "run"}
+    with untouched(model):
+        found = cl.find_subnetwork(model, ROWS, positions="subject", **options)
+    found.save(tmp_path / "found")
+    dropped = ~torch.zeros(len(found._kept_units().popitem()[1]), dtype=torch.bool)
+    dropped[found.units()["neuron"].tolist()] = False
+    oracle, site, layer = Oracle(model), "transformer.h.0.mlp.c_fc", model.transformer.h[0].mlp.c_fc
+
+    def by_hooks(row):
+        if ablation == "counterfactual":
+            return oracle.patched(row, [site], ["subject"], dropped)[-1]
+        ids, spans = oracle.spans(row["text"])
+
+        def edit(_, x):
+            for token in spans["subject"]:
+                x[token, dropped] = layer.bias[dropped]
+
+        return oracle.run(ids, [site], edit)[-1]
+
+    expected = torch.stack(list(map(by_hooks, ROWS)))
+    source = TWINS if ablation == "counterfactual" else None
+    with cl.regions(model, TEXTS) as texts, cl.load(tmp_path / "found").only(model, source=source):
+        assert_same(last_logits(model, texts), expected)
+    answers = torch.tensor([oracle.ids(row["correct"] + row["incorrect"]) for row in ROWS])
+    margins = -expected.gather(1, answers).diff()[:, 0] - 9
+    loss = torch.nn.functional.softplus(-margins).mean()
+    assert found.history["validation_loss"].iloc[-1] == pytest.approx(float(loss), abs=1e-5)
+    with pytest.raises(ValueError, match="another run"):
+        cl.find_subnetwork(model, ROWS, positions="place", **options)
+
+
+def test_masks_that_cannot_have_positions_are_refused(model):
+    options = {"metric": cl.metrics.logit_diff, "positions": "subject", "density": 0.5}
+    for other, words in [
+        ({}, "granularity='weight' holds for all tokens"),
+        ({"granularity": "edge"}, "granularity='edge' holds for all tokens"),
+        ({"granularity": "head", "method": "magnitude"}, "no use for positions="),
+    ]:
+        with pytest.raises(ValueError, match=words):
+            cl.find_subnetwork(model, ROWS, **options | other)
+    with cl.heads_at_mean(model, [columns(ROWS)]), pytest.raises(ValueError, match="close that"):
+        cl.find_subnetwork(model, ROWS, granularity="head", **options)
+
+
+@pytest.mark.filterwarnings("ignore:The verdict will be")
+def test_the_structural_test_learns_masks_at_a_name(model):
+    data = {place: cl.Subroutine.split(agreeing(model, place)) for place in (" at", " near it")}
+    options = {"granularity": "neuron", "weights": "*h.0.mlp.c_fc*", "density": 0.5, "steps": 2}
+    options |= {"seeds": 1, "retry": False, "progress": False, "loss": cl.losses.logit_diff}
+    options["score"] = score = lambda *given: cl.metrics.logit_diff(*given).sigmoid()
+    named, indexed, other = (
+        cl.structural_test(model, data, positions=positions, **options)
+        for positions in ("subject", [2, 3], 3)
+    )
+    pandas.testing.assert_frame_equal(named.to_frame(), indexed.to_frame())
+    assert named.settings["positions"] == ["subject"]
+    mask, same, different = (own.subnetworks[" at"][0] for own in (named, indexed, other))
+    assert mask.units().equals(same.units())
+    assert not mask.units().equals(different.units())
+    assert "ablated at position 'subject'" in named.explanation
+    table = named.to_frame().query("subroutine == tested_on == ' at' and condition == 'ablated'")
+    with torch.no_grad(), same.ablated(model):
+        scores = torch.cat([score(model, batch) for batch in data[" at"].test])
+    assert table["score"].item() == pytest.approx(float(scores.mean()), abs=1e-6)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from compolens.composition.cases import halves_of
 from compolens.composition.grid import read_grid
-from compolens.composition.parts import fit_parts
+from compolens.composition.parts import fit_parts, sums_of_others
 from compolens.composition.plan import Plan
 
 
@@ -54,17 +54,39 @@ def test_no_fit_sees_a_cases_target_or_groups_and_no_bins_share_a_group(sizes, s
 def test_a_swap_is_that_of_the_methods_formula():
     rng = np.random.default_rng(0)
     grid = grid_of((3, 2), 6, rng)
-    for width in (10, 60):  # fewer and more than the 36 examples
-        x = rng.normal(size=(36, width)) + grid.levels @ rng.normal(size=(2, width))
+    for width, power in itertools.product((10, 60), (0, 5)):  # around the 36 examples
+        x = rng.normal(size=(36, width)) * rng.random(width) ** power
+        x += grid.levels @ rng.normal(size=(2, width))
         a, b = grid.levels.T
         design = np.stack([a >= 0, a == 1, a == 2, b == 1], 1) * 1.0
         effects = np.linalg.lstsq(design, x)[0]
         d, s = effects[1:], np.cov((x - design @ effects).T)
-        w = np.linalg.solve(
-            s + 0.1 * min(36 / width, (width / 36) ** 4) * np.trace(s) / width * np.eye(width), d.T
-        )
-        r = w @ np.linalg.inv(d @ w)
+        found = []
+        for added in (0.1 * min(36 / width, (width / 36) ** 4), 1, 100):
+            inverse = np.linalg.inv(s + added * np.trace(s) / width * np.eye(width))
+            r = inverse @ d.T @ np.linalg.inv(d @ inverse @ d.T)
+            # In contrasts, all levels are equally far apart.
+            read = (
+                (x - design @ effects)
+                @ r
+                @ np.linalg.lstsq(design, grid.design(grid.levels))[0][1:, 1:]
+            )
+            found.append((np.linalg.norm(read) / (32 - np.trace(s @ inverse)), r))
+        r = min(found, key=lambda own: own[0])[1]
         parts = fit_parts(grid, grid.levels, torch.from_numpy(x))
         for part, own in zip(parts, (slice(2), slice(2, 3)), strict=True):
             ours = part.readout.T @ part.directions
-            np.testing.assert_allclose(ours, r[:, own] @ d[own], atol=1e-4)
+            np.testing.assert_allclose(ours, r[:, own] @ d[own], rtol=1e-4, atol=1e-4)
+
+
+def test_each_sum_is_that_of_a_fit_without_its_combination():
+    grid = grid_of((3, 4), 5, rng := np.random.default_rng(0), 0.5)
+    levels = grid.levels[(grid.levels[:, 1] < 3) | (grid.levels[:, 0] == 0)]
+    x = rng.normal(size=(len(levels), 5))
+    cells, means, sums = sums_of_others(grid, levels, torch.from_numpy(x))
+    assert len(cells) == 9  # nothing else has the level of (0, 3)
+    for cell, mean, found in zip(cells, means, sums, strict=True):
+        own = (levels == cell).all(1)
+        effects = np.linalg.lstsq(grid.design(levels[~own]), x[~own])[0]
+        expected = [x[own].mean(0), (grid.design(cell[None]) @ effects)[0]]
+        np.testing.assert_allclose([mean, found], expected, atol=1e-5)

@@ -62,6 +62,11 @@ def test_a_table_that_cannot_be_tested_is_refused(rows, options, message):
         MODEL.tested(rows, **options)
 
 
+def test_text_beside_the_input_of_a_model_without_a_tokenizer_is_a_label():
+    labelled = [row | {"text": f"a is {row['a']}"} for row in ROWS]
+    assert str(MODEL.tested(labelled)) == str(MODEL.tested(ROWS))
+
+
 def test_a_grid_without_a_case_is_inconclusive_and_not_refused():
     model = Composer("sum", (2, 2))
     result = model.tested([row for row in model.rows() if not (row["a"] and row["b"])])

@@ -1,6 +1,7 @@
 """Each verdict and each diagnosis, on networks whose truth is known, and on the near misses."""
 
 import itertools
+import re
 
 import numpy as np
 import pytest
@@ -55,6 +56,42 @@ def test_a_sum_with_one_entry_of_its_own_is_not_additive():
     assert result.to_frame()["recombined"][1] > 0.7
     assert result.verdict == "inconclusive"
     assert "clearly not for a=1, b=1" in result.explanation
+
+
+@pytest.mark.parametrize("examples", [2, 4])
+def test_a_rare_exception_is_named_with_few_examples_too(examples):
+    found = [
+        model.tested(model.rows(examples), groups=None)
+        for model in (Composer("sum", (6, 6), special=own) for own in ([], [(4, 2)]))
+    ]
+    assert [own.verdict for own in found] == ["additive", "inconclusive"]
+    assert "answer of a=4, b=2," in found[1].explanation
+    assert "about 8 examples of each" in found[1].explanation
+
+
+@pytest.mark.parametrize("everywhere", [False, True])
+def test_a_sum_with_many_exceptions_is_neither_joint_nor_combined(everywhere):
+    model = Composer("sum", (6, 6), special=[(a, (a + n) % 6) for a in range(6) for n in (0, 2)])
+    model.early = model.late if everywhere else model.early
+    result = model.tested(model.rows(10))
+    assert result.to_frame()["high"][1] < 0.5
+    assert result.verdict == "inconclusive"
+    assert re.search("for 2[2-4] of 36 combinations", result.explanation)  # 24 are sums
+
+
+def test_a_joint_code_is_no_sum_just_because_its_answers_are():
+    cells = torch.cartesian_prod(*[torch.arange(5)] * 2)
+    model = nn.Sequential(nn.Identity(), nn.Linear(25, 2, bias=False))
+    model[1].weight.data = torch.eye(2)[(cells.sum(1) > 4).long()].T
+
+    def code(a, b):
+        return torch.eye(25)[5 * a + b] + 0.02 * torch.randn(25)
+
+    assert on_grid(model, (5, 5), code, lambda a, b: int(a + b > 4), 8).verdict == "joint"
+
+
+def test_ten_noisy_groups_show_a_sum():
+    assert verdicts("sum", (3, 4), 10, 0.3, range(2)) == {"additive": 2}
 
 
 def test_an_early_site_alone_does_not_make_it_additive():

@@ -13,6 +13,7 @@ from torch import Tensor
 from compolens.batch.regions import Layout, Regions
 from compolens.batch.tokens import Ids, Real, padding_of, tokenized
 from compolens.core.data.batches import count_examples, leaves, to_device
+from compolens.core.data.examples import INPUT_KEYS
 from compolens.core.data.padding import LEFT_OUT
 from compolens.core.data.prompts import as_prompts, joined, prompts_in
 from compolens.core.names import brief
@@ -111,10 +112,17 @@ class Batch:
         """Whether the prompts are text or token ids."""
         prompts = self.prompts
         if isinstance(prompts, Mapping):
-            return "input_ids" in prompts or "text" in prompts
+            return "input_ids" in prompts or ("text" in prompts and not self._text_is_a_label)
         if isinstance(prompts, Tensor):
             return prompts.ndim == 2 and not prompts.is_floating_point()
         return isinstance(prompts, Sequence)
+
+    @property
+    def _text_is_a_label(self) -> bool:
+        """It is beside another input, for a model that has no way to tokenize it."""
+        tokenizer = self.host.own_tokenizer if self._tokenizer is None else self._tokenizer
+        reads_tokens = tokenizer is not None or self.host.predicts_tokens
+        return not reads_tokens and any(key in self.prompts for key in INPUT_KEYS)
 
     @cached_property
     def tokens(self) -> dict[str, Any]:

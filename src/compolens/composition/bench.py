@@ -67,7 +67,7 @@ class Bench:
         places = Places(host, sites, run)
         shapes = unit_shapes(host, places.sites, run, Batches([first.source]))
         if positions is None and not (
-            places.has_blocks or choice.by_token or _are_ragged(examples)
+            places.has_blocks or choice.by_token or _are_ragged(examples, first)
         ):
             # A few slots, such as one embedding for each factor, would be lost in their mean.
             slots = {site: list(places.outputs[site].shape[1:]) for site in shapes}
@@ -222,8 +222,8 @@ class Bench:
         return "all"
 
 
-def _are_ragged(examples: Sequence[Any]) -> bool:
-    padded = not {"text", "attention_mask"}.isdisjoint(examples[0])
+def _are_ragged(examples: Sequence[Any], first: Batch) -> bool:
+    padded = "attention_mask" in examples[0] or ("text" in examples[0] and first.holds_tokens)
     return padded or len(batch_rows(examples, len(examples))) > 1
 
 

@@ -15,6 +15,7 @@ from compolens.composition.grid import Grid, Levels, at, swapped
 from compolens.core.data.groups import Numbers
 
 _MOST_FOLDS, _MOST_FOR_ONE_TARGET = 16, 40
+_MANY_GROUPS, _MOST_PIECES = 30, 4
 _BIN_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128)  # in groups
 _ENOUGH = 0.6  # of the cases that large bins give
 
@@ -72,10 +73,16 @@ def folds(
     targets = rng.permutation(np.unique(cells))
     own = np.ravel_multi_index(tuple(grid.levels.T), grid.table.shape)
     count = len(targets) if len(targets) <= _MOST_FOLDS else _MOST_FOLDS // 2
+    groups = grid.grouping.groups
+    # Half of few groups would give a weak fit, so those are left out a few bins at a time.
+    pieces = 1 if grid.grouping.count >= _MANY_GROUPS else _MOST_PIECES
+    piece = halves[cases.base] * pieces + cases.bin % pieces
     for left_out in (targets[n::count] for n in range(count)):
-        for half in (0, 1):
-            rows = np.flatnonzero(usable & (halves != half) & ~np.isin(own, left_out))
-            served = np.flatnonzero((halves[cases.base] == half) & np.isin(cells, left_out))
+        for number in range(2 * pieces):
+            served = np.flatnonzero((piece == number) & np.isin(cells, left_out))
+            used = groups[np.append(cases.base[served], cases.sources[served])]
+            unseen = np.isin(groups, used) if pieces > 1 else halves == number
+            rows = np.flatnonzero(usable & ~unseen & ~np.isin(own, left_out))
             if len(rows) and len(served):
                 base = grid.levels[cases.base[served]]
                 steps = swapped(base, cases.target[served]).swapaxes(0, 1)

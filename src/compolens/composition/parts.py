@@ -16,6 +16,7 @@ from compolens.units.patch import Activation, UnitValues, patch
 from compolens.units.subspace import Subspace
 
 _SHRINKAGE = 0.1  # times the mean variance, added to each
+_STRONGER = (1.0, 100.0)
 
 Vectors = Float[Tensor, "example width"]
 
@@ -83,11 +84,12 @@ def fit_parts(grid: Grid, levels: Levels, x: Vectors) -> list[Subspace]:
     design, x = torch.from_numpy(grid.design(levels)), x.double()
     effects = torch.linalg.pinv(design, rtol=1e-8) @ x
     mean, directions = effects[0], effects[1:]
-    # More would hide a small part behind large variation, wherever the covariance is known well.
-    ratio = len(x) / x.shape[1]
-    shrinkage = max(_SHRINKAGE * min(ratio, ratio**-4), 1e-6)
-    weighted = _solved(x - design @ effects, directions, x, shrinkage)
-    readout = torch.linalg.pinv(directions @ weighted.T, rtol=1e-9, hermitian=True) @ weighted
+    # Too much hides a small part behind large variation, and too little fits sampling noise.
+    ratio, spread = len(x) / x.shape[1], _Spread(x - design @ effects, x)
+    least = max(_SHRINKAGE * min(ratio, ratio**-4), 1e-6)
+    free = len(x) - int(torch.linalg.matrix_rank(design, rtol=1e-8))
+    best = min((least, *_STRONGER), key=lambda own: spread.error(directions, own, free))
+    readout = spread.readout(directions, best)
     ranks = [size - 1 for size in grid.table.shape]
     pairs = zip(readout.float().split(ranks), directions.float().split(ranks), strict=True)
     return [Subspace((x.shape[1],), mean.float(), *pair) for pair in pairs]
@@ -124,7 +126,7 @@ class Readout:
         x, members = x.double(), torch.eye(count, dtype=torch.float64, device="cpu")[answers]
         sizes = members.sum(0)
         means = members.T @ x / sizes.clamp(min=1)[:, None]
-        weights = _solved(x - means[answers], means - x.mean(0), x, _SHRINKAGE)
+        weights = _Spread(x - means[answers], x).solved(means - x.mean(0), _SHRINKAGE)
         bias = -(weights * (means + x.mean(0))).sum(1) / 2
         return cls(weights, bias.where(sizes > 0, -torch.inf))
 
@@ -154,16 +156,30 @@ def interaction(grid: Grid, x: Vectors, halves: Int[np.ndarray, " example"]) -> 
     return float((left.prod(0).sum() / total).clamp(0, 1)) if is_clear else np.nan
 
 
-def _solved(
-    residuals: Vectors, rows: Float[Tensor, "row width"], x: Vectors, shrinkage: float
-) -> Tensor:
-    """`rows` times the inverse of the residuals' shrunk covariance, up to a factor."""
-    count, width = residuals.shape
-    energy = residuals.square().sum() + 1e-6 * (x - x.mean(0)).square().sum() + 1e-30
-    scaled = residuals / (shrinkage * energy / width).sqrt()
-    small = scaled.T @ scaled if width <= count else scaled @ scaled.T
-    small.diagonal().add_(1)
-    factor = torch.linalg.cholesky(small)
-    if width <= count:
-        return torch.cholesky_solve(rows.T, factor).T
-    return rows - torch.cholesky_solve(scaled @ rows.T, factor).T @ scaled  # Woodbury's identity
+class _Spread:
+    """The residuals' covariance, to which a share of its mean variance can be added."""
+
+    def __init__(self, residuals: Vectors, x: Vectors) -> None:
+        count, width = residuals.shape
+        gram = residuals.T @ residuals if width <= count else residuals @ residuals.T
+        squares, basis = torch.linalg.eigh(gram)
+        self._squares = squares.clamp(min=0)
+        self._axes = (basis * self._squares.sqrt()).T if width <= count else basis.T @ residuals
+        self._unit = (gram.trace() + 1e-6 * (x - x.mean(0)).square().sum() + 1e-30) / width
+
+    def solved(self, rows: Float[Tensor, "row width"], shrinkage: float) -> Tensor:
+        """`rows` times its inverse, up to a factor (Woodbury's identity)."""
+        return rows - (rows @ self._axes.T / (self._squares + shrinkage * self._unit)) @ self._axes
+
+    def readout(self, directions: Float[Tensor, "row width"], shrinkage: float) -> Tensor:
+        """It reads 1 from its own direction, 0 from the others, and the least from residuals."""
+        weighted = self.solved(directions, shrinkage)
+        return torch.linalg.pinv(directions @ weighted.T, rtol=1e-9, hermitian=True) @ weighted
+
+    def error(self, directions: Float[Tensor, "row width"], shrinkage: float, free: int) -> float:
+        """What that reads from new residuals, by generalized cross-validation (Golub et al., 1979).
+
+        `free` is the residuals' degrees of freedom.
+        """
+        left = free - (self._squares / (self._squares + shrinkage * self._unit)).sum()
+        return float((self.readout(directions, shrinkage) @ self._axes.T).norm() / left.abs())

@@ -12,7 +12,7 @@ from torch.utils.data import Dataset
 
 from compolens.core.data.batches import as_tensor, is_text
 from compolens.core.data.padding import LEFT_OUT, padded
-from compolens.core.data.prompts import COUNTERFACTUAL, is_prompt, joined
+from compolens.core.data.prompts import COUNTERFACTUAL, is_prompt, joined, require_kept_order
 
 INPUT_KEYS = ("input", "input_ids", "tokens", "pixel_values", "images")
 SIDES = ("sentence_good", "sentence_bad")
@@ -41,6 +41,7 @@ def are_examples(items: Sequence[Any], *, sure: bool = False) -> bool:
 
 def examples_of(data: Any) -> list[Any]:
     """The examples in batches, in one mapping of columns, or in a table, dataset or list."""
+    require_kept_order(data)
     if hasattr(data, "iloc"):
         data = data.to_dict("list")
     if isinstance(data, Mapping):

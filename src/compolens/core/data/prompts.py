@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping, MutableMapping
+from itertools import pairwise
 from typing import Any
 
 from compolens.core.data.batches import digest, is_text, leaves
@@ -9,6 +10,7 @@ from compolens.core.names import brief
 
 COUNTERFACTUAL = "counterfactual"
 MIXED = "Only some prompts have regions. Give them to all, or to none."
+_AS_JSON = "build the dataset with the feature datasets.Json() for that column"
 
 
 class Prompt(str):
@@ -19,8 +21,14 @@ class Prompt(str):
     @classmethod
     def of(cls, pieces: Mapping[str, Any]) -> "Prompt":
         """A dataset gives `None` for a region that only other rows have."""
-        regions = {name: piece for name, piece in pieces.items() if piece is not None}
+        regions = dict(pieces)
         for name, piece in regions.items():
+            if piece is None:
+                raise ValueError(
+                    f"The region {name!r} is None in some prompt. A dataset does that if only "
+                    "other rows have it, and may then put it in the wrong place. Give every row "
+                    f"all regions, with '' for an empty one, or {_AS_JSON}."
+                )
             if not (isinstance(name, str) and isinstance(piece, str)):
                 raise TypeError(
                     f"A region has a string for a name and a string for its text, not {name!r}: "
@@ -97,6 +105,26 @@ def require_one_order(examples: Any) -> None:
                 f"Some prompts have the regions {first}, and others {second}. A DataLoader would "
                 "put all of a batch in one order, so pass the list of examples itself."
             )
+
+
+def require_kept_order(data: Any) -> None:
+    """Refuse a `datasets.Dataset` whose spaces or capitals show that it has reordered regions."""
+    features = getattr(data, "features", None) if hasattr(data, "num_rows") else None
+    for key in ("text", COUNTERFACTUAL):
+        if not (isinstance(features, Mapping) and isinstance(features.get(key), Mapping)):
+            continue
+        for prompt in map(Prompt.of, filter(_is_in_regions, data.with_format(None)[key])):
+            seams = [a[-1] + b[0] for a, b in pairwise(filter(None, prompt.regions.values()))]
+            glued = [seam for seam in seams if not seam[0].isspace() and seam[1].isalnum()]
+            if any(
+                prompt.strip(" ") != prompt or (a.islower() and b.isupper())
+                for a, b in map(tuple, glued)
+            ):
+                raise ValueError(
+                    f"A dataset keeps the regions of all rows in one order, {brief(prompt.regions)}"
+                    f", which gives the prompt {str(prompt)!r}. If you mean that, pass "
+                    f"dataset.to_list(). Otherwise pass the rows as a list, or {_AS_JSON}."
+                )
 
 
 def require_same_regions(own: Any, other: Any, called: str) -> None:

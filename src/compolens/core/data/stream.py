@@ -20,7 +20,7 @@ from torch.utils.data import (
 from compolens.core.checks import require_integer
 from compolens.core.data.batches import count_examples, is_text
 from compolens.core.data.examples import OF_ANSWERS, are_examples, collated
-from compolens.core.data.prompts import joined, require_one_order
+from compolens.core.data.prompts import joined, require_kept_order, require_one_order
 from compolens.core.runtime import seeds
 from compolens.core.runtime.shards import wait_for_all
 
@@ -66,6 +66,7 @@ class Batches:
             )
         if isinstance(data, DataLoader) and data.collate_fn is default_collate:
             require_one_order(data.dataset if isinstance(data.dataset, list | tuple) else ())
+        require_kept_order(data.dataset if isinstance(data, DataLoader) else data)
         if isinstance(data, np.ndarray):
             data = torch.from_numpy(data)
         if is_table := hasattr(data, "iloc"):

@@ -19,6 +19,7 @@ from compolens.core.results.checkpoints import Checkpoint
 from compolens.hosts.frozen import frozen
 from compolens.hosts.open_blocks import described
 from compolens.hosts.weights.fingerprint import difference, fingerprint, run_identity
+from compolens.run.head_means import ablation_of
 from compolens.run.ready import about
 from compolens.run.shortcuts.block import taking_shortcuts
 from compolens.subnetworks import restoration
@@ -37,7 +38,7 @@ from compolens.subnetworks.training.settings import Settings
 from compolens.subnetworks.training.soft_masks import SoftMasks
 from compolens.subnetworks.training.unit_gates import UnitGates
 from compolens.subnetworks.training.unit_masks import UnitMasks
-from compolens.subnetworks.units import select
+from compolens.subnetworks.units import Selection, select
 from compolens.units.gating import Gating, Transforms, changing
 
 _REPORT_EVERY = 10  # steps between reads of the loss, each of which waits for the device
@@ -55,6 +56,7 @@ class Training:
         with job.processes.fail_together():
             edges = job.matching and job.matching.edges()
             self.selection = edges or select(job.host, settings.weights, settings.granularity)
+            _require_no_means(job, self.selection)
             self._room = memory.spare_room(
                 self.selection,
                 settings,
@@ -403,6 +405,14 @@ def require_reached(unreached: list[str]) -> None:
             f"The loss does not reach {names.brief(unreached)}: they got no gradient, so "
             f"their masks would mean nothing. Leave them out, as in weights=[..., "
             f"'!{unreached[0]}'], or look for detach() or no_grad() in the loss."
+        )
+
+
+def _require_no_means(job: Job, selection: Selection) -> None:
+    if job.positions is not None and ablation_of(job.host, selection.weights) != "zero":
+        raise ValueError(
+            "heads_at_mean acts on masks that hold for all tokens. With positions=, close that "
+            "block and pass ablation='mean'."
         )
 
 
