@@ -102,8 +102,22 @@ def verdicts(kind, sizes, groups, noise, seeds):
     return found
 
 
+def with_exceptions(count, examples, seeds):
+    """The same for a sum on a grid of 6 by 6, of which so many have codes of their own."""
+    found = Counter()
+    for seed in seeds:
+        special = np.random.default_rng(seed).permutation(np.argwhere(np.ones((6, 6))))[:count]
+        model = Composer("sum", (6, 6), seed, special=special.tolist())
+        model.early = model.late
+        found[model.tested(model.rows(examples, seed, 0.1), groups=None, seed=seed).verdict] += 1
+    return found
+
+
 if __name__ == "__main__":
     runs, first = map(int, sys.argv[1:] or (20, 0))
+    for count, examples in [*itertools.product((0, 1), (2, 4)), (12, 10), (18, 10), (24, 10)]:
+        found = with_exceptions(count, examples, range(first, first + 2 * runs))
+        print(f"{count} exceptions, {examples} examples of each: {dict(found)}", flush=True)
     print("| Groups | Noise | Right | Inconclusive | Wrong |\n|---|---|---|---|---|")
     for groups, noise in itertools.product((10, 30), (0.1, 0.2, 0.3)):
         total = Counter()

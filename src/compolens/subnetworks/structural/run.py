@@ -113,12 +113,11 @@ def structural_test(
         progress: Whether to show bars.
         **settings: `steps`, `density`, `granularity`, `positions`, `method`, `penalty`,
             `learning_rate`, `initial_score` or `magnitude_prior`, as in `find_subnetwork`.
-            Without a density, the penalty is 0.01 by default.
-            `method="attribution"` trains nothing, and ranks units
-            as `rank_units` does, with its `granularity`, `steps` and `positions`. The default is
-            heads and neurons at a causal language model's last token, and otherwise neurons at all
-            positions. `density` is then the share of the units, by default chosen on the
-            validation data. `granularity="edge"` ranks edges in that way.
+            Without a density, the penalty is 0.01 by default. `method="attribution"` trains
+            nothing, and ranks units as `rank_units` does, with its `granularity`, `steps` and
+            `positions`. The default is heads and neurons at a causal language model's last token,
+            and otherwise neurons at all positions. `density` is then the share of the units, by
+            default chosen on the validation data. `granularity="edge"` ranks edges in that way.
 
     Examples:
         >>> tense, number = cl.Subroutine.split(tense_rows), cl.Subroutine.split(number_rows)
