@@ -20,6 +20,7 @@ from compolens.core.results.checkpoints import Checkpoint
 from compolens.hosts.frozen import frozen
 from compolens.hosts.open_blocks import described
 from compolens.hosts.weights.fingerprint import difference, fingerprint, run_identity
+from compolens.run.head_means import ablation_of
 from compolens.run.ready import about
 from compolens.run.shortcuts.block import taking_shortcuts
 from compolens.subnetworks import restoration
@@ -38,7 +39,7 @@ from compolens.subnetworks.training.settings import Settings
 from compolens.subnetworks.training.soft_masks import SoftMasks
 from compolens.subnetworks.training.unit_gates import UnitGates
 from compolens.subnetworks.training.unit_masks import UnitMasks
-from compolens.subnetworks.units import select
+from compolens.subnetworks.units import Selection, select
 from compolens.units.gating import Gating, Transforms, changing
 
 _REPORT_EVERY = 10  # steps between reads of the loss, each of which waits for the device
@@ -56,6 +57,7 @@ class Training:
         with job.processes.fail_together():
             edges = job.matching and job.matching.edges()
             self.selection = edges or select(job.host, settings.weights, settings.granularity)
+            _require_no_means(job, self.selection)
             self._room = memory.spare_room(
                 self.selection,
                 settings,
@@ -137,6 +139,7 @@ class Training:
         )
         run = dataclasses.asdict(self._settings) | run_identity(job.host)
         run |= {"ablation": job.ablation, "accumulate": job.accumulate}
+        run |= {} if job.positions is None else {"positions": job.positions}
         run["validation"] = processes.gather(validation)
         losses = self._losses_on(first)
         self._checkpoint = Checkpoint(self._job.checkpoint, "Checkpoint", run, losses)
@@ -220,9 +223,9 @@ class Training:
         job, state = self._job, self.state
         parts = self.selection, state.learned, state.reached, gate
         scale = state.scale if _uses_float16(job) else None
-        if job.ablation == "zero" and self.selection.units:
+        if job.masks_weights and self.selection.units:
             return UnitMasks(*parts, scale=scale, processes=job.processes), job
-        if job.ablation == "zero":
+        if job.masks_weights:
             cached = self._room.gated_weights
             return SoftMasks(*parts, scale=scale, processes=job.processes, cache_gated=cached), job
         self._reseed("means")
@@ -418,6 +421,14 @@ def require_reached(unreached: list[str]) -> None:
             f"The loss does not reach {names.brief(unreached)}: they got no gradient, so "
             f"their masks would mean nothing. Leave them out, as in weights=[..., "
             f"'!{unreached[0]}'], or look for detach() or no_grad() in the loss."
+        )
+
+
+def _require_no_means(job: Job, selection: Selection) -> None:
+    if job.positions is not None and ablation_of(job.host, selection.weights) != "zero":
+        raise ValueError(
+            "heads_at_mean acts on masks that hold for all tokens. With positions=, close that "
+            "block and pass ablation='mean'."
         )
 
 
