@@ -1,6 +1,7 @@
 """What an image file's header says, which Pillow forgets as it loads or copies the pixels."""
 
 import os
+import re
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +19,8 @@ class Header(NamedTuple):
         inverted: Whether 0 is white.
         orientation: Its EXIF code.
         lossy: Whether its compression changes values.
+        signed: Whether a TIFF's integers are.
+        swapped: Whether Pillow mixes up the bytes of its values.
     """
 
     name: str
@@ -26,6 +29,8 @@ class Header(NamedTuple):
     inverted: bool
     orientation: int | None
     lossy: bool
+    signed: bool
+    swapped: bool
 
 
 def header_of(image: Image.Image, file: Any = None) -> Header:
@@ -35,7 +40,11 @@ def header_of(image: Image.Image, file: Any = None) -> Header:
         inverted = tags.get(ExifTags.Base.PhotometricInterpretation) == 0
         # Through the base class, since a PNG's own method decodes all its pixels.
         code = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
-        facts = (image.format, _scale(image), inverted, code, _is_lossy(image))
+        signed = 2 in tags.get(ExifTags.Base.SampleFormat, ())
+        # libtiff, which decompresses, has already put these in the machine's order.
+        big_endian = getattr(tags, "prefix", None) == b"MM" and image.mode in ("I", "F")
+        swapped = big_endian and image.info.get("compression") != "raw"
+        facts = (image.format, _scale(image), inverted, code, _is_lossy(image), signed, swapped)
         image.info[_KEPT] = Header(str(name or "An image"), *facts)
     return image.info[_KEPT]
 
@@ -60,6 +69,6 @@ def _scale(image: Any) -> int:
         decoder, *_, arguments = image.tile[0]
         if decoder.startswith("ppm") and image.mode != "1":
             return arguments[-1]
-        if ";16" in str(arguments):
-            return 2**16 - 1
+        if bits := re.search(r";(16|[24])", str(arguments)):
+            return 2 ** int(bits[1]) - 1
     return 2**16 - 1 if image.format == "PPM" and image.mode == "I" else 255

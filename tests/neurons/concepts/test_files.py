@@ -91,7 +91,9 @@ def test_coco_panoptic(tmp_path):
         ("images", {"height": "tall"}, r"images\[2\] \(id 3\): 'height' is 'tall'"),
         ("annotations", {"segmentation": [[0, 0, None, 0, 5, 5]]}, r"\[3\] of image 3: .* None"),
         ("annotations", {"segmentation": [[0, 0, "1,5", 0, 5, 5]]}, r"\[3\] of image 3: .*'1,5'"),
-        ("annotations", {"segmentation": [], "bbox": [1, 1, None, 4]}, r"\[3\].*'bbox'"),
+        ("annotations", {"segmentation": [], "bbox": [1, 1, None, 4]}, r"\[3\].*as absent"),
+        ("annotations", {"segmentation": None, "bbox": None}, r"\[3\].*as absent"),
+        ("annotations", {"segmentation": [[1, 1, 4, 4]], "bbox": [1, 1, 4, 4]}, "as absent"),
         ("annotations", {"image_id": 1}, "image 1, which is missing"),
         ("annotations", {"category_id": 1}, "category 1"),
         ("annotations", {"segmentation": {"size": [20, 30], "counts": "53"}}, "damaged"),
@@ -221,14 +223,14 @@ def test_a_faulty_broden_folder_names_its_fault(tmp_path, old, new, message):
 def test_what_exporters_add_to_a_coco_file_is_skipped_and_counted(tmp_path):
     def export(content):
         content["categories"].insert(0, {"id": 0, "name": "cat", "supercategory": "none"})
-        content["annotations"].append({"image_id": 4, "category_id": 5, "segmentation": []})
+        content["annotations"].append({"image_id": 4, "category_id": 5, "bbox": [3, 3, 0, 0]})
         for image in content["images"]:
             image.update(height="20", width=30.0)
 
     clean = coco(write_coco(tmp_path))
     with pytest.warns(UserWarning, match="skipped 1 of") as caught:
         exported = coco(write_coco(tmp_path, export))
-    assert sum("skipped" in str(warning.message) for warning in caught) == 2
+    assert [warning.filename for warning in caught] == [__file__]
     assert exported.names == clean.names
     assert all(np.array_equal(mask_of(exported, n), mask_of(clean, n)) for n in clean.names)
 

@@ -55,6 +55,7 @@ def test_names_pair_around_their_common_part(tmp_path, image, label, parts):
         ("cam1_{}", "cam2_mask_{}"),
         ("left_{}", "right_mask_{}"),
         ("train_img_{}", "val_mask_{}"),
+        ("val_img_{}", "trainval_mask_{}"),
         ("{}_19_left", "{}_20_gt"),
     ],
 )
@@ -121,11 +122,11 @@ def netpbm(file, values, top):
     return file
 
 
-def deep_png(file, values, kind):
+def deep_png(file, values, kind, bits=16):
     def chunk(body):
         return struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
 
-    head = struct.pack(">IIBBBBB", values.shape[1], 1, 16, kind, 0, 0, 0)
+    head = struct.pack(">IIBBBBB", values.shape[1], 1, bits, kind, 0, 0, 0)
     parts = (b"IHDR" + head, b"IDAT" + zlib.compress(b"\0" + values.astype(">u2").tobytes()))
     file.write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, (*parts, b"IEND"))))
     return file
@@ -168,6 +169,53 @@ def test_deep_labels_keep_their_values_or_are_refused(tmp_path):
             cl.Concepts.from_label_maps([image], ["a"])
     with pytest.raises(ValueError, match="fractions"):
         classes.codes(saved(tmp_path / "d.tif", np.float32(labels / 2)))
+
+
+def tiff(file, values, kind, *, compressed=False):
+    """One row of one channel, with a NumPy type such as `>i2`."""
+    order, data = kind[0], np.array(values).astype(kind).tobytes()
+    data = zlib.compress(data) if compressed else data
+    tags = {256: len(values), 257: 1, 258: 8 * int(kind[2]), 259: 8 if compressed else 1, 262: 1}
+    tags |= {273: 122, 278: 1, 279: len(data), 339: "uif".index(kind[1]) + 1}
+    entries = b"".join(struct.pack(f"{order}HHIH2x", tag, 3, 1, tags[tag]) for tag in tags)
+    head = (b"II" if order == "<" else b"MM") + struct.pack(f"{order}HIH", 42, 8, len(tags))
+    file.write_bytes(head + entries + bytes(4) + data)
+    return file
+
+
+@pytest.mark.parametrize("compressed", [False, True])
+@pytest.mark.parametrize(
+    "kind", [order + kind for order in "<>" for kind in ("i1", "i2", "i4", "f4")]
+)
+def test_a_signed_tiff_keeps_its_values_or_is_refused(tmp_path, kind, compressed):
+    file = tiff(tmp_path / "a.tif", [0, 1, 100, -1], kind, compressed=compressed)
+    if compressed and kind in (">i2", ">i4", ">f4"):
+        with pytest.raises(ValueError, match="big-endian"):
+            Classes(["a"], None, ()).codes(file)
+    else:
+        assert Classes(["a"], None, ()).codes(file).tolist() == [[0, 1, 100, -1]]
+    with opened(file) as image, pytest.raises(ValueError, match=r"from -1 to 100|big-endian"):
+        rgb(image)
+
+
+def test_labels_that_pillow_would_wrap_or_stretch_are_refused(tmp_path):
+    classes = Classes(["a"], None, ())
+    assert classes.codes(tiff(tmp_path / "a.tif", [0, 2**30], "<u4")).tolist() == [[0, 2**30]]
+    with pytest.raises(ValueError, match="holds 4294967295"):
+        classes.codes(tiff(tmp_path / "a.tif", [0, 2**32 - 1], "<u4"))
+    few_bits = deep_png(tmp_path / "a.png", np.array([[0x1200]]), 0, bits=4)
+    for file in (few_bits, saved(tmp_path / "a.sgi", BANDS)):
+        with pytest.raises(ValueError, match="shift or stretch"):
+            classes.codes(file)
+
+
+def test_a_patch_of_an_unknown_colour_is_refused_and_a_blended_edge_is_not(tmp_path):
+    classes, codes = Classes(None, BY_NAME, ()), np.zeros((40, 40), np.int32)
+    codes[0, :9] = 7
+    assert (classes.concepts(tmp_path, codes) == 2).sum() == 1600 - 9
+    codes[1, :2] = 7
+    with pytest.raises(ValueError, match=r"\(7, 0, 0\), which no class has"):
+        classes.concepts(tmp_path, codes)
 
 
 @pytest.mark.parametrize("way", ["stored", "displayed", "tagged too"])
@@ -252,10 +300,11 @@ def test_a_label_of_another_split_is_not_taken_for_its_stem(tmp_path):
     for name in ("a/train/1.png", "b/val/1.png"):
         (tmp_path / name).parent.mkdir(parents=True)
         (tmp_path / name).touch()
-    with pytest.raises(ValueError, match="different splits"):
-        paired(tmp_path / "a", tmp_path / "b", "", None)
-    (tmp_path / "b/val").rename(tmp_path / "b/trainval")
-    assert len(paired(tmp_path / "a", tmp_path / "b", "", None)) == 1
+    for split in ("val", "trainval"):
+        next((tmp_path / "b").iterdir()).rename(tmp_path / "b" / split)
+        with pytest.raises(ValueError, match="different splits"):
+            paired(tmp_path / "a", tmp_path / "b", "", None)
+    assert len(paired(tmp_path / "a/train", tmp_path / "b/trainval", "", None)) == 1
 
 
 def test_a_json_table_that_names_a_class_twice_is_refused(tmp_path):

@@ -148,7 +148,7 @@ class Concepts:
             size: The size of the masks. By default half that of the model's input.
             supercategories: Whether to add concepts such as `super:animal`.
             orientation: How photographs with an EXIF orientation were annotated. By default the
-                annotated sizes decide; where they cannot, it is `"displayed"`, with a warning.
+                annotated sizes decide; where they cannot, it must be given.
             progress: Whether to show a bar.
         """
         options = (preprocess, images, masks, size, supercategories, orientation, progress)

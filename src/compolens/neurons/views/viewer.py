@@ -1,6 +1,5 @@
 """A unit's examples on the user's samples: shaded tokens, or pictures with regions."""
 
-import warnings
 from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
@@ -10,6 +9,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 from PIL import Image
 
+from compolens.core.checks import warn
 from compolens.core.results.plots import COLORS
 from compolens.neurons.activations.sketch import BEFORE_PEAK, WINDOW
 from compolens.neurons.options import require_same_samples
@@ -139,11 +139,10 @@ class Viewer:
             return []
         if (pieces := self._pieces(sample)) is None and not self._warned:
             self._warned = True
-            warnings.warn(
+            warn(
                 f"Sample {sample} cannot be matched with the tokens that were explained, so no "
                 "such sample is marked. Pass the same texts in the same order, or each one's "
-                "tokens with the special ones, as model.to_str_tokens(text) gives them.",
-                stacklevel=2,
+                "tokens with the special ones, as model.to_str_tokens(text) gives them."
             )
         return pieces or []
 

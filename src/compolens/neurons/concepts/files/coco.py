@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Float, Int
 from tqdm.auto import tqdm
 
+from compolens.core.checks import warn
 from compolens.core.names import brief
 from compolens.core.optional import vision_library
 from compolens.core.results.saved import PathLike
@@ -67,10 +68,9 @@ def _distinct(file: Path, content: Record) -> list[Record]:
             counts[category["name"]] -= 1
             spare.append(category)
     if spare:
-        warnings.warn(
+        warn(
             f"{file}: skipped {len(spare)} of {len(categories)} categories, which no annotation "
-            f"uses and which repeat another's name: {brief(c['name'] for c in spare)}.",
-            stacklevel=4,
+            f"uses and which repeat another's name: {brief(c['name'] for c in spare)}."
         )
     return [category for category in categories if not any(category is s for s in spare)]
 
@@ -98,24 +98,31 @@ def _by_image(file: Path, content: Record) -> dict[Any, list[Record]]:
                 f"{file} has an annotation for image {annotation['image_id']!r}, which is missing "
                 "from its 'images'. Add the image, or remove its annotations."
             )
-        if "segments_info" in annotation or annotation.get("segmentation"):
+        if "segments_info" in annotation or _has_area(annotation.get("segmentation")):
             grouped[str(annotation["image_id"])].append(annotation)
-        elif min(map(float, (annotation.get("bbox") or [0])[-2:])) > 0:
+        elif not _is_empty(box := annotation.get("bbox")):
             raise ValueError(
-                f"{file} has an object with a box and no segmentation, in image "
-                f"{annotation['image_id']!r}. It would count as absent. Write such boxes as "
-                "polygons, or remove their images."
+                f"{annotation['place']} is an object with {'a box and ' * bool(box)}no "
+                "segmentation. It would count as absent. Write its outline or its box as a "
+                "polygon, or remove its image."
             )
-    total, kept = len(content["annotations"]), sum(map(len, grouped.values()))
-    if total and not kept:
+    if content["annotations"] and not any(grouped.values()):
         raise ValueError(f"{file} has no segmentation in any annotation. Export it with masks.")
-    if kept < total:
-        warnings.warn(
-            f"{file}: skipped {total - kept:,} of {total:,} annotations, which have no "
-            "segmentation and no box.",
-            stacklevel=4,
-        )
     return grouped
+
+
+def _has_area(shape: Any) -> bool:
+    return bool(shape) and (isinstance(shape, dict) or any(len(p) > 4 for p in _outlines(shape)))
+
+
+def _is_empty(box: Any) -> bool:
+    return isinstance(box, list) and any(side in (0, "0", "0.0") for side in box[2:])
+
+
+def _outlines(shape: list[Any]) -> list[Float[np.ndarray, " coordinate"]]:
+    return [
+        np.asarray(p, float).ravel() for p in (shape if isinstance(shape[0], list) else [shape])
+    ]
 
 
 def _image_files(file: Path, images: list[Record], given: PathLike | None) -> list[Path]:
@@ -157,23 +164,20 @@ def _masks(
             shape = _encoded(annotation["segmentation"], size, annotation["place"])
             shapes[annotation["category_id"]] += shape
     for category, encoded in shapes.items():
-        if encoded:
-            tools = vision_library("pycocotools.mask")
-            with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-                mask = tools.decode(tools.merge(encoded))
-            yield category, framing(mask) > 0
+        tools = vision_library("pycocotools.mask")
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            mask = tools.decode(tools.merge(encoded))
+        yield category, framing(mask) > 0
 
 
 def _encoded(shape: Any, size: Size, place: str) -> list[Record]:
     """Polygons or run lengths in pycocotools' form, checked because it checks nothing."""
     tools, area = vision_library("pycocotools.mask"), size[0] * size[1]
     if isinstance(shape, list):
-        outlines = [
-            np.asarray(p, float).ravel() for p in (shape if isinstance(shape[0], list) else [shape])
-        ]
+        outlines = _outlines(shape)
         if all(len(p) % 2 == 0 and np.all(np.abs(p) < 10 * max(size)) for p in outlines):
             polygons = [p.tolist() for p in outlines if len(p) >= 6]  # fewer points hold no area
-            return tools.frPyObjects(polygons, *size) if polygons else []
+            return tools.frPyObjects(polygons, *size)
     elif _size(*shape["size"]) == size:
         counts = shape["counts"]
         counts = _run_lengths(counts) if isinstance(counts, str) else counts

@@ -72,12 +72,9 @@ def _require(record: Record, place: str, **rules: Rule) -> None:
 
 
 def _require_shape(annotation: Record, place: str) -> None:
-    if not (shape := annotation.get("segmentation")):
-        if annotation.get("bbox"):
-            _require(annotation, place, bbox=_NUMBERS)
-    elif isinstance(shape, dict):
+    if isinstance(shape := annotation.get("segmentation"), dict) and shape:
         _require(shape, f"{place}, segmentation", size=_SIZE, counts=_RUNS)
-    else:
+    elif shape:
         nested = isinstance(shape, list) and isinstance(shape[0], list)
         for outline in shape if nested else [shape]:
             if not (isinstance(outline, list) and _are_numbers(outline)):

@@ -1,12 +1,12 @@
 """Concepts from a folder of images and a folder of label PNGs."""
 
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from tqdm.auto import tqdm
 
+from compolens.core.checks import warn
 from compolens.core.names import brief
 from compolens.core.results.saved import PathLike
 from compolens.neurons.concepts.atoms import NO_CONCEPT, Builder, Layer
@@ -41,10 +41,9 @@ def read(
         concepts = classes.concepts(file, framing(classes.codes(file), shape))
         builder.add([Layer.of_table(concepts.reshape(1, -1), table, str)])
     if classes.stray:
-        warnings.warn(
+        warn(
             f"A few pixels of {brief(classes.stray, 3)} have colours that no class has. They "
-            "count as unlabelled.",
-            stacklevel=3,
+            "count as unlabelled."
         )
     frames = framing.frames(shapes, turned)
     return Source(classes.names, framing.size, builder.finish(), frames.images([*pairs]), frames)

@@ -99,7 +99,15 @@ class Classes:
         """Each pixel's index in `names`, or `NO_CONCEPT`."""
         distinct, where, counts = np.unique(codes, return_inverse=True, return_counts=True)
         unknown = np.array([code not in self.table for code in distinct.tolist()])
-        if counts[unknown].sum() > self.colored * _MOST_STRAY * codes.size:
+        corner, stray = codes[1:, 1:], unknown[where].reshape(codes.shape)[1:, 1:]
+        # A blended edge is thin. A patch of one colour is a class, whose colour may be mistyped.
+        solid = (
+            stray
+            & (corner == codes[:-1, 1:])
+            & (corner == codes[1:, :-1])
+            & (corner == codes[:-1, :-1])
+        )
+        if solid.any() or counts[unknown].sum() > self.colored * _MOST_STRAY * codes.size:
             commonest = distinct[unknown][np.argsort(-counts[unknown], kind="stable")]
             shown = [self.label(code) for code in commonest.tolist()]
             raise ValueError(

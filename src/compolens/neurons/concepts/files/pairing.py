@@ -3,12 +3,12 @@
 import os
 import re
 import unicodedata
-import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from compolens.core.checks import warn
 from compolens.core.names import brief
 from compolens.vision.pictures import SUFFIXES
 
@@ -66,7 +66,7 @@ def paired(images: Path, labels: Path, suffix: str, stems: Any) -> dict[Path, Pa
             f"{brief(missing)}. {fix}"
         )
     if spare := [files[0].name for key, files in given.items() if key not in wanted]:
-        warnings.warn(f"Skipped labels that have no image: {brief(spare, 3)}.", stacklevel=4)
+        warn(f"Skipped labels that have no image: {brief(spare, 3)}.")
     links = _links(wanted, given)
     for image, label in links.items():
         if _are_rivals(
@@ -80,8 +80,9 @@ def paired(images: Path, labels: Path, suffix: str, stems: Any) -> dict[Path, Pa
 
 
 def _are_rivals(*names: str) -> bool:
+    """`trainval` is a rival of `val` too, as it may number its files anew."""
     found = ([set(words.findall(_plain(name))) for name in names] for words in _RIVALS)
-    return any(first and second and first.isdisjoint(second) for first, second in found)
+    return any(first and second and first != second for first, second in found)
 
 
 def _checked(stems: Any, suffix: str) -> Stems:
