@@ -203,7 +203,8 @@ def test_a_language_model_is_scored_at_the_tokens_with_the_concept():
     found, concepts = of_own_activity(model, IDS, site)
     real = torch.arange(7) < torch.arange(30)[:, None] % 4 + 4
     batch = {"input_ids": IDS, "attention_mask": real.long()}
-    result = run(model, found, [batch], concepts, concept="one", batch_size=None, controls=2)
+    options = {"concept": "one", "batch_size": None, "controls": 2, "groups": range(30)}
+    result = run(model, found, [batch], concepts, **options)
     with torch.no_grad(), without_unit_1(model, site):
         changed = model(**batch).logits.softmax(2)
     kept = 1 - (changed - model(**batch).logits.softmax(2)).abs().sum(2).detach() / 2
@@ -214,18 +215,32 @@ def test_a_language_model_is_scored_at_the_tokens_with_the_concept():
     assert list(result.to_frame()["score"][1::3]) == pytest.approx(expected, abs=1e-5)
 
 
-def test_near_copies_count_as_one_group_without_being_told():
+def on_scenes(scenes):
+    """A model that passes each scene on, and its explanations."""
     model = nn.Sequential(nn.Linear(76, 76), nn.Identity(), nn.Linear(76, 2))
     model[0].weight.data, model[0].bias.data = torch.eye(76), torch.zeros(76)
-    torch.manual_seed(0)
-    scenes = torch.cat([INPUTS, torch.randn(500, 64)], 1)
-    found = cl.explain_neurons(model, scenes, CONCEPTS, site="1", threshold=0.5, **QUIET)
-    frames = torch.arange(100).repeat_interleave(5)
-    copies = scenes[frames] + 0.02 * torch.randn(500, 76)
-    concepts = cl.Concepts.from_masks({name: mask[frames] for name, mask in MASKS.items()})
+    return model, cl.explain_neurons(model, scenes, CONCEPTS, site="1", threshold=0.5, **QUIET)
+
+
+SCENES, OTHERS = (torch.cat([INPUTS, randn(500, 64, seed=seed)], 1) for seed in (1, 2))
+
+
+def test_near_copies_count_as_one_group_without_being_told():
+    (model, found), frames = on_scenes(SCENES), torch.arange(100).repeat(5)
+    copies = OTHERS[frames] + 0.02 * randn(500, 76)
     told, untold, apart = (
-        run(model, found, copies, concepts, groups=groups).to_frame()
+        run(model, found, copies, CONCEPTS[frames], groups=groups).to_frame()
         for groups in (frames, None, range(500))
     )
     assert untold.equals(told)
     assert not apart.equals(told)
+
+
+def test_near_copies_of_fit_samples_are_left_out_in_a_later_call(tmp_path):
+    model, found = on_scenes(SCENES)
+    found.save(tmp_path / "found")
+    found, copies = cl.load(tmp_path / "found"), SCENES + 0.05 * randn(500, 76)
+    result = run(model, found, torch.cat([copies[:100], OTHERS[100:]]))
+    assert f"leaving out {(~found.held_out[:100]).sum()} " in result.explanation
+    with pytest.raises(ValueError, match="400 of these 500 samples are near copies"):
+        run(model, found, copies)

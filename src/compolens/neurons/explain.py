@@ -263,6 +263,7 @@ def explain_neurons(
             found[name] = search(own.collector, settings | about, processes, tokenizer)
             fitted = [key for n, key in sorted(inputs.items()) if own.collector.fit[n]]
             found[name]._tensors["seen"] = as_numbers(fitted)
+            found[name]._tensors |= own.collector.profiles.kept(concepts, own.collector.fit)
     return found[names[0]] if sites is None else SiteExplanations._of(found)
 
 

@@ -320,3 +320,32 @@ def test_near_copies_with_only_a_class_are_one_group():
     found = explain(activations, concepts, top_fraction=0.1)
     assert found.settings["groups"] == 40
     assert not flagged(found)
+
+
+@pytest.mark.parametrize(
+    ("videos", "density", "noise"), [(40, 0.08, 0.5), (10, 0.3, 0.5), (40, 0.3, 0.8)]
+)
+def test_videos_are_found_with_sparse_concepts_in_large_groups_and_in_noise(videos, density, noise):
+    source = torch.randperm(400, generator=torch.manual_seed(0)) % videos
+    masks = {name: mask[source] for name, mask in random_masks(12, (videos,), 1, density).items()}
+    activations = randn(videos, 64)[source] + noise * randn(400, 64, seed=1)
+    found = explain(activations, masks, top_fraction=0.1, units=range(8))
+    assert (found.settings["groups"], flagged(found)) == (videos, False)
+
+
+@pytest.mark.parametrize("levels", [(10,), (2, 2), (3, 4)])
+def test_classes_and_the_cells_of_a_design_are_no_videos(levels):
+    torch.manual_seed(0)
+    marks = torch.cat([F.one_hot(torch.randint(count, (400,))) for count in levels], 1)
+    marks = marks[marks.argmax(1).argsort()]
+    activations = marks.float() @ randn(marks.shape[1], 64) + randn(400, 64, seed=1)
+    masks = {f"c{index}": mask.bool() for index, mask in enumerate(marks.T)}
+    assert explain(activations, masks, top_fraction=0.2, units=[0]).settings["groups"] > 390
+
+
+def test_a_drift_in_the_given_order_is_no_finding_for_whole_samples():
+    walk = F.avg_pool1d(randn(76, 439), 40, 1).T * 40**0.5
+    masks = {f"c{index}": walk[:, 64 + index] > 0.5 for index in range(12)}
+    activations = walk[:, :64] + 0.5 * randn(400, 64, seed=1)
+    assert not flagged(explain(activations, masks, top_fraction=0.2))
+    assert flagged(explain(activations, masks, top_fraction=0.2, groups=range(400)))

@@ -44,6 +44,7 @@ class Collector:
         leading: How many tokens come before a ViT's patches, if its model has said.
         lengths: Each sample's number of positions, before any pooling; complete after `close`.
         even: An even sample of all the activations.
+        profiles: What tells near copies.
         contexts: For text, the activations around the highest ones.
         ids: The tokens of the samples that have no parse, with -1 on padding.
     """
@@ -60,7 +61,7 @@ class Collector:
         self._count, self._position = concepts.shape[0], concepts.shape[1:]
         self.groups = splits.group_ids(options.groups, self._count)
         self._split()  # refuses too few groups before any data is read
-        self._profiles = Profiles() if options.held_out and options.groups is None else None
+        self.profiles = Profiles()
         self._seen = np.zeros(self._count, bool)
         self._real: list[tuple[Samples, np.ndarray]] = []
         self._widths = np.zeros(self._count, np.int64)
@@ -103,8 +104,7 @@ class Collector:
         if not self.started:
             self._start(values, real)
         self._require_same_layout(values)
-        if self._profiles:
-            self._profiles.add(values.detach(), samples, real)
+        self.profiles.add(values.detach(), samples, real)
         values = values.detach().reshape(*values.shape[:2], -1)
         real = None if real is None else real.cpu().reshape(len(real), -1).bool()
         if self.by_quantile and (self.top.floors < 0).any():
@@ -143,8 +143,7 @@ class Collector:
         self._real = [part for parts in real for part in parts]
         self.lengths, self.ids = np.max(lengths, 0), dict(ChainMap(*ids))
         self.even.gather(processes)
-        if self._profiles:
-            self._profiles.gather(processes)
+        self.profiles.gather(processes)
         if self.contexts:
             self.contexts.gather(processes)
         self.top.close()
@@ -174,7 +173,9 @@ class Collector:
         counts = atoms.per_sample()
         self.lengths = self.lengths if self.lengths.any() else counts
         if self.options.held_out:
-            near = self._profiles.groups(self.concepts) if self._profiles else self.groups
+            near = (
+                self.profiles.groups(self.concepts) if self.options.groups is None else self.groups
+            )
             self.groups = repeats.grouped(near, self.concepts, keys_of)
             self._split()
         self.value_count = int((self._widths if self.axes else counts).sum())

@@ -1,10 +1,12 @@
 """Samples that are nearly the same, such as neighbouring frames of a video."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+import xxhash
 from jaxtyping import Bool, Float, Int, Shaped
 from scipy import sparse
 from scipy.cluster.hierarchy import DisjointSet
@@ -12,19 +14,20 @@ from torch import Tensor
 
 from compolens.core.data.groups import connected
 from compolens.core.runtime.processes import ProcessGroup
-from compolens.neurons.activations.splits import Groups
+from compolens.neurons.activations.clumps import FEWEST_GROUPS, Members, Vectors, copies
+from compolens.neurons.activations.splits import Chosen, Groups
 from compolens.neurons.concepts.atoms import chunks
 from compolens.neurons.concepts.vocabulary import Concepts
 
 _SIZE, _SIDE = 128, 16  # of a profile, and of the grid on which maps are compared
+_MARKS = 256  # bits in which a result keeps a sample's concepts
 _POINTS = 7  # along a side of a map, that stand for its mean
 _CLIP, _SHRINK, _DETECTOR = 2.0, 2.0, 0.8
 _LEAST_RANK, _COINCIDENCES = 8, 0.1
 _COSINE_OF_IMAGES, _COSINE, _COSINE_ALONE, _LEAST_AGREEMENT = 0.5, 0.75, 0.97, 0.5
-_NEIGHBORS, _REACH, _FEWEST_GROUPS = 4, 2**14, 30
+_NEIGHBORS, _REACH = 4, 2**14
 _SERIAL, _FADED, _LONGEST_RUN = 1.0, 0.5, 100  # the first two in deviations of the cosine
 
-Vectors = Float[np.ndarray, "sample feature"]
 Pairs = Int[np.ndarray, "2 pair"]
 
 
@@ -66,60 +69,101 @@ class Profiles:
 
     def groups(self, concepts: Concepts) -> Groups:
         """Samples are near copies if both their activations and their concepts are much alike."""
+        images = len(concepts.shape) == 3 or concepts._source.frames is not None
+        masks = concepts if len(concepts.shape) == 3 else None
+        return _groups(self._values(), concepts._atoms.positions() > 0, images, masks)
+
+    def kept(self, concepts: Concepts, chosen: Chosen) -> dict[str, Tensor]:
+        """What a result keeps of some samples, for `copies_of`."""
+        profiles = torch.from_numpy(self._values()[chosen]).bfloat16().view(torch.int16)
+        marks = torch.from_numpy(np.packbits(_hashed(concepts)[chosen], 1))
+        return {"seen_profiles": profiles, "seen_concepts": marks}
+
+    def copies_of(self, kept: Mapping[str, Tensor], concepts: Concepts, groups: Groups) -> Chosen:
+        """Which of these samples, whose own groups are given, are near copies of kept ones."""
+        ours, count = self._values(), len(groups)
+        if "seen_profiles" not in kept or kept["seen_profiles"].shape[1] != ours.shape[1]:
+            return np.zeros(count, bool)
+        profiles = np.vstack([ours, kept["seen_profiles"].view(torch.bfloat16).double().numpy()])
+        theirs = np.unpackbits(kept["seen_concepts"].numpy(), 1).astype(bool)
+        present = sparse.csr_array(np.vstack([_hashed(concepts), theirs]))
+        joint = _groups(profiles, present, concepts._source.frames is not None, None)
+        found = np.isin(joint[:count], joint[count:])
+        # A slow video shows only in its order. There, as alike as neighbours are is too alike.
+        later = np.flatnonzero(np.diff(groups) == 0) + 1
+        if 2 * len(later) >= count:
+            vectors = _whitened(_standard(profiles))[0]
+            bar = np.median((vectors[later] * vectors[later - 1]).sum(1))
+            for rows in chunks((count, len(theirs)), 2**22):
+                found[rows] |= (vectors[rows] @ vectors[count:].T).max(1) >= bar
+        return found
+
+    def _values(self) -> Vectors:
         samples, profiles = map(np.concatenate, zip(*self._parts, strict=True))
-        profiles, maps = profiles[np.argsort(samples)].astype(np.float64), len(concepts.shape) == 3
-        profiles = (profiles - profiles.mean(0)) / profiles.std(0).clip(1e-30)
-        present = concepts._atoms.positions() > 0
-        if not maps:  # units that detect a concept make any two samples with it look alike
-            share = present.sum(0)[:, None] / len(samples)
-            bar = _DETECTOR * len(samples) * np.sqrt(share * (1 - share)) + 1e-6
-            profiles *= (np.abs(present.T @ profiles) < bar).all(0)
-        vectors, rank = _whitened(profiles)
-        if rank < _LEAST_RANK:  # in so few dimensions, unrelated samples meet
-            return np.arange(len(samples))
-        images = maps or concepts._source.frames is not None
-        least = max(_by_chance(len(samples), rank), _COSINE_OF_IMAGES if images else _COSINE)
+        return profiles[np.argsort(samples)].astype(np.float64)
+
+
+def _groups(
+    profiles: Vectors, present: sparse.csr_array, images: bool, masks: Concepts | None
+) -> Groups:
+    """`present` has each sample's concepts, and `masks` their places, if those are maps."""
+    profiles, count = _standard(profiles), len(profiles)
+    if not masks:  # units that detect a concept make any two samples with it look alike
+        share = present.sum(0)[:, None] / count
+        bar = _DETECTOR * count * np.sqrt(share * (1 - share)) + 1e-6
+        profiles *= (np.abs(present.T @ profiles) < bar).all(0)
+    if np.count_nonzero(profiles.any(0)) < _LEAST_RANK:
+        return np.arange(count)
+    (vectors, rank), links = _whitened(profiles), np.zeros((2, 0), np.int64)
+    least = max(_by_chance(count, rank), _COSINE_OF_IMAGES if images else _COSINE)
+    if rank >= _LEAST_RANK:  # in fewer dimensions, unrelated samples meet
         pairs, cosines = _closest(vectors, least)
         shared, alike = _agreement(present[pairs[0]], present[pairs[1]], len(cosines))
         # Two photographs of zebras are alike too, but are not neighbours, and their masks differ.
-        close = cosines >= _COSINE
-        if not maps:  # one shared label is only a class
-            within = _alike_within_class(profiles, present, pairs)
-            close &= (shared > 1) | (cosines >= _COSINE_ALONE) | within
-        alike &= close | (pairs[1] - pairs[0] == 1)
-        if not maps:
-            return _joined(vectors, pairs[:, alike], least)
-        alike |= _same_places(concepts, pairs)
-        frames = _frames(vectors, rank)
-        frames = frames[:, _same_places(concepts, frames)]
-        return _joined(vectors, np.hstack([pairs[:, alike], frames]), least)
+        close, neighbors = cosines >= _COSINE, pairs[1] - pairs[0] == 1
+        if masks:
+            alike = (alike & (close | neighbors)) | _same_places(masks, pairs)
+            frames = _frames(vectors, rank)
+            agree = _same_places(masks, frames)
+        else:  # one shared label is only a class, and data that is sorted by class is no video
+            alike &= (close & ((shared > 1) | (cosines >= _COSINE_ALONE))) | neighbors
+            frames = _frames(*_whitened(_rest(profiles, present)))
+            agree = _agreement(present[frames[0]], present[frames[1]], frames.shape[1])[1]
+        links = np.hstack([pairs[:, alike], frames[:, agree]])
+    return _joined(vectors, copies(_clipped(profiles), present), links, least)
+
+
+def _standard(profiles: Vectors) -> Vectors:
+    return (profiles - profiles.mean(0)) / profiles.std(0).clip(1e-30)
+
+
+def _hashed(concepts: Concepts) -> Bool[np.ndarray, "sample mark"]:
+    """Each sample's concepts, marked by their names, which another call can compare."""
+    marks = np.zeros((concepts.shape[0], _MARKS), bool)
+    places = np.array([xxhash.xxh3_64_intdigest(name.encode()) % _MARKS for name in concepts.names])
+    samples, own = concepts._atoms.positions().nonzero()
+    marks[samples, places[own]] = True
+    return marks
 
 
 def _by_chance(samples: int, rank: float) -> float:
     """A cosine that few unrelated samples reach."""
-    return (1 - (_COINCIDENCES / samples) ** (2 / rank)) ** 0.5
+    return (1 - (_COINCIDENCES / samples) ** (2 / max(rank, 1))) ** 0.5
 
 
-def _alike_within_class(
-    profiles: Vectors, present: sparse.csr_array, pairs: Pairs
-) -> Bool[np.ndarray, " pair"]:
-    """Whether a pair is close even without the mean of its class: its one concept, or none."""
-    counts, concepts = present.sum(1), present.shape[1]
-    classes = np.where(counts == 1, present @ np.arange(concepts), concepts + (counts > 1))
-    sums = np.zeros((concepts + 2, profiles.shape[1]))
-    np.add.at(sums, classes, profiles)
-    rest = profiles - sums[classes] / np.bincount(classes)[classes, None]
-    vectors, rank = _whitened(rest / rest.std(0).clip(1e-6))
-    if rank < _LEAST_RANK:
-        return np.zeros(pairs.shape[1], bool)
-    cosines = (vectors[pairs[0]] * vectors[pairs[1]]).sum(1)
-    return cosines >= max(_by_chance(len(profiles), rank), _COSINE)
+def _rest(profiles: Vectors, present: sparse.csr_array) -> Vectors:
+    """What a regression on the commonest concepts leaves."""
+    common = np.argsort(-present.sum(0), kind="stable")[: min(_SIZE, len(profiles) // 8)]
+    design = sparse.hstack([present[:, common], np.ones((len(profiles), 1))], format="csr")
+    gram = (design.T @ design).toarray()
+    rest = profiles - design @ np.linalg.solve(gram + 1e-3 * np.eye(len(gram)), design.T @ profiles)
+    return rest / rest.std(0).clip(1e-2)
 
 
 def _frames(vectors: Vectors, rank: float) -> Pairs:
     """Neighbours, in runs as long as the likeness lasts. A slow video has no close pairs."""
     run, deviation = 1, rank**-0.5  # of the cosine of unrelated samples
-    while run < min(len(vectors) // _FEWEST_GROUPS, _LONGEST_RUN):
+    while run < min(len(vectors) // FEWEST_GROUPS, _LONGEST_RUN):
         likeness = np.median((vectors[run:] * vectors[:-run]).sum(1)) / deviation
         if likeness < (_FADED if run > 1 else _SERIAL):
             break
@@ -147,10 +191,14 @@ def _agreement(first: sparse.csr_array, second: sparse.csr_array, pairs: int) ->
     return both, both >= _LEAST_AGREEMENT * either
 
 
+def _clipped(profiles: Vectors) -> Vectors:
+    clipped = profiles.clip(-_CLIP, _CLIP)
+    return clipped - clipped.mean(0)
+
+
 def _whitened(profiles: Vectors) -> tuple[Vectors, float]:
     """As vectors of length 1 in which no few features decide, and their effective dimension."""
-    clipped = profiles.clip(-_CLIP, _CLIP)
-    clipped -= clipped.mean(0)
+    clipped = _clipped(profiles)
     variances, axes = np.linalg.eigh(clipped.T @ clipped)
     padded = variances + _SHRINK * variances.mean() + 1e-30
     vectors, shares = clipped @ (axes / padded**0.5), variances / padded
@@ -183,15 +231,19 @@ def _on_a_grid(concepts: Concepts, pairs: Pairs) -> list[sparse.csr_array]:
     return [atoms.members[side.ravel()] for side in at]
 
 
-def _joined(vectors: Vectors, pairs: Pairs, least: float) -> Groups:
-    """Join the pairs in order. A long chain, whose ends are not alike, is cut into pieces."""
-    if not pairs.size:
+def _joined(vectors: Vectors, clumps: list[Members], pairs: Pairs, least: float) -> Groups:
+    """Join the clumps, then the pairs in order. A chain whose ends are not alike is cut."""
+    if not (clumps or pairs.size):
         return np.arange(len(vectors))
     sets, sums = DisjointSet(range(len(vectors))), vectors.astype(np.float64)
+    for first, *others in map(np.ndarray.tolist, clumps):
+        for other in others:
+            sets.merge(first, other)
+        sums[sets[first]] = vectors[[first, *others]].sum(0)
     for a, b in pairs.T.tolist():
         if not sets.connected(a, b):
             total, size = sums[sets[a]] + sums[sets[b]], sets.subset_size(a) + sets.subset_size(b)
-            if size * _FEWEST_GROUPS <= len(vectors) or total @ total >= least * size**2:
+            if size * FEWEST_GROUPS <= len(vectors) or total @ total >= least * size**2:
                 sets.merge(a, b)
                 sums[sets[a]] = total
     return connected([[sets[sample]] for sample in range(len(vectors))])

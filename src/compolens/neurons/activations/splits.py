@@ -42,9 +42,10 @@ def folds(groups: Groups, share: float, seed: int) -> Int[np.ndarray, " sample"]
     count = int(np.abs(np.cumsum(sizes[order]) - float(share) * len(groups)).argmin()) + 1
     if min(count, len(sizes) - count) < 2:
         kind = "samples" if len(sizes) == len(groups) else "groups"
+        note = " Near copies are one group, unless groups= is given." * (kind == "groups")
         raise ValueError(
             f"held_out={share} leaves fewer than two of the {len(sizes)} {kind} in one part, so "
-            f"none can be permuted. Use more {kind}, or held_out=0 to run no control."
+            f"none can be permuted. Use more {kind}, or held_out=0 to run no control.{note}"
         )
     others = min(max(round(1 / share), 2), MOST_FOLDS, len(sizes) - count + 1) - 1
     of_group = np.zeros(len(sizes), np.int64)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
 from functools import partial
 from itertools import product
 from typing import Any
@@ -24,6 +25,7 @@ from compolens.hosts.adapters.detect import host_of, in_step
 from compolens.hosts.frozen import frozen
 from compolens.hosts.open_blocks import described
 from compolens.neurons.activations.near_copies import Profiles
+from compolens.neurons.activations.pooling import pooled
 from compolens.neurons.activations.repeats import input_key
 from compolens.neurons.causal.result import CONDITIONS, PARTS, ConceptTest
 from compolens.neurons.concepts.vocabulary import Concepts
@@ -46,6 +48,11 @@ Scores = Float[np.ndarray, "condition part sample"]  # NaN where a sample is not
 _ALL_SEEN = (
     "The formulas were fitted on all of these samples, so the units were chosen for them. "
     "Use other samples, or explain with held_out= above 0."
+)
+_MOSTLY_COPIES = (
+    "{} of these {} samples are near copies of those that the formulas were fitted on, so the "
+    "units were chosen for them. Split a video into stretches, and not frame by frame. If the "
+    "samples are independent of those, say so by passing groups=."
 )
 
 
@@ -91,7 +98,8 @@ def concept_test(
             a language model, that is taken over the tokens with the concept, and over the others.
         metric: In its place, a number for each example that is above 0 where it is right.
         groups: Samples that are not independent: a label for each, a column's name or a function
-            of an example. Intervals count groups. Without it, near copies are one group.
+            of an example. Intervals count groups. Without it, near copies are one group, and
+            those of samples that the formulas were fitted on are left out.
         chance: The score of guessing.
         margin: The smallest damage that counts, as a share of the lead over chance.
         controls: How many sets of random units to silence.
@@ -138,7 +146,7 @@ def concept_test(
     runner = Runner(host, taps, counts, "zero", budget=Budget.of(cache_gb))
     scoring = _Scoring(runner, concepts, holds, [{site: marks} for marks in chosen], grid)
     scores, done = np.full((len(chosen) + 1, len(PARTS), len(new)), np.nan), 0
-    profiles, cells = Profiles(), explanations.settings.get("grid")
+    profiles, explained = Profiles(), explanations.settings
     with frozen(host, seed) as reseed, torch.no_grad(), runner.open():
         for batch in tqdm(batches, "Silencing", batches.count, leave=False, disable=not progress):
             rows = np.arange(done, done := done + (count_examples(batch) or 0))
@@ -148,13 +156,20 @@ def concept_test(
             if not new[rows].any():
                 continue
             scorer = score and Scorer(host, score, {"data": [batch]}, reseed)
-            with hooked(host, taps, partial(_note_profile, profiles, rows, cells)):
+            note = partial(_note_profile, profiles, rows, explained)
+            with hooked(host, taps, note) if groups is None else nullcontext():
                 scores[..., rows] = (
                     scoring.own(scorer, rows) if scorer else scoring.agreement(read, rows, forward)
                 )
-    if groups is None and len(noted := profiles.samples):
-        near = -1 - np.arange(len(new))
-        near[noted] = profiles.groups(concepts if len(noted) == len(new) else concepts[noted])
+    if len(noted := profiles.samples):
+        near, theirs = -1 - np.arange(len(new)), concepts[noted]
+        near[noted] = profiles.groups(theirs)
+        # Beside all its fit samples, the others are those that the search itself kept apart.
+        if (~new).sum() < (~explanations.held_out).sum():
+            copied = new[noted] & profiles.copies_of(explanations._tensors, theirs, near[noted])
+            if 2 * copied.sum() > new.sum():
+                raise ValueError(_MOSTLY_COPIES.format(copied.sum(), new.sum()))
+            new[noted[copied]] = False
         ties = zip(grouping.groups, near, strict=True)
         grouping = Grouping(connected([[*enumerate(own)] for own in ties]), grouping.equal)
     samples, groupings = {}, {}
@@ -177,12 +192,14 @@ def concept_test(
 
 
 def _note_profile(
-    profiles: Profiles, rows: np.ndarray, grid: Any, _: str, x: Tensor, call: Call
+    profiles: Profiles, rows: np.ndarray, explained: Any, _: str, x: Tensor, call: Call
 ) -> None:
     """Keep what tells near copies, from a batch's first pass, which is the intact one."""
     if len(x) != len(rows) or rows[0] in profiles.samples:
         return
-    if len(grid or ()) == 2 and x.shape[1] >= math.prod(grid):
+    if pool := explained.get("pool"):
+        profiles.add(pooled(x.mT, call.real_in(x), pool)[0], rows, None)
+    elif len((grid := explained.get("grid")) or ()) == 2 and x.shape[1] >= math.prod(grid):
         profiles.add(x[:, -math.prod(grid) :].mT.unflatten(2, grid), rows, None)
     else:
         profiles.add(x.mT, rows, call.real_in(x))

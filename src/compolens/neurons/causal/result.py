@@ -56,7 +56,10 @@ class ConceptTest(VerdictResult, TableResult):
         finding = _judge(scores, *baselines)
         tested = " and ".join(f"{own} {part}" for part, own in groupings.items())
         tested = f"{groupings[WITH]} that have both regions" if settings["regions"] else tested
-        tested += f", leaving out {left_out:,} that the formulas were fitted on" * (left_out > 0)
+        tested += (
+            f", leaving out {left_out:,} that the formulas were fitted on, or their copies"
+            * (left_out > 0)
+        )
         record = {"rows": rows, "settings": settings, "tested_on": tested}
         return cls._build(record | finding._asdict())
 
