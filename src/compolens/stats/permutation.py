@@ -28,8 +28,9 @@ def sign_test(ours: Bool[np.ndarray, " pair"], control: Bool[np.ndarray, " pair"
 
 def q_values(p_values: Float[np.ndarray, "*test"]) -> Float[np.ndarray, "*test"]:
     """Benjamini and Hochberg's adjustment, over the p-values that are not NaN."""
-    from scipy.stats import false_discovery_control
-
-    adjusted, tested = np.full(p_values.shape, np.nan), ~np.isnan(p_values)
-    adjusted[tested] = false_discovery_control(p_values[tested])
+    # Not by scipy.stats, whose import takes longer than a small call.
+    adjusted, count = np.full(p_values.shape, np.nan), np.count_nonzero(~np.isnan(p_values))
+    order = np.argsort(p_values, axis=None)[:count][::-1]
+    scaled = p_values.flat[order] * (count / np.arange(count, 0, -1))
+    adjusted.flat[order] = np.minimum.accumulate(scaled)
     return adjusted

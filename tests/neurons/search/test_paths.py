@@ -57,8 +57,9 @@ def test_torch_operations_give_exactly_what_the_loops_give(kind, monkeypatch):
     monkeypatch.setattr(top_values.LoopSieve, "__call__", None)
     monkeypatch.setattr("compolens.neurons.search.counting.Counter._counted", None)
     for seed, theirs in enumerate(expected):
-        if seed == 3:  # from here on, in many batches, pages and chunks
+        if seed == 3:  # from here on, in many batches, pages and chunks, and as on a GPU
             monkeypatch.setattr(sys.modules["compolens.neurons.explain"], "_VALUES_AT_ONCE", 70)
+            monkeypatch.setattr("compolens.neurons.search.batched_beam._SCIPY_READS", ())
             monkeypatch.setattr(top_values, "PAGE_BYTES", 500)
             monkeypatch.setattr(on_device, "VALUES_AT_ONCE", 200)
         require_same(explained(kind, seed), theirs)

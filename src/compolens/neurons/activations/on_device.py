@@ -24,7 +24,8 @@ Active = tuple[Int[Tensor, " active"], Int[Tensor, " active"]]  # each position'
 
 def search_device(device: torch.device, values: int) -> torch.device | None:
     """Where torch operations search so many activations; `None` for the CPU's loops."""
-    loops = jit.pays(values) and (device.type == "cpu" or jit.chosen_form() == "numba")
+    steps = values / 2  # most are under their threshold, and are soon dropped
+    loops = jit.pays(steps) and (device.type == "cpu" or jit.chosen_form() == "numba")
     return None if loops else device
 
 
@@ -101,18 +102,31 @@ def active(
     size = max(VALUES_AT_ONCE // (len(axes[0].lower) * len(axes[1].lower) if axes else 1), 1)
     for unit, cell, part in zip(*(t.split(size) for t in (units, cells, values)), strict=True):
         if axes:
-            part = part.unflatten(1, (len(axes[0].first), -1))
-            part = _upsampled(_upsampled(part, axes[1]).mT, axes[0]).mT.flatten(1)
+            maps, y, part = _rows_near(part, bounds[0, unit], *axes)
+            unit, cell = unit[maps], cell[maps] + y * part.shape[1]
         row, position = (
             ((bounds[0, unit, None] < part) & (part <= bounds[1, unit, None])).nonzero().T
         )
         yield unit[row], cell[row] + position
 
 
-def _upsampled(values: Float[Tensor, "... input"], axis: Axis) -> Float[Tensor, "... output"]:
-    lower, upper, share = (moved(part, values.device) for part in axis[:3])
-    a, b = values[..., lower], values[..., upper]
-    return ((1 - share) * a + share * b).clamp(a.minimum(b), a.maximum(b))
+def _rows_near(
+    values: Float[Tensor, "map cell"], low: Float[Tensor, " map"], down: Axis, across: Axis
+) -> tuple[Rows, Rows, Float[Tensor, "row column"]]:
+    """The upsampled rows that may pass `low`, with the map and the height of each."""
+    above, below, y_share, left, right, x_share = (
+        moved(part, values.device) for part in (*down[:3], *across[:3])
+    )
+    raw = values.unflatten(1, (len(down.first), -1))
+    passing = raw.amax(2) > low[:, None]
+    maps, y = (passing[:, above] | passing[:, below]).nonzero().T
+    wide = _mixed(raw[..., left], raw[..., right], x_share).flatten(0, 1)
+    a, b = (wide.index_select(0, maps * raw.shape[1] + rows[y]) for rows in (above, below))
+    return maps, y, _mixed(a, b, y_share[y, None])
+
+
+def _mixed(a: Tensor, b: Tensor, share: Tensor) -> Tensor:
+    return ((1 - share) * a).add_(share * b).clamp_(a.minimum(b), a.maximum(b))
 
 
 def runs_of(units: Rows, cells: Rows) -> Int[Tensor, "run 4"]:

@@ -218,9 +218,11 @@ def _hash_factors(count: int) -> Integer[np.ndarray, " count"]:
 
 
 def _hash_labels_by_arrays(keys: Any, labels: Any, factor: Any) -> Any:
-    used = labels.any(1)
-    keys[used] += labels[used].astype(np.uint64) * factor
-    return used
+    if labels.dtype.itemsize == 1 and labels.max() == 1 and labels.min() == 0:  # a mask
+        np.add(keys, factor, out=keys, where=labels.view(bool))
+    else:
+        keys += labels.astype(np.uint64) * factor
+    return labels.any(1)
 
 
 @kernel(arrays=_hash_labels_by_arrays)

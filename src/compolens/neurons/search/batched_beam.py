@@ -6,10 +6,13 @@ All sums are integers, and ties fall in the same order, so it finds the very sam
 import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
+from scipy import sparse
 from torch import Tensor
 
 from compolens.neurons.activations.on_device import VALUES_AT_ONCE, moved
 from compolens.neurons.search.tables import AND, EXTRA, HITS, OR, SIZE, Index
+
+_SCIPY_READS = ("cpu",)
 
 Sums = Int[Tensor, "... 3"]  # of a formula's size, hits and hash
 
@@ -22,7 +25,10 @@ class BatchedBeam:
         self._starts, self._counts = moved(index.concept_starts, device), moved(counts, device)
         self._atoms, self._sizes = moved(index.atoms, device), moved(index.sizes, device)
         self._concepts = moved(np.repeat(np.arange(len(counts)), counts), device)
-        self._hashes = moved(index.hashes, device)
+        self._hashes, self._members = moved(index.hashes, device), None
+        if device.type in _SCIPY_READS:
+            entries = (np.ones(len(index.atoms), np.int64), index.concepts, index.atom_starts)
+            self._members = sparse.csc_array(entries, (len(counts), len(index.sizes)))
 
     def entries(self, width: int) -> int:
         """The size of the largest tensor, for each unit."""
@@ -66,7 +72,11 @@ class BatchedBeam:
         self, bits: Bool[Tensor, "unit beam atom"], weights: Int[Tensor, "unit atom 3"]
     ) -> Int[Tensor, "unit beam concept 3"]:
         """The sums over `formula AND concept`. GPUs have no product of integer matrices."""
-        inside = (bits[..., None] * weights[:, None]).movedim(2, 0).contiguous()
+        by_atom = bits.movedim(2, 0).contiguous(), weights.movedim(1, 0).contiguous()
+        inside = by_atom[0][..., None] * by_atom[1][:, :, None]
+        if self._members is not None:
+            sums = torch.from_numpy(self._members @ inside.flatten(1).numpy())
+            return sums.unflatten(1, inside.shape[1:]).movedim(0, 2)
         tables = inside.new_zeros(len(self._counts), *inside.shape[1:])
         size = max(VALUES_AT_ONCE // inside[0].numel(), 1)
         for atoms, concepts in zip(

@@ -26,6 +26,7 @@ from compolens.neurons.jit import helper, kernel, ranges
 LEAST_P = 1e-12  # the test stops here
 _BETS = np.array([0.02, 0.05, 0.12, 0.3, 0.7, 2.0])  # each gets an equal part of the capital
 _MOST = 0.98  # of the capital, on one group
+_FIRST_GROUPS = (32, 128, math.inf)  # that arrays try at once: a true formula needs few
 _SCALE = 2**12  # makes whole numbers of weights, so that sums stay exact
 
 
@@ -137,8 +138,25 @@ def _covers(layout: Layout, mask: Mask, weights: Any) -> Int[np.ndarray, "slot p
 def _capital_by_arrays(
     layout: Any, unit: Any, formula: Any, weights: Any, bets: Any, enough: float
 ) -> float:
+    sizes = np.bincount(_places(layout)[1], unit.sizes[layout.samples], len(layout.samples))
+    cover, dealt = _covers(layout, formula, weights).ravel(), (sizes > 0).cumsum()
+    for most in (n for n in _FIRST_GROUPS if 2 * n < dealt[-1] or n == math.inf):
+        gains, betting = _gains(layout, unit, formula, weights, cover, sizes * (dealt <= most))
+        typical = (sizes**2).sum() / max(sizes.sum(), 1)
+        stakes = np.minimum(bets * sizes[betting, None] / typical, _MOST)
+        # NumPy's own logarithm may round otherwise than the compiled one, and its sums in pairs.
+        terms = [-math.log(len(bets))] * len(bets)
+        terms += map(math.log1p, (stakes * gains[:, None]).flat)
+        logs = np.reshape(terms, (-1, len(bets))).cumsum(0)
+        if (logs > enough).any():
+            return float(logs[logs > enough][0])
+    top = float(logs[-1].max())
+    return top + math.log(np.cumsum(list(map(math.exp, logs[-1] - top)))[-1])
+
+
+def _gains(layout: Any, unit: Any, formula: Any, weights: Any, cover: Any, sizes: Any) -> Any:
+    """What a stake of 1 wins on each group that has a size and could overlap, and those groups."""
     (slots, groups), count = _places(layout), len(layout.samples)
-    sizes = np.bincount(groups, unit.sizes[layout.samples], count)
 
     def cells(mask: Mask) -> Any:
         """Of the groups that are dealt, in the order of slot, position and group."""
@@ -155,27 +173,14 @@ def _capital_by_arrays(
     none, before, after = (
         running[keys.searchsorted(cell * count + at)] for at in (0, place, place + 1)
     )
-    undealt = _covers(layout, formula, weights).ravel()[cell] - (before - none)
+    undealt = cover[cell] - (before - none)
     overlap, possible = (
         np.bincount(groups[place], own, count) for own in (after - before, undealt)
     )
     betting, dealt = np.flatnonzero(possible), np.append(0, (sizes > 0).cumsum())
     origin, end = (layout.slot_starts[slots[betting] + n] for n in (0, 1))
-    gains = (
-        overlap[betting] / possible[betting] * (end - origin - dealt[betting] + dealt[origin]) - 1
-    )
-    stakes = np.minimum(
-        bets * sizes[betting, None] / ((sizes**2).sum() / max(sizes.sum(), 1)), _MOST
-    )
-    # NumPy's own logarithm may round otherwise than the compiled one, and its sums in pairs.
-    terms = [-math.log(len(bets))] * len(bets) + list(
-        map(math.log1p, (stakes * gains[:, None]).flat)
-    )
-    logs = np.reshape(terms, (-1, len(bets))).cumsum(0)
-    if (logs > enough).any():
-        return float(logs[logs > enough][0])
-    top = float(logs[-1].max())
-    return top + math.log(np.cumsum(list(map(math.exp, logs[-1] - top)))[-1])
+    left = end - origin - dealt[betting] + dealt[origin]
+    return overlap[betting] / possible[betting] * left - 1, betting
 
 
 @kernel(arrays=_capital_by_arrays)
