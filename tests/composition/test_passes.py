@@ -95,7 +95,7 @@ def test_a_change_is_made_where_the_answer_is_read(name):
     bench = compare(case.build(), rows, inputs, [place] * len(rows), read)
     assert len(bench.taps) == (4 if "resnet" in name else 2)
     if name.startswith(("hf", "nnsight", "bridge-gpt2", "bridge-llama")):
-        assert bench._keeps_keys
+        assert bench._kept_keys.on
 
 
 @pytest.mark.parametrize("kind", ["gpt_neox", "bloom", "mistral", "opt", "mamba"])
@@ -110,7 +110,7 @@ def test_the_hooks_that_transformers_leaves_behind_do_not_cost_the_shortcut():
     model, inputs = cases.transformer(), ragged()
     model(cases.tokens(), output_hidden_states=True)
     read = lambda _: lambda logits: logits[-1, ANSWERS]  # noqa: E731
-    assert compare(model, padded(inputs), inputs, [-1] * 5, read)._keeps_keys
+    assert compare(model, padded(inputs), inputs, [-1] * 5, read)._kept_keys.on
 
 
 def test_the_users_own_hook_sees_whole_prompts():
@@ -122,7 +122,7 @@ def test_the_users_own_hook_sees_whole_prompts():
     model.transformer.h[1].ln_1.register_forward_hook(third_token)
     rows = padded(inputs)
     bench = compare(model, rows, inputs, [-1] * 4, lambda _: lambda logits: logits[-1, ANSWERS])
-    assert not bench._keeps_keys
+    assert not bench._kept_keys.on
 
 
 @pytest.mark.parametrize(("positions", "place"), [(1, 1), (slice(-2, None), slice(-2, None))])
@@ -204,4 +204,4 @@ def test_a_regions_tokens_are_read_and_changed():
         return lambda logits: logits[-1, ANSWERS]
 
     compare(model, rows, inputs, places, read, positions="end")
-    assert compare(model, rows, inputs, [-1, -1], read)._keeps_keys
+    assert compare(model, rows, inputs, [-1, -1], read)._kept_keys.on

@@ -5,7 +5,14 @@ import pytest
 import torch
 
 import compolens as cl
+from compolens.batch.batch import Batch
+from compolens.hosts.adapters.detect import host_of
+from compolens.run.runner import Runner
+from compolens.run.shortcuts import last_token
+from compolens.run.shortcuts.budget import Budget
 from compolens.run.shortcuts.last_token import LastToken
+from compolens.subnetworks.patching import select_units, taps_of
+from compolens.subnetworks.units import counts_of
 
 from cases import tokens, transformer
 
@@ -52,7 +59,44 @@ def test_the_last_token_alone_gives_the_same_effects(kind, changes, options, mon
         effects(model, cl.metrics.logit_diff, **options), expected, atol=1e-6
     )
     assert set(widths) == {1}
-    assert len(widths) >= 2 + 3 * 3  # two comparisons, and three steps on each batch
+    assert len(widths) >= 2 + 3 * 2  # two comparisons, and two passes on each batch
+
+
+def curves(model, metric, ablation):
+    data = [batch(seed, 9, "right") for seed in range(2)]
+    host = host_of(model)
+    units = select_units(host, None, ["head", "neuron"]).units
+    runner = Runner(host, taps_of(host, units), counts_of(units), ablation, -1, Budget.of(1))
+    torch.manual_seed(0)
+    choices = [{name: torch.rand(n) < 0.5 for name, n in runner.counts.items()} for _ in range(8)]
+    with torch.no_grad(), runner.open():
+        found = [runner.each(metric, Batch(host, own), [*choices, {}, choices[2]]) for own in data]
+    return torch.stack([torch.stack(own) for own in found])
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "function", "ablation", "most"),
+    [
+        ("gpt2", {}, cl.metrics.logit_diff, "counterfactual", 3),
+        (
+            "mistral",
+            {"sliding_window": 6, "num_key_value_heads": 2},
+            cl.metrics.prob_diff,
+            "zero",
+            3,
+        ),
+        ("gpt2", {}, cl.losses.logit_diff, "counterfactual", 2),  # a mean; only to be compared
+    ],
+)
+def test_choices_in_one_pass_give_what_each_gives_alone(
+    kind, changes, function, ablation, most, monkeypatch
+):
+    model, copies, usual = transformer(kind, **changes), [], LastToken.predict
+    expected = curves(model, lambda *given: function(*given), ablation)
+    monkeypatch.setattr(last_token, "_ROWS", 12)
+    monkeypatch.setattr(LastToken, "predict", lambda own: copies.append(own.copies) or usual(own))
+    torch.testing.assert_close(curves(model, function, ablation), expected, atol=1e-6, rtol=1e-5)
+    assert max(copies) == most
 
 
 def test_a_cache_that_gives_other_scores_is_not_used(monkeypatch):

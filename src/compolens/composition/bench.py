@@ -22,7 +22,7 @@ from compolens.run.patches import chosen_positions
 from compolens.run.reading import unit_shapes
 from compolens.run.runner import Runner
 from compolens.run.shortcuts.budget import Budget
-from compolens.run.shortcuts.last_token import agrees, may_keep_keys, on_last_token
+from compolens.run.shortcuts.last_token import KeptKeys
 from compolens.units.calls import Call, real_or_all
 from compolens.units.patch import patch
 from compolens.units.positions import Chosen
@@ -88,7 +88,7 @@ class Bench:
         ends = [head.name] if head and head.name in self.taps else []
         self.at_output = ends + places.sites[1:][-1:] * (self.where != "all")
         plain = choice.by == "tokens" and not (self._positions or choice.forward)
-        self._keeps_keys = plain and may_keep_keys(host)
+        self._kept_keys = KeptKeys(host, wanted=plain)
         is_short = first.ids is not None and first.ids.shape[1] <= _SHORT
         self._size = batch_size or BATCH_SIZE * (4 if is_short else 1)
 
@@ -108,12 +108,14 @@ class Bench:
     @contextmanager
     def moving(self, batch: Batch, intact: Scores) -> Iterator[Moved]:
         """A block for many passes over one batch, whose outcome is known to be `intact`."""
-        short = self._on_last_token(batch, intact) if self._keeps_keys else None
         masks: dict[str, Mask] = {}
+        with self.runner.resuming(
+            lambda: self._kept_keys.shortened([batch], self.choice.scores, lambda: intact)
+        ) as short:
+            batch = short[0] if short else batch
         if short:
             only = torch.ones(len(intact), 1, dtype=torch.bool, device=batch.host.device)
             masks = dict.fromkeys(self.taps, only)
-        batch = short or batch
 
         def moved(site: str, change: Vectors) -> Scores:
             def move(x: Values, mask: Mask) -> Values:
@@ -123,17 +125,6 @@ class Bench:
 
         with self.runner.resuming(lambda: self._outcome(batch, masks, {})):
             yield moved
-
-    def _on_last_token(self, batch: Batch, intact: Scores) -> Batch | None:
-        """From the first batch on which it gives other scores, this shortcut is not taken."""
-        try:
-            with self.runner.resuming(lambda: on_last_token(batch)) as short:
-                if not short:
-                    return None
-            self._keeps_keys = agrees(batch.host, self.choice.scores(short), intact)
-        except Exception:  # a fault of the user's will show again in the usual pass
-            self._keeps_keys = False
-        return short if self._keeps_keys else None
 
     def _outcome(
         self,

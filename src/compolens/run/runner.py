@@ -15,7 +15,6 @@ import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
-from compolens.batch.answers import Answers
 from compolens.batch.batch import Batch
 from compolens.batch.regions import at_partners
 from compolens.batch.tokens import remembering_tokens
@@ -29,7 +28,7 @@ from compolens.run.patches import chosen_positions
 from compolens.run.ready import called
 from compolens.run.shortcuts.budget import Budget
 from compolens.run.shortcuts.fused_gelu import fused_gelu
-from compolens.run.shortcuts.last_token import LastToken, agrees, may_keep_keys, on_last_token
+from compolens.run.shortcuts.last_token import KeptKeys, LastToken
 from compolens.run.shortcuts.prefix import PrefixCache
 from compolens.run.shortcuts.replay import PAYS_FROM, Replays, as_tensors, signature
 from compolens.run.shortcuts.reuse import SharedProducts
@@ -39,8 +38,6 @@ from compolens.units.means import Mean, Means
 from compolens.units.patch import patch
 from compolens.units.positions import Mask
 from compolens.units.taps import Values
-
-_SHORT_FROM = 4  # passes and tokens, from which keeping keys and values pays
 
 Ablation = Literal["counterfactual", "mean", "zero"]
 Run = Callable[[Any, Any], Any]  # of the model and a batch: a loss, a score or a metric
@@ -112,10 +109,8 @@ class Runner:
         # A GPU waits for launches, which fewer tokens do not save.
         at_the_end = self._positions and repr(self._positions.given) == "[-1]"
         on_weights = all(tap.weight is not None for tap in taps.values())
-        self._keeps_keys = bool(
-            at_the_end and on_weights and self.device.type == "cpu" and may_keep_keys(host)
-        )
-        self._compared: set[tuple[int, bool]] = set()  # widths, and whether padded
+        wanted = bool(at_the_end and on_weights and self.device.type == "cpu")
+        self._kept_keys = KeptKeys(host, wanted=wanted)
 
     @contextmanager
     def open(self) -> Iterator[None]:
@@ -146,7 +141,6 @@ class Runner:
 
     def prepare(self, run: Run, batch: Batch) -> Batch:
         """Under counterfactual ablation, run the counterfactual. Returns the batch for `run`."""
-        self._by_region, self._partners = False, {}
         if isinstance(pair := batch.source, Paired):
             self._record(run, pair.other)
             return Batch(self._host, pair.own)
@@ -158,35 +152,28 @@ class Runner:
         return batch
 
     def shortened(self, run: Run, batch: Batch, count: int) -> LastToken | None:
-        """Prepare a batch for `count` passes that need only its last token, if they do.
-
-        The first batch of each width is also patched as usual. If that differs, none is shortened.
-        """
-        if not self._keeps_keys or count < _SHORT_FROM or batch.regions:
-            return None
-        tensors, real = as_tensors(run, batch), batch.real
-        if not (isinstance(tensors, tuple) and isinstance(tensors[-1], Answers)):
-            return None
-        if real is None or real.shape[1] < _SHORT_FROM:
+        """Prepare a batch for `count` passes that need only its last token, if they do."""
+        if not self._kept_keys.suits(run, batch, count):
             return None
 
-        def half_patched(batch: Batch) -> Any:
-            with torch.no_grad():
-                return self.run(run, batch, lambda name, _: half.expand(self.counts[name]))
+        def half_patched(own: Batch) -> Any:
+            return self.run(run, own, lambda name, _: torch.full((1,), 0.5, device="cpu"))
 
-        half, kind = torch.full((1,), 0.5, device="cpu"), (real.shape[1], not real.all())
-        usual = None if kind in self._compared else half_patched(self.prepare(run, batch))
-        wanted = [batch, batch.read(twin_of)] if self.ablation == "counterfactual" else [batch]
-        try:
-            short, *other = self.edited(lambda: list(map(on_last_token, wanted)), lambda *_: None)
-            if not (short and all(other)):
-                return None
+        def doubled(own: LastToken, other: LastToken | None = None) -> Any:
+            self._record(run, other)
+            values = half_patched(own.times(2))
+            return values.view(2, -1) if values.ndim else values
+
+        def usual() -> Any:
+            return half_patched(self.prepare(run, batch))
+
+        both = [batch, batch.read(twin_of)] if self.ablation == "counterfactual" else [batch]
+        shorten = partial(self._kept_keys.shortened, both, doubled, usual)
+        with self._shared.active(), self._shared.keeping(briefly=True):
+            short, *other = self.edited(shorten, lambda *_: None) or [None]
+        if short:
             self._record(run, *other or [None])
-            self._keeps_keys = usual is None or agrees(self._host, half_patched(short), usual)
-        except Exception:  # a fault of the user's will show again in the usual pass
-            self._keeps_keys = False
-        self._compared.add(kind)
-        return short if self._keeps_keys else None
+        return short
 
     def paired(self, run: Run, batch: Batch, tensors: Any) -> Paired | None:
         """Make the checks that wait for the device, so that a graph can do without them."""
@@ -210,9 +197,11 @@ class Runner:
         def patching(name: str, number: int, x: Values, call: Call) -> Values | None:
             if gates is None or (gate := gates(name, len(x))) is None:
                 return None
-            target, paired = self._target(name, number, x, call)
-            whole = not isinstance(batch, LastToken)
-            return self._blended(x, target, paired, gate, call if whole else None)
+            if not isinstance(batch, LastToken):
+                return self._blended(x, *self._target(name, number, x, call), gate, call)
+            x = x.unflatten(0, (batch.copies, -1))
+            gate = gate.unflatten(0, (batch.copies, -1)) if gate.ndim > 1 else gate
+            return self._blended(x, *self._target(name, number, x[0], call), gate).flatten(0, 1)
 
         return self._counted(run, batch, patching)
 
@@ -261,13 +250,10 @@ class Runner:
         if replayed := self.passes("choice", run, batch, ablating, count):
             yield lambda choice: replayed(self._joined(choice))
             return
-        if short := self.shortened(run, batch, count):
-            yield partial(self._under, run, short)
-            return
-        with self.resuming(
-            lambda: self.run(run, batch, None), lambda: self.prepare(run, batch)
-        ) as intact:
-            yield lambda choice: self._under(run, batch, choice) if choice else intact
+        short = self.shortened(run, batch, count)
+        under = partial(self._under, run, short or batch)
+        with self.resuming(lambda: under({}), lambda: short or self.prepare(run, batch)) as intact:
+            yield lambda choice: under(choice) if choice else intact
 
     @contextmanager
     def resuming(
@@ -300,8 +286,12 @@ class Runner:
         choices = [{name: marks for name, marks in c.items() if marks.any()} for c in choices]
         keys = [digest([list(choice), choice]) for choice in choices]
         distinct = dict(zip(keys, choices, strict=True))
-        with self.sharing(run, batch, len(distinct)) as under:
-            known = {key: under(choice) for key, choice in distinct.items()}
+        if short := self.shortened(run, batch, len(distinct)):
+            found = self._stacked(run, short, list(distinct.values()))
+        else:
+            with self.sharing(run, batch, len(distinct)) as under:
+                found = list(map(under, distinct.values()))
+        known = dict(zip(distinct, found, strict=True))
         return [known[key] for key in keys]
 
     @contextmanager
@@ -319,6 +309,16 @@ class Runner:
     def _under(self, run: Run, batch: Batch, choice: Choice) -> Any:
         """The same gates for every row. A layer without any is left alone."""
         return self.run(run, batch, lambda name, _: choice.get(name))
+
+    def _stacked(self, run: Run, short: LastToken, choices: list[Choice]) -> list[Any]:
+        """Many choices in each pass. The first runs alone, as the counterfactual did."""
+        found, counts = [self._under(run, short, choices[0])], self.counts
+        size = short.room if found[0].ndim else 1  # a mean over the rows would mix the choices
+        for start in range(1, len(choices), size):
+            marks = torch.stack(list(map(self._marks, choices[start : start + size])))
+            gates = dict(zip(counts, marks.split(list(counts.values()), 1), strict=True))
+            found += self._under(run, short.times(len(marks)), gates).view(-1, *found[0].shape)
+        return found
 
     def _counted(self, run: Run, batch: Batch, edit: CountedEdit) -> Any:
         calls: Counter[str] = Counter()
@@ -350,7 +350,7 @@ class Runner:
         def record(name: str, values: Values, call: Call) -> None:
             recorded.setdefault(name, []).append((values.clone(), Call(**vars(call))))
 
-        self._recorded = recorded
+        self._recorded, self._by_region, self._partners = recorded, False, {}
         if other is not None:
             self.on_counterfactual = self._read(run, self._batch(other), record)
             require_called(self._taps, recorded)
@@ -436,7 +436,7 @@ class Runner:
             require_same_counts(self._host, own, other, "counterfactual")
 
     def _blended(
-        self, x: Values, target: Tensor, paired: Mask | None, gate: Tensor, call: Call | None
+        self, x: Values, target: Tensor, paired: Mask | None, gate: Tensor, call: Call | None = None
     ) -> Values:
         """Without a `call`, every token is at a chosen position."""
         gate = gate.to(x.device)

@@ -76,6 +76,8 @@ class UnitMap:
     def touched(self, mask: Bool[Tensor, "*shape"]) -> Bool[Tensor, " unit"]:
         """Which units have an entry in the mask."""
         shared = [axis for axis, size in enumerate(self.ids.shape) if size == 1]
+        for axis in shared:  # a mask of units repeats one entry along these
+            mask = mask if mask.stride(axis) else mask.narrow(axis, 0, 1)
         return self.total((mask.any(shared, keepdim=True) if shared else mask).float()) > 0
 
     def same(self, other: "UnitMap") -> bool:

@@ -12,7 +12,7 @@ import compolens as cl
 from compolens.hosts.adapters.detect import host_of
 from compolens.hosts.frozen import frozen
 from compolens.hosts.weights.naming import reading_as
-from compolens.run.shortcuts import chunked_logits
+from compolens.run.shortcuts import chunked_logits, needed_rows
 from compolens.run.shortcuts.block import taking_shortcuts
 from compolens.subnetworks import units
 from compolens.subnetworks.training.gates import ContinuousSparsification, ScoreState, Step
@@ -51,7 +51,7 @@ def whole(model, batch):
 
 
 @contextlib.contextmanager
-def gated(model, patterns=None):
+def gated(model, patterns=None, own_loss=False):
     """Each selected entry is multiplied by a gate that collects its gradient."""
     host = host_of(model)
     weights = units.select(host, patterns, "weight").weights.values()
@@ -62,7 +62,7 @@ def gated(model, patterns=None):
     with (
         frozen(host, 0),
         reading_as(host, {weight: gate.mul for weight, gate in gates.items()}),
-        taking_shortcuts(host, weights, skip_rows=True),
+        taking_shortcuts(host, weights, own_loss=own_loss),
     ):
         yield list(gates.values())
 
@@ -142,6 +142,32 @@ def test_only_what_is_read_is_multiplied(kind):
         assert ({rows for rows, _ in early}, last, head) == ({16, 4}, (4, 16), (4, 4))
         heads = [rows for rows, width in products(cl.losses.next_token) if width == 50]
         assert heads == [5, 5, 2]  # the 12 tokens that have a successor
+
+
+class Keeping(nn.Identity):
+    def forward(self, x):
+        self.kept = x
+        return x
+
+
+@pytest.mark.parametrize("keeper", [None, "the user's", "a library's"])
+def test_the_users_loss_skips_tokens_only_if_the_model_keeps_none(keeper, monkeypatch):
+    model = transformer()
+    if keeper:
+        model.transformer.h[1].mlp.dropout = kept = Keeping()
+    if keeper == "a library's":
+        monkeypatch.setattr(needed_rows, "from_library", lambda _: True)
+    with gated(model, own_loss=True) as gates:
+        require_same(model, "logit_diff", data := batch("right"), gates)
+        with Products() as mode:
+            cl.losses.logit_diff(model, data)
+    assert mode.seen[-2] == (28 if keeper else 4, 16)
+    if keeper:  # also in the very first pass
+        with gated(model, own_loss=True):
+            cl.losses.logit_diff(model, data)
+            first = kept.kept
+            whole(model, data)
+        torch.testing.assert_close(first, kept.kept)
 
 
 @pytest.mark.parametrize(

@@ -20,13 +20,12 @@ class Shortcuts:
     """What is known of one model's shortcuts.
 
     Attributes:
-        rows: `None` if hooks of ours, or a loss of the user's, may read all tokens.
         logit_cap: The model's soft cap on its logits: `inf` for none, `nan` if it changes them in
             some other way, and `None` until it has been tried.
     """
 
     host: Host
-    rows: NeededRows | None
+    rows: NeededRows
     logit_cap: float | None = None
 
 
@@ -34,9 +33,9 @@ _open: ContextVar[Shortcuts | None] = ContextVar("shortcuts", default=None)
 
 
 @contextmanager
-def taking_shortcuts(host: Host, masked: Iterable[Weight], *, skip_rows: bool) -> Iterator[None]:
+def taking_shortcuts(host: Host, masked: Iterable[Weight], *, own_loss: bool) -> Iterator[None]:
     """A block for training a mask on these weights."""
-    token = _open.set(Shortcuts(host, NeededRows(host, masked) if skip_rows else None))
+    token = _open.set(Shortcuts(host, NeededRows(host, masked, own_loss=own_loss)))
     try:
         with fused_gelu(host):
             yield
@@ -54,6 +53,6 @@ def on_needed_rows(
     batch: Batch, read: Callable[[], Tensor], columns: Int[Tensor, "batch read"] | None = None
 ) -> Tensor:
     """`read()`, which runs the model on a batch and uses these columns, or all real ones."""
-    if not (found := shortcuts_of(batch.host)) or not found.rows or batch.ids is None:
+    if not (found := shortcuts_of(batch.host)) or batch.ids is None:
         return read()
     return found.rows.run(read, batch.ids.shape, batch.real, columns)

@@ -1,48 +1,124 @@
 """Passes that differ only at a prompt's last token, on the kept keys and values of the others."""
 
 import copy
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from compolens.batch.answers import answered
+from compolens.batch.answers import Answers, answered
 from compolens.batch.batch import Batch
+from compolens.core.nested import map_leaves
 from compolens.hosts.adapters.base import Forward, Host
+from compolens.hosts.sites.editing import StopForward
+from compolens.run.ready import Function
 from compolens.run.shortcuts.logits import logits_at
-from compolens.run.shortcuts.replay import is_known
+from compolens.run.shortcuts.replay import as_tensors, is_known
+
+_PAYS_FROM = 4  # passes and tokens
+_ROWS = 256  # in one pass. With fewer, it waits for Python and for the weights to be read.
+_TOKENS = 4096  # whose keys and values one pass may hold
 
 
 class LastToken(Batch):
-    """A batch's last tokens and its answers. Each pass gets a copy of the others' cache."""
+    """A batch's last tokens and its answers. No pass changes the others' cache.
 
-    def __init__(self, host: Host, source: Any, cached: dict[str, Any]) -> None:
+    Attributes:
+        copies: How many times the batch's rows follow each other, each time for other patches.
+    """
+
+    def __init__(self, host: Host, source: Any, cache: Any, copies: int = 1) -> None:
         super().__init__(host, source)
-        self._cached = cached
+        self._cache, self.copies = cache, copies
+
+    @property
+    def room(self) -> int:
+        """The most copies for one pass."""
+        rows, width = self.tokens["attention_mask"].shape
+        return max(1, min(_ROWS, _TOKENS // width) // rows)
+
+    def times(self, copies: int) -> "LastToken":
+        """The same with so many copies."""
+        source = map_leaves(lambda x: x if x is None else torch.cat([x] * copies), self.source)
+        return LastToken(self.host, source, self._cache, copies)
 
     def predict(self, forward: Forward | None = None) -> Any:
         """What the model returns for these tokens."""
-        return self.host.run(self.inputs | copy.deepcopy(self._cached))
+        cache = copy.copy(self._cache)
+        cache.layers = [self._for_one_pass(layer) for layer in cache.layers]
+        return self.host.run(self.inputs | {"past_key_values": cache, "use_cache": True})
+
+    def _for_one_pass(self, kept: Any) -> Any:
+        """One layer of the cache. A plain one is only read, and so holds no copies."""
+
+        def joined(old: Tensor, new: Tensor) -> Tensor:
+            parts = old.expand(self.copies, *old.shape), new.unflatten(0, (self.copies, -1))
+            return torch.cat(parts, -2).flatten(0, 1)
+
+        if _is_plain(kept):
+            layer = copy.copy(kept)
+            layer.update = lambda k, v, *_, **__: (joined(kept.keys, k), joined(kept.values, v))
+            return layer
+        layer, rows = copy.deepcopy(kept), len(self.tokens["input_ids"])
+        layer.reorder_cache(torch.arange(rows // self.copies, device="cpu").repeat(self.copies))
+        return layer
 
 
-def may_keep_keys(host: Host) -> bool:
-    """Whether the model generates in this way itself. Ask before any hooks of ours are in place."""
-    generates = host.generator is not None and host.causal and not host.encoder_decoder
-    return bool(generates and not host.virtual_tokens and is_known(host))
+class KeptKeys:
+    """This shortcut for one model. Make it before any hooks of ours are in place.
 
-
-def agrees(host: Host, short: Tensor, usual: Tensor) -> bool:
-    """Whether scores from the last token alone differ from the usual ones only by rounding."""
-    tolerance = max(1e-4, 4 * torch.finfo(host.dtype).eps)
-    return bool((short.to(usual) - usual).abs().max() <= tolerance * usual.abs().max())
-
-
-def on_last_token(batch: Batch) -> LastToken | None:
-    """Run all tokens but the last, and return a batch of that one.
-
-    `None` if the batch is of another kind. The caller compares a first pass with an ordinary one.
+    Attributes:
+        on: False unless the model generates in this way itself, and from the first failure on.
     """
+
+    def __init__(self, host: Host, *, wanted: bool) -> None:
+        generates = wanted and host.generator is not None and host.causal
+        self.on = bool(
+            generates and not (host.encoder_decoder or host.virtual_tokens) and is_known(host)
+        )
+        self._tolerance = max(1e-4, 4 * torch.finfo(host.dtype).eps) if self.on else 0
+        self._compared: set[tuple[int, bool]] = set()  # widths, and whether padded
+
+    def suits(self, function: Function, batch: Batch, passes: int) -> bool:
+        """Whether the function reads only the last token's logits, and keeping the keys pays."""
+        if not self.on or batch.regions or batch.real is None:
+            return False
+        tensors = as_tensors(function, batch)
+        at_answers = isinstance(tensors, tuple) and isinstance(tensors[-1], Answers)
+        return at_answers and min(passes, batch.real.shape[1]) >= _PAYS_FROM
+
+    def shortened(
+        self, batches: Sequence[Batch], short: Callable[..., Tensor], usual: Callable[[], Tensor]
+    ) -> list[LastToken]:
+        """The last tokens of a batch and of any twins; none if they must run whole.
+
+        For the first batch of each width, `short(*those)` must be `usual()`, but for rounding.
+        """
+        try:
+            found = [last for batch in batches if self.on and (last := _last_token(batch))]
+            if len(found) < len(batches):
+                return []
+            real = found[0].tokens["attention_mask"]
+            if (kind := (real.shape[1], not real.all())) not in self._compared:
+                self._compared.add(kind)
+                expected = usual()
+                gap = (short(*found).to(expected) - expected).abs().max()
+                self.on = bool(gap <= self._tolerance * expected.abs().max())
+        except Exception:  # a fault of the user's will show again in the usual pass
+            self.on = False
+        return found if self.on else []
+
+
+def _is_plain(layer: Any) -> bool:
+    """Whether this layer of a cache holds all keys and values, and nothing else."""
+    return type(layer).__name__ == "DynamicLayer"
+
+
+def _last_token(batch: Batch) -> LastToken | None:
+    """Run all tokens but the last, and return a batch of that one, unless it is of another kind."""
     from transformers import DynamicCache
 
     host, (prompts, answers) = batch.host, batch.read(answered)
@@ -53,10 +129,19 @@ def on_last_token(batch: Batch) -> LastToken | None:
     if set(inputs) - {"input_ids", "attention_mask"} or not (host.takes_left_padding or real.all()):
         return None
     places = {key: x for key, x in host.arguments(inputs).items() if key == "position_ids"}
-    cached = {"past_key_values": DynamicCache(config=host.config), "use_cache": True}
+    cached = {"past_key_values": (cache := DynamicCache(config=host.config)), "use_cache": True}
     before = {key: x[:, :-1] for key, x in (inputs | places).items()}
     ends = torch.zeros(len(real), 1, dtype=torch.long, device=real.device)
-    logits_at(host, lambda: host.run(before | cached), ends, ends[0])
+
+    def fill_and_stop(*states: Any, **options: Any) -> None:
+        del cache.layers[-1].update
+        cache.layers[-1].update(*states, **options)
+        raise StopForward
+
+    if _is_plain(cache.layers[-1]):
+        cache.layers[-1].update = fill_and_stop
+    with suppress(StopForward):
+        logits_at(host, lambda: host.run(before | cached), ends, ends[0])
     last = inputs | {key: (inputs | places)[key][:, -1:] for key in ("input_ids", *places)}
     read = replace(answers, columns=ends[:, 0] + real.shape[1] - 1)
-    return LastToken(host, (last, read), cached)
+    return LastToken(host, (last, read), cache)

@@ -47,7 +47,10 @@ def logits_at(
         place = order.new_zeros(head.out_features).scatter(0, tokens, order)
         few = few.where(place[tokens] == order, 0)
         # At full width, since the model may still cap, scale or cut its logits.
-        return few.new_zeros(*few.shape[:2], head.out_features).index_add(2, tokens, few)
+        # Filling the rest takes a tenth of a short pass, and only a gradient would cross it.
+        blank = few.new_zeros if few.requires_grad else few.new_empty
+        wide = blank(*few.shape[:2], head.out_features)
+        return wide.index_fill_(2, tokens, 0).index_add_(2, tokens, few)
 
     head: Any = unwatched_unembedding(host)
     with overriding([] if head is None else [around_calls(head, unembed)]):

@@ -15,6 +15,8 @@ from torch import Tensor, nn
 from compolens.core.runtime.recompute import in_checkpoint
 from compolens.core.runtime.torch_internals import has_global_hooks
 from compolens.hosts.adapters.base import Host
+from compolens.hosts.libraries import from_library
+from compolens.hosts.members import snapshot
 from compolens.hosts.open_blocks import open_on
 from compolens.hosts.overrides import around_forward, overriding
 from compolens.hosts.weights.layouts import attention_weights
@@ -27,11 +29,12 @@ Rows = Int[Tensor, " needed"]  # among all tokens of a batch
 class NeededRows:
     """Skips tokens in the linear layers from the first masked weight on.
 
-    Earlier layers are left to `PrefixCache`.
+    Earlier layers are left to `PrefixCache`. The user's `own_loss` might read what a pass leaves
+    on the model, so under it nothing is skipped in a model that could keep anything.
     """
 
-    def __init__(self, host: Host, masked: Iterable[Weight]) -> None:
-        self._host, self._parts = host, host.modules()
+    def __init__(self, host: Host, masked: Iterable[Weight], *, own_loss: bool) -> None:
+        self._host, self._parts, self._own_loss = host, host.modules(), own_loss
         weights, first = find_weights(host), {weight.name for weight in masked}
         names = list(weights)
         names = names[next(index for index, name in enumerate(names) if name in first) :]
@@ -39,10 +42,12 @@ class NeededRows:
         usable = [n for n in names if only_multiplies(layers[n]) and not weights[n].is_embedding]
         # Rerun in the backward pass, a checkpointed layer would see all tokens again.
         checkpointed = any(_is_checkpointed(m) for m in self._parts)
-        if checkpointed or not host.unembedding() or not host.storage.plain:
+        unknown = own_loss and not all(map(from_library, self._parts))
+        if checkpointed or unknown or not host.unembedding() or not host.storage.plain:
             usable = []
         self._layers = [layers[name] for name in usable]
-        self._late = {layers[name] for name in _after_attention(host, weights) if name in usable}
+        late = _after_attention(host, weights) if usable else []
+        self._late = {layers[name] for name in late if name in usable}
         self._allowed: dict[Any, bool] = {}
 
     def run(
@@ -77,7 +82,14 @@ class NeededRows:
         if plan and (key := tuple(kind)) not in self._allowed:
             with torch.no_grad():
                 self._allowed[key] = torch.equal(skipping(0), skipping(1))
-        return skipping(0) if plan and self._allowed[key] else read()
+        if not (plan and self._allowed[key]):
+            return read()
+        state = partial(snapshot, self._parts if self._own_loss else (), frozenset())
+        before, result = state(), skipping(0)
+        if before[0] == state()[0]:
+            return result
+        self._layers = []
+        return read()
 
     def _watched(self) -> bool:
         """Whether anything but the model might read the skipped tokens."""

@@ -49,13 +49,15 @@ class SharedProducts(TorchFunctionMode):
         return self if self._useful else nullcontext()
 
     @contextmanager
-    def keeping(self) -> Iterator[None]:
-        """Keep the products of the passes in this block for later ones, while there is room."""
+    def keeping(self, *, briefly: bool = False) -> Iterator[None]:
+        """Keep the products of this block's passes while there is room: `briefly`, to its end."""
         self._keeping = True
         try:
             yield
         finally:
             self._keeping = False
+            if briefly:
+                self.clear()
 
     def clear(self) -> None:
         """Drop all that was kept."""

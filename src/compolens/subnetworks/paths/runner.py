@@ -42,7 +42,7 @@ class PathRunner(Runner):
     ) -> None:
         super().__init__(host, taps, counts, ablation, positions, budget)
         # These shortcuts do not know of the receivers' hooks.
-        self._keeps_keys = False
+        self._kept_keys.on = False
         self._replays.possible, self._prefix = False, PrefixCache(host, Budget(0))
         self._receivers = receivers
         self._at = chosen_positions(receivers.taps, receivers.positions)

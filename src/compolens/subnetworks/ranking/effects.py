@@ -34,7 +34,7 @@ def integrated(
     if isinstance(runner, EdgeRunner):
         return runner.integrated(metric, batch, steps, opening, per_example)
 
-    def gradient(batch: Batch, point: Float[Tensor, ""]) -> Effects:
+    def gradient(batch: Batch, point: Float[Tensor, "..."]) -> Effects:
         gates: dict[tuple[str, int], Tensor] = {}
         with torch.enable_grad():
             values = runner.run(metric, batch, partial(_gate, gates, runner.counts, point))
@@ -46,14 +46,18 @@ def integrated(
         found = _gradients(summed, gates, runner.counts)
         return torch.cat([_by_example(parts, len(values)) for parts in found], 1)
 
+    points = [opening * (step + 0.5) / steps for step in range(steps)]
+    full = partial(torch.full, dtype=torch.float32, device=runner.device)
     at = runner.passes(("gradient", pooled), metric, batch, gradient, steps)
-    if not at:
-        short = runner.shortened(metric, batch, 2 * steps)  # with their backward passes
-        at = partial(gradient, short or runner.prepare(metric, batch))
     total: Any = 0
-    for step in range(steps):
-        point = opening * (step + 0.5) / steps
-        total = total - at(torch.full((), point, dtype=torch.float32, device=runner.device))
+    if not at and (short := runner.shortened(metric, batch, 2 * steps)):  # and backward passes
+        for some in torch.tensor(points, dtype=torch.float32, device="cpu").split(short.room):
+            found = gradient(short.times(len(some)), some.repeat_interleave(short.count)[:, None])
+            total = total - found.unflatten(0, (len(some), -1)).sum(0)
+        return total / steps
+    at = at or partial(gradient, runner.prepare(metric, batch))
+    for point in points:
+        total = total - at(full((), point))
     return total / steps
 
 
@@ -95,7 +99,7 @@ def require_finite(values: Tensor) -> None:
 def _gate(
     gates: dict[tuple[str, int], Tensor],
     counts: Counts,
-    value: Float[Tensor, ""],
+    value: Float[Tensor, "..."],
     group: str,
     rows: int,
 ) -> Tensor:

@@ -29,9 +29,8 @@ from compolens.run.runner import Ablation, Run, Runner
 from compolens.run.scorer import Scorer
 from compolens.run.scores.metric import Metric
 from compolens.run.shortcuts.budget import Budget
-from compolens.run.shortcuts.logits import whole_vocabulary
+from compolens.run.shortcuts.fused_gelu import fused_gelu
 from compolens.run.shortcuts.prefix import PrefixCache
-from compolens.run.shortcuts.reuse import SharedProducts
 from compolens.stats.verdicts import INCONCLUSIVE, Finding
 from compolens.subnetworks.features import hashes_of
 from compolens.subnetworks.patching import taps_of
@@ -109,7 +108,6 @@ class Bench:
     validation: Scorer
     test: Scorer
     criteria: Criteria
-    shared: SharedProducts
     budget: Budget
     match_magnitude: bool
     obstacle: str | None
@@ -261,9 +259,10 @@ class Bench:
         evidence = outcome.experiment.evidence()
         outcome.check = AnswerCheck(evidence.obstacle(EMPTIED[outcome.ablation]) or self.obstacle)
         if not outcome.check.obstacle:
-            with self._cached(), whole_vocabulary(), self.shared.keeping():
+            # Its passes differ only in their output, so all before that runs once.
+            with self.cache.around([]), self.cache.recording(), fused_gelu(self.host):
                 outcome.check = check_answers(self.host, self.test, evidence.baselines)
-            self.shared.clear()
+            self.cache.clear()
         return outcome.check.obstacle
 
     def _default_ablation(self) -> Ablation:

@@ -24,6 +24,7 @@ from compolens.core.data.padding import last_real
 from compolens.hosts.adapters.base import Host
 from compolens.hosts.sites.hooks import watching_calls, with_first_tensor
 from compolens.run.scorer import Scorer
+from compolens.run.shortcuts.logits import whole_vocabulary
 from compolens.stats.verdicts import Baseline
 from compolens.units.calls import arguments_as_batch, real_or_all
 
@@ -121,7 +122,8 @@ def _mean_outputs(host: Host, scorer: Scorer, test: str) -> list[Constant]:
             totals[key] = total + part.sum(0, dtype=torch.float32), count + len(part)
         return output
 
-    scorer(_changing_output(host, add), only=test)
+    with whole_vocabulary():
+        scorer(_changing_output(host, add), only=test)
     shares = scorer.processes.gather(totals)
     means, counts = {}, {}
     for key in sorted({key for share in shares for key in share}):

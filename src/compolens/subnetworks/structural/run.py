@@ -198,9 +198,7 @@ def structural_test(
             del train[name], validation[name], test[name], by_set[name]
         held_out = scorer(validation), scorer(test, groups=by_set)
         matched = control == "magnitude"
-        bench = Bench(
-            host, selection, measure, *held_out, criteria, shared, budget, matched, obstacle
-        )
+        bench = Bench(host, selection, measure, *held_out, criteria, budget, matched, obstacle)
         candidates = list(zip(changes, resolved, strict=True))
         of_training = None if isinstance(groups, Mapping) else groups
         plan = Plan(candidates, seeds, stop_early, progress, of_training)

@@ -188,7 +188,7 @@ class Training:
         soft, job = self._gates(gate)
         replayed = ReplayedPasses(job, soft, self._shapes)
         weights = self.selection.weights.values()
-        shortcuts = taking_shortcuts(job.host, weights, skip_rows=about(job.loss) is not None)
+        shortcuts = taking_shortcuts(job.host, weights, own_loss=about(job.loss) is None)
         with (
             soft.applied(job.host),
             shortcuts,
