@@ -104,7 +104,7 @@ def calls(model, site, rows, other_rows):
     split = partial(cl.Subroutine.split, groups="noun", shares=(0.25, 0.25, 0.5))
     both = {"number": split(rows), "tense": split(other_rows)}
     yield "structural_test, ranked", 38, 2, on(cl.structural_test, both, method="attribution")
-    options = {"steps": 4 * len(batches), "density": 0.5, "seeds": 1, "retry": False}
+    options = {"steps": 16 * len(both["tense"].train), "density": 0.5, "seeds": 1, "retry": False}
     yield "structural_test, learned", 12, 8, on(cl.structural_test, both, **options)
     options = {"factors": copulas.SUBROUTINES, "groups": "noun"}
     opening = rows[0]["text"].rpartition(". ")[0]
@@ -114,8 +114,8 @@ def calls(model, site, rows, other_rows):
     labelled = [own | {"tags": own["input_ids"] % 3} for own in tokens]
     scrubber = yield "fit_scrubber", 1, 0, on(cl.fit_scrubber, labelled, sites=every)
     options = {"scrubbers": scrubber, "score": cl.accuracy.logit_diff}
-    yield "causal_test", 5, 0, on(cl.causal_test, {"test": batches}, **options)
-    yield "layer_sweep", 26, 0, on(cl.layer_sweep, {"test": batches}, **options)
+    yield "causal_test", 8, 0, on(cl.causal_test, {"test": batches}, **options)
+    yield "layer_sweep", 39, 0, on(cl.layer_sweep, {"test": batches}, **options)
 
     codes = torch.arange(count)[:, None] % 15 + 1 >> torch.arange(4) & 1
     seen = codes.where(codes.cumsum(1) <= 2, 0)
@@ -124,7 +124,7 @@ def calls(model, site, rows, other_rows):
     vectors = yield "fit_task_vectors", 1, 0, on(cl.fit_task_vectors, true_codes=seen, site=middle)
     options = {"vectors": vectors, "true_codes": codes[codes.sum(1) > 2].repeat(9, 1)[:count]}
     options["score"] = cl.accuracy.logit_diff
-    yield "task_vector_test", 5, 0, on(cl.task_vector_test, **options)
+    yield "task_vector_test", 9, 0, on(cl.task_vector_test, **options)
 
     concepts = cl.Concepts.from_sets(row["text"].split()[-8:] for row in rows)
     on_concepts = partial(lambda f, **options: f(model, batches, concepts, **options, **QUIET))
@@ -158,7 +158,7 @@ def ratios(model, site, size, only):
             start, result = time.process_time(), call()
             taken = time.process_time() - start
             ratio = taken / (forwards * forward + backwards * backward)
-            found[name, f"{forwards} + {backwards}"] = f"{ratio:.1f}× ({taken:.2f} s)"
+            found[name, f"{forwards} + {backwards}"] = f"{ratio:.1f}x ({taken:.2f} s)"
 
 
 if __name__ == "__main__":

@@ -59,7 +59,7 @@ def test_the_last_token_alone_gives_the_same_effects(kind, changes, options, mon
         effects(model, cl.metrics.logit_diff, **options), expected, atol=1e-6
     )
     assert set(widths) == {1}
-    assert len(widths) >= 2 + 3 * 2  # two comparisons, and two passes on each batch
+    assert len(widths) >= 2 + 3  # two comparisons, and a pass on each batch
 
 
 def curves(model, metric, ablation):

@@ -29,6 +29,7 @@ from compolens.hosts.sites.editing import (
     editing,
     require_once,
 )
+from compolens.run.shortcuts.logits import run_for_hooks
 
 _NOISE = 3  # times the gap between two plain runs
 
@@ -55,7 +56,8 @@ class Passes:
         memory_budget: float,
     ) -> None:
         self.shapes: dict[str, torch.Size] = {}
-        self._host, self._batches, self._forward = host, batches, forward
+        self._host, self._batches = host, batches
+        self._pass, self._faster = run_for_hooks(host, forward), faster_products(host.module)
         self._free_bytes = memory_budget
         self._sites = editable_sites(host, sites)
         self._stacks = _stacks(host, set(self._sites.values())) if memory_budget else []
@@ -152,8 +154,8 @@ class Passes:
             if on_block
         ]
         self._reseed("batch", index)
-        with overriding(changes), faster_products(self._host.module), suppress(StopForward):
-            self._batches[index].anew().run(self._forward)
+        with overriding(changes), self._faster, suppress(StopForward):
+            self._pass(self._batches[index].anew())
 
     def _trace(self) -> None:
         """Run the first batch, to learn the order of the sites and where they lie in stacks."""

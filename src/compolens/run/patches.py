@@ -18,6 +18,7 @@ from compolens.hosts.frozen import frozen
 from compolens.hosts.open_blocks import Block, opened
 from compolens.hosts.sites.editing import require_once
 from compolens.hosts.weights.naming import unmasked
+from compolens.run.shortcuts.logits import run_for_hooks
 from compolens.units.blocks import require_reached
 from compolens.units.calls import Call, real_or_all
 from compolens.units.editor import Editor, Place
@@ -163,8 +164,8 @@ def _from_source(
 
     token = _in_source.set(True)
     try:
-        with _reading(host, taps, record):
-            Batch(host, batch.source).run(forward)
+        with _reading(host, taps, record, forward) as run:
+            run(Batch(host, batch.source))
     finally:
         _in_source.reset(token)
     require_called(taps, editors)
@@ -189,9 +190,9 @@ def means_over(
         fits = real is not None and real.shape == values.shape[:2]
         means.add(name, values, Call(real=real) if fits else call)
 
-    with unmasked(host.model), _reading(host, taps, add, seed):
+    with unmasked(host.model), _reading(host, taps, add, forward, seed) as run:
         for given in data:
-            (batch := Batch(host, given)).run(forward)
+            run(batch := Batch(host, given))
     return means.result()
 
 
@@ -201,7 +202,10 @@ def mean_batches(data: Any) -> Batches:
 
 
 @contextmanager
-def _reading(host: Host, taps: Taps, read: Callable[..., None], seed: int = 0) -> Iterator[None]:
+def _reading(
+    host: Host, taps: Taps, read: Callable[..., None], forward: Forward | None, seed: int = 0
+) -> Iterator[Callable[[Batch], None]]:
     host.require_idle()
+    run = run_for_hooks(host, forward)
     with torch.inference_mode(False), frozen(host, seed), torch.no_grad(), hooked(host, taps, read):
-        yield
+        yield run

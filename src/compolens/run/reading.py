@@ -27,6 +27,7 @@ from compolens.hosts.sites.editing import (
 )
 from compolens.hosts.weights.naming import require_loaded
 from compolens.run.ready import Function, called
+from compolens.run.shortcuts.logits import run_for_hooks
 
 
 def read_activations(
@@ -90,7 +91,7 @@ def stream(
     require_loaded(host)
     chosen = select_sites(host, sites)
     seen: dict[str, Tensor] = {}
-    stopping = False
+    stopping, run = False, run_for_hooks(host, forward)
 
     def record(activation: Tensor, site: str) -> None:
         seen[site] = activation.clone()  # in-place layers overwrite the original later
@@ -102,7 +103,7 @@ def stream(
         for given in tqdm(batches, "Reading", batches.count, leave=False, disable=not progress):
             batch = Batch(host, given)
             with suppress(StopForward), first_pass or nullcontext():
-                batch.run(forward)
+                run(batch)
             first_pass = None
             require_once({hook.site: hook.calls for hook in hooks})
             for hook in hooks:

@@ -161,13 +161,10 @@ class Runner:
 
         def doubled(own: LastToken, other: LastToken | None = None) -> Any:
             self._record(run, other)
-            values = half_patched(own.times(2))
-            return values.view(2, -1) if values.ndim else values
-
-        def usual() -> Any:
-            return half_patched(self.prepare(run, batch))
+            return half_patched(own.times(2))
 
         both = [batch, batch.read(twin_of)] if self.ablation == "counterfactual" else [batch]
+        usual = lambda: half_patched(self.prepare(run, batch))  # noqa: E731
         shorten = partial(self._kept_keys.shortened, both, doubled, usual)
         with self._shared.active(), self._shared.keeping(briefly=True):
             short, *other = self.edited(shorten, lambda *_: None) or [None]
@@ -242,13 +239,8 @@ class Runner:
 
         What a run has in common with the intact one or the counterfactual is not computed again.
         """
-        sizes = list(self.counts.values())
-
-        def ablating(batch: Batch, marks: Bool[Tensor, " unit"]) -> Tensor:
-            return self._under(run, batch, dict(zip(self.counts, marks.split(sizes), strict=True)))
-
-        if replayed := self.passes("choice", run, batch, ablating, count):
-            yield lambda choice: replayed(self._joined(choice))
+        if replayed := self.passes("choice", run, batch, partial(self._marked, run), count):
+            yield lambda choice: replayed(self._marks(choice).to(self.device, non_blocking=True))
             return
         short = self.shortened(run, batch, count)
         under = partial(self._under, run, short or batch)
@@ -287,7 +279,7 @@ class Runner:
         keys = [digest([list(choice), choice]) for choice in choices]
         distinct = dict(zip(keys, choices, strict=True))
         if short := self.shortened(run, batch, len(distinct)):
-            found = self._stacked(run, short, list(distinct.values()))
+            found = short.each(partial(self._marked, run), map(self._marks, distinct.values()))
         else:
             with self.sharing(run, batch, len(distinct)) as under:
                 found = list(map(under, distinct.values()))
@@ -310,16 +302,6 @@ class Runner:
         """The same gates for every row. A layer without any is left alone."""
         return self.run(run, batch, lambda name, _: choice.get(name))
 
-    def _stacked(self, run: Run, short: LastToken, choices: list[Choice]) -> list[Any]:
-        """Many choices in each pass. The first runs alone, as the counterfactual did."""
-        found, counts = [self._under(run, short, choices[0])], self.counts
-        size = short.room if found[0].ndim else 1  # a mean over the rows would mix the choices
-        for start in range(1, len(choices), size):
-            marks = torch.stack(list(map(self._marks, choices[start : start + size])))
-            gates = dict(zip(counts, marks.split(list(counts.values()), 1), strict=True))
-            found += self._under(run, short.times(len(marks)), gates).view(-1, *found[0].shape)
-        return found
-
     def _counted(self, run: Run, batch: Batch, edit: CountedEdit) -> Any:
         calls: Counter[str] = Counter()
 
@@ -332,11 +314,12 @@ class Runner:
         require_called(self._taps, calls)
         return result
 
-    def _joined(self, choice: Choice) -> Bool[Tensor, " unit"]:
-        """The marks of all layers, side by side on the model's device."""
-        return self._marks(choice).to(self.device, non_blocking=True)
+    def _marked(self, run: Run, batch: Batch, marks: Bool[Tensor, "*copy unit"]) -> Any:
+        parts = marks.split(list(self.counts.values()), -1)
+        return self._under(run, batch, dict(zip(self.counts, parts, strict=True)))
 
     def _marks(self, choice: Choice) -> Bool[Tensor, " unit"]:
+        """Those of all layers, side by side."""
         joined = torch.zeros(sum(self.counts.values()), dtype=torch.bool, device="cpu")
         for name, part in zip(self.counts, joined.split(list(self.counts.values())), strict=True):
             if name in choice:

@@ -1,7 +1,8 @@
 """Passes that differ only at a prompt's last token, on the kept keys and values of the others."""
 
 import copy
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -44,6 +45,15 @@ class LastToken(Batch):
         """The same with so many copies."""
         source = map_leaves(lambda x: x if x is None else torch.cat([x] * copies), self.source)
         return LastToken(self.host, source, self._cache, copies)
+
+    def each(self, run: Callable[[Batch, Tensor], Tensor], gates: Iterable[Tensor]) -> list[Tensor]:
+        """`run(batch, gates)` for each. All but the first are stacked, with a copy for each."""
+        rest = iter(gates)
+        found = [run(self, next(rest))]  # alone, so that it rounds as its counterfactual did
+        size = self.room if found[0].ndim else 1  # a mean over the rows would mix the copies
+        while some := list(itertools.islice(rest, size)):
+            found += run(self.times(len(some)), torch.stack(some)).view(-1, *found[0].shape)
+        return found
 
     def predict(self, forward: Forward | None = None) -> Any:
         """What the model returns for these tokens."""
@@ -95,7 +105,7 @@ class KeptKeys:
     ) -> list[LastToken]:
         """The last tokens of a batch and of any twins; none if they must run whole.
 
-        For the first batch of each width, `short(*those)` must be `usual()`, but for rounding.
+        For the first batch of each width, each copy in `short(*those)` must be near `usual()`.
         """
         try:
             found = [last for batch in batches if self.on and (last := _last_token(batch))]
@@ -105,7 +115,7 @@ class KeptKeys:
             if (kind := (real.shape[1], not real.all())) not in self._compared:
                 self._compared.add(kind)
                 expected = usual()
-                gap = (short(*found).to(expected) - expected).abs().max()
+                gap = (short(*found).to(expected).view(-1, *expected.shape) - expected).abs().max()
                 self.on = bool(gap <= self._tolerance * expected.abs().max())
         except Exception:  # a fault of the user's will show again in the usual pass
             self.on = False

@@ -1,7 +1,8 @@
 """A language model's logits at a few positions, without computing those that nobody reads."""
 
+import mmap
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
@@ -10,12 +11,17 @@ import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
+from compolens.batch.batch import Batch
+from compolens.core.runtime.linear import are_plain
 from compolens.core.runtime.torch_internals import forward_hooks, has_global_hooks
-from compolens.hosts.adapters.base import Host, logits_of
+from compolens.hosts.adapters.base import Forward, Host, logits_of
 from compolens.hosts.libraries import from_library
 from compolens.hosts.members import own_parameters
 from compolens.hosts.overrides import around_calls, overriding
 from compolens.hosts.weights.neuron_layers import only_multiplies
+from compolens.run.shortcuts.replay import is_known
+
+_MAPPED_FROM = 2**22  # bytes
 
 _whole_vocabulary: ContextVar[bool] = ContextVar("whole_vocabulary", default=False)
 
@@ -30,13 +36,13 @@ def logits_at(
 
     The whole unembedding runs if a hook could see the difference.
     """
-    shortened = False
+    shortened = 0
 
     def unembed(usual: Callable[..., Tensor], states: Tensor) -> Tensor:
         nonlocal shortened
         if states.ndim != 3:  # such as ProphetNet's, with an axis for each token ahead
             return usual(states)
-        shortened = True
+        shortened += 1
         if wanted is None or _whole_vocabulary.get() or not only_multiplies(head):
             return usual(picked(states, columns))
         tokens = wanted.to(states.device)
@@ -47,15 +53,55 @@ def logits_at(
         place = order.new_zeros(head.out_features).scatter(0, tokens, order)
         few = few.where(place[tokens] == order, 0)
         # At full width, since the model may still cap, scale or cut its logits.
-        # Filling the rest takes a tenth of a short pass, and only a gradient would cross it.
-        blank = few.new_zeros if few.requires_grad else few.new_empty
-        wide = blank(*few.shape[:2], head.out_features)
-        return wide.index_fill_(2, tokens, 0).index_add_(2, tokens, few)
+        return _zeros(few, head.out_features).index_add_(2, tokens, few)
 
     head: Any = unwatched_unembedding(host)
     with overriding([] if head is None else [around_calls(head, unembed)]):
         logits = logits_of(host, run())
+    if shortened > 1:  # some hook has used the layer too, as a logit lens does
+        return picked(logits_of(host, run()), columns)
     return logits if shortened or logits.ndim != 3 else picked(logits, columns)
+
+
+def without_logits(
+    host: Host, forward: Forward | None = None
+) -> Callable[[], AbstractContextManager[None]]:
+    """Blocks for passes whose output nobody reads: the logits are zeros, and cost nothing.
+
+    Ask before any hooks of ours are in place. If anything could see the logits, they are computed.
+    """
+    parts = host.unembedding() if not forward and is_known(host) else []
+    around = [m for m in host.modules() if parts and m not in parts and parts[0] in m.modules()]
+
+    def block() -> AbstractContextManager[None]:
+        head: Any = parts and unwatched_unembedding(host)
+        if not (head and only_multiplies(head)) or any(map(forward_hooks, around)):
+            return nullcontext()
+        return overriding([around_calls(head, lambda _, x: _zeros(x, head.out_features))])
+
+    return block
+
+
+def run_for_hooks(host: Host, forward: Forward | None) -> Callable[[Batch], None]:
+    """The function that runs a batch in such a block."""
+    block = without_logits(host, forward)
+
+    def run(batch: Batch) -> None:
+        with block():
+            batch.run(forward)
+
+    return run
+
+
+def _zeros(like: Tensor, width: int) -> Tensor:
+    """A mapped page is zero without being written, and takes no memory until it is."""
+    size = like.shape[:-1].numel() * width * like.itemsize
+    if size < _MAPPED_FROM or not are_plain((like,), like.dtype):
+        return like.new_zeros(*like.shape[:-1], width)
+    pages = torch.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype=like.dtype)
+    return pages.view(
+        *like.shape[:-1], width
+    ).detach()  # or autograd would copy it as a view's base
 
 
 def picked(values: Tensor, columns: Int[Tensor, "batch read"]) -> Tensor:

@@ -9,7 +9,7 @@ answers in the batches are compared instead.
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,13 +18,15 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from compolens.batch.answers import has_answers
 from compolens.batch.batch import Batch
 from compolens.core.data.batches import is_text
 from compolens.core.data.padding import last_real
 from compolens.hosts.adapters.base import Host
 from compolens.hosts.sites.hooks import watching_calls, with_first_tensor
+from compolens.run.ready import about
 from compolens.run.scorer import Scorer
-from compolens.run.shortcuts.logits import whole_vocabulary
+from compolens.run.shortcuts.logits import whole_vocabulary, without_logits
 from compolens.stats.verdicts import Baseline
 from compolens.units.calls import arguments_as_batch, real_or_all
 
@@ -51,9 +53,13 @@ class AnswerCheck(NamedTuple):
 
 def check_answers(host: Host, scorer: Scorer, baselines: Mapping[str, Baseline]) -> AnswerCheck:
     """Score every test set with the model's output held at its mean on each."""
+    at_answers = all(has_answers(batch) for own in scorer.batches.values() for batch in own)
 
     def scores_with(constant: Constant) -> dict[str, np.ndarray]:
-        return scorer(_changing_output(host, partial(_held_at, constant)))
+        # One vector replaces the logits at every position, and our scores read nothing else.
+        replaced = constant.ndim == 1 and about(scorer.score) and at_answers
+        with without_logits(host)() if replaced else nullcontext():
+            return scorer(_changing_output(host, partial(_held_at, constant)))
 
     def passes(test: str, scores: dict[str, np.ndarray]) -> bool:
         baseline = baselines[test]

@@ -25,6 +25,7 @@ from compolens.hosts.open_blocks import described
 from compolens.run.ready import Function, called, with_options
 from compolens.run.scorer import Score, Scorer, Scores
 from compolens.run.scores.metric import accuracy_of
+from compolens.run.shortcuts.logits import run_for_hooks
 from compolens.stats.estimate import Sample, known
 from compolens.stats.verdicts import Baseline, what_would_settle
 from compolens.syntax.causal import verdict, verification
@@ -310,19 +311,19 @@ class _CausalRun:
         seeds = [derive(self.seed, "control", index) for index in range(self.controls)]
         edited = {"erased": [under(scrubber.applied(model))]}
         edited["random"] = [under(scrubber._control(s, host.device).applied(model)) for s in seeds]
-        swap = Swap(host, scrubber._subspaces, self._other_examples(eraser), self.seed)
+        swap = Swap(host, scrubber._subspaces, self._other_examples(host, eraser), self.seed)
         edited["swapped"] = [under(swap.applied(), swap.draw)]
         if self.chance is None:
             edited["mean-ablated"] = [under(scrubber.mean_ablation().applied(model))]
         return edited
 
-    def _other_examples(self, eraser: _Eraser) -> Source:
+    def _other_examples(self, host: Host, eraser: _Eraser) -> Source:
         """Those of the fit, since the feature need not vary within a split."""
         if (fit := eraser.fit) is None:
             batches = [batch for split in self.data.values() for batch in split]
             return Source(batches, (), partial(called, self.score), self._processes)
         processes = fit.processes if self._processes.size > 1 else SINGLE_PROCESS
-        run = partial(Batch.run, forward=fit.forward)
+        run = run_for_hooks(host, fit.forward)
         return Source(fit.batches, eraser.scrubber._labelled, run, processes)
 
     def _add(
