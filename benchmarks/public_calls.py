@@ -109,10 +109,10 @@ def calls(model, site, rows, other_rows):
     options = {"factors": copulas.SUBROUTINES, "groups": "noun"}
     opening = rows[0]["text"].rpartition(". ")[0]
     table = [row | {"text": f"{opening}. " * bool(opening) + row["text"]} for row in TABLE[:count]]
-    yield "composition_test", 13, 0, on(cl.composition_test, table, **options)
+    yield "composition_test", 43, 0, on(cl.composition_test, table, **options)
 
     labelled = [own | {"tags": own["input_ids"] % 3} for own in tokens]
-    scrubber = yield "fit_scrubber", 1, 0, on(cl.fit_scrubber, labelled, sites=every)
+    scrubber = yield "fit_scrubber", 2, 0, on(cl.fit_scrubber, labelled, sites=every)
     options = {"scrubbers": scrubber, "score": cl.accuracy.logit_diff}
     yield "causal_test", 8, 0, on(cl.causal_test, {"test": batches}, **options)
     yield "layer_sweep", 39, 0, on(cl.layer_sweep, {"test": batches}, **options)

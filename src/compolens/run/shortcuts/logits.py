@@ -71,7 +71,11 @@ def without_logits(
     Ask before any hooks of ours are in place. If anything could see the logits, they are computed.
     """
     parts = host.unembedding() if not forward and is_known(host) else []
-    around = [m for m in host.modules() if parts and m not in parts and parts[0] in m.modules()]
+    around = set(parts)  # and all that hold them, whose output may be the logits
+    for module in reversed(host.modules() if parts else []):
+        if not around.isdisjoint(module.children()):
+            around.add(module)
+    around -= set(parts)
 
     def block() -> AbstractContextManager[None]:
         head: Any = parts and unwatched_unembedding(host)
@@ -99,9 +103,8 @@ def _zeros(like: Tensor, width: int) -> Tensor:
     if size < _MAPPED_FROM or not are_plain((like,), like.dtype):
         return like.new_zeros(*like.shape[:-1], width)
     pages = torch.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype=like.dtype)
-    return pages.view(
-        *like.shape[:-1], width
-    ).detach()  # or autograd would copy it as a view's base
+    # Autograd would copy all of a view that is changed in place.
+    return pages.view(*like.shape[:-1], width).detach()
 
 
 def picked(values: Tensor, columns: Int[Tensor, "batch read"]) -> Tensor:
