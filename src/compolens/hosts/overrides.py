@@ -17,6 +17,7 @@ from typing import Any
 from torch import nn
 
 from compolens.core.runtime.cleanup import cleanup_stack, uninterrupted
+from compolens.core.runtime.read_only import read_only_in_a_pass
 from compolens.hosts.members import own_parameters
 
 _STACKS = "_compolens_overrides"
@@ -140,7 +141,7 @@ def _property(owner: Any, attribute: str, is_parameter: bool) -> property:
         else:
             value = getattr(super(subclass, owner), attribute)
         for transform in active(owner, attribute):
-            value = transform(value)
+            value = read_only_in_a_pass(transform(value))
         return value
 
     return property(read, write if is_plain else None)

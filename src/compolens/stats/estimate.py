@@ -147,11 +147,41 @@ def grouped_half_width(squares: Any, sizes: Int[np.ndarray, " group"], tail: flo
 
     Groups of unequal size count as fewer (Kish, 1965). One group gives no bound at all.
     """
-    if (count := sizes.sum() ** 2 / np.square(sizes).sum()) <= 1:
+    if (count := _effective(sizes)) <= 1:
         return squares * 0 + math.inf
-    return (
-        t_quantile(count, tail) * (squares * float(count / (count - 1))) ** 0.5 / int(sizes.sum())
-    )
+    return t_quantile(count, tail) * (squares * (count / (count - 1))) ** 0.5 / int(sizes.sum())
+
+
+def skew_of(values: Float[np.ndarray, " example"], groups: Int[np.ndarray, " example"]) -> float:
+    """`grouped_skew` for values that are at hand."""
+    means, sizes = group_means(values, groups)
+    totals = sizes * (means - values.mean())
+    return float(grouped_skew(np.square(totals).sum(), np.power(totals, 3).sum(), sizes))
+
+
+def grouped_skew(squares: Any, cubes: Any, sizes: Int[np.ndarray, " group"]) -> Any:
+    """How much further than the t interval one must reach: upwards if positive, else downwards.
+
+    A few groups mostly miss a long tail. On that side the end is Hall's (1992), "On the removal of
+    skewness by transformation". The other end stays, as the skewness is itself a rough estimate.
+    """
+    if (count := _effective(sizes)) < 3:
+        return np.zeros_like(squares)
+    unbiased = (count * (count - 1)) ** 0.5 / (count - 2)
+    a = (np.abs(cubes) / np.maximum(squares**1.5, 1e-300)).clip(1e-9, 1) * unbiased / 3
+    t = t_quantile(count)
+    hall = (1 - np.cbrt(1 - 3 * a * (t + a / 2))) / a
+    return np.sign(cubes) * (hall / t - 1).clip(0) * grouped_half_width(squares, sizes)
+
+
+def ends(mean: Any, half_width: Any, skew: Any) -> dict[str, Any]:
+    """The `low` and `high` of a mean's interval."""
+    low, high = mean - half_width + np.minimum(skew, 0), mean + half_width + np.maximum(skew, 0)
+    return {"low": low, "high": high}
+
+
+def _effective(sizes: Int[np.ndarray, " group"]) -> float:
+    return float(sizes.sum() ** 2 / np.square(sizes).sum())
 
 
 def t_quantile(count: float, tail: float = TAIL) -> float:

@@ -1,6 +1,5 @@
 """Does each component cover its test range? After Wiedemer et al. (2023), arXiv 2307.05596."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +7,7 @@ import numpy as np
 import torch
 from tqdm.auto import tqdm
 
-from compolens.core.checks import require_integer
+from compolens.core.checks import require_integer, warn
 from compolens.core.data.tables import frame
 from compolens.core.lazy_types import Axes, DataFrame
 from compolens.core.names import brief, percent
@@ -81,7 +80,7 @@ def check_latent_support(
         )
     if tied := lookalikes.tied_levels(found):
         record["tied"] = tied
-        warnings.warn(tied, stacklevel=2)
+        warn(tied)
     return LatentSupport._build(record, {k: torch.from_numpy(v) for k, v in tensors.items()})
 
 

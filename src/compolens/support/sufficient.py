@@ -7,6 +7,7 @@ from numbers import Real
 from typing import Any
 
 import numpy as np
+import scipy.spatial
 import scipy.stats
 import torch
 from jaxtyping import Float
@@ -29,6 +30,7 @@ Part = Callable[[Tensor], Tensor]
 Latents = Float[np.ndarray, "sample component dimension"]
 
 _MAX_SAMPLES = 2**18
+_PAIRS = 64  # the closest, which show how far contexts vary at one value
 
 
 def check_sufficient_support(
@@ -80,9 +82,9 @@ def check_sufficient_support(
             stack.enter_context(frozen(host_of(module), seed))
         for k in range(count):
             values = rng.permutation(np.unique(given[: 2**14, k], axis=0))[:probes]
-            near, spectra = _Contexts(given, k, neighbors), []
-            for value in tqdm(values, f"Component {k}", leave=False, disable=not progress):
-                points = torch.from_numpy(near.of(value)).to(like).unbind(1)
+            contexts, spectra = _Contexts(given, k, neighbors).of(values), []
+            for near in tqdm(contexts, f"Component {k}", leave=False, disable=not progress):
+                points = torch.from_numpy(near).to(like).unbind(1)
                 outputs = list(map(_output, functions, points))
                 with full_precision(outputs[k]):
                     varied = partial(_composed, compose, outputs, k)
@@ -153,14 +155,35 @@ class _Contexts:
         self._scaled = (latents[:, component] - self._ends[0][component]) / self._scale
         self._norms = np.square(self._scaled).sum(1)
 
-    def of(self, value: Float[np.ndarray, " dimension"]) -> Latents:
+    def of(self, values: Float[np.ndarray, "probe dimension"]) -> list[Latents]:
+        """Contexts vary no more than in the closest pairs of samples: more is a curved trend."""
+        found = [self._near(value) for value in values]
+        seen, real = np.median([points.var(0) for points, _ in found], 0), self._spread_up_close()
+        kept = np.sqrt(np.where(2 * real < seen, real / seen.clip(1e-300), 1))
+        contexts = []
+        for value, (points, distances) in zip(values, found, strict=True):
+            own = points[distances.argmin()]
+            drawn_in = np.where(distances[:, None, None] > 0, own + kept * (points - own), points)
+            contexts.append(np.where(self._integer, drawn_in.round(), drawn_in).clip(*self._ends))
+            contexts[-1][:, self._component] = value
+        return contexts
+
+    def _near(self, value: Float[np.ndarray, " dimension"]) -> tuple[Latents, np.ndarray]:
         own = (value - self._ends[0][self._component]) / self._scale
         nearest = (self._norms - self._scaled @ (2 * own)).argpartition(self._count - 1)
         points, offsets = (a[nearest[: self._count]] for a in (self._latents, self._scaled))
         points -= _trend(offsets - own, points.reshape(len(points), -1)).reshape(points.shape)
-        points = np.where(self._integer, points.round(), points).clip(*self._ends)
-        points[:, self._component] = value
-        return points
+        return points, np.abs(offsets - own).sum(1)
+
+    def _spread_up_close(self) -> Float[np.ndarray, "component dimension"]:
+        """The contexts' variance at no distance, from the variogram of the closest pairs."""
+        rows = np.sort(np.unique(self._latents[: 2**15], axis=0, return_index=True)[1])
+        if len(rows) < 4 * _PAIRS:
+            return np.full(self._latents.shape[1:], np.inf)
+        points, latents = self._scaled[rows], self._latents[rows]
+        distances, near = scipy.spatial.KDTree(points).query(points[: 2**11], k=2)
+        first, second = near[distances[:, 1].argsort(kind="stable")[:_PAIRS]].T
+        return np.square(latents[first] - latents[second]).mean(0) / 2
 
 
 def _trend(offsets: np.ndarray, values: np.ndarray) -> np.ndarray:

@@ -45,6 +45,10 @@ class Identity(NamedTuple):
         forms = [*self.prompts[-1:], *filter(None, [self.twin])]
         return [digest([form, self.beside]) for form in forms] or [self.key]
 
+    def group(self) -> list[str]:
+        """Its group's label, if any, hashed as `inputs` are."""
+        return [] if self.label is None else [digest(["group", self.label])]
+
 
 @dataclass(frozen=True, eq=False)
 class Grouping:
@@ -199,6 +203,23 @@ def unseen(keys: Sequence[str], seen: Tensor | None, refusal: str) -> Bool[Tenso
     if not (new := ~torch.isin(numbers, numbers[:0] if seen is None else seen)).any():
         raise ValueError(refusal)
     return new
+
+
+def require_held_out(test: Sequence[Identity], seen: Sequence[Identity], sets: str) -> None:
+    """Refuse test examples whose input, twin or group is in the data that a result saw."""
+    prompts = {own.inputs()[0] for own in seen}
+    others = {key for own in seen for key in (*own.inputs(), *own.group())}
+    if shared := sum(
+        not (
+            prompts.isdisjoint(own.inputs()) and others.isdisjoint([own.inputs()[0], *own.group()])
+        )
+        for own in test
+    ):
+        raise ValueError(
+            f"{sets} overlap: {shared:,} of the {len(test):,} test examples have their input, "
+            "their counterfactual or their group on both sides, so the scores would look too good. "
+            "Drop them, or deal all the examples out with compolens.Subroutine.split."
+        )
 
 
 def as_numbers(keys: Sequence[str]) -> Int[Tensor, " example"]:

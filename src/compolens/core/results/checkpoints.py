@@ -2,7 +2,6 @@
 
 import json
 import math
-import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor
 
 from compolens.core import names
+from compolens.core.checks import warn
 from compolens.core.results import saved
 
 
@@ -46,11 +46,10 @@ class Checkpoint:
         if not _close(record["losses"], self._losses):
             raise self.mismatch("the loss, the data or the model")
         if record.get("incomplete"):
-            warnings.warn(
+            warn(
                 f"The checkpoint in {self._folder} is from an early version, which did not record "
                 "open interventions or all of the model. It is resumed, so make sure that those "
-                "are as they were.",
-                stacklevel=2,
+                "are as they were."
             )
         return record, tensors
 

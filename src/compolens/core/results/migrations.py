@@ -40,6 +40,8 @@ def migrate(kind: str, version: int, record: Record, tensors: Tensors) -> tuple[
         return _checkpoint(kind, record), tensors
     if kind == "Explanations":
         tensors = _explanations(record, tensors, "")
+    if kind == "Ranking":
+        tensors = {"skew": torch.zeros_like(tensors["effect"])} | tensors
     for index, site in enumerate(record["sites"] if kind == "SiteExplanations" else ()):
         tensors = _explanations(site, tensors, f"{index}/")
     return _result(kind, record), tensors

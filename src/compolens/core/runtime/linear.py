@@ -21,6 +21,7 @@ from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
 
 from compolens.core.runtime import torch_internals
+from compolens.core.runtime.read_only import ORDINARY
 from compolens.core.runtime.recompute import in_checkpoint
 
 MIN_PRODUCTS = 2**22  # below this many multiplications, calling oneDNN costs more than it saves
@@ -121,7 +122,7 @@ def are_plain(arguments: tuple[Any, ...], dtype: torch.dtype = torch.float32) ->
     if in_checkpoint() or not torch.backends.mkldnn.enabled:
         return False
     return all(
-        type(t) in (Tensor, nn.Parameter)
+        type(t) in ORDINARY
         and (t.dtype, t.layout) == (dtype, torch.strided)
         and t.is_cpu
         and not t.is_nested

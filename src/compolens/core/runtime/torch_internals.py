@@ -82,6 +82,17 @@ def view_base(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
+def aliased(first: Tensor, second: Tensor) -> bool:
+    """Whether two tensors share their memory. Those of a `torch.func` transform have none."""
+    strided = first.layout == second.layout == torch.strided
+    return strided and not in_function_transform() and torch._C._is_alias_of(first, second)
+
+
+def without_subclasses() -> Any:
+    """A block in which no tensor's `__torch_function__` is called."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
 def active_pack_hook() -> Callable[[Tensor], Any] | None:
     """The pack hook of the innermost open `saved_tensors_hooks` block, if there is one."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)

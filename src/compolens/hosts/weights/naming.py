@@ -13,6 +13,8 @@ from torch import Tensor, nn
 
 from compolens.core import names
 from compolens.core.runtime.cleanup import cleanup_stack
+from compolens.core.runtime.read_only import read_only
+from compolens.core.runtime.torch_internals import aliased, own_tensors
 from compolens.hosts import overrides
 from compolens.hosts.adapters.base import Host
 from compolens.hosts.adapters.detect import host_of
@@ -232,11 +234,12 @@ def refuse_alias(available: Mapping[str, Weight], pattern: str) -> None:
 
 @contextmanager
 def reading_as(
-    host: Host, transforms: Mapping[Weight, Callable[[Tensor], Tensor]]
+    host: Host, transforms: Mapping[Weight, Callable[[Tensor], Tensor]], *, guarded: bool = True
 ) -> Iterator[None]:
     """Make each weight read as a function of its value, for every module that holds it.
 
     The layer of a weight with a `storage` sees nothing of this: use `units.gating` there.
+    No forward pass can write to a weight that is `guarded`.
     """
     changes = [
         Override(module, _GATED + attribute if weight.storage else attribute, transform)
@@ -250,10 +253,10 @@ def reading_as(
         for method in ("merge", "unmerge")
     ]
     with cleanup_stack() as undo:
-        # A layer keeps the last weight that it computed, and that one may be masked.
-        for module in {change.owner for change in changes}:
-            for name in {how.attribute for how in computed_weights(module)} & vars(module).keys():
-                undo.callback(vars(module).update, {name: vars(module)[name]})
+        for weight in (weight for weight in transforms if not weight.storage):
+            for module, _ in weight.owners:
+                undo.callback(_drop_copies, module, dict(vars(module)), weight.parameter.numel())
+            undo.enter_context(read_only(_with_aliases(weight) if guarded else ()))
         with host.changeable(), overrides.overriding(changes):
             yield
 
@@ -272,7 +275,7 @@ def watching(host: Host, watchers: Mapping[Weight, Callable[[], Any]]) -> Iterat
         for weight in watchers.keys() - plain.keys()
         for place in weight.owners
     ]
-    with reading_as(host, plain), overrides.overriding(others):
+    with reading_as(host, plain, guarded=False), overrides.overriding(others):
         yield
 
 
@@ -297,6 +300,26 @@ def unmasked(model: Any) -> Iterator[None]:
     ]
     with overrides.overriding(pauses):
         yield
+
+
+def _with_aliases(weight: Weight) -> list[Tensor]:
+    """The stored weight, and whatever else its layers hold of the same memory."""
+    held = [
+        x for module, _ in weight.owners for x in (*vars(module).values(), *own_tensors(module))
+    ]
+    views = [x for x in held if type(x) is Tensor and aliased(x, weight.parameter)]
+    return [weight.parameter, *views]
+
+
+def _drop_copies(module: nn.Module, before: dict[str, Any], size: int) -> None:
+    """A layer keeps the last weight that it computed, or fills a cache. Those are masked."""
+    computed = {how.attribute for how in computed_weights(module)}
+    for name, value in list(vars(module).items()):
+        was = before.get(name, getattr(overrides.own_class(module), name, value))
+        if isinstance(value, Tensor) and (
+            name in computed or (was is None and value.numel() == size)
+        ):
+            vars(module)[name] = was
 
 
 def _refuse_merge(*_: Any, **__: Any) -> None:

@@ -1,6 +1,5 @@
 """How well learned modules match the true ones. After Schug et al. (2024), arXiv 2312.15001."""
 
-import warnings
 from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
@@ -8,7 +7,7 @@ from jaxtyping import Float
 from scipy.linalg import pinv
 from torch import Tensor
 
-from compolens.core.checks import require_integer
+from compolens.core.checks import require_integer, warn
 from compolens.core.data.codes import Codes, as_array, as_codes
 from compolens.core.lazy_types import Axes
 from compolens.core.results.result import TableResult
@@ -154,7 +153,7 @@ def _check_other_layouts(
             )
             if layout is None:
                 raise ValueError(f"{message} If not, pass layout='in_out'.")
-            warnings.warn(message, stacklevel=3)
+            warn(message)
             return
 
 

@@ -1,7 +1,6 @@
 """Recovering modules from the user's (x, y) tasks."""
 
 import math
-import warnings
 from collections.abc import Callable
 from numbers import Real
 from typing import Any
@@ -10,7 +9,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from compolens.core.checks import require_integer
+from compolens.core.checks import require_integer, warn
 from compolens.core.data.batches import as_tensor
 from compolens.core.lazy_types import Axes, DataFrame
 from compolens.core.names import brief
@@ -75,7 +74,7 @@ def recover_modules(
     record = {"rows": rows, "settings": settings, "doubtful": one_output and _is_doubtful(fit)}
     result = RecoveredModules._build(record, tensors)
     if not result.converged or result._misfits() or record["doubtful"]:
-        warnings.warn(result.explanation.replace("\n", " "), stacklevel=2)
+        warn(result.explanation.replace("\n", " "))
     return result
 
 

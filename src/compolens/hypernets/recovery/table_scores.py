@@ -22,7 +22,7 @@ from compolens.hosts.open_blocks import described
 from compolens.hypernets.recovery.table_result import KINDS, CombinationScores
 from compolens.run.scorer import Scorer
 from compolens.run.scores.metric import Metric
-from compolens.stats.estimate import Sample, t_half_width
+from compolens.stats.estimate import Sample, ends, skew_of, t_half_width
 
 Values = Float[np.ndarray, " row"]
 Numbers = Int[np.ndarray, " row"]
@@ -106,8 +106,9 @@ def _interval(values: Values, groups: Numbers, accuracy: bool) -> dict[str, floa
         return Sample(values[None], groups=groups).mean().as_score()
     mean, half = float(values.mean()), t_half_width(values, groups=groups)
     half = half if len(values) > 1 and math.isfinite(half) else math.nan
-    low = np.maximum(mean - half, 0.0) if values.min() >= 0 else mean - half
-    return {"loss": mean, "low": float(low), "high": mean + half}
+    low, high = ends(mean, half, skew_of(values, groups)).values()
+    low = np.maximum(low, 0.0) if values.min() >= 0 else low
+    return {"loss": mean, "low": float(low), "high": float(high)}
 
 
 def _scores(

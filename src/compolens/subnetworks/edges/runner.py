@@ -15,6 +15,7 @@ from compolens.batch.twins import twin_of
 from compolens.core.data.batches import digest
 from compolens.hosts.open_blocks import open_on
 from compolens.run.ready import about, called, with_options
+from compolens.run.row_order import require_row_order
 from compolens.run.runner import Choice, Gates, Run, Runner
 from compolens.run.shortcuts.budget import Budget
 from compolens.run.shortcuts.fused_gelu import fused_gelu
@@ -26,7 +27,7 @@ from compolens.units.calls import Call, running_prompt
 from compolens.units.edges.check import checked_wiring
 from compolens.units.edges.passes import Patching, Recording, Tokens, gates_of
 from compolens.units.edges.soft import SoftPatching
-from compolens.units.edges.wiring import INPUT, Edit, Point, Wiring, Written
+from compolens.units.edges.wiring import INPUT, LOGITS, Edit, Point, Wiring, Written
 from compolens.units.taps import Values
 
 
@@ -167,7 +168,7 @@ class EdgeRunner(Runner):
             for pair, own in sums.items():
                 prompt, twin = pair.own.values[INPUT], pair.twin.values[INPUT]
                 own.start = prompt.lerp(twin, opening * (steps - step) / steps)
-            self._add_gradients(run, batch, sums)
+            self._add_gradients(run, batch, sums, check=not (step or about(run)))
         total: Any = 0
         while self._pairs:
             pair = self._pairs.pop()
@@ -175,9 +176,13 @@ class EdgeRunner(Runner):
             total = total + sums.pop(pair).times(changes)
         return total / steps
 
-    def _add_gradients(self, run: Run, batch: Batch, sums: dict[_Pair, Gradients]) -> None:
+    def _add_gradients(
+        self, run: Run, batch: Batch, sums: dict[_Pair, Gradients], *, check: bool
+    ) -> None:
         with torch.enable_grad():
-            value = self._each_call(run, batch, sums.__getitem__).sum()
+            value = (values := self._each_call(run, batch, sums.__getitem__)).sum()
+        for pair, own in sums.items() if check else ():
+            require_row_order(values, own.probes[LOGITS], pair.tokens.counts)
         if not value.requires_grad:
             raise ValueError(
                 "The metric is detached: no gradient leads from it to the edges. Leave out "

@@ -15,7 +15,7 @@ class Census:
 
     Attributes:
         grouping: Of the examples of all processes.
-        seen: The `Identity.inputs` of all of them.
+        seen: The `Identity.inputs` and `Identity.group` of all of them.
     """
 
     def __init__(self, batches: Batches, groups: Groups, processes: ProcessGroup) -> None:
@@ -30,6 +30,8 @@ class Census:
         identities = [identity for share in shares for identity in share]
         self.grouping = Grouping.of(identities)
         self.seen = [key for each in identities for key in each.inputs()]
+        if not reader.by_order:  # a list numbers its groups for this data alone
+            self.seen += [key for each in identities for key in each.group()]
         self._reader, self._hashes = reader, iter(hashes)
         self._next = sum(map(len, shares[: processes.rank]))
         names = (each.label or each.key for each in identities)

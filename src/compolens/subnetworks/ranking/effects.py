@@ -10,6 +10,8 @@ from torch import Tensor
 
 from compolens.batch.batch import Batch
 from compolens.core import names
+from compolens.run.ready import about
+from compolens.run.row_order import require_row_order
 from compolens.run.runner import Run, Runner
 from compolens.subnetworks.edges.runner import EdgeRunner
 
@@ -33,6 +35,7 @@ def integrated(
     """
     if isinstance(runner, EdgeRunner):
         return runner.integrated(metric, batch, steps, opening, per_example)
+    unchecked = [] if about(metric) else [metric]
 
     def gradient(batch: Batch, point: Float[Tensor, ""]) -> Effects:
         gates: dict[tuple[str, int], Tensor] = {}
@@ -43,6 +46,9 @@ def integrated(
             summed = per_example(values, batch).sum()
         if not pooled:
             _require_one_row_each(gates, len(values))
+            if unchecked and gates:
+                require_row_order(values, [*gates.values()][-1])
+                unchecked.clear()
         found = _gradients(summed, gates, runner.counts)
         return torch.cat([_by_example(parts, len(values)) for parts in found], 1)
 

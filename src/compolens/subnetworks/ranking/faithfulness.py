@@ -31,7 +31,7 @@ from compolens.run.runner import Ablation, Runner
 from compolens.run.scores import metrics
 from compolens.run.scores.metric import metric_name
 from compolens.run.shortcuts.budget import Budget
-from compolens.stats.estimate import t_half_width
+from compolens.stats.estimate import ends, skew_of, t_half_width
 from compolens.subnetworks.edges.blocks import require_graph
 from compolens.subnetworks.edges.runner import EdgeRunner, require_edge_options
 from compolens.subnetworks.edges.tables import EDGE
@@ -48,7 +48,7 @@ _PER_MILLE = (1, 2, 5, 10, 20, 50, 100, 200, 500, 1000)
 
 Values = Float[np.ndarray, "*draw example"]
 _ALL_SEEN = (
-    "The ranking was made on these very examples, so it would look more faithful than it "
+    "The ranking was made on these very examples or groups, so it would look more faithful than it "
     "is. Use others, such as the test set of compolens.Subroutine.split."
 )
 
@@ -202,7 +202,9 @@ def faithfulness(
                 identities.append(reader.of(batch, parts[-1].shape[1]))
             reader.require_all_used()
     examples = [own for part in processes.interleave(identities) for own in part]
-    new = unseen([own.inputs()[0] for own in examples], ranking._tensors.get("seen"), _ALL_SEEN)
+    seen = ranking._tensors.get("seen")
+    new = unseen([own.inputs()[0] for own in examples], seen, _ALL_SEEN)
+    new &= unseen([(own.group() or own.inputs())[0] for own in examples], seen, _ALL_SEEN)
     values = torch.cat([part.cpu() for part in processes.interleave(parts)], 1).double()[:, new]
     require_finite(values)
     (intact, emptied), grouping = values[:2].numpy(), Grouping.of(examples).where(new.numpy())
@@ -218,9 +220,9 @@ def faithfulness(
         )
         for index, (share, size) in enumerate(zip(_PER_MILLE, sizes, strict=True))
     ]
-    ends = {"intact": float(intact.mean()), "emptied": float(emptied.mean())}
+    whole_and_empty = {"intact": float(intact.mean()), "emptied": float(emptied.mean())}
     tested = {"tested_on": str(grouping), "left_out": int((~new).sum())}
-    return Faithfulness._build({"rows": rows, "settings": settings, **ends, **tested})
+    return Faithfulness._build({"rows": rows, "settings": settings, **whole_and_empty, **tested})
 
 
 def _short(cmd: float) -> str:
@@ -249,13 +251,12 @@ def _as_ranking(found: Any) -> Ranking:
 def _point(gains: Values, gap: Values, grouping: Grouping) -> dict[str, Any]:
     """A ratio of means, with its interval over groups (the delta method) and over draws."""
     value = float(gains.mean() / gap.mean())
-    spreads = (
-        t_half_width(gains.mean(0) - value * gap, groups=grouping.groups),
-        t_half_width(gains.mean(1)),
-    )
-    error = math.hypot(*spreads) / abs(float(gap.mean()))
-    ends = (value - error, value + error) if grouping.count > 1 else (None, None)
-    return {"faithfulness": value, "low": ends[0], "high": ends[1]}
+    if grouping.count < 2:
+        return {"faithfulness": value, "low": None, "high": None}
+    rest, groups = (gains.mean(0) - value * gap) / gap.mean(), grouping.groups
+    error = math.hypot(t_half_width(rest, groups=groups), t_half_width(gains.mean(1) / gap.mean()))
+    interval = ends(value, error, skew_of(rest, groups))
+    return {"faithfulness": value} | {end: float(x) for end, x in interval.items()}
 
 
 def _metric_of(name: str) -> Function:

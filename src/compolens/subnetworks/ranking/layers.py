@@ -21,7 +21,7 @@ from compolens.hosts.sites.blocks import block_outputs, block_projections
 from compolens.run.reading import unit_shapes
 from compolens.run.runner import Run
 from compolens.run.sweep import Cell, Place, Sweep
-from compolens.stats.estimate import t_half_width
+from compolens.stats.estimate import skew_of, t_half_width
 from compolens.subnetworks.ranking.effects import per_example, require_finite
 from compolens.units.taps import Tap, tap_at, tap_of
 
@@ -128,5 +128,6 @@ def _estimate(falls: Float[np.ndarray, " example"], groups: Numbers) -> Record:
     return {
         "effect": float(falls.mean()) if has.any() else None,
         "error": t_half_width(falls, groups=groups) if groups.any() else None,
+        "skew": skew_of(falls, groups) if groups.any() else None,
         "examples": len(falls),
     }

@@ -56,7 +56,7 @@ def _heat_map(ax: Axes, grid: Float[np.ndarray, "layer column"], layers: list[An
 def top_units(top: DataFrame, ax: Axes | None) -> Axes:
     """A bar for each unit's effect, and a dot for its importance."""
     ax, rows = plots.row_axes(ax, _labels(top)), range(len(top))
-    error = (top["high"] - top["effect"]).fillna(0)
+    error = top[["low", "high"]].sub(top["effect"], axis=0).abs().fillna(0).T
     style = {"linewidth": 1, "ecolor": "black"}
     bars = ax.barh(rows, top["effect"], xerr=error, color=plots.color(0), error_kw=style)
     entries: dict[str, Any] = {"effect, with 95% interval": bars}

@@ -16,6 +16,7 @@ from compolens.core.lazy_types import Axes, DataFrame
 from compolens.core.names import brief
 from compolens.core.results.result import Record, Result, Tensors
 from compolens.core.results.saved import PathLike
+from compolens.stats.estimate import ends
 from compolens.subnetworks.edges.tables import EDGE, edge_table, mib_json
 from compolens.subnetworks.own_ablation import OwnAblation
 from compolens.subnetworks.ranking import plots
@@ -146,11 +147,12 @@ class Ranking(Result):
         return f"Ranking(units={units}, granularity={kind!r})"
 
     def _table(self) -> DataFrame:
-        effect, error, importance = (
-            self._tensors[name].double().numpy() for name in ("effect", "error", "importance")
+        effect, error, skew, importance = (
+            self._tensors[name].double().numpy()
+            for name in ("effect", "error", "skew", "importance")
         )
         return self._labels().assign(
-            effect=effect, low=effect - error, high=effect + error, importance=importance
+            effect=effect, **ends(effect, error, skew), importance=importance
         )
 
     def _labels(self) -> DataFrame:
@@ -214,8 +216,10 @@ class LayerMap(Ranking):
         """A row for each `layer` and `position`, with the `effect` from `low` to `high`."""
         cells = self._record["cells"]
         table = frame([(c["layer"], self._position(c)) for c in cells], ["layer", "position"])
-        effect, error = (np.array([c[key] for c in cells], float) for key in ("effect", "error"))
-        return table.assign(effect=effect, low=effect - error, high=effect + error)
+        effect, error, skew = (
+            np.array([c[key] for c in cells], float) for key in ("effect", "error", "skew")
+        )
+        return table.assign(effect=effect, **ends(effect, error, skew))
 
     def top(self, count: int) -> Subnetwork:
         """Refused, as a subnetwork holds heads and neurons."""

@@ -41,7 +41,7 @@ from compolens.subnetworks.structural.constant_answers import AnswerCheck, check
 from compolens.subnetworks.structural.experiment import Experiment, Plan
 from compolens.subnetworks.structural.learned import LearnedMasks
 from compolens.subnetworks.structural.progress import Progress
-from compolens.subnetworks.structural.readout import only_relayed, only_voiced
+from compolens.subnetworks.structural.readout import one_circuit, only_relayed, only_voiced
 from compolens.subnetworks.structural.result import StructuralTest
 from compolens.subnetworks.structural.sham import Sham, objection
 from compolens.subnetworks.structural.states import MaskedWeights, PatchedUnits
@@ -193,13 +193,16 @@ class Bench:
             outcome.shams[name] = None if pooled else found
         if not plan.stop_early:
             self._check(outcome)
+        if not (host.predicts_tokens or outcome.check.obstacle):
+            outcome.objections = one_circuit(attribution, experiment, self.criteria.margin)
         return self._past_the_readout(outcome)
 
     def _past_the_readout(self, outcome: Outcome) -> Outcome:
         if not outcome.check.obstacle:
             found = {name: seeds[0] for name, seeds in outcome.experiment.found.items()}
             baselines = outcome.experiment.evidence().baselines
-            outcome.objections = dict.fromkeys(found, only_relayed(found)) if outcome.shams else {}
+            if outcome.shams and (relayed := only_relayed(found)):
+                outcome.objections = dict.fromkeys(found, relayed)
             outcome.objections |= {
                 name: f"{why}. So this may be one ability, cut in two by its answers"
                 for name, why in only_voiced(self.host, self.test, found, baselines).items()

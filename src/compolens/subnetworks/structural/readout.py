@@ -8,6 +8,7 @@ also come apart before its readout, the layer that gives the classes.
 import itertools
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,6 +17,8 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
+from compolens.subnetworks.structural.attribution import Attribution
+from compolens.subnetworks.structural.experiment import SEARCH, Experiment
 from compolens.batch.batch import Batch
 from compolens.core.data.batches import leaves
 from compolens.core.data.padding import last_real
@@ -29,6 +32,7 @@ from compolens.run.shortcuts.logits import picked
 from compolens.stats.ridge import Ridge
 from compolens.stats.verdicts import Baseline
 from compolens.subnetworks.subnetwork import Subnetwork
+from compolens.subnetworks.units import counts_of
 
 _LAST_LAYERS = 8  # among which the readout is looked for
 
@@ -90,6 +94,29 @@ def only_relayed(found: Mapping[str, Subnetwork]) -> str | None:
         "all subroutines' units lie in the first layer, where they may only pass on different "
         "inputs to one circuit. Search the later layers alone, with weights= or dictionaries="
     )
+
+
+def one_circuit(attribution: Attribution, experiment: Experiment, margin: float) -> dict[str, str]:
+    """For each subroutine that does not part from another in a last layer that both need, why.
+
+    However many layers lie before that one, they may only pass on two wordings of one ability.
+    """
+    counts = counts_of(attribution._selection.units)
+    if len(counts) < 2 or attribution._selection.granularity == "edge":
+        return {}
+    last, reasons = [*counts][-1], {}
+    there = torch.cat([torch.full((n,), float(g == last), device="cpu") for g, n in counts.items()])
+    effects = {name: attribution.effects(name, SEARCH) * there for name in experiment.chosen}
+    every = replace(next(iter(experiment.chosen.values())), density=1.0)
+    whole = experiment._damage(attribution.specific(there, [0 * there], every))
+    for name, other in itertools.permutations([n for n in whole if whole[n] > 0.5], 2):
+        own = experiment._damage(attribution.specific(effects[name], [effects[other]], every))
+        if own[name] - own[other] <= margin:
+            reasons[name] = (
+                f"{name} and {other} both need the last layer, {last!r}, and do not come apart "
+                "there. The earlier units may only pass on different inputs to one circuit"
+            )
+    return reasons
 
 
 def _readout(

@@ -1,5 +1,6 @@
 """The structural test of Lepori, Serre and Pavlick (2023), with its controls."""
 
+import itertools
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -10,7 +11,8 @@ import torch
 from compolens.batch.batch import Batch
 from compolens.core import names
 from compolens.core.checks import require_integer
-from compolens.core.data.groups import Groups, groups_by_set
+from compolens.core.data.batches import count_examples
+from compolens.core.data.groups import Groups, Identities, Identity, groups_by_set, require_held_out
 from compolens.core.data.stream import Batches
 from compolens.core.results import saved
 from compolens.core.runtime.processes import ProcessGroup
@@ -41,6 +43,7 @@ from compolens.subnetworks.training.job import Job, Loss
 from compolens.subnetworks.training.settings import Search, grid
 
 MAX_SUBROUTINES, MAX_SEEDS = 32, 100
+_STREAMED = 200  # batches
 
 
 @in_step
@@ -171,7 +174,7 @@ def structural_test(
         weights = without_idle(host, weights, measure.accuracy, test.values(), processes)
     given = {"weights": weights, "seed": seed} | settings
     with fork_rng(seed), processes.fail_together():
-        test = {name: own.repeatable() for name, own in test.items()}
+        validation, test = ({n: s[n].repeatable() for n in s} for s in (validation, test))
         place = default_place(host, test.values(), given) if ranked and not by_edge else {}
         obstacle = cue_comes_last(host, train, test) if place else None
     given |= {key: value for key, value in place.items() if given.get(key) is None}
@@ -193,6 +196,11 @@ def structural_test(
             Scorer, host, measure.accuracy, reseed=reseed, processes=processes, shared=shared
         )
         by_set = groups_by_set(groups, test)
+        for name, own in test.items():
+            read = partial(_identities, groups=by_set[name], processes=processes)
+            tested = read(own)
+            for role, seen in {"training": train[name], "validation": validation[name]}.items():
+                require_held_out(tested, read(seen), f"The {role} and test data of {name!r}")
         left_out = _incompetent(scorer(test, groups=by_set), competence) if len(test) > 2 else {}
         for name in left_out:
             del train[name], validation[name], test[name], by_set[name]
@@ -237,6 +245,21 @@ def structural_test(
     return outcome.result(
         record | {"retrained": outcome.experiment.retrained} | open_blocks, left_out
     )
+
+
+def _identities(batches: Batches, groups: Groups, processes: ProcessGroup) -> list[Identity]:
+    """Of all processes' examples. A stream may have no end, so only its start is read."""
+    found = []
+    with processes.fail_together():
+        for batch in itertools.islice(batches.peek(), batches.count or _STREAMED):
+            count = count_examples(batch) or 1
+            try:
+                found += Identities(
+                    groups if isinstance(groups, str) or callable(groups) else None
+                ).of(batch, count)
+            except (ValueError, LookupError):  # only the test data has to have groups
+                found += Identities().of(batch, count)
+    return [own for part in processes.gather(found) for own in part]
 
 
 def _incompetent(scorer: Scorer, competence: float) -> dict[str, Finding]:

@@ -19,7 +19,7 @@ _ENOUGH_GROUPS = 30  # to test on. With fewer, no interval can show that an effe
 
 @dataclass(frozen=True, eq=False)
 class Subroutine:
-    """The data for one part of a task. The three sets should share no example.
+    """The data for one part of a task. The test set shares no example or group with the others.
 
     Attributes:
         train: What its mask is trained on: a task that needs this subroutine and no other.

@@ -1,6 +1,5 @@
 """A split that holds out whole combinations, while the training side keeps its support."""
 
-import warnings
 from collections.abc import Sequence
 from numbers import Real
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool
 
-from compolens.core.checks import require_integer
+from compolens.core.checks import require_integer, warn
 from compolens.core.data.levels import Factor, as_table, whole_table
 from compolens.core.data.ranges import carry, read_binned
 from compolens.core.names import percent
@@ -102,7 +101,7 @@ def split_factors(
     described(sides, table, read, rows, test, len(distinct), _kept(cells, rows, order))
     if sides.surprises:
         advice = "Print the split for more, or try another seed=."
-        warnings.warn(" ".join([*sides.surprises, advice]), stacklevel=2)
+        warn(" ".join([*sides.surprises, advice]))
     return sides
 
 

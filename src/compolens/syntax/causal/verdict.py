@@ -57,13 +57,16 @@ def judge(
             return Finding(
                 INCONCLUSIVE,
                 f"{change}. A real value does no clear harm, so the erasure may hurt only by "
-                "making activations that never occur",
+                "making activations that never occur, or by removing what correlates with it",
             )
         if borrowed and (reason := doubt()):
             return Finding(
                 INCONCLUSIVE, f"{change}, but the scrubber is another model's, and {reason}"
             )
-        return Finding(RELIES, change)
+        return Finding(
+            RELIES,
+            f"{change}. Whatever nearly always goes with it in the fit's data counts as part of it",
+        )
     if baseline.clearly_spares(erased) and clearly_above(threshold, erased - intact):
         if reason := doubt():
             return Finding(INCONCLUSIVE, f"{change}, but {reason}")

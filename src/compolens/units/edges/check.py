@@ -1,7 +1,7 @@
 """A model's wiring, checked on the model itself."""
 
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from compolens.hosts.residual.layers import layers_of, refuse
 from compolens.hosts.residual.norms import precise
 from compolens.hosts.sites.editing import StopForward
 from compolens.units.calls import Call
+from compolens.units.edges.magnified import magnified_hooks
 from compolens.units.edges.passes import Patching, Recording, Tokens, gates_of
 from compolens.units.edges.wiring import INPUT, LOGITS, Point, Wiring, gap, tolerance
 from compolens.units.taps import Values
@@ -33,15 +34,16 @@ def checked_wiring(batch: Batch, other: Batch, forward: Forward | None = None) -
     host.require_idle()
     if not forward:
         batch, other = _first_row(batch), _first_row(other)
+    coarse = tolerance(host) > tolerance(host, 0)
     with torch.inference_mode(False), frozen(host, 0), torch.no_grad():
         wiring = Wiring(host, layers_of(host, lambda: batch.predict(forward)))
         try:
-            gaps = _gaps(wiring, batch, other, forward)
+            with magnified_hooks(host) if coarse else nullcontext():
+                gaps = _gaps(wiring, batch, other, forward)
         except (RuntimeError, IndexError, KeyError) as error:
             if isinstance(error, torch.OutOfMemoryError):
                 raise
             refuse(host, f"the blocks do not run with an input for each head ({error!r:.120})")
-    coarse = tolerance(host) > tolerance(host, 0)
     rounding = "rounding (load the model in float32), " * coarse
     for what, (found, allowed) in gaps.items():
         if not found <= allowed:

@@ -2,11 +2,11 @@
 
 import functools
 import importlib
-import warnings
 from typing import Any
 
 import torch
 
+from compolens.core.checks import warn
 from compolens.core.runtime import seeds
 from compolens.subnetworks.training.gates import ContinuousSparsification, ScoreState, Step
 
@@ -25,10 +25,9 @@ def kernel_for(device: torch.device, dtype: torch.dtype) -> Any:
         check(kernel, device, dtype)
     except Exception as error:  # no compiler, no Triton, or a device that it does not know
         cause = f"{type(error).__name__}: {str(error).strip()[:200]}"
-        warnings.warn(
+        warn(
             f"No fused kernel works on {device} ({cause}). Masks train with torch's operations "
-            "instead, which are slower.",
-            stacklevel=2,
+            "instead, which are slower."
         )
         return None
     return kernel
