@@ -17,8 +17,6 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from compolens.subnetworks.structural.attribution import Attribution
-from compolens.subnetworks.structural.experiment import SEARCH, Experiment
 from compolens.batch.batch import Batch
 from compolens.core.data.batches import leaves
 from compolens.core.data.padding import last_real
@@ -31,6 +29,8 @@ from compolens.run.scorer import Score, Scorer
 from compolens.run.shortcuts.logits import picked
 from compolens.stats.ridge import Ridge
 from compolens.stats.verdicts import Baseline
+from compolens.subnetworks.structural.attribution import Attribution
+from compolens.subnetworks.structural.experiment import SEARCH, Experiment
 from compolens.subnetworks.subnetwork import Subnetwork
 from compolens.subnetworks.units import counts_of
 

@@ -72,8 +72,7 @@ class Swap:
         found = {key: donor for part in source.processes.gather(own) for key, donor in part.items()}
         donors = [found[key] for key in sorted(found)[:_MATCHED]]
         self._subspaces = {
-            site: _unconfounded(donors, site, subspace)
-            for site, subspace in subspaces.items()
+            site: _unconfounded(donors, site, subspace) for site, subspace in subspaces.items()
         }
         self._sites = {
             site: _Donors([donor[site] for donor in donors[:_DONORS]], subspace)
@@ -197,7 +196,9 @@ def _unconfounded(donors: list[Donor], site: str, subspace: Subspace) -> Subspac
     rest = x - subspace.mean - values @ subspace.directions
     shapes = {donor[_OUTPUT][0].shape if _OUTPUT in donor else None for donor in donors}
     if subspace.rank == 1 and len(shapes) == 1 and None not in shapes:
-        outputs = [d[_OUTPUT][0].expand(len(own), -1) for d, own in zip(donors, tokens, strict=True)]
+        outputs = [
+            d[_OUTPUT][0].expand(len(own), -1) for d, own in zip(donors, tokens, strict=True)
+        ]
         other = _correlate(values, torch.cat(outputs)[ordinary].double().nan_to_num(0, 0, 0))
     if other is not None:
         values = torch.cat([values, other], 1)
