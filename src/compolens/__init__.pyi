@@ -5,7 +5,6 @@ from .composition.result import CompositionTest as CompositionTest
 from .composition.run import composition_test as composition_test
 from .hosts.sites.editing import sites as sites
 from .run.reading import read_activations as read_activations
-from .hosts.weights.fingerprint import transferred as transferred
 from .hosts.weights.naming import unmasked as unmasked, weights as weights
 from .hypernets.learners.hypernetwork import Hypernetwork as Hypernetwork
 from .hypernets.learners.meta_learners import ANIL as ANIL, MAML as MAML

@@ -8,8 +8,8 @@ import torch
 import compolens as cl
 from compolens.hosts.adapters.detect import host_of
 from compolens.hosts.sites.editing import editing
-from compolens.run.shortcuts import logits
 from compolens.run.scorer import Scorer
+from compolens.run.shortcuts import logits
 from compolens.subnetworks.structural.constant_answers import check_answers
 
 from cases import bridge, tokens, transformer

@@ -12,7 +12,7 @@ from compolens.core import names
 from compolens.core.results import saved
 from compolens.core.results.result import Record, Result, Tensors
 from compolens.hosts.adapters.base import Host
-from compolens.hosts.weights.fingerprint import require_same_model
+from compolens.hosts.weights.fingerprint import warn_if_different
 from compolens.hosts.weights.naming import Weight
 from compolens.subnetworks.heads import Layer, numbered
 from compolens.subnetworks.masking import OTHER_MODEL, Mask, Masks, renaming, weights_for
@@ -204,7 +204,7 @@ class MaskSet(Result):
         )
         ours, found_on = self._record["fingerprint"], other._record["fingerprint"]
         if ours and found_on:
-            require_same_model(ours, found_on, OTHER_MODEL)
+            warn_if_different(ours, found_on, OTHER_MODEL)
         both = {**self._masks, **other._masks, **self._masks}
         ablation = self._ablation.joined(other._ablation)
         if units is None:

@@ -13,7 +13,7 @@ from torch import Tensor
 from compolens.core import names
 from compolens.hosts.adapters.base import Host
 from compolens.hosts.open_blocks import Block, opened
-from compolens.hosts.weights.fingerprint import Fingerprint, fingerprint, require_same_model
+from compolens.hosts.weights.fingerprint import Fingerprint, fingerprint, warn_if_different
 from compolens.hosts.weights.layouts import attention_weights
 from compolens.hosts.weights.naming import Weight, layer_weights, refuse_alias
 from compolens.subnetworks.units import UnitMap, of_units
@@ -71,7 +71,7 @@ def masked(
 def weights_for(
     host: Host, masks: Mapping[str, Any], found_on: Fingerprint | None
 ) -> dict[str, Weight]:
-    """The model's weights for these masks or shapes. Others are refused, as is another model."""
+    """The model's weights for these masks or shapes. Others are refused; another model warns."""
     available = layer_weights(host) if masks else {}
     for name, mask in masks.items():
         if name not in available:
@@ -88,7 +88,7 @@ def weights_for(
                 f"mask has shape {own}. Use the model that it was found on."
             )
     if found_on:
-        require_same_model(found_on, host, OTHER_MODEL)
+        warn_if_different(found_on, host, OTHER_MODEL)
     return {name: available[name] for name in masks}
 
 

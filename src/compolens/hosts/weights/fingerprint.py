@@ -4,12 +4,11 @@ A fingerprint covers every parameter, every buffer, and the kinds and options of
 the same on every device.
 """
 
-import copy
 import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -17,8 +16,8 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from compolens.core import names
+from compolens.core.checks import warn
 from compolens.core.data.batches import digest, is_plain, leaves
-from compolens.core.results.result import Result
 from compolens.core.runtime.shards import class_of, exchanging
 from compolens.core.runtime.torch_internals import version
 from compolens.hosts.adapters.base import Host
@@ -29,7 +28,6 @@ from compolens.hosts.storage.quantized import shape as shape_of
 from compolens.hosts.weights import first_fingerprints
 
 Fingerprint = Mapping[str, Any]
-Found = TypeVar("Found", bound=Result)
 
 LARGE_MODEL = 2**28  # bytes of parameters from which a check reuses earlier hashes
 # Options that name things, serve training, or only choose what is returned or cached.
@@ -103,34 +101,10 @@ def difference(expected: Fingerprint, actual: Fingerprint | Host) -> str | None:
     )
 
 
-def require_same_model(expected: Fingerprint, actual: Fingerprint | Host, consequence: str) -> None:
-    """Refuse any `difference`, unless the result was `transferred`."""
-    sides = (side for side in (expected, actual) if isinstance(side, Mapping))
-    if not any(side.get("transferred") for side in sides) and (
-        cause := difference(expected, actual)
-    ):
-        raise ValueError(
-            f"{cause}, so {consequence}. Find it again on this model, or use "
-            "compolens.transferred(result) if you mean to carry it over."
-        )
-
-
-def transferred(result: Found) -> Found:
-    """A subnetwork, ranking, scrubber, intervention or task vectors, for use on other weights.
-
-    Names and shapes must still fit. Whether it does the same there is for you to test.
-
-    Examples:
-        >>> with cl.transferred(subnet).only(model):
-        ...     logits = model(tokens)
-    """
-    if "fingerprint" not in (record := getattr(result, "_record", {})):
-        raise TypeError(
-            f"A {type(result).__name__} is not applied to a model, so it needs no transfer."
-        )
-    moved, found_on = copy.copy(result), record["fingerprint"]
-    moved._record = record | {"fingerprint": found_on and found_on | {"transferred": True}}
-    return moved
+def warn_if_different(expected: Fingerprint, actual: Fingerprint | Host, consequence: str) -> None:
+    """Warn of any `difference`, at the user's own line."""
+    if cause := difference(expected, actual):
+        warn(f"{cause}, so {consequence}.")
 
 
 def require_same_shapes(expected: Fingerprint, host: Host) -> None:

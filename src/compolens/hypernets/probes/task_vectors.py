@@ -27,7 +27,7 @@ from compolens.hosts.adapters.base import Forward, Host
 from compolens.hosts.adapters.detect import host_of
 from compolens.hosts.open_blocks import described
 from compolens.hosts.sites.editing import editable_sites, one_site
-from compolens.hosts.weights.fingerprint import fingerprint, require_same_model, require_same_shapes
+from compolens.hosts.weights.fingerprint import fingerprint, require_same_shapes, warn_if_different
 from compolens.hypernets import plots
 from compolens.hypernets.probes.reading import read_codes
 from compolens.units.blocks import intervened
@@ -206,7 +206,7 @@ class TaskVectors(TableResult):
 
     def _require_fitting(self, host: Host) -> None:
         require_same_shapes(self._record["fingerprint"], host)
-        require_same_model(self._record["fingerprint"], host, "its vectors may mean nothing here")
+        warn_if_different(self._record["fingerprint"], host, "its vectors may mean nothing here")
 
     def _patched(
         self,

@@ -22,7 +22,6 @@ from compolens.hosts.adapters.base import Host
 from compolens.hosts.adapters.detect import host_of, in_step
 from compolens.hosts.frozen import frozen
 from compolens.hosts.open_blocks import described
-from compolens.hosts.weights.fingerprint import transferred
 from compolens.run.ready import Function, called, with_options
 from compolens.run.scorer import Score, Scorer, Scores
 from compolens.run.scores.metric import accuracy_of
@@ -286,10 +285,8 @@ class _CausalRun:
                 )
             if by_site:
                 found = fit.site_by_site(host.model)
-            elif own:
-                found = {"": given}
-            else:  # without data to fit again, the erasure is verified on each split
-                found = {"": fit.stacked(host.model) if fit else transferred(given)}
+            else:
+                found = {"": given if own or fit is None else fit.stacked(host.model)}
             for site, scrubber in found.items():
                 yield _Eraser(feature, site, scrubber, fit, borrowed=not (own or fit))
 

@@ -14,7 +14,7 @@ from compolens.core.lazy_types import Axes, DataFrame
 from compolens.core.results.result import Record, Result, Tensors
 from compolens.hosts.adapters.base import Host
 from compolens.hosts.adapters.detect import host_of
-from compolens.hosts.weights.fingerprint import require_same_model, require_same_shapes
+from compolens.hosts.weights.fingerprint import require_same_shapes, warn_if_different
 from compolens.syntax import plots
 from compolens.units.blocks import intervened, require_reached
 from compolens.units.calls import Call
@@ -74,7 +74,7 @@ class Intervention(Result):
         chosen = None if positions is None else Chosen.of(positions)
         host, editors = host_of(model), [self._editor(site, chosen) for site in self.sites]
         self._require_sites(host)
-        require_same_model(self._record["fingerprint"], host, OTHER_MODEL)
+        warn_if_different(self._record["fingerprint"], host, OTHER_MODEL)
         words = f"{self._record['operation']} of {names.brief(self._record['names'], 3)}"
         with intervened(host, editors, f"{words} at {names.brief(self.sites, 3)}"):
             yield

@@ -20,7 +20,7 @@ from compolens.hosts.adapters.base import Forward, Host
 from compolens.hosts.adapters.detect import host_of
 from compolens.hosts.open_blocks import described, live_state
 from compolens.hosts.weights import first_fingerprints
-from compolens.hosts.weights.fingerprint import difference, require_same_model
+from compolens.hosts.weights.fingerprint import difference, warn_if_different
 from compolens.run.reading import stream
 from compolens.syntax import plots
 from compolens.syntax.erasers import probe
@@ -154,7 +154,7 @@ class Scrubber(Intervention):
         """
         host, chosen = host_of(model), None if positions is None else Chosen.of(positions)
         self._require_sites(host)
-        require_same_model(self._record["fingerprint"], host, OTHER_MODEL)
+        warn_if_different(self._record["fingerprint"], host, OTHER_MODEL)
         changes, read = {}, Batch.of_prompts(host, source, forward)
         taken = chosen.given if chosen and chosen.names else None
         layout = read.layout if taken or (read.regions and read.regions.placeable) else None
