@@ -48,9 +48,9 @@ from .neurons.causal.ablation import concept_test as concept_test
 from .neurons.causal.result import ConceptTest as ConceptTest
 from .neurons.concepts.vocabulary import Concepts as Concepts
 from .neurons.explain import explain as explain, explain_neurons as explain_neurons
-from .neurons.explanations import Explanations as Explanations
+from .neurons.results.explanations import Explanations as Explanations
 from .neurons.formula import Formula as Formula
-from .neurons.sites import SiteExplanations as SiteExplanations
+from .neurons.results.sites import SiteExplanations as SiteExplanations
 from .report.neurons import neuron_report as neuron_report
 from .report.results import write_report as write_report
 from .run.scores import accuracy as accuracy, losses as losses, metrics as metrics

@@ -30,7 +30,7 @@ def load(path: saved.PathLike, *, dictionaries: Mapping[str, Any] | None = None)
         )
     result = found.load(path)
     if dictionaries is not None:
-        from compolens.subnetworks.features import give_back
+        from compolens.subnetworks.selection.features import give_back
 
         give_back(result, dictionaries)
     return result

@@ -17,7 +17,7 @@ import compolens as cl
 from compolens.hosts.adapters.detect import host_of
 from compolens.hosts.weights.naming import CONVOLUTIONS, find_weights
 from compolens.hosts.weights.neuron_layers import is_linear
-from compolens.subnetworks.units import select
+from compolens.subnetworks.selection.units import select
 
 from architectures import tiny
 

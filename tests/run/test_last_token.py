@@ -11,8 +11,8 @@ from compolens.run.runner import Runner
 from compolens.run.shortcuts import last_token
 from compolens.run.shortcuts.budget import Budget
 from compolens.run.shortcuts.last_token import LastToken
-from compolens.subnetworks.patching import select_units, taps_of
-from compolens.subnetworks.units import counts_of
+from compolens.subnetworks.selection.patching import select_units, taps_of
+from compolens.subnetworks.selection.units import counts_of
 
 from cases import tokens, transformer
 

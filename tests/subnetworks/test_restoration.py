@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import compolens as cl
-from compolens.subnetworks import restoration
+from compolens.subnetworks.sets import restoration
 
 PAIRS = 64
 

@@ -30,15 +30,15 @@ from compolens.neurons.activations.repeats import activation_keys, input_keys
 from compolens.neurons.concepts.arrays import as_numpy
 from compolens.neurons.concepts.atoms import chunks
 from compolens.neurons.concepts.vocabulary import Concepts, require_concepts
-from compolens.neurons.explanations import Explanations
 from compolens.neurons.inputs import with_images
 from compolens.neurons.options import Options, Threshold, require_same_samples
+from compolens.neurons.results.explanations import Explanations
+from compolens.neurons.results.sites import SiteExplanations
 from compolens.neurons.search.exact import require_feasible
 from compolens.neurons.search.run import search
 from compolens.neurons.search.tables import Index
-from compolens.neurons.sites import SiteExplanations
 from compolens.run.reading import stream
-from compolens.units.known_features import noted
+from compolens.units.dictionaries.known_features import noted
 
 _VALUES_AT_ONCE = 2**24
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from compolens.core.results import saved
-from compolens.neurons import summary
-from compolens.neurons.explanations import Explanations
 from compolens.neurons.formula import Formula
-from compolens.neurons.sites import SiteExplanations
+from compolens.neurons.results import summary
+from compolens.neurons.results.explanations import Explanations
+from compolens.neurons.results.sites import SiteExplanations
 from compolens.neurons.views.viewer import REGIONS
 from compolens.report.page import Figure, Section, Table, cell, render, write
 from compolens.report.unit_views import BUDGET, unit_views

@@ -8,8 +8,8 @@ from pandas import DataFrame
 from compolens.core.results import saved
 from compolens.core.results.result import Result
 from compolens.neurons.concepts.vocabulary import Concepts
-from compolens.neurons.explanations import Explanations
-from compolens.neurons.sites import SiteExplanations
+from compolens.neurons.results.explanations import Explanations
+from compolens.neurons.results.sites import SiteExplanations
 from compolens.report import causal, neurons, structural
 from compolens.report.circuit import Circuit
 from compolens.report.page import Figure, Section, Table, render, write

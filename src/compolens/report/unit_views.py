@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from compolens.neurons import summary
-from compolens.neurons.explanations import Explanations
+from compolens.neurons.results import summary
+from compolens.neurons.results.explanations import Explanations
 from compolens.neurons.views import stored
 from compolens.neurons.views.stored import Example
 from compolens.neurons.views.viewer import Line, Token, Viewer

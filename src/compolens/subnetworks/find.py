@@ -21,7 +21,8 @@ from compolens.run.scores.metric import Metric
 from compolens.run.shortcuts.budget import Budget
 from compolens.run.shortcuts.prefix import PrefixCache
 from compolens.subnetworks.edges.tables import EDGE
-from compolens.subnetworks.idle import without_idle
+from compolens.subnetworks.selection.idle import without_idle
+from compolens.subnetworks.selection.units import Granularity, select
 from compolens.subnetworks.subnetwork import Subnetwork
 from compolens.subnetworks.training.job import Job, Loss, checked_positions
 from compolens.subnetworks.training.loop import Training
@@ -35,7 +36,6 @@ from compolens.subnetworks.training.settings import (
     resolve,
     resolve_for,
 )
-from compolens.subnetworks.units import Granularity, select
 
 
 class _Options(TypedDict, total=False):

@@ -17,10 +17,10 @@ from compolens.hosts.sites.editing import editing
 from compolens.hosts.weights.naming import CONVOLUTIONS, Weight, layer_weights
 from compolens.hosts.weights.neuron_layers import input_axis
 from compolens.run.patches import patched
-from compolens.subnetworks.masking import masked
-from compolens.subnetworks.units import Selection, neurons_of, of_units
+from compolens.subnetworks.selection.units import Selection, neurons_of, of_units
+from compolens.subnetworks.sets.masking import masked
+from compolens.units.dictionaries.known_features import KnownFeatures
 from compolens.units.hooks import Taps, hooked
-from compolens.units.known_features import KnownFeatures
 from compolens.units.taps import Tap, Values, tap_at, tap_of
 
 _TOLERANCE = 0.05  # of what silencing changes; 16-bit products round otherwise than zeros do

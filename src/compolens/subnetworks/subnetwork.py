@@ -19,20 +19,16 @@ from compolens.hosts.weights.fingerprint import fingerprint
 from compolens.hosts.weights.naming import maskable_weights
 from compolens.run.head_means import ablation_of, requiring_means
 from compolens.run.patches import mean_batches, means_over
-from compolens.subnetworks import controls, plots, restoration
-from compolens.subnetworks.comparison import against, overlap_of
+from compolens.subnetworks import plots
 from compolens.subnetworks.edges import drawing
 from compolens.subnetworks.edges.blocks import patched_edges
 from compolens.subnetworks.edges.tables import EDGE, kept_edges
-from compolens.subnetworks.features import of_features
-from compolens.subnetworks.heads import kept_units
-from compolens.subnetworks.mask_set import MaskSet, require_same_weights
-from compolens.subnetworks.masking import Mask, masked
-from compolens.subnetworks.own_ablation import OwnAblation
-from compolens.subnetworks.patching import patched_units, taps_of
 from compolens.subnetworks.readers import ExplanationsLike, passing_through, readers_of
-from compolens.subnetworks.unit_labels import kept_table
-from compolens.subnetworks.units import (
+from compolens.subnetworks.selection.features import of_features
+from compolens.subnetworks.selection.heads import kept_units
+from compolens.subnetworks.selection.patching import patched_units, taps_of
+from compolens.subnetworks.selection.unit_labels import kept_table
+from compolens.subnetworks.selection.units import (
     Granularity,
     Layout,
     Selection,
@@ -41,7 +37,12 @@ from compolens.subnetworks.units import (
     masks_of,
     select,
 )
-from compolens.units.known_features import owner_of
+from compolens.subnetworks.sets import controls, restoration
+from compolens.subnetworks.sets.comparison import against, overlap_of
+from compolens.subnetworks.sets.mask_set import MaskSet, require_same_weights
+from compolens.subnetworks.sets.masking import Mask, masked
+from compolens.subnetworks.sets.own_ablation import OwnAblation
+from compolens.units.dictionaries.known_features import owner_of
 from compolens.units.positions import restored_positions
 
 

@@ -14,8 +14,8 @@ from compolens.hosts.hook import Hook
 from compolens.hosts.sites.editing import SiteHook, editable_sites
 from compolens.hosts.weights.naming import CONVOLUTIONS, Weight
 from compolens.hosts.weights.neuron_layers import is_linear
-from compolens.units.features import Features
-from compolens.units.known_features import KnownFeatures
+from compolens.units.dictionaries.features import Features
+from compolens.units.dictionaries.known_features import KnownFeatures
 
 Side = Literal["input", "output", "site"]
 Values = Float[Tensor, "batch position width"]

@@ -12,7 +12,7 @@ from compolens.batch.batch import Batch
 from compolens.hosts.adapters.detect import host_of
 from compolens.hosts.open_blocks import live_state
 from compolens.subnetworks.edges.runner import EdgeRunner
-from compolens.subnetworks.units import by_group
+from compolens.subnetworks.selection.units import by_group
 from compolens.units.edges.graph import Graph
 
 import cases

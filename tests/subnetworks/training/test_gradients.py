@@ -8,7 +8,7 @@ import torch
 from compolens.core.runtime import linear
 from compolens.hosts.adapters.detect import host_of
 from compolens.hosts.frozen import frozen
-from compolens.subnetworks import units
+from compolens.subnetworks.selection import units
 from compolens.subnetworks.training import gates, soft_masks, unit_masks
 from compolens.subnetworks.training.gates import (
     ContinuousSparsification,

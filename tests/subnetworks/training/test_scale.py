@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import compolens as cl
 from compolens.core.runtime import linear
 from compolens.hosts.adapters.detect import host_of
-from compolens.subnetworks import units
+from compolens.subnetworks.selection import units
 from compolens.subnetworks.training import gates, memory, schedule
 
 import cases

@@ -14,9 +14,9 @@ from compolens.hosts.frozen import frozen
 from compolens.hosts.weights.naming import reading_as
 from compolens.run.shortcuts import chunked_logits, needed_rows
 from compolens.run.shortcuts.block import taking_shortcuts
-from compolens.subnetworks import units
+from compolens.subnetworks.selection import units
 from compolens.subnetworks.training.gates import ContinuousSparsification, ScoreState, Step
-from compolens.subnetworks.training.unit_masks import UnitMasks
+from compolens.subnetworks.training.masks.unit_masks import UnitMasks
 
 import cases
 from cases import bridge, tokens, transformer

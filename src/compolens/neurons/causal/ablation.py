@@ -29,9 +29,9 @@ from compolens.neurons.activations.pooling import pooled
 from compolens.neurons.activations.repeats import input_key
 from compolens.neurons.causal.result import CONDITIONS, PARTS, ConceptTest
 from compolens.neurons.concepts.vocabulary import Concepts
-from compolens.neurons.explanations import Explanations
 from compolens.neurons.formula import CONCEPT, OR, node
 from compolens.neurons.inputs import with_images
+from compolens.neurons.results.explanations import Explanations
 from compolens.run.ready import Function, called
 from compolens.run.runner import Choice, Runner
 from compolens.run.scorer import Score, Scorer

@@ -31,10 +31,10 @@ from compolens.neurons.causal.pastes import (
 )
 from compolens.neurons.concepts.files.class_tables import read_classes
 from compolens.neurons.concepts.vocabulary import Concepts
-from compolens.neurons.explanations import Explanations
 from compolens.neurons.formula import Formula
 from compolens.neurons.inputs import with_images
 from compolens.neurons.options import require_same_samples
+from compolens.neurons.results.explanations import Explanations
 
 _EXAMPLES, _SHOWN = 8, 6
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from compolens.core.runtime.seeds import numpy_generator
 from compolens.hosts.adapters.base import Host
-from compolens.neurons.explanations import Explanations
+from compolens.neurons.results.explanations import Explanations
 from compolens.run.runner import Runner
 from compolens.units.patch import patch
 from compolens.units.taps import Values, tap_at

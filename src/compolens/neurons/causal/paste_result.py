@@ -9,7 +9,7 @@ from compolens.core.checks import require_integer
 from compolens.core.data.tables import frame
 from compolens.core.lazy_types import Axes, DataFrame
 from compolens.core.results.result import Result
-from compolens.neurons import plots
+from compolens.neurons.results import plots
 from compolens.stats.estimate import Sample
 from compolens.stats.permutation import sign_test
 

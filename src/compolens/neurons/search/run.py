@@ -20,8 +20,8 @@ from compolens.neurons.activations import splits, thresholding
 from compolens.neurons.activations.collector import Collector
 from compolens.neurons.activations.sketch import TOP_SAMPLES
 from compolens.neurons.concepts.arrays import as_numpy
-from compolens.neurons.explanations import SCORES, STATUSES, Explanations
 from compolens.neurons.formula import Formula
+from compolens.neurons.results.explanations import SCORES, STATUSES, Explanations
 from compolens.neurons.search import by_sample, cross_fit, tables
 from compolens.neurons.search.counting import FIT, SHUFFLED, Counted, Counter, DeviceCounter
 from compolens.neurons.search.cross_fit import Counts, CrossFit

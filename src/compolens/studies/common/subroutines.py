@@ -20,11 +20,11 @@ from compolens.report.page import Table
 from compolens.run.scores import accuracy, odd_one_out
 from compolens.studies.common.output import Output
 from compolens.subnetworks.find import find_subnetwork
+from compolens.subnetworks.selection.units import select
 from compolens.subnetworks.structural.result import StructuralTest
 from compolens.subnetworks.structural.run import structural_test
 from compolens.subnetworks.structural.subroutine import Subroutine
 from compolens.subnetworks.training.settings import TUNABLE, grid
-from compolens.subnetworks.units import select
 
 CHANCE = 0.25  # each problem is to pick one of four
 

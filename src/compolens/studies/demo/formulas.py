@@ -17,10 +17,10 @@ from compolens.hosts.adapters.base import Host
 from compolens.neurons.concepts.vocabulary import Concepts
 from compolens.neurons.explain import explain
 from compolens.stats.permutation import FALSE_DISCOVERY_RATE
-from compolens.subnetworks.patching import taps_of
+from compolens.subnetworks.selection.patching import taps_of
+from compolens.subnetworks.selection.unit_labels import layers_of
+from compolens.subnetworks.selection.units import groups_of
 from compolens.subnetworks.structural.result import StructuralTest
-from compolens.subnetworks.unit_labels import layers_of
-from compolens.subnetworks.units import groups_of
 from compolens.units.calls import Call, real_or_all
 from compolens.units.hooks import hooked
 

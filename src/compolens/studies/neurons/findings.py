@@ -14,7 +14,7 @@ from compolens.core.data.tables import frame
 from compolens.core.results import saved
 from compolens.neurons.causal.paste_result import PasteTest
 from compolens.neurons.causal.pastes import NothingToPaste
-from compolens.neurons.explanations import Explanations
+from compolens.neurons.results.explanations import Explanations
 from compolens.report.neurons import overview, table
 from compolens.report.page import Figure, Section, Table
 from compolens.stats.permutation import FALSE_DISCOVERY_RATE

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from compolens.core.data.padding import last_real, padded
 from compolens.hosts.adapters.detect import host_of
 from compolens.neurons.explain import explain_neurons
-from compolens.neurons.explanations import Explanations
+from compolens.neurons.results.explanations import Explanations
 from compolens.tasks.nli import LABELS
 from compolens.text.parses import as_sentence
 from compolens.units.blocks import edited

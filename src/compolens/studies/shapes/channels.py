@@ -11,8 +11,8 @@ from torch import Tensor
 
 from compolens.neurons.concepts.vocabulary import Concepts
 from compolens.neurons.explain import explain
-from compolens.neurons.explanations import Explanations
 from compolens.neurons.formula import Formula
+from compolens.neurons.results.explanations import Explanations
 from compolens.run.reading import read_activations
 from compolens.stats.permutation import FALSE_DISCOVERY_RATE
 from compolens.studies.common.output import Rows

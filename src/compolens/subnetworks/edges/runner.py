@@ -22,7 +22,7 @@ from compolens.run.shortcuts.fused_gelu import fused_gelu
 from compolens.run.shortcuts.replay import is_known
 from compolens.run.shortcuts.same_prefix import SamePrefix, skipping
 from compolens.subnetworks.edges.gradients import Gradients
-from compolens.subnetworks.units import by_group
+from compolens.subnetworks.selection.units import by_group
 from compolens.units.calls import Call, running_prompt
 from compolens.units.edges.check import checked_wiring
 from compolens.units.edges.passes import Patching, Recording, Tokens, gates_of

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from compolens.core.data.tables import frame
 from compolens.core.lazy_types import DataFrame
-from compolens.subnetworks.units import Selection, at_sites
+from compolens.subnetworks.selection.units import Selection, at_sites
 from compolens.units.edges.graph import Graph, Marks
 
 EDGE = "edge"

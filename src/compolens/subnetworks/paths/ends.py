@@ -16,11 +16,11 @@ from compolens.core.runtime import seeds
 from compolens.core.runtime.precision import full_precision
 from compolens.hosts.adapters.base import Host
 from compolens.hosts.residual.norms import precise
-from compolens.subnetworks import controls
-from compolens.subnetworks.patching import taps_of
+from compolens.subnetworks.selection.patching import taps_of
+from compolens.subnetworks.selection.unit_labels import layers_of
+from compolens.subnetworks.selection.units import groups_of
+from compolens.subnetworks.sets import controls
 from compolens.subnetworks.subnetwork import Subnetwork
-from compolens.subnetworks.unit_labels import layers_of
-from compolens.subnetworks.units import groups_of
 from compolens.units.edges.check import checked_wiring
 from compolens.units.positions import recorded_positions, restored_positions
 from compolens.units.taps import Tap, Values, tap_at

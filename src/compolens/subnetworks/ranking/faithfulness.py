@@ -35,12 +35,12 @@ from compolens.stats.estimate import ends, skew_of, t_half_width
 from compolens.subnetworks.edges.blocks import require_graph
 from compolens.subnetworks.edges.runner import EdgeRunner, require_edge_options
 from compolens.subnetworks.edges.tables import EDGE
-from compolens.subnetworks.patching import taps_of
 from compolens.subnetworks.ranking import plots
 from compolens.subnetworks.ranking.effects import per_example, require_finite
 from compolens.subnetworks.ranking.result import Ranking, marks_of
+from compolens.subnetworks.selection.patching import taps_of
+from compolens.subnetworks.selection.units import by_group, counts_of
 from compolens.subnetworks.subnetwork import Subnetwork
-from compolens.subnetworks.units import by_group, counts_of
 from compolens.units.edges.graph import Graph
 from compolens.units.positions import restored_positions
 

@@ -18,11 +18,9 @@ from compolens.core.results.result import Record, Result, Tensors
 from compolens.core.results.saved import PathLike
 from compolens.stats.estimate import ends
 from compolens.subnetworks.edges.tables import EDGE, edge_table, mib_json
-from compolens.subnetworks.own_ablation import OwnAblation
 from compolens.subnetworks.ranking import plots
-from compolens.subnetworks.subnetwork import Subnetwork
-from compolens.subnetworks.unit_labels import layers_of
-from compolens.subnetworks.units import (
+from compolens.subnetworks.selection.unit_labels import layers_of
+from compolens.subnetworks.selection.units import (
     UnitMap,
     by_group,
     counts_of,
@@ -31,6 +29,8 @@ from compolens.subnetworks.units import (
     packed_units,
     unpacked_units,
 )
+from compolens.subnetworks.sets.own_ablation import OwnAblation
+from compolens.subnetworks.subnetwork import Subnetwork
 from compolens.units.edges.graph import Graph
 from compolens.units.positions import Chosen, restored_positions
 

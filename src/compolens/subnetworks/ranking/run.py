@@ -28,17 +28,17 @@ from compolens.run.shortcuts.budget import Budget
 from compolens.run.sweep import Sweep
 from compolens.subnetworks.edges.runner import EdgeRunner, require_edge_options
 from compolens.subnetworks.edges.tables import EDGE, selection_of
-from compolens.subnetworks.features import hashes_of, select_features, wants_features
-from compolens.subnetworks.idle import without_idle
-from compolens.subnetworks.own_ablation import OwnAblation
-from compolens.subnetworks.patching import select_units, taps_of
 from compolens.subnetworks.paths.ends import end_of
 from compolens.subnetworks.paths.runner import PathRunner
 from compolens.subnetworks.ranking import effects, layers
 from compolens.subnetworks.ranking.census import Census
 from compolens.subnetworks.ranking.result import LayerMap, Ranking
 from compolens.subnetworks.ranking.totals import Totals
-from compolens.subnetworks.units import at_sites, counts_of
+from compolens.subnetworks.selection.features import hashes_of, select_features, wants_features
+from compolens.subnetworks.selection.idle import without_idle
+from compolens.subnetworks.selection.patching import select_units, taps_of
+from compolens.subnetworks.selection.units import at_sites, counts_of
+from compolens.subnetworks.sets.own_ablation import OwnAblation
 from compolens.units.positions import recorded_positions
 
 

@@ -24,17 +24,17 @@ from compolens.hosts.adapters.base import Host
 from compolens.hosts.weights.fingerprint import fingerprint
 from compolens.run.runner import Run, Runner
 from compolens.run.scorer import Scorer
-from compolens.subnetworks.own_ablation import Means, OwnAblation
-from compolens.subnetworks.patching import select_units
 from compolens.subnetworks.ranking.effects import integrated, require_finite
 from compolens.subnetworks.ranking.result import top_units
+from compolens.subnetworks.selection.patching import select_units
+from compolens.subnetworks.selection.units import Selection, by_group, counts_of, masks_of
+from compolens.subnetworks.sets.own_ablation import Means, OwnAblation
 from compolens.subnetworks.structural.experiment import SEARCH, Plan
 from compolens.subnetworks.structural.learned import ONE_DENSITY
 from compolens.subnetworks.structural.progress import Progress
 from compolens.subnetworks.structural.wordings import HALVES, Halves, halves_of, wordings_of
 from compolens.subnetworks.subnetwork import Subnetwork
 from compolens.subnetworks.training.settings import Search, as_densities
-from compolens.subnetworks.units import Selection, by_group, counts_of, masks_of
 from compolens.units.positions import recorded_positions
 
 

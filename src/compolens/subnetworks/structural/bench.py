@@ -32,9 +32,10 @@ from compolens.run.shortcuts.budget import Budget
 from compolens.run.shortcuts.fused_gelu import fused_gelu
 from compolens.run.shortcuts.prefix import PrefixCache
 from compolens.stats.verdicts import INCONCLUSIVE, Finding
-from compolens.subnetworks.features import hashes_of
-from compolens.subnetworks.patching import taps_of
 from compolens.subnetworks.plots import EMPTIED
+from compolens.subnetworks.selection.features import hashes_of
+from compolens.subnetworks.selection.patching import taps_of
+from compolens.subnetworks.selection.units import Selection, counts_of
 from compolens.subnetworks.structural.attribution import Attribution
 from compolens.subnetworks.structural.constant_answers import AnswerCheck, check_answers
 from compolens.subnetworks.structural.experiment import Experiment, Plan
@@ -48,7 +49,6 @@ from compolens.subnetworks.structural.verdict import Criteria, withdrawn
 from compolens.subnetworks.subnetwork import Subnetwork
 from compolens.subnetworks.training.job import Job
 from compolens.subnetworks.training.loop import require_reached
-from compolens.subnetworks.units import Selection, counts_of
 from compolens.units.positions import restored_positions
 
 

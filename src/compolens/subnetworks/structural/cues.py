@@ -14,7 +14,7 @@ from compolens.batch.batch import Batch
 from compolens.batch.twins import has_counterfactual, twin_of
 from compolens.hosts.adapters.base import Host
 from compolens.run.shortcuts.logits import picked
-from compolens.subnetworks.patching import select_units
+from compolens.subnetworks.selection.patching import select_units
 
 
 def default_place(

@@ -6,11 +6,11 @@ from typing import Any
 
 from compolens.core.runtime.seeds import derive
 from compolens.hosts.adapters.base import Host
+from compolens.subnetworks.selection.units import Selection, select
 from compolens.subnetworks.subnetwork import Subnetwork
 from compolens.subnetworks.training.job import Job
 from compolens.subnetworks.training.loop import Training
 from compolens.subnetworks.training.settings import TUNABLE, Settings, resolve
-from compolens.subnetworks.units import Selection, select
 
 # Low, so that a mask takes every weight that helps its subroutine. The sparsest working mask
 # would leave redundant weights in the model, which hide the effects of removing it.

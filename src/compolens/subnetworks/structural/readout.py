@@ -29,10 +29,10 @@ from compolens.run.scorer import Score, Scorer
 from compolens.run.shortcuts.logits import picked
 from compolens.stats.ridge import Ridge
 from compolens.stats.verdicts import Baseline
+from compolens.subnetworks.selection.units import counts_of
 from compolens.subnetworks.structural.attribution import Attribution
 from compolens.subnetworks.structural.experiment import SEARCH, Experiment
 from compolens.subnetworks.subnetwork import Subnetwork
-from compolens.subnetworks.units import counts_of
 
 _LAST_LAYERS = 8  # among which the readout is looked for
 

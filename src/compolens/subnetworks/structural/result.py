@@ -10,9 +10,9 @@ from compolens.core.lazy_types import Axes, DataFrame
 from compolens.core.results.result import Record, Tensors
 from compolens.stats.verdicts import MIN_EXAMPLES, VerdictResult, crossed, overall
 from compolens.subnetworks import plots
+from compolens.subnetworks.selection.unit_labels import layers_of
 from compolens.subnetworks.structural.verdict import MODULAR, PARTIAL, SPECIFIC
 from compolens.subnetworks.subnetwork import Subnetwork
-from compolens.subnetworks.unit_labels import layers_of
 from compolens.units.positions import Chosen, restored_positions
 
 _LAYERS = 6  # that a printout names

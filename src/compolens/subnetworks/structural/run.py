@@ -29,8 +29,8 @@ from compolens.run.shortcuts.reuse import SharedProducts
 from compolens.stats.verdicts import INCONCLUSIVE, Finding
 from compolens.subnetworks.edges.runner import EdgeRunner, require_edge_options
 from compolens.subnetworks.edges.tables import EDGE, selection_of
-from compolens.subnetworks.features import select_features, wants_features
-from compolens.subnetworks.idle import without_idle
+from compolens.subnetworks.selection.features import select_features, wants_features
+from compolens.subnetworks.selection.idle import without_idle
 from compolens.subnetworks.structural.attribution import Attribution
 from compolens.subnetworks.structural.bench import Bench
 from compolens.subnetworks.structural.cues import cue_comes_last, default_place

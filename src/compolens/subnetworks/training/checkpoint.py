@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from compolens.core.results import saved
+from compolens.subnetworks.training.backward.gradients import FIRST_SCALE
 from compolens.subnetworks.training.gates import ScoreState
-from compolens.subnetworks.training.gradients import FIRST_SCALE
 from compolens.subnetworks.training.pruning import Kept
 
 

@@ -23,23 +23,23 @@ from compolens.hosts.weights.fingerprint import difference, fingerprint, run_ide
 from compolens.run.head_means import ablation_of
 from compolens.run.ready import about
 from compolens.run.shortcuts.block import taking_shortcuts
-from compolens.subnetworks import restoration
-from compolens.subnetworks.idle import PATIENCE
-from compolens.subnetworks.own_ablation import OwnAblation
+from compolens.subnetworks.selection.idle import PATIENCE
+from compolens.subnetworks.selection.units import Selection, select
+from compolens.subnetworks.sets import restoration
+from compolens.subnetworks.sets.own_ablation import OwnAblation
 from compolens.subnetworks.subnetwork import Subnetwork
 from compolens.subnetworks.training import memory, schedule
+from compolens.subnetworks.training.backward.gradient_checkpointing import checkpointing
 from compolens.subnetworks.training.checkpoint import State
 from compolens.subnetworks.training.gates import EXCLUDED, Gate, ScoreState, Step
-from compolens.subnetworks.training.gradient_checkpointing import checkpointing
 from compolens.subnetworks.training.job import Job, mean_loss, scalar_loss
+from compolens.subnetworks.training.masks.soft_masks import SoftMasks
+from compolens.subnetworks.training.masks.unit_gates import UnitGates
+from compolens.subnetworks.training.masks.unit_masks import UnitMasks
 from compolens.subnetworks.training.pruning import Kept, Scores, keep_best, keep_largest
 from compolens.subnetworks.training.replayed import ReplayedPasses, Shapes, Soft
 from compolens.subnetworks.training.schedule import DensityEstimator, Round
 from compolens.subnetworks.training.settings import Settings
-from compolens.subnetworks.training.soft_masks import SoftMasks
-from compolens.subnetworks.training.unit_gates import UnitGates
-from compolens.subnetworks.training.unit_masks import UnitMasks
-from compolens.subnetworks.units import Selection, select
 from compolens.units.gating import Gating, Transforms, changing
 
 _REPORT_EVERY = 10  # steps between reads of the loss, each of which waits for the device

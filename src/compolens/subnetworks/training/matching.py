@@ -28,10 +28,10 @@ from compolens.subnetworks.ranking.census import Census
 from compolens.subnetworks.ranking.effects import per_example
 from compolens.subnetworks.ranking.result import Ranking, best_first
 from compolens.subnetworks.ranking.run import rank_units
+from compolens.subnetworks.selection.units import Selection, by_group, counts_of
 from compolens.subnetworks.training.gates import EXCLUDED, ScoreState
 from compolens.subnetworks.training.pruning import Kept, Scores
 from compolens.subnetworks.training.settings import Settings
-from compolens.subnetworks.units import Selection, by_group, counts_of
 
 _RANKED = 8  # batches
 

@@ -8,9 +8,9 @@ import psutil
 import torch
 
 from compolens.hosts.weights.naming import Weight
+from compolens.subnetworks.selection.units import Selection
 from compolens.subnetworks.training import gates
 from compolens.subnetworks.training.settings import Settings
-from compolens.subnetworks.units import Selection
 
 _WORKING = 24  # temporary bytes for each entry of the one weight that is being updated
 

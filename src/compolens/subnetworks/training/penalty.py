@@ -8,9 +8,9 @@ import torch
 
 from compolens.hosts.frozen import frozen
 from compolens.run.ready import about
+from compolens.subnetworks.selection.units import select
 from compolens.subnetworks.training.job import Job, mean_loss
 from compolens.subnetworks.training.settings import Settings
-from compolens.subnetworks.units import select
 from compolens.units.gating import Gating, Transforms, changing
 
 _USUAL = 0.6  # the default suits a cross-entropy, which is at least log 2 for a model that guesses

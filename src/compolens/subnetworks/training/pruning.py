@@ -7,7 +7,7 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from compolens.subnetworks.units import Selection
+from compolens.subnetworks.selection.units import Selection
 
 Scores = Mapping[str, Float[Tensor, "..."]]
 Kept = dict[str, Bool[Tensor, "..."]]

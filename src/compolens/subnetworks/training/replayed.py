@@ -17,9 +17,9 @@ from compolens.core.data.padding import LEFT_OUT
 from compolens.core.nested import map_leaves
 from compolens.run.shortcuts.replay import PAYS_FROM, Fixed, Replays, as_tensors, signature
 from compolens.subnetworks.training.job import Job
-from compolens.subnetworks.training.soft_masks import SoftMasks
-from compolens.subnetworks.training.unit_gates import UnitGates
-from compolens.subnetworks.training.unit_masks import UnitMasks
+from compolens.subnetworks.training.masks.soft_masks import SoftMasks
+from compolens.subnetworks.training.masks.unit_gates import UnitGates
+from compolens.subnetworks.training.masks.unit_masks import UnitMasks
 
 Soft = SoftMasks | UnitMasks | UnitGates
 

@@ -9,10 +9,10 @@ from jaxtyping import Float
 from torch import Tensor
 
 from compolens.core.runtime import seeds
+from compolens.subnetworks.selection.units import Selection
 from compolens.subnetworks.training.gates import EPSILON, EXCLUDED, Gate, ScoreState, Step
 from compolens.subnetworks.training.pruning import Kept
 from compolens.subnetworks.training.settings import METHODS, Settings
-from compolens.subnetworks.units import Selection
 
 _JITTER = 0.01  # breaks the tie between identical units, and makes seeds differ on one batch
 _SAMPLE = 2**15

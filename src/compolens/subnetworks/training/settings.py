@@ -10,8 +10,8 @@ from typing import Any, Literal, NamedTuple
 
 from compolens.core import names
 from compolens.core.checks import require_integer
+from compolens.subnetworks.selection.units import Granularity
 from compolens.subnetworks.training.gates import ContinuousSparsification, Gate, HardConcrete
-from compolens.subnetworks.units import Granularity
 
 Method = Literal["continuous_sparsification", "hard_concrete", "magnitude"]
 Search = Mapping[str, Sequence[Any]] | Sequence[Mapping[str, Any]]

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from compolens.core.data.tables import frame
 from compolens.core.lazy_types import DataFrame
-from compolens.subnetworks.heads import Layer, numbered
-from compolens.subnetworks.units import Layout, UnitMap, groups_of
+from compolens.subnetworks.selection.heads import Layer, numbered
+from compolens.subnetworks.selection.units import Layout, UnitMap, groups_of
 
 
 def layers_of(units: Mapping[str, UnitMap]) -> dict[str, Layer]:

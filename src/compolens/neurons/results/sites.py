@@ -7,8 +7,8 @@ from compolens.core import names
 from compolens.core.data.tables import frame
 from compolens.core.lazy_types import Axes, DataFrame
 from compolens.core.results.result import Record, Result, Tensors
-from compolens.neurons import plots
-from compolens.neurons.explanations import Explanations
+from compolens.neurons.results import plots
+from compolens.neurons.results.explanations import Explanations
 from compolens.stats.permutation import FALSE_DISCOVERY_RATE
 
 

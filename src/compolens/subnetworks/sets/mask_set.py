@@ -14,10 +14,8 @@ from compolens.core.results.result import Record, Result, Tensors
 from compolens.hosts.adapters.base import Host
 from compolens.hosts.weights.fingerprint import warn_if_different
 from compolens.hosts.weights.naming import Weight
-from compolens.subnetworks.heads import Layer, numbered
-from compolens.subnetworks.masking import OTHER_MODEL, Mask, Masks, renaming, weights_for
-from compolens.subnetworks.own_ablation import OwnAblation
-from compolens.subnetworks.units import (
+from compolens.subnetworks.selection.heads import Layer, numbered
+from compolens.subnetworks.selection.units import (
     Layout,
     UnitMap,
     groups_of,
@@ -26,6 +24,8 @@ from compolens.subnetworks.units import (
     packed_units,
     unpacked_units,
 )
+from compolens.subnetworks.sets.masking import OTHER_MODEL, Mask, Masks, renaming, weights_for
+from compolens.subnetworks.sets.own_ablation import OwnAblation
 
 Units = dict[str, UnitMap]
 

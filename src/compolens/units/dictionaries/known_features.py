@@ -13,8 +13,8 @@ from torch import Tensor
 from compolens.core import names
 from compolens.core.data.batches import digest
 from compolens.core.runtime.precision import full_precision
-from compolens.units.dictionary import Dictionary
-from compolens.units.features import Features
+from compolens.units.dictionaries.dictionary import Dictionary
+from compolens.units.dictionaries.features import Features
 
 _TOLERANCE = 0.01  # for another device's rounding; the tensors themselves are compared exactly
 

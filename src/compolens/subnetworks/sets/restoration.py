@@ -19,8 +19,8 @@ from compolens.core.data.tables import frame
 from compolens.core.lazy_types import DataFrame
 from compolens.core.results.result import Record
 from compolens.core.runtime import seeds
-from compolens.subnetworks import controls
-from compolens.subnetworks.masking import Mask
+from compolens.subnetworks.sets import controls
+from compolens.subnetworks.sets.masking import Mask
 
 SHARES = (0.0, 0.25, 0.5, 1.0)
 _HELD_OUT = 4  # validation batches for each draw, at most

@@ -33,7 +33,7 @@ from compolens.hosts.weights.neuron_layers import (
     mlp_layers,
     output_kinds,
 )
-from compolens.units.known_features import KnownFeatures
+from compolens.units.dictionaries.known_features import KnownFeatures
 from compolens.units.taps import Side
 
 Granularity = Literal["weight", "neuron", "head", "expert", "edge"]

@@ -5,7 +5,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from compolens.subnetworks.masking import Mask
+from compolens.subnetworks.sets.masking import Mask
 
 _MOST_BINS, _UNITS_IN_A_BIN = 32, 4
 _ROUNDS = 4

@@ -18,6 +18,8 @@ from compolens.core.runtime.recompute import recomputable, recomputing
 from compolens.hosts.adapters.base import Host
 from compolens.hosts.weights.naming import reading_as
 from compolens.run.shortcuts.replay import Fixed
+from compolens.subnetworks.selection.units import Selection
+from compolens.subnetworks.training.backward.gradients import Gradients
 from compolens.subnetworks.training.gates import (
     ContinuousSparsification,
     Entries,
@@ -26,10 +28,8 @@ from compolens.subnetworks.training.gates import (
     Step,
     update_scores,
 )
-from compolens.subnetworks.training.gradients import Gradients
 from compolens.subnetworks.training.kernels import fused
 from compolens.subnetworks.training.pruning import Kept
-from compolens.subnetworks.units import Selection
 
 
 class SoftMasks:

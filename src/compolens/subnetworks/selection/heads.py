@@ -10,7 +10,7 @@ from jaxtyping import Bool
 from torch import Tensor
 
 from compolens.core.names import brief
-from compolens.subnetworks.units import UnitMap
+from compolens.subnetworks.selection.units import UnitMap
 
 Layer = int | str
 

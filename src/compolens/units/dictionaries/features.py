@@ -9,7 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from compolens.core.runtime.precision import full_precision
-from compolens.units.dictionary import Dictionary
+from compolens.units.dictionaries.dictionary import Dictionary
 from compolens.units.patch import Activation, UnitValues
 
 

@@ -20,6 +20,8 @@ from compolens.hosts.adapters.base import Host
 from compolens.hosts.weights.naming import Weight
 from compolens.hosts.weights.neuron_layers import input_axis, only_convolves, only_multiplies
 from compolens.run.shortcuts.replay import Fixed
+from compolens.subnetworks.selection.units import Selection, UnitMap
+from compolens.subnetworks.training.backward.gradients import Gradients
 from compolens.subnetworks.training.gates import (
     Entries,
     Gate,
@@ -28,10 +30,8 @@ from compolens.subnetworks.training.gates import (
     gate_values,
     update_scores,
 )
-from compolens.subnetworks.training.gradients import Gradients
+from compolens.subnetworks.training.masks.soft_masks import Gated
 from compolens.subnetworks.training.pruning import Kept
-from compolens.subnetworks.training.soft_masks import Gated
-from compolens.subnetworks.units import Selection, UnitMap
 from compolens.units.gating import changing, gated_output, gating_of
 from compolens.units.taps import Side
 

@@ -9,8 +9,8 @@ from compolens.core.data.tables import frame
 from compolens.core.lazy_types import DataFrame
 from compolens.core.runtime import seeds
 from compolens.stats.permutation import p_value
-from compolens.subnetworks.mask_set import MaskSet, require_same_weights
-from compolens.subnetworks.masking import Masks
+from compolens.subnetworks.sets.mask_set import MaskSet, require_same_weights
+from compolens.subnetworks.sets.masking import Masks
 
 _COLUMNS, _DRAWS = ["weight", "iou", "chance"], 9999
 

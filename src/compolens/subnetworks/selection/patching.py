@@ -12,7 +12,7 @@ from compolens.hosts.adapters.base import Host
 from compolens.hosts.weights.layouts import attention_weights, neuron_axes
 from compolens.hosts.weights.naming import Weight, layer_weights
 from compolens.run.patches import patched
-from compolens.subnetworks.units import (
+from compolens.subnetworks.selection.units import (
     Selection,
     UnitMap,
     groups_of,

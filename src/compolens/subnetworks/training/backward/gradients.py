@@ -8,8 +8,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from compolens.core.runtime.processes import ProcessGroup
+from compolens.subnetworks.training.backward.reentrant import ReentrantCheckpoints
 from compolens.subnetworks.training.gates import Entries
-from compolens.subnetworks.training.reentrant import ReentrantCheckpoints
 
 FIRST_SCALE = 1024.0
 

@@ -9,8 +9,8 @@ from compolens.core.data.stream import Batches
 from compolens.hosts.adapters.base import Host
 from compolens.run.reading import unit_shapes
 from compolens.run.ready import Function
-from compolens.subnetworks.units import Selection, UnitMap, at_sites
-from compolens.units.known_features import KnownFeatures, given_back
+from compolens.subnetworks.selection.units import Selection, UnitMap, at_sites
+from compolens.units.dictionaries.known_features import KnownFeatures, given_back
 
 
 def wants_features(granularity: Any, dictionaries: Any, **others: Any) -> bool:

@@ -16,15 +16,15 @@ from compolens.core.data.tables import frame
 from compolens.core.lazy_types import Axes, DataFrame
 from compolens.core.results import saved
 from compolens.core.results.result import Result
-from compolens.neurons import firing, plots, power, summary
 from compolens.neurons.concepts.arrays import as_numpy
 from compolens.neurons.concepts.source import kind_of
 from compolens.neurons.formula import Formula
+from compolens.neurons.results import firing, plots, power, summary
 from compolens.neurons.views.plot import unit_figure
 from compolens.neurons.views.stored import SHOWN
 from compolens.neurons.views.viewer import Viewer
 from compolens.stats.permutation import FALSE_DISCOVERY_RATE
-from compolens.units.known_features import explained
+from compolens.units.dictionaries.known_features import explained
 
 # Saved as their index: add new ones at the end.
 STATUSES = ("explained", "dead", "saturated", "always on", "rare", "no concept", "inhibited")

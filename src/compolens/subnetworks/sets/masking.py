@@ -16,7 +16,7 @@ from compolens.hosts.open_blocks import Block, opened
 from compolens.hosts.weights.fingerprint import Fingerprint, fingerprint, warn_if_different
 from compolens.hosts.weights.layouts import attention_weights
 from compolens.hosts.weights.naming import Weight, layer_weights, refuse_alias
-from compolens.subnetworks.units import UnitMap, of_units
+from compolens.subnetworks.selection.units import UnitMap, of_units
 from compolens.units.gating import Gating, changing, gating_of
 
 Mask = Bool[Tensor, "*shape"]

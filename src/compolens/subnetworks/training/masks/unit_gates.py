@@ -13,13 +13,19 @@ from compolens.batch.batch import Batch
 from compolens.hosts.adapters.base import Host
 from compolens.run.runner import Paired, Runner
 from compolens.run.shortcuts.replay import Fixed
-from compolens.subnetworks.patching import taps_of
-from compolens.subnetworks.training.gates import Gate, ScoreState, Step, gate_values, update_scores
-from compolens.subnetworks.training.gradients import Gradients
+from compolens.subnetworks.selection.patching import taps_of
+from compolens.subnetworks.selection.units import Selection, counts_of
+from compolens.subnetworks.training.backward.gradients import Gradients
+from compolens.subnetworks.training.gates import (
+    Gate,
+    ScoreState,
+    Step,
+    gate_values,
+    update_scores,
+)
 from compolens.subnetworks.training.job import Job
+from compolens.subnetworks.training.masks.soft_masks import Gated
 from compolens.subnetworks.training.pruning import Kept
-from compolens.subnetworks.training.soft_masks import Gated
-from compolens.subnetworks.units import Selection, counts_of
 from compolens.units.positions import restored_positions
 
 

@@ -1,0 +1,1 @@
+"""Explanations as values: their tables, words and plots."""

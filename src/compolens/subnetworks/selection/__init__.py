@@ -1,0 +1,1 @@
+"""Which units a search or a ranking is over, and what they are called."""

@@ -1,0 +1,1 @@
+"""Getting a mask's gradient, also through activation checkpointing."""

@@ -1,0 +1,1 @@
+"""The masks while they train: on single weights, or on whole units."""

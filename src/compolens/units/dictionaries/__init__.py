@@ -1,0 +1,1 @@
+"""The features of a dictionary, such as a sparse autoencoder, as units."""
