@@ -411,7 +411,7 @@ def test_a_dataset_keeps_each_rows_order_or_is_refused(model):
     turned = {"subject": "Today,", "time": " the dog", "place": " near it"}
     longer = {"time": "Today,", "other": " all", "subject": " it", "place": " near it"}
     keys = ("text", "counterfactual")
-    for text, words in [(turned, "the dogToday, near it"), (longer, "'other' is None")]:
+    for text, words in [(turned, "the dogToday, near it"), (longer, "'other', is None")]:
         rows = [ROWS[0], ROWS[1] | dict.fromkeys(keys, text)]
         data = datasets.Dataset.from_list(rows)
         for form in (data, DataLoader(data, batch_size=2)):
@@ -423,6 +423,19 @@ def test_a_dataset_keeps_each_rows_order_or_is_refused(model):
             kept = datasets.Features(data.features | dict.fromkeys(keys, datasets.Json()))
             kept = datasets.Dataset.from_list(rows, features=kept)
             assert_same(*(quick(model, own, positions="subject") for own in (kept, rows)))
+
+
+def test_a_dataset_may_lack_a_region_whose_place_is_known(model):
+    def rows(**time):
+        rest = {"subject": " the dog", "place": " near it"}
+        twin = rest | {"subject": " the old dogs"}
+        return [ROWS[0], ROWS[1] | {"text": time | rest, "counterfactual": time | twin}]
+
+    data = datasets.Dataset.from_list(rows())
+    for form in (data, data.to_pandas()):
+        assert_same(*(quick(model, own, positions="subject") for own in (form, rows(time=""))))
+    with pytest.raises(ValueError, match="'time', is None"):
+        quick(model, datasets.Dataset.from_list(rows()[::-1]))
 
 
 @pytest.mark.parametrize("ablation", ["zero", "counterfactual"])
@@ -489,6 +502,8 @@ def test_the_structural_test_learns_masks_at_a_name(model):
     assert mask.units().equals(same.units())
     assert not mask.units().equals(different.units())
     assert "ablated at position 'subject'" in named.explanation
+    largest = cl.structural_test(model, data, positions="subject", method="magnitude", **options)
+    assert "only at position 'subject'" in largest.subnetworks[" at"][0].explanation
     table = named.to_frame().query("subroutine == tested_on == ' at' and condition == 'ablated'")
     with torch.no_grad(), same.ablated(model):
         scores = torch.cat([score(model, batch) for batch in data[" at"].test])

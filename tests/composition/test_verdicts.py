@@ -285,3 +285,10 @@ def test_an_embedding_for_each_factor_holds_the_parts_apart():
 
     result = on_grid(Slots(), (2, 2), code, lambda a, b: a ^ b)
     assert (result.verdict, result.parts()["a"].shape) == ("combined", (2, 2))
+
+
+def test_labels_do_not_make_repeats_independent():
+    model = Composer("sum", (2, 2))
+    rows = [row | {"text": f"example {n}"} for n, row in enumerate(model.rows(1) * 30)]
+    for groups in (None, "text"):
+        assert "120 examples in 4 groups" in model.tested(rows, groups=groups).explanation

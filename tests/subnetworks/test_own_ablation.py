@@ -129,3 +129,42 @@ def test_a_causal_test_runs_a_subnetwork_at_its_means():
 def test_an_argument_without_effect_is_refused(call):
     with pytest.raises(ValueError, match=r"Leave|Add"):
         call(transformer())
+
+
+def test_another_ablation_keeps_the_positions_unless_given_others():
+    model = transformer()
+    top = ranked(model, positions=-1).top(20)
+    assert top.explanation.endswith("It holds only at position -1.")
+    at_mean, zeroed = top.with_ablation("mean", model=model, data=DATA), top.with_ablation("zero")
+    assert_same(under(at_mean.only(model), model), by_hooks(model, top, last=True))
+    for block in (zeroed.only(model), top._applied(model, keep=True)):
+        assert_same(under(block, model), by_hooks(model, top, zero=True, last=True))
+    with pytest.raises(ValueError, match=r"with_ablation\('zero', positions=slice\(None\)\)"):
+        zeroed.pruned_copy(model)
+    pruned = top.with_ablation("zero", positions=slice(None)).pruned_copy(model)
+    assert_same(output(pruned, tokens(5)), by_hooks(model, top, zero=True))
+
+
+def test_joined_subnetworks_keep_their_positions_or_ask_for_them(tmp_path):
+    model = transformer()
+    last, first, anywhere = (ranked(model, positions=own).top(9) for own in (-1, 0, None))
+    alike = last | ranked(model, ablation="zero", positions=-1).top(9)
+    assert_same(under(alike.only(model, mean=DATA), model), by_hooks(model, alike, last=True))
+    (last | anywhere).save(tmp_path)
+    for mixed in (last | first, cl.load(tmp_path), (last - first).with_ablation("zero")):
+        for how in ({}, {"mean": DATA}, {"source": tokens(1)}):
+            with pytest.raises(ValueError, match="found at different positions"):
+                mixed.only(model, **how)
+        chosen = mixed.only(model, mean=DATA, positions=-1)
+        assert_same(under(chosen, model), by_hooks(model, mixed, last=True))
+
+
+def test_heads_at_mean_does_not_spread_a_mask_to_all_positions():
+    model, options = transformer(), {"loss": cl.losses.logit_diff, "granularity": "head"}
+    subnet = find(model, DATA, ablation="mean", positions=-1, density=0.5, **options)
+    expected = under(subnet.only(model), model)
+    assert_different(under(subnet.only(model, positions=slice(None)), model), expected)
+    with cl.heads_at_mean(model, DATA, **QUIET):
+        assert_same(under(subnet.only(model), model), expected)
+        with pytest.raises(ValueError, match="this one has positions"):
+            subnet.with_ablation("zero").only(model)

@@ -112,13 +112,13 @@ class Batch:
         """Whether the prompts are text or token ids."""
         prompts = self.prompts
         if isinstance(prompts, Mapping):
-            return "input_ids" in prompts or ("text" in prompts and not self._text_is_a_label)
+            return "input_ids" in prompts or ("text" in prompts and not self.text_is_a_label)
         if isinstance(prompts, Tensor):
             return prompts.ndim == 2 and not prompts.is_floating_point()
         return isinstance(prompts, Sequence)
 
     @property
-    def _text_is_a_label(self) -> bool:
+    def text_is_a_label(self) -> bool:
         """It is beside another input, for a model that has no way to tokenize it."""
         tokenizer = self.host.own_tokenizer if self._tokenizer is None else self._tokenizer
         reads_tokens = tokenizer is not None or self.host.predicts_tokens

@@ -1,6 +1,6 @@
 """The user's table as a grid: each example's combination of levels, and each one's answer."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from numbers import Integral, Real
@@ -103,7 +103,14 @@ def swapped(base: Levels, target: Levels) -> Int[np.ndarray, "*row swapped facto
     return np.where(own, target[..., None, :], base[..., None, :])
 
 
-def read_grid(data: Any, factors: Any, answer: str | None, groups: Groups, unseen: Any) -> Grid:
+def read_grid(
+    data: Any,
+    factors: Any,
+    answer: str | None,
+    groups: Groups,
+    unseen: Any,
+    text_is_a_label: Callable[[Any], bool] = lambda _: False,
+) -> Grid:
     """Check the arguments of these names."""
     keys = [factors] if isinstance(factors, str) else list(factors)
     if not 2 <= len(set(keys)) == len(keys) <= MOST_FACTORS or answer in keys:
@@ -126,9 +133,12 @@ def read_grid(data: Any, factors: Any, answer: str | None, groups: Groups, unsee
     dropped = (answer, COUNTERFACTUAL, *OF_ANSWERS)
     examples = [{key: x for key, x in row.items() if key not in dropped} for row in rows]
     reader = Identities(groups)
-    grouping = Grouping.of(reader.of_examples(rows))
+    identities = reader.of_examples(rows)
     reader.require_all_used()
-    grid = Grid(examples, grouping, read, levels[: len(rows)], answers, table)
+    if "text" in rows[0] and text_is_a_label(rows[0]):  # which makes no two inputs differ
+        bare = [row | {"text": ""} for row in rows]
+        identities = Identities().of_examples(bare, [own.label for own in identities])
+    grid = Grid(examples, Grouping.of(identities), read, levels[: len(rows)], answers, table)
     _require_separable(grid)
     return grid
 

@@ -1,13 +1,13 @@
 """The composition test (after Geiger et al., 2021 and 2024, and Huang et al., 2024)."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
 import torch
 from tqdm.auto import tqdm
 
+from compolens.batch.batch import Batch
 from compolens.composition.bench import Bench
 from compolens.composition.cases import halves_of
 from compolens.composition.choices import Choice
@@ -16,18 +16,19 @@ from compolens.composition.plan import Plan
 from compolens.composition.record import recorded
 from compolens.composition.result import CompositionTest
 from compolens.composition.trial import Trial
+from compolens.composition.untrained import untrained
 from compolens.composition.verdict import Judge
 from compolens.core import names
 from compolens.core.checks import require_integer
 from compolens.core.data.groups import Groups
 from compolens.core.runtime import seeds
 from compolens.core.runtime.linear import faster_products
-from compolens.hosts.adapters.base import Forward, Host
+from compolens.hosts.adapters.base import Forward
 from compolens.hosts.adapters.detect import host_of, in_step
 from compolens.hosts.frozen import frozen
 from compolens.hosts.open_blocks import described
 from compolens.hosts.weights.fingerprint import fingerprint
-from compolens.hosts.weights.naming import maskable_weights, reading_as, require_loaded
+from compolens.hosts.weights.naming import maskable_weights, require_loaded
 from compolens.run.shortcuts.budget import Budget
 from compolens.units.positions import recorded_positions
 
@@ -90,7 +91,11 @@ def composition_test(
     if not (readout is None or isinstance(readout, bool)) or (answer is None and readout is False):
         raise ValueError("readout must be True, False or None, and answer=None needs a readout.")
     require_loaded(host)
-    grid = read_grid(data, factors, answer, groups, unseen)
+
+    def text_is_a_label(row: Any) -> bool:
+        return forward is None and Batch(host, dict.fromkeys(row, "")).text_is_a_label
+
+    grid = read_grid(data, factors, answer, groups, unseen, text_is_a_label)
     rng = seeds.numpy_generator(seed, "cases")
     halves = halves_of(grid, rng)
     settings = {"factors": [factor.name for factor in grid.factors], "answer": answer, "seed": seed}
@@ -115,7 +120,7 @@ def composition_test(
             trial.prepare(plan.cases, plan.folds)
             outcomes = trial.run(bench.taps, ["recombined", "whole", "random", "shuffled"])
             if choice.by == "readout":
-                with _shuffled_weights(host, seed):
+                with untrained(host, seed):
                     control = Trial(bench, grid, halves, seed, bar.update)
                     control.prepare(plan.cases, plan.folds)
                     for site, own in control.run(bench.taps, ["untrained"]).items():
@@ -129,15 +134,3 @@ def composition_test(
     settings |= {"sites": list(outcomes), "readout": choice.by == "readout"}
     record |= {"settings": settings, "fingerprint": fingerprint(host)}
     return CompositionTest._build(record, tensors)
-
-
-@contextmanager
-def _shuffled_weights(host: Host, seed: int) -> Iterator[None]:
-    """A block in which the model is as good as untrained: a readout can learn much from that."""
-    shuffled = {}
-    for name, weight in maskable_weights(host).items():
-        values = weight.read()
-        order = torch.randperm(values.numel(), generator=seeds.generator(seed, name), device="cpu")
-        shuffled[weight] = values.flatten()[order.to(values.device)].view(values.shape)
-    with reading_as(host, {w: (lambda _, own=own: own) for w, own in shuffled.items()}):
-        yield

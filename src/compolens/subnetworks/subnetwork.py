@@ -43,7 +43,7 @@ from compolens.subnetworks.sets.mask_set import MaskSet, require_same_weights
 from compolens.subnetworks.sets.masking import Mask, masked
 from compolens.subnetworks.sets.own_ablation import OwnAblation
 from compolens.units.dictionaries.known_features import owner_of
-from compolens.units.positions import restored_positions
+from compolens.units.positions import recorded_positions
 
 
 class Subnetwork(MaskSet):
@@ -171,7 +171,7 @@ class Subnetwork(MaskSet):
             listed = " and ".join(f"{int(n):,} of {int(of):,} {k}" for k, (n, of) in counts.items())
             at = f" at {names.brief(self._sites, 3)}"
             kept = listed + (at if self._sites else f", which is {kept}")
-        return f"Keeps {kept}."
+        return f"Keeps {kept}.{self._ablation.in_words()}"
 
     @property
     def density(self) -> float:
@@ -252,29 +252,32 @@ class Subnetwork(MaskSet):
         *,
         model: Any = None,
         data: Any = None,
+        positions: Any = None,
         forward: Forward | None = None,
     ) -> "Subnetwork":
-        """The same subnetwork, which `only` and `ablated` ablate in another way, at all positions.
+        """The same subnetwork, which `only` and `ablated` ablate in another way.
 
         Args:
             ablation: `"zero"`, or `"mean"` for heads and neurons.
             model: For `"mean"`, the model whose means are taken.
             data: For `"mean"`, the batches that they are taken over.
+            positions: By default it keeps its own. `slice(None)` stands for all.
             forward: `forward(model, batch)` runs the model on those your own way.
         """
         if self.granularity == EDGE:
             raise ValueError("Edges have no other ablation. Pass source= to only or ablated.")
         changed = copy.copy(self)
         changed._masks = dict(self._masks)
+        where = self._ablation.positions if positions is None else recorded_positions(positions)
         if ablation == "zero" and model is data is forward is None:
-            changed._ablation = OwnAblation("zero")
+            changed._ablation = OwnAblation("zero", where)
         elif ablation == "mean" and model is not None and data is not None:
             (changed := copy.copy(self._on(host := host_of(model))))._weights_in(host)
             means = means_over(host, taps_of(host, changed._units), mean_batches(data), forward)
-            changed._ablation = OwnAblation.of({"ablation": "mean"}, means)
+            changed._ablation = OwnAblation.of({"ablation": "mean", "positions": where}, means)
         else:
             raise ValueError(
-                "Call with_ablation('zero') with nothing else, or with_ablation('mean', "
+                "Call with_ablation('zero') without a model or data, or with_ablation('mean', "
                 "model=..., data=...). For counterfactuals, pass source= to only or ablated."
             )
         changed._record = changed._record | {"restoration": None}  # it held for the old ablation
@@ -428,8 +431,9 @@ class Subnetwork(MaskSet):
             yield self.plot_restoration()
 
     def _applied(self, model: Any, **how: bool) -> AbstractContextManager[None]:
-        if self._sites:
-            return self.with_ablation("zero")._patched(model, how["keep"], None, None, None, None)
+        """With zeros, at its own positions."""
+        if self._sites or not self._ablation.everywhere:
+            return self._at_units(host_of(model), how["keep"], positions=self._ablation.place())
         return masked(host_of(model), self._masks, self._record["fingerprint"], self._units, **how)
 
     @contextmanager
@@ -453,6 +457,7 @@ class Subnetwork(MaskSet):
             return patched_edges(host, marks, called, source, forward)
         if (here := self._on(host)) is not self:
             return here._patched(model, keep, source, mean, positions, forward)
+        positions = own.place() if positions is None else positions
         if source is None and mean is None:
             if forward is not None:
                 raise ValueError("forward= runs the model on source= or mean=. Add one of those.")
@@ -462,16 +467,23 @@ class Subnetwork(MaskSet):
             if positions is None and not own.is_zero and ablation_of(host, self._masks) == "mean":
                 return self._applied(model, keep=keep)
             means = own.means_for(groups_of(self._units))
-        positions = restored_positions(own.positions) if positions is None else positions
+            if means is None and positions is None:
+                return self._applied(model, keep=keep)
+            if means is None and not self._sites and ablation_of(host, self._masks) != "zero":
+                raise ValueError(
+                    "heads_at_mean acts on masks that hold for all tokens, and this one has "
+                    "positions. Pass mean= to only or ablated."
+                )
         how = {"source": source, "mean": mean, "means": means, "positions": positions}
-        if all(value is None for value in how.values()) and not self._sites:
-            return self._applied(model, keep=keep)
+        return self._at_units(host, keep, forward=forward, **how)
+
+    def _at_units(self, host: Host, keep: bool, **how: Any) -> AbstractContextManager[None]:
         self._weights_in(host)
         chosen = {group: kept ^ keep for group, kept in self._kept_units().items()}
         called = (
             f"the units {'outside' if keep else 'of'} a subnetwork of {names.brief(self._masks, 2)}"
         )
-        return patched_units(host, self._units, chosen, called, forward=forward, **how)
+        return patched_units(host, self._units, chosen, called, **how)
 
     def _numbers_at(
         self, host: Host | None, site: str, run: Callable[[], Any], encode: Any = None

@@ -20,15 +20,15 @@ class Prompt(str):
 
     @classmethod
     def of(cls, pieces: Mapping[str, Any]) -> "Prompt":
-        """A dataset gives `None` for a region that only other rows have."""
-        regions = dict(pieces)
+        """A dataset gives `None` for a region that only other rows have, which is then empty."""
+        if pieces[last := list(pieces)[-1]] is None:
+            raise ValueError(
+                f"The last region, {last!r}, is None in some prompt. A dataset puts a region last "
+                "if its first row lacks it, wherever it belongs. Give every row all regions, with "
+                f"'' for an empty one, or {_AS_JSON}."
+            )
+        regions = {name: "" if piece is None else piece for name, piece in pieces.items()}
         for name, piece in regions.items():
-            if piece is None:
-                raise ValueError(
-                    f"The region {name!r} is None in some prompt. A dataset does that if only "
-                    "other rows have it, and may then put it in the wrong place. Give every row "
-                    f"all regions, with '' for an empty one, or {_AS_JSON}."
-                )
             if not (isinstance(name, str) and isinstance(piece, str)):
                 raise TypeError(
                     f"A region has a string for a name and a string for its text, not {name!r}: "

@@ -22,7 +22,7 @@ from compolens.subnetworks.selection.units import groups_of
 from compolens.subnetworks.sets import controls
 from compolens.subnetworks.subnetwork import Subnetwork
 from compolens.units.edges.check import checked_wiring
-from compolens.units.positions import recorded_positions, restored_positions
+from compolens.units.positions import recorded_positions
 from compolens.units.taps import Tap, Values, tap_at
 
 # For each tap: from its values and some others, the values in which the chosen units are those.
@@ -97,11 +97,6 @@ class Units(End):
                 f"A path runs between heads, neurons or features, but {called} is made of "
                 f"{subnetwork.granularity}s. Find it with granularity='head' or 'neuron'."
             )
-        if subnetwork._ablation.kind == "several":
-            raise ValueError(
-                f"{called} joins subnetworks that were found at different positions, or with "
-                "different ablations. For all positions, pass its with_ablation('zero')."
-            )
         self.subnetwork = here = subnetwork._on(host)
         here._weights_in(host)
         self.kept = {group: marks for group, marks in here._kept_units().items() if marks.any()}
@@ -110,7 +105,7 @@ class Units(End):
         taps, groups = taps_of(host, here._units), groups_of(here._units)
         self.taps = {group: taps[group] for group in self.kept}
         self.pool = {group: ~marks for group, marks in self.kept.items()}
-        self.positions = restored_positions(subnetwork._ablation.positions)
+        self.positions = subnetwork._ablation.place()
         self.own = self._swap(self.kept)
         layers = layers_of(here._units)
         listed = {group: marks.nonzero()[:, 0].tolist() for group, marks in self.kept.items()}

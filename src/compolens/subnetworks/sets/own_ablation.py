@@ -10,9 +10,12 @@ from torch import Tensor
 
 from compolens.core.results.result import Record, Tensors
 from compolens.run.head_means import AT_MEAN
+from compolens.units.positions import Chosen, recorded_positions, restored_positions
 
 Means = Mapping[str, Float[Tensor, " width"]]  # for each group of units
 
+_SEVERAL = "several"
+_EVERYWHERE = (None, recorded_positions(slice(None)))
 _TO_ZERO = "To use zeros all the same, take subnetwork.with_ablation('zero')."
 _NEEDS = {
     "counterfactual": (
@@ -25,7 +28,7 @@ _NEEDS = {
         "as in only(model, mean=batches), or take subnetwork.with_ablation('mean', model=model, "
         "data=batches)."
     ),
-    "several": "joins subnetworks that were found with different ablations. Pass source= or mean=.",
+    _SEVERAL: "joins subnetworks that were found with different ablations. Pass source= or mean=.",
 }
 
 
@@ -36,7 +39,8 @@ class OwnAblation:
     Attributes:
         kind: An `Ablation`; `"heads_at_mean"` if that block was open; `"several"` after joining
             different ones; `None` if no run of the model chose the subnetwork.
-        positions: Where, as a result's settings record them.
+        positions: Where, as a result's settings record them; `"several"` after joining different
+            ones.
     """
 
     kind: str | None = None
@@ -55,18 +59,41 @@ class OwnAblation:
     @property
     def is_zero(self) -> bool:
         """Whether zeros in the weights do the same."""
-        return self.kind in (None, "zero") and self.positions is None
+        return self.kind in (None, "zero") and self.everywhere
+
+    @property
+    def everywhere(self) -> bool:
+        """Whether it holds for all tokens."""
+        return self.positions in _EVERYWHERE
+
+    def place(self) -> Any:
+        """Its positions, as an argument; `None` for all. Refuses if it cannot tell."""
+        if self.positions == _SEVERAL:
+            raise ValueError(
+                "This subnetwork joins subnetworks that were found at different positions. Open a "
+                "block for each, or choose with positions= in only, ablated or with_ablation. For "
+                "all tokens, that is slice(None)."
+            )
+        return None if self.everywhere else restored_positions(self.positions)
+
+    def in_words(self) -> str:
+        """A sentence on its positions, unless it holds for all."""
+        if self.positions == _SEVERAL:
+            return " Its parts were found at different positions."
+        return "" if self.everywhere else f" It holds only at {Chosen.of(self.place())}."
 
     def joined(self, other: "OwnAblation") -> "OwnAblation":
         """For a combination of two subnetworks."""
         if self.kind is None or other.kind is None:
             return other if self.kind is None else self
-        if (self.kind, self.positions) != (other.kind, other.positions):
-            return OwnAblation("several")
+        alike = self.positions == other.positions or (self.everywhere and other.everywhere)
+        positions = self.positions if alike else _SEVERAL
+        if self.kind != other.kind:
+            return OwnAblation(_SEVERAL, positions)
         # A group with two different means has none.
         both = {**self.means, **other.means}
         means = {g: m for g, m in both.items() if torch.equal(m, self.means.get(g, m))}
-        return OwnAblation(self.kind, self.positions, means)
+        return OwnAblation(self.kind, positions, means)
 
     def means_for(self, groups: Any) -> Means | None:
         """What the units of these groups are set to; `None` for zero. Refuses if it cannot tell."""
@@ -79,9 +106,10 @@ class OwnAblation:
     def require_zero(self) -> None:
         """Refuse to build the subnetwork into a model's weights, unless that keeps what it does."""
         if not self.is_zero:
+            advice = _TO_ZERO if self.everywhere else _TO_ZERO[:-2] + ", positions=slice(None))."
             raise ValueError(
                 "This subnetwork was not found by setting units to zero at all positions, so a "
-                f"pruned copy would compute something else. Use only(model). {_TO_ZERO}"
+                f"pruned copy would compute something else. Use only(model). {advice}"
             )
 
     def packed(self, prefix: str) -> tuple[Record, Tensors]:

@@ -220,12 +220,12 @@ def _needs_readout(
     weights = subnetwork._weights_in(host)
     # Hidden neurons are masked where the next layer reads them.
     hidden = {name for name, unit in subnetwork._units.items() if unit.side != "output"}
-    before = {
-        name: mask
+    spared = {
+        name: torch.zeros_like(mask)
         for name, mask in subnetwork._masks.items()
-        if name in hidden or weights[name].owners[0][0] is not readout
+        if name not in hidden and weights[name].owners[0][0] is readout
     }
-    if len(before) == len(subnetwork._masks):
+    if not spared:
         return False
-    block = Subnetwork(before)._applied(host.model, keep=False) if before else None
+    block = subnetwork._derived(subnetwork._masks | spared)._applied(host.model, keep=False)
     return baseline.intact.value - scorer(block, only=test)[test].mean() <= baseline.threshold.value

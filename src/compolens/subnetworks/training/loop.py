@@ -377,7 +377,7 @@ class Training:
         self, kept: Kept, scores: Scores | None, density: float | None, steps: int
     ) -> Subnetwork:
         record = self._settings.record(density)
-        if self._settings.trains:
+        if self._settings.trains or not self._job.masks_weights:
             record |= self._job.record()
         seen: dict[str, Any] = {}
         if matching := self._job.matching:
