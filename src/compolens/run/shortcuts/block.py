@@ -9,6 +9,7 @@ from jaxtyping import Int
 from torch import Tensor
 
 from compolens.batch.batch import Batch
+from compolens.core.data.batches import is_plain, leaves
 from compolens.hosts.adapters.base import Host
 from compolens.hosts.weights.naming import Weight
 from compolens.run.shortcuts.fused_gelu import fused_gelu
@@ -43,16 +44,19 @@ def taking_shortcuts(host: Host, masked: Iterable[Weight], *, own_loss: bool) ->
         _open.reset(token)
 
 
-def shortcuts_of(host: Host) -> Shortcuts | None:
-    """Those of the open block, if it is for this model."""
-    found = _open.get()
-    return found if found and found.host.module is host.module else None
+def shortcuts_of(batch: Batch) -> Shortcuts | None:
+    """Those of the open block, if it is for this batch's model."""
+    if not (found := _open.get()) or found.host.module is not batch.host.module:
+        return None
+    # Trying a shortcut takes more passes, each of which would add to a cache in the batch.
+    fixed = all(isinstance(leaf, Tensor) or is_plain(leaf) for leaf in leaves(batch.inputs))
+    return found if fixed else None
 
 
 def on_needed_rows(
     batch: Batch, read: Callable[[], Tensor], columns: Int[Tensor, "batch read"] | None = None
 ) -> Tensor:
     """`read()`, which runs the model on a batch and uses these columns, or all real ones."""
-    if not (found := shortcuts_of(batch.host)) or batch.ids is None:
+    if batch.ids is None or not (found := shortcuts_of(batch)):
         return read()
     return found.rows.run(read, batch.ids.shape, batch.real, columns)

@@ -18,11 +18,10 @@ from compolens.batch.batch import Batch
 from compolens.core.data.padding import LEFT_OUT
 from compolens.core.runtime.recompute import in_checkpoint
 from compolens.hosts.adapters.base import main_output
-from compolens.hosts.overrides import around_calls, overriding
 from compolens.hosts.weights.naming import unmasked
 from compolens.hosts.weights.neuron_layers import only_multiplies
 from compolens.run.shortcuts.block import on_needed_rows, shortcuts_of
-from compolens.run.shortcuts.logits import unwatched_unembedding
+from compolens.run.shortcuts.logits import unwatched_unembedding, with_head
 
 CHUNK_ENTRIES = {"cpu": 2**23, "other": 2**27}  # logits in a chunk
 _FEWEST_ROWS = 64  # below this, reading the unembedding takes longer than multiplying by it
@@ -144,11 +143,15 @@ def _spread(
 
 def _predictions(batch: Batch, rows: Rows) -> _Predictions | None:
     """At these of the batch's tokens; `None` where only the model's own logits will do."""
-    found, head = shortcuts_of(batch.host), unwatched_unembedding(batch.host)
+    found, head = shortcuts_of(batch), unwatched_unembedding(batch.host)
     if not found or not isinstance(head, nn.Linear) or not only_multiplies(head) or in_checkpoint():
         return None
     weight, bias = head.weight, head.bias
-    if weight.requires_grad or (bias is not None and bias.requires_grad):
+    if (
+        weight.requires_grad
+        or (bias is not None and bias.requires_grad)
+        or found.rows.seen_by_loss()
+    ):
         return None
     width = batch.tokens["input_ids"].shape[1]
 
@@ -159,8 +162,7 @@ def _predictions(batch: Batch, rows: Rows) -> _Predictions | None:
             seen.append(states)
             return stand_in.expand(len(states), 1, -1).clone()
 
-        with overriding([around_calls(head, unembed)]):
-            return seen, main_output(batch.predict())
+        return seen, main_output(with_head(head, unembed, batch.predict))
 
     if found.logit_cap is None:
         ramp = torch.linspace(-9, 9, len(weight), device=weight.device).sinh().to(weight.dtype)

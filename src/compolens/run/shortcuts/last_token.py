@@ -12,6 +12,7 @@ from torch import Tensor
 
 from compolens.batch.answers import Answers, answered
 from compolens.batch.batch import Batch
+from compolens.core.data.padding import first_real, last_real
 from compolens.core.nested import map_leaves
 from compolens.hosts.adapters.base import Forward, Host
 from compolens.hosts.sites.editing import StopForward
@@ -90,7 +91,7 @@ class KeptKeys:
             generates and not (host.encoder_decoder or host.virtual_tokens) and is_known(host)
         )
         self._tolerance = max(1e-4, 4 * torch.finfo(host.dtype).eps) if self.on else 0
-        self._compared: set[tuple[int, bool]] = set()  # widths, and whether padded
+        self._compared: set[tuple[int, int, bool]] = set()  # width, longest row, and if padded
 
     def suits(self, function: Function, batch: Batch, passes: int) -> bool:
         """Whether the function reads only the last token's logits, and keeping the keys pays."""
@@ -112,7 +113,9 @@ class KeptKeys:
             if len(found) < len(batches):
                 return []
             real = found[0].tokens["attention_mask"]
-            if (kind := (real.shape[1], not real.all())) not in self._compared:
+            if (
+                kind := (real.shape[1], int(real.sum(1).max()), not real.all())
+            ) not in self._compared:
                 self._compared.add(kind)
                 expected = usual()
                 gap = (short(*found).to(expected).view(-1, *expected.shape) - expected).abs().max()
@@ -134,6 +137,12 @@ def _last_token(batch: Batch) -> LastToken | None:
     host, (prompts, answers) = batch.host, batch.read(answered)
     real = prompts.real
     if answers.tables is None or real is None or prompts.ids is None or real.sum(1).min() < 2:
+        return None
+    ends = last_real(real)
+    # Closing a gap in a row would move its tokens into a sliding window.
+    if (ends - first_real(real) >= real.sum(1)).any() or answers.columns is None:
+        return None
+    if not torch.equal(answers.columns, ends):
         return None
     inputs = prompts.packed(real, "left").inputs
     if set(inputs) - {"input_ids", "attention_mask"} or not (host.takes_left_padding or real.all()):

@@ -1,5 +1,6 @@
 """A language model's logits at a few positions, without computing those that nobody reads."""
 
+import inspect
 import mmap
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -15,7 +16,7 @@ from compolens.batch.batch import Batch
 from compolens.core.runtime.linear import are_plain
 from compolens.core.runtime.torch_internals import forward_hooks, has_global_hooks
 from compolens.hosts.adapters.base import Forward, Host, logits_of
-from compolens.hosts.libraries import from_library
+from compolens.hosts.libraries import called_by_user, from_library
 from compolens.hosts.members import own_parameters
 from compolens.hosts.overrides import around_calls, overriding
 from compolens.hosts.weights.neuron_layers import only_multiplies
@@ -56,11 +57,28 @@ def logits_at(
         return _zeros(few, head.out_features).index_add_(2, tokens, few)
 
     head: Any = unwatched_unembedding(host)
-    with overriding([] if head is None else [around_calls(head, unembed)]):
-        logits = logits_of(host, run())
-    if shortened > 1:  # some hook has used the layer too, as a logit lens does
+    logits = logits_of(host, run() if head is None else with_head(head, unembed, run))
+    if shortened > 1:  # the model uses the layer more than once
         return picked(logits_of(host, run()), columns)
     return logits if shortened or logits.ndim != 3 else picked(logits, columns)
+
+
+def with_head(head: nn.Module, unembed: Callable[..., Tensor], run: Callable[[], Any]) -> Any:
+    """`run()`, in which the model's own call of the head is `unembed(usual call, states)`.
+
+    If the user's code calls it, as a logit lens does, or the model from inside it, it runs as usual.
+    """
+
+    def call(usual: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        as_usual = kwargs or called_by_user(start)
+        return usual(*args, **kwargs) if as_usual else unembed(usual, *args)
+
+    start = inspect.currentframe()
+    try:
+        with overriding([around_calls(head, call)]):
+            return run()
+    finally:
+        start = None  # or the frame would hold itself, and the pass's tensors with it
 
 
 def without_logits(

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from compolens.core.runtime.recompute import in_checkpoint
 from compolens.core.runtime.torch_internals import has_global_hooks
 from compolens.hosts.adapters.base import Host
-from compolens.hosts.libraries import from_library
+from compolens.hosts.libraries import from_library, is_patched
 from compolens.hosts.members import snapshot
 from compolens.hosts.open_blocks import open_on
 from compolens.hosts.overrides import around_forward, overriding
@@ -42,8 +42,8 @@ class NeededRows:
         usable = [n for n in names if only_multiplies(layers[n]) and not weights[n].is_embedding]
         # Rerun in the backward pass, a checkpointed layer would see all tokens again.
         checkpointed = any(_is_checkpointed(m) for m in self._parts)
-        unknown = own_loss and not all(map(from_library, self._parts))
-        if checkpointed or unknown or not host.unembedding() or not host.storage.plain:
+        self._unknown = own_loss and not all(map(from_library, self._parts))
+        if checkpointed or self._unknown or not host.unembedding() or not host.storage.plain:
             usable = []
         self._layers = [layers[name] for name in usable]
         late = _after_attention(host, weights) if usable else []
@@ -91,11 +91,19 @@ class NeededRows:
         self._layers = []
         return read()
 
+    def seen_by_loss(self) -> bool:
+        """Whether the user's loss might learn of what happens in a pass, or of one more pass."""
+        return self._own_loss and (self._unknown or self._hooked() or is_patched(self._parts))
+
     def _watched(self) -> bool:
         """Whether anything but the model might read the skipped tokens."""
-        if has_global_hooks() or in_checkpoint() or open_on(self._parts):
+        if in_checkpoint() or open_on(self._parts):
             return True
-        return any(self._host.foreign_hooks(part, collectors=False) for part in self._parts)
+        return self.seen_by_loss() if self._own_loss else self._hooked()
+
+    def _hooked(self) -> bool:
+        hooks = (self._host.foreign_hooks(part, collectors=False) for part in self._parts)
+        return has_global_hooks() or any(hooks)
 
 
 def _on_rows(

@@ -16,7 +16,7 @@ from compolens.core.data.batches import cloned, digest, is_plain, leaves
 from compolens.core.runtime.torch_internals import has_global_hooks, in_function_transform, version
 from compolens.hosts import overrides
 from compolens.hosts.adapters.base import Host
-from compolens.hosts.libraries import from_library
+from compolens.hosts.libraries import from_library, is_patched
 from compolens.hosts.members import own_parameters, snapshot
 from compolens.run.shortcuts.budget import Budget
 from compolens.run.shortcuts.fused_gelu import is_fused
@@ -117,13 +117,12 @@ class PrefixCache:
         return output
 
     def _has_hooks(self, record: "_Record") -> bool:
-        if has_global_hooks():
-            return True
-        return any(
+        hooked = has_global_hooks() or any(
             self._host.foreign_hooks(module)
             or (set(overrides.overridden(module)) - {"__call__"} and not is_fused(module))
             for module in record.modules
         )
+        return hooked or is_patched(record.modules)
 
 
 class _Record:

@@ -19,7 +19,7 @@ from compolens.core.nested import map_leaves
 from compolens.core.runtime.graphs import GRAPHS, Replay
 from compolens.core.runtime.torch_internals import has_backward_hooks, has_global_hooks, hook_tables
 from compolens.hosts.adapters.base import Host
-from compolens.hosts.libraries import from_library
+from compolens.hosts.libraries import from_library, is_patched
 from compolens.hosts.members import snapshot
 from compolens.hosts.open_blocks import open_on
 from compolens.run.ready import about
@@ -157,7 +157,7 @@ def is_known(host: Host) -> bool:
     if any(host.foreign_hooks(m, collectors=False) or has_backward_hooks(m) for m in modules):
         return False
     on_one_device = len({parameter.device for parameter in host.module.parameters()}) == 1
-    return on_one_device and all(map(from_library, modules))
+    return on_one_device and all(map(from_library, modules)) and not is_patched(modules)
 
 
 def _tensors(nested: Any) -> list[Tensor]:
