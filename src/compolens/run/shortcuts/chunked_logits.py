@@ -147,11 +147,9 @@ def _predictions(batch: Batch, rows: Rows) -> _Predictions | None:
     if not found or not isinstance(head, nn.Linear) or not only_multiplies(head) or in_checkpoint():
         return None
     weight, bias = head.weight, head.bias
-    if (
-        weight.requires_grad
-        or (bias is not None and bias.requires_grad)
-        or found.rows.seen_by_loss()
-    ):
+    if weight.requires_grad or (bias is not None and bias.requires_grad):
+        return None
+    if found.rows.seen_by_loss():
         return None
     width = batch.tokens["input_ids"].shape[1]
 

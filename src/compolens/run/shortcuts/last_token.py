@@ -113,9 +113,8 @@ class KeptKeys:
             if len(found) < len(batches):
                 return []
             real = found[0].tokens["attention_mask"]
-            if (
-                kind := (real.shape[1], int(real.sum(1).max()), not real.all())
-            ) not in self._compared:
+            kind = real.shape[1], int(real.sum(1).max()), not real.all()
+            if kind not in self._compared:
                 self._compared.add(kind)
                 expected = usual()
                 gap = (short(*found).to(expected).view(-1, *expected.shape) - expected).abs().max()

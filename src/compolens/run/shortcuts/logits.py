@@ -66,7 +66,7 @@ def logits_at(
 def with_head(head: nn.Module, unembed: Callable[..., Tensor], run: Callable[[], Any]) -> Any:
     """`run()`, in which the model's own call of the head is `unembed(usual call, states)`.
 
-    If the user's code calls it, as a logit lens does, or the model from inside it, it runs as usual.
+    A call that passes through the user's code, as that of a logit lens does, runs as usual.
     """
 
     def call(usual: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
