@@ -1,6 +1,6 @@
 SHELL := bash
 PYTHON ?= python3
-BENCHMARKS ?= importing fingerprints mask_step launches time_to_mask composition ranking layer_map verdicts explain_neurons label_errors scrubbing recovery support growth
+BENCHMARKS ?= importing fingerprints mask_step launches time_to_mask composition ranking layer_map verdicts public_calls explain_neurons label_errors scrubbing recovery support growth
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --no-compile
 # Only what is imported gets compiled, and it must be kept: torch takes half a minute.

@@ -104,3 +104,26 @@ def test_a_cache_that_gives_other_scores_is_not_used(monkeypatch):
     monkeypatch.setattr(LastToken, "predict", lambda self: self.host.run({"input_ids": self.ids}))
     found, expected = (effects(model, metric) for metric in (cl.metrics.logit_diff, whole_prompts))
     np.testing.assert_allclose(found, expected, atol=1e-6)
+
+
+@pytest.mark.parametrize(("noise", "used"), [(0, False), (1e-3, True)])
+def test_a_gap_is_allowed_only_as_far_as_the_models_own_rounding_goes(noise, used):
+    host, scores = host_of(transformer()), iter([1.001, 1.001 + noise])
+    with torch.no_grad():
+        found = last_token.KeptKeys(host, wanted=True).shortened(
+            [Batch(host, batch(0, 9, "left"))],
+            lambda _: torch.full((4,), next(scores)),
+            lambda: torch.ones(4),
+        )
+    assert bool(found) == used
+
+
+def test_a_gap_in_a_later_batchs_mask_stays_inside_the_sliding_window():
+    model = transformer("mistral", sliding_window=5, num_key_value_heads=2)
+    data = [batch(seed, 9, "right") for seed in range(2)]
+    data[1]["attention_mask"][0, 4:7] = 0
+    found, expected = (
+        cl.rank_units(model, data, metric=metric, positions=-1, progress=False).to_frame()["effect"]
+        for metric in (cl.metrics.logit_diff, whole_prompts)
+    )
+    np.testing.assert_allclose(found, expected, atol=1e-6)

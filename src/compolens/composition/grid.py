@@ -58,7 +58,11 @@ class Grid:
 
     def contrasts(self, levels: Levels) -> list[Float[np.ndarray, "*row contrast"]]:
         """Each factor's levels as coordinates, in which all are equally far apart."""
-        return [helmert(size).T[levels[..., f]] for f, size in enumerate(self.table.shape)]
+        return [own[levels[..., f]] for f, own in enumerate(self._coordinates)]
+
+    @cached_property
+    def _coordinates(self) -> list[Float[np.ndarray, "level contrast"]]:
+        return [helmert(size).T for size in self.table.shape]
 
     def design(self, levels: Levels) -> Float[np.ndarray, "row column"]:
         """That of a regression with an intercept and no interaction."""

@@ -5,9 +5,15 @@ import dataclasses
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
+from torch import Tensor
+
+_COMMON_LEAVES = frozenset((Tensor, str, int, float, bool, type(None)))
+
 
 def map_leaves(function: Callable[[Any], Any], batch: Any) -> Any:
     """A copy of a nested batch with `function` applied to each tensor, string and number."""
+    if type(batch) in _COMMON_LEAVES:  # the checks below take ten times as long
+        return function(batch)
     if isinstance(batch, MutableMapping):
         mapped = copy.copy(batch)  # keeps the class, such as a tokenizer's BatchEncoding
         for key, value in batch.items():

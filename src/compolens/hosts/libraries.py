@@ -2,9 +2,10 @@
 
 import functools
 import inspect
+import operator
 import sys
 import sysconfig
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from types import FrameType, FunctionType, MethodType
 from typing import Any
 
@@ -18,6 +19,8 @@ _LIBRARIES = frozenset(
 ) | {"compolens"}
 _INSTALLED = ("site-packages", "dist-packages", "<frozen ", sysconfig.get_path("stdlib"))
 _CALLABLES = (FunctionType, MethodType, functools.partial)
+
+_clean: dict[Any, Sequence[Any]] = {}  # what each class or file held when it was last searched
 
 
 def from_library(module: nn.Module) -> bool:
@@ -33,7 +36,7 @@ def is_patched(modules: Iterable[nn.Module]) -> bool:
 
     That is a method, a function of their source files or of torch, or a registered attention.
     """
-    kinds, spaces, others = set[type](), {F.__name__: vars(F)}, list[Any]()
+    kinds, others = set[type](), list[Any]()
     for module in modules:
         kinds.add(own_class(module))
         others.append(vars(module).get("forward"))
@@ -41,12 +44,9 @@ def is_patched(modules: Iterable[nn.Module]) -> bool:
         if name := config.get("_attn_implementation_internal"):
             utilities = vars(sys.modules["transformers.modeling_utils"])
             others.append(utilities.get("ALL_ATTENTION_FUNCTIONS", {}).get(name))
-    for kind in {base for own in kinds for base in own.__mro__}:
-        others += vars(kind).values()
-        spaces[kind.__module__] = getattr(sys.modules.get(kind.__module__), "__dict__", {})
-    del spaces["builtins"]
-    others += (value for space in spaces.values() for value in space.values())
-    return any(_holds_users_code(value) for value in others if type(value) in _CALLABLES)
+    bases = {base for kind in kinds for base in kind.__mro__} - {object}
+    files = {F, *(sys.modules.get(base.__module__, F) for base in bases)}
+    return any(map(_holds_users_code, others)) or any(map(_has_users_code, bases | files))
 
 
 def called_by_user(since: FrameType | None) -> bool:
@@ -59,15 +59,27 @@ def called_by_user(since: FrameType | None) -> bool:
     return False
 
 
+def _has_users_code(space: Any) -> bool:
+    """In a class or a file. It is asked in every pass, so it looks again only after a change."""
+    values, known = vars(space).values(), _clean.get(space, ())
+    if len(values) != len(known) or not all(map(operator.is_, values, known)):
+        if any(map(_holds_users_code, values)):
+            return True
+        _clean[space] = [*values]
+    return False
+
+
 def _holds_users_code(function: Any) -> bool:
     """By where its code is, since `functools.wraps` copies the names."""
+    if type(function) not in _CALLABLES:
+        return False
     if type(function) is not FunctionType:
         inner = function.__func__ if type(function) is MethodType else function.func
     elif _is_users(function.__globals__.get("__name__"), function.__code__.co_filename):
         return True
     else:
         inner = vars(function).get("__wrapped__")
-    return type(inner) in _CALLABLES and _holds_users_code(inner)
+    return _holds_users_code(inner)
 
 
 @functools.cache

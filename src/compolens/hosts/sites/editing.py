@@ -63,8 +63,8 @@ def editing(host: Host, sites: names.Patterns, edit: Edit, *, copies: bool) -> I
 
     def register() -> Iterator[Any]:
         # Hosts call forward() directly, which skips the root's own hooks.
-        # A hook that sees the logits has them all computed, which only the user's edit may need.
-        seeing = [] if copies or not (head := host.unembedding()) else [host.module, *head]
+        # A hook that sees the logits has them all computed.
+        seeing = [host.module, *head] if (head := host.unembedding()) else []
         for module in {host.module, *host.module.children()}.difference(seeing):
             witnesses.append(module.register_forward_hook(Hook(witness)))
             yield witnesses[-1]

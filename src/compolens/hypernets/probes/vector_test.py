@@ -24,13 +24,15 @@ from compolens.hosts.adapters.base import Host
 from compolens.hosts.adapters.detect import host_of
 from compolens.hosts.frozen import frozen
 from compolens.hosts.open_blocks import described
-from compolens.hosts.sites.editing import editing
+from compolens.hosts.sites.editing import editable_sites, editing
 from compolens.hypernets import plots
 from compolens.hypernets.probes.reading import in_order
 from compolens.hypernets.probes.task_vectors import Replace, TaskVectors
-from compolens.run.ready import Function
+from compolens.run.ready import Function, called
 from compolens.run.scorer import Score, Scorer
 from compolens.run.scores.metric import accuracy_of
+from compolens.run.shortcuts.budget import Budget
+from compolens.run.shortcuts.prefix import PrefixCache
 from compolens.stats.estimate import Estimate, Sample, known
 from compolens.stats.verdicts import DOES_NOT, INCONCLUSIVE, Finding, clearly_above, too_few
 from compolens.units.calls import token_places
@@ -105,8 +107,6 @@ def task_vector_test(
     true = as_codes(true_codes, "true_codes", rows=sum(sizes), empty=True)
     places = [_place(batch, site, position) for batch in Batch.each(host, batches)]
     rows = torch.arange(len(true), device="cpu").split(sizes)
-    # Each batch goes beside its number, so that the scorer moves the batch alone to the device.
-    numbered = list(zip(batches, range(len(batches)), strict=True))
 
     sums, nearest = vectors._composed(true), _nearest(vectors, true)
     patches = [("composed", vectors, sums), ("nearest seen", vectors, nearest)]
@@ -116,31 +116,38 @@ def task_vector_test(
         patches.append(("shuffled", shuffled, shuffled._composed(true)))
         patches.append(("random", random, random._composed(true)))
 
-    def patched(source: TaskVectors, targets: Tensor, _: Any, item: Any) -> Any:
-        batch, index = item
-        with source._patched(host, targets[rows[index]], places[index], replace):
-            return score(model, batch)
+    def patched(source: TaskVectors, targets: Tensor) -> Callable[[Score, Batch], list[Any]]:
+        parts = zip(rows, places, strict=True)
 
+        def on_next(score: Score, batch: Batch) -> list[Any]:
+            own, place = next(parts)
+            with source._patched(host, targets[own], place, replace):
+                return [called(score, batch)]
+
+        return on_next
+
+    cache = PrefixCache(host, Budget.of(1))
     with frozen(host, seed) as reseed:
 
-        def scorer(function: Callable[..., Any], items: list[Any], by: Groups = None) -> Scorer:
-            return Scorer(host, function, {"data": items}, reseed, groups=by)
-
-        def scores(scorer: Scorer) -> np.ndarray:
-            found = scorer()["data"]
+        def checked(found: np.ndarray) -> np.ndarray:
             if len(found) != len(true):
                 raise ValueError(f"There are {len(true)} codes, but {len(found)} scores.")
             return found
 
-        runs, explained = [("unpatched", scores(plain := scorer(score, batches, groups)))], None
+        plain = Scorer(host, score, {"data": batches}, reseed, groups=groups)
+        before_site = partial(cache.around, editable_sites(host, site).values())
+        with before_site(), cache.recording():
+            runs, explained = [("unpatched", checked(plain()["data"]))], None
         grouping = plain.grouping("data")
         if shown:
             reader = _Reader(host, vectors, score)
-            runs.append(("prompted", scores(scorer(reader, shown))))
+            found = Scorer(host, reader, {"data": shown}, reseed)()["data"]
+            runs.append(("prompted", checked(found)))
             patches.append((_OWN, vectors, own := reader.task_means(true)))
             explained = _explained(vectors, sums, own, true)
-        for name, *patch in tqdm(patches, "Patching", leave=False, disable=not progress):
-            runs.append((name, scores(scorer(partial(patched, *patch), numbered))))
+        with before_site():
+            for name, *patch in tqdm(patches, "Patching", leave=False, disable=not progress):
+                runs.append((name, checked(*plain.several("data", patched(*patch)))))
     settings = {"site": site, "position": position, "replace": replace, "margin": margin}
     settings |= {"controls": controls, "seed": seed, **described(host)}
     accuracies = _accuracies(runs, grouping)

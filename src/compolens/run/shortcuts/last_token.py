@@ -23,6 +23,7 @@ from compolens.run.shortcuts.replay import as_tensors, is_known
 _PAYS_FROM = 4  # passes and tokens
 _ROWS = 256  # in one pass. With fewer, it waits for Python and for the weights to be read.
 _TOKENS = 4096  # whose keys and values one pass may hold
+_NOISIER = 20  # times the tolerance, for a model whose own rounding is shown to be as large
 
 
 class LastToken(Batch):
@@ -55,6 +56,15 @@ class LastToken(Batch):
         while some := list(itertools.islice(rest, size)):
             found += run(self.times(len(some)), torch.stack(some)).view(-1, *found[0].shape)
         return found
+
+    def rounded_otherwise(self) -> "LastToken":
+        """The same with each key off in its last digit."""
+        cache, draws = copy.deepcopy(self._cache), torch.Generator().manual_seed(0)
+        for layer in cache.layers:
+            if isinstance(keys := getattr(layer, "keys", None), Tensor):
+                signs = torch.randn(keys.shape, generator=draws, device="cpu").sign().to(keys)
+                layer.keys = keys.nextafter(signs * torch.inf)
+        return LastToken(self.host, self.source, cache)
 
     def predict(self, forward: Forward | None = None) -> Any:
         """What the model returns for these tokens."""
@@ -116,12 +126,19 @@ class KeptKeys:
             kind = real.shape[1], int(real.sum(1).max()), not real.all()
             if kind not in self._compared:
                 self._compared.add(kind)
-                expected = usual()
-                gap = (short(*found).to(expected).view(-1, *expected.shape) - expected).abs().max()
-                self.on = bool(gap <= self._tolerance * expected.abs().max())
+                self.on = self._agrees(found, short, usual())
         except Exception:  # a fault of the user's will show again in the usual pass
             self.on = False
         return found if self.on else []
+
+    def _agrees(self, found: list[LastToken], short: Callable[..., Tensor], usual: Tensor) -> bool:
+        ours, allowed = short(*found), self._tolerance * usual.abs().max()
+        gap = (ours.to(usual).view(-1, *usual.shape) - usual).abs().max()
+        if not allowed < gap <= _NOISIER * allowed:
+            return bool(gap <= allowed)
+        # Attention scores as large as Pythia's magnify rounding, in a whole pass just as much.
+        again = short(*(last.rounded_otherwise() for last in found))
+        return bool(gap <= 4 * (again - ours).to(usual).abs().max())
 
 
 def _is_plain(layer: Any) -> bool:
