@@ -12,6 +12,7 @@ from torch import Tensor
 
 from compolens.batch.answers import Answers, answered
 from compolens.batch.batch import Batch
+from compolens.core.data.padding import first_real, last_real
 from compolens.core.nested import map_leaves
 from compolens.hosts.adapters.base import Forward, Host
 from compolens.hosts.sites.editing import StopForward
@@ -22,6 +23,7 @@ from compolens.run.shortcuts.replay import as_tensors, is_known
 _PAYS_FROM = 4  # passes and tokens
 _ROWS = 256  # in one pass. With fewer, it waits for Python and for the weights to be read.
 _TOKENS = 4096  # whose keys and values one pass may hold
+_NOISIER = 20  # times the tolerance, for a model whose own rounding is shown to be as large
 
 
 class LastToken(Batch):
@@ -54,6 +56,15 @@ class LastToken(Batch):
         while some := list(itertools.islice(rest, size)):
             found += run(self.times(len(some)), torch.stack(some)).view(-1, *found[0].shape)
         return found
+
+    def rounded_otherwise(self) -> "LastToken":
+        """The same with each key off in its last digit."""
+        cache, draws = copy.deepcopy(self._cache), torch.Generator().manual_seed(0)
+        for layer in cache.layers:
+            if isinstance(keys := getattr(layer, "keys", None), Tensor):
+                signs = torch.randn(keys.shape, generator=draws, device="cpu").sign().to(keys)
+                layer.keys = keys.nextafter(signs * torch.inf)
+        return LastToken(self.host, self.source, cache)
 
     def predict(self, forward: Forward | None = None) -> Any:
         """What the model returns for these tokens."""
@@ -90,7 +101,7 @@ class KeptKeys:
             generates and not (host.encoder_decoder or host.virtual_tokens) and is_known(host)
         )
         self._tolerance = max(1e-4, 4 * torch.finfo(host.dtype).eps) if self.on else 0
-        self._compared: set[tuple[int, bool]] = set()  # widths, and whether padded
+        self._compared: set[tuple[int, int, bool]] = set()  # width, longest row, and if padded
 
     def suits(self, function: Function, batch: Batch, passes: int) -> bool:
         """Whether the function reads only the last token's logits, and keeping the keys pays."""
@@ -112,14 +123,22 @@ class KeptKeys:
             if len(found) < len(batches):
                 return []
             real = found[0].tokens["attention_mask"]
-            if (kind := (real.shape[1], not real.all())) not in self._compared:
+            kind = real.shape[1], int(real.sum(1).max()), not real.all()
+            if kind not in self._compared:
                 self._compared.add(kind)
-                expected = usual()
-                gap = (short(*found).to(expected).view(-1, *expected.shape) - expected).abs().max()
-                self.on = bool(gap <= self._tolerance * expected.abs().max())
+                self.on = self._agrees(found, short, usual())
         except Exception:  # a fault of the user's will show again in the usual pass
             self.on = False
         return found if self.on else []
+
+    def _agrees(self, found: list[LastToken], short: Callable[..., Tensor], usual: Tensor) -> bool:
+        ours, allowed = short(*found), self._tolerance * usual.abs().max()
+        gap = (ours.to(usual).view(-1, *usual.shape) - usual).abs().max()
+        if not allowed < gap <= _NOISIER * allowed:
+            return bool(gap <= allowed)
+        # Attention scores as large as Pythia's magnify rounding, in a whole pass just as much.
+        again = short(*(last.rounded_otherwise() for last in found))
+        return bool(gap <= 4 * (again - ours).to(usual).abs().max())
 
 
 def _is_plain(layer: Any) -> bool:
@@ -134,6 +153,12 @@ def _last_token(batch: Batch) -> LastToken | None:
     host, (prompts, answers) = batch.host, batch.read(answered)
     real = prompts.real
     if answers.tables is None or real is None or prompts.ids is None or real.sum(1).min() < 2:
+        return None
+    ends = last_real(real)
+    # Closing a gap in a row would move its tokens into a sliding window.
+    if (ends - first_real(real) >= real.sum(1)).any() or answers.columns is None:
+        return None
+    if not torch.equal(answers.columns, ends):
         return None
     inputs = prompts.packed(real, "left").inputs
     if set(inputs) - {"input_ids", "attention_mask"} or not (host.takes_left_padding or real.all()):
