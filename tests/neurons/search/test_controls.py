@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 
 import compolens as cl
-from compolens.neurons.activations import splits
+from compolens.neurons.activations import near_copies, splits
+from compolens.neurons.concepts.atoms import chunks
 from compolens.neurons.search import significance
 from compolens.neurons.search.significance import Layout, Mask
 from compolens.stats.permutation import q_values
@@ -349,3 +350,66 @@ def test_a_drift_in_the_given_order_is_no_finding_for_whole_samples():
     activations = walk[:, :64] + 0.5 * randn(400, 64, seed=1)
     assert not flagged(explain(activations, masks, top_fraction=0.2))
     assert flagged(explain(activations, masks, top_fraction=0.2, groups=range(400)))
+
+
+def of_marks(marks):
+    return {f"c{index}": mask.bool() for index, mask in enumerate(marks.T)}
+
+
+def share_of_pairs_apart(found, source):
+    """Of the pairs of frames of one video, the share that the held-out split parts."""
+    same = (source[:, None] == source).fill_diagonal_(False)
+    return (found.held_out[:, None] != found.held_out)[same].float().mean()
+
+
+@pytest.mark.parametrize(
+    ("videos", "stills", "units", "noise"), [(40, 0, 64, 2), (40, 0, 6, 0.1), (3, 340, 64, 0.5)]
+)
+def test_videos_are_found_in_heavy_noise_in_few_units_and_among_stills(
+    videos, stills, units, noise
+):
+    torch.manual_seed(0)
+    source = torch.cat([torch.arange(400 - stills) % videos, videos + torch.arange(stills)])
+    source = source[torch.randperm(400)]
+    masks = of_marks((torch.rand(400, 12) < 0.3)[source])
+    activations = torch.randn(400, units)[source] + noise * torch.randn(400, units)
+    found = explain(activations, masks, top_fraction=0.1, units=range(6))
+    assert abs(found.settings["groups"] - videos - stills) < 20
+    assert share_of_pairs_apart(found, source) < 0.03  # 0.32 without groups
+    assert not flagged(found)
+
+
+@pytest.mark.parametrize("noise", [0.05, 0.3])
+@pytest.mark.parametrize("levels", [(2, 2, 2), (5, 5), (4, 4, 4), (50,)])
+def test_templates_and_nested_classes_keep_their_power(levels, noise):
+    torch.manual_seed(0)
+    factors = [torch.randint(count, (600,)) for count in levels]
+    factors += [factors[0] // 5] * (len(levels) == 1)  # superclasses
+    marks = torch.cat(list(map(F.one_hot, factors)), 1)
+    inputs = torch.cat([marks - marks.float().mean(0), noise * torch.randn(600, 8)], 1)
+    values = ((inputs @ torch.randn(inputs.shape[1], 64)).relu() @ torch.randn(64, 64)).relu()
+    told, untold = (
+        explain(values, of_marks(marks), top_fraction=0.1, units=range(8), groups=groups)
+        for groups in (range(600), None)
+    )
+    told, untold = ((own.to_frame()["q_value"] <= 0.05).sum() for own in (told, untold))
+    assert untold >= told - 1 >= 5
+
+
+def test_videos_whose_concepts_fill_a_design_are_still_videos():
+    torch.manual_seed(0)
+    source, marks = torch.randperm(400) % 24, (torch.rand(24, 4) < 0.5).float()
+    scenes = torch.randn(24, 64)
+    scenes[:, 8:] += marks @ torch.randn(4, 56)
+    values = scenes[source] + 0.5 * torch.randn(400, 64)
+    found = explain(values, of_marks(marks[source]), top_fraction=0.1, units=range(8))
+    assert (found.settings["groups"], flagged(found)) == (24, False)
+
+
+def test_copies_are_found_however_far_apart_they_are(monkeypatch):
+    monkeypatch.setattr(near_copies, "_REACH", 64)
+    monkeypatch.setattr(near_copies, "chunks", lambda shape, _: chunks(shape, 64 * 64))
+    source = torch.arange(1000) % 980  # too few for clumps
+    masks = {name: mask[source] for name, mask in random_masks(100, (980,), 1, 0.05).items()}
+    values = randn(980, 64)[source] + 0.05 * randn(1000, 64, seed=1)
+    assert explain(values, masks, units=[0]).settings["groups"] == 980

@@ -15,10 +15,12 @@ from scipy.cluster.hierarchy import linkage
 from scipy.spatial.distance import squareform
 
 FEWEST_GROUPS = 30
-_WINDOW, _EQUAL = 1024, 0.999  # samples that are clustered together; the highest cosine
+LEAST_RANK = 8  # in fewer dimensions, unrelated samples meet
+_WINDOW, _AROUND = 1024, 3  # samples that are clustered together; windows on each side to compare
+_EQUAL = 0.999  # the highest cosine
 _GAP, _CLEAR = 0.8, 4.0  # in deviations of the cosine: for a clump, and summed over its members
 _EVEN = 1.3  # the gap, in deviations within the clump: a category has near and far members
-_COMMON = 0.2  # of the samples
+COMMON = 0.2  # of the samples
 _SHARED, _CLASS = 0.2, 0.7  # correlations: of its members' concepts, and of it with one concept
 _EXPLAINED, _FEWEST_VIDEOS = 0.25, 5
 
@@ -26,40 +28,54 @@ Vectors = Float[np.ndarray, "sample feature"]
 Members = Int[np.ndarray, " member"]
 
 
-def copies(profiles: Vectors, present: sparse.csr_array) -> list[Members]:
+def copies(clumps: list[Members], profiles: Vectors, present: sparse.csr_array) -> list[Members]:
     """The clumps whose concepts go with them but do not account for them, if those are common."""
-    vectors = profiles / np.linalg.norm(profiles, axis=1, keepdims=True).clip(1e-30)
-    count, totals = len(vectors), present.sum(0)
-    # Copies share their rarest concept, so this order brings them into one window.
-    rarity = np.argsort(np.argsort(-totals, kind="stable")) + 1
-    order = np.argsort((present * rarity).max(1).toarray().ravel(), kind="stable")
-    clumps = _clumps(vectors.astype(np.float32), order)
+    vectors, count, totals = _directions(profiles), len(profiles), present.sum(0)
     sizes, overall = np.array(list(map(len, clumps))), totals / count
-    if sizes.sum() < _COMMON * count:
+    if sizes.sum() < COMMON * count:
         return []
-    shares = np.stack([present[clump].mean(0) for clump in clumps])
+    weights = (np.repeat(1 / sizes, sizes), np.concatenate(clumps), np.append(0, sizes.cumsum()))
+    shares = (sparse.csr_array(weights, (len(clumps), count)) @ present).toarray()
     between, within = overall - overall**2, (shares - shares**2) * (sizes / (sizes - 1))[:, None]
     alike = within.sum(1) <= (1 - _SHARED) * between.sum()
     if (large := sizes * FEWEST_GROUPS > count).any():
         centres = np.stack([vectors[clumps[index]].mean(0) for index in np.flatnonzero(large)])
         factors = shares[large][:, within[large].mean(0) < between / 2].round()
-        few = len(centres) < _FEWEST_VIDEOS and sizes[~large].sum() < _COMMON * count
-        alike &= ~(large & (few or _follow(centres, factors)))
+        few = len(centres) < _FEWEST_VIDEOS and sizes[~large].sum() < COMMON * count
+        alike &= ~(large & (few or follow(centres, factors)))
     odds = (sizes / (count - sizes))[:, None]
     classes = ((shares - overall) ** 2 * odds > _CLASS**2 * between).any(1)
     # Among videos, a concept's only clump is one more video.
-    common = sizes[alike & ~classes].sum() >= _COMMON * count
+    common = sizes[alike & ~classes].sum() >= COMMON * count
     return [clumps[index] for index in np.flatnonzero(alike & common)]
 
 
-def _clumps(vectors: Vectors, order: Members) -> list[Members]:
+def by_rarest_concept(present: sparse.csr_array) -> Members:
+    """An order of the samples that brings copies together, since they share that concept."""
+    rarity = np.argsort(np.argsort(-present.sum(0), kind="stable")) + 1
+    return np.argsort((present * rarity).max(1).toarray().ravel(), kind="stable")
+
+
+def _directions(profiles: Vectors) -> Vectors:
+    return profiles / np.linalg.norm(profiles, axis=1, keepdims=True).clip(1e-30)
+
+
+def standing_apart(profiles: Vectors, present: sparse.csr_array) -> list[Members]:
+    """All clumps."""
+    if np.count_nonzero(profiles.any(0)) < LEAST_RANK:
+        return []
+    vectors, order = _directions(profiles).astype(np.float32), by_rarest_concept(present)
     deviation = np.linalg.norm(vectors.T @ vectors) / len(vectors) + 1e-30
     found = []
-    for window in np.array_split(order, -(-len(order) // _WINDOW)):
+    windows = np.array_split(order, -(-len(order) // _WINDOW))
+    for index, window in enumerate(windows):
+        # The window's end may have cut a branch off from its like.
+        near = windows[max(index - _AROUND, 0) : index] + windows[index + 1 :][:_AROUND]
+        around = vectors[np.concatenate([window, *near])]
         for places, inner in _branches(vectors[window], deviation):
-            own = window[places]  # the window's end may have cut them off from their like
-            if _apart(inner, _nearest(vectors @ vectors[own].mean(0), own)) >= _GAP * deviation:
-                found.append(own)
+            outer = _nearest(around @ around[places].mean(0), places)
+            if _apart(inner, outer) >= _GAP * deviation:
+                found.append(window[places])
     return found
 
 
@@ -97,7 +113,7 @@ def _apart(inner: float, outer: float) -> float:
     return math.atanh(min(inner, _EQUAL)) - math.atanh(max(min(outer, _EQUAL), -_EQUAL))
 
 
-def _follow(centres: Vectors, factors: Float[np.ndarray, "clump concept"]) -> bool:
+def follow(centres: Vectors, factors: Float[np.ndarray, "clump concept"]) -> bool:
     """Whether the concepts account for the clumps, by the adjusted R² of a regression."""
     centres, factors = centres - centres.mean(0), factors - factors.mean(0)
     weights, _, rank, _ = np.linalg.lstsq(factors, centres)

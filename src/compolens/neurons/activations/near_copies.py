@@ -14,7 +14,16 @@ from torch import Tensor
 
 from compolens.core.data.groups import connected
 from compolens.core.runtime.processes import ProcessGroup
-from compolens.neurons.activations.clumps import FEWEST_GROUPS, Members, Vectors, copies
+from compolens.neurons.activations.cells import Cells
+from compolens.neurons.activations.clumps import (
+    FEWEST_GROUPS,
+    LEAST_RANK,
+    Members,
+    Vectors,
+    by_rarest_concept,
+    copies,
+    standing_apart,
+)
 from compolens.neurons.activations.splits import Chosen, Groups
 from compolens.neurons.concepts.atoms import chunks
 from compolens.neurons.concepts.vocabulary import Concepts
@@ -23,9 +32,9 @@ _SIZE, _SIDE = 128, 16  # of a profile, and of the grid on which maps are compar
 _MARKS = 256  # bits in which a result keeps a sample's concepts
 _POINTS = 7  # along a side of a map, that stand for its mean
 _CLIP, _SHRINK, _DETECTOR = 2.0, 2.0, 0.8
-_LEAST_RANK, _COINCIDENCES = 8, 0.1
+_COINCIDENCES = 0.1
 _COSINE_OF_IMAGES, _COSINE, _COSINE_ALONE, _LEAST_AGREEMENT = 0.5, 0.75, 0.97, 0.5
-_NEIGHBORS, _REACH = 4, 2**14
+_NEIGHBORS, _REACH = 4, 2**12
 _SERIAL, _FADED, _LONGEST_RUN = 1.0, 0.5, 100  # the first two in deviations of the cosine
 
 Pairs = Int[np.ndarray, "2 pair"]
@@ -107,17 +116,23 @@ def _groups(
     profiles: Vectors, present: sparse.csr_array, images: bool, masks: Concepts | None
 ) -> Groups:
     """`present` has each sample's concepts, and `masks` their places, if those are maps."""
-    profiles, count = _standard(profiles), len(profiles)
+    profiles, count, cells = _standard(profiles), len(profiles), Cells(present)
     if not masks:  # units that detect a concept make any two samples with it look alike
         share = present.sum(0)[:, None] / count
         bar = _DETECTOR * count * np.sqrt(share * (1 - share)) + 1e-6
         profiles *= (np.abs(present.T @ profiles) < bar).all(0)
-    if np.count_nonzero(profiles.any(0)) < _LEAST_RANK:
-        return np.arange(count)
+    clumps = standing_apart(_clipped(profiles), present)
+    divided = cells.are_divided(clumps)  # then a clump that is a whole cell is a video too
+    if kinds := not (masks or divided) and cells.are_kinds(profiles):
+        profiles = _standard(cells.centred(profiles))
+        clumps = standing_apart(_clipped(profiles), present)
+    clumps = clumps if divided else copies(clumps, _clipped(profiles), present)
     (vectors, rank), links = _whitened(profiles), np.zeros((2, 0), np.int64)
+    if not (kinds or masks):
+        clumps += cells.videos(vectors, rank, clumps)
     least = max(_by_chance(count, rank), _COSINE_OF_IMAGES if images else _COSINE)
-    if rank >= _LEAST_RANK:  # in fewer dimensions, unrelated samples meet
-        pairs, cosines = _closest(vectors, least)
+    if rank >= LEAST_RANK:
+        pairs, cosines = _closest(vectors, least, present)
         shared, alike = _agreement(present[pairs[0]], present[pairs[1]], len(cosines))
         # Two photographs of zebras are alike too, but are not neighbours, and their masks differ.
         close, neighbors = cosines >= _COSINE, pairs[1] - pairs[0] == 1
@@ -130,7 +145,7 @@ def _groups(
             frames = _frames(*_whitened(_rest(profiles, present)))
             agree = _agreement(present[frames[0]], present[frames[1]], frames.shape[1])[1]
         links = np.hstack([pairs[:, alike], frames[:, agree]])
-    return _joined(vectors, copies(_clipped(profiles), present), links, least)
+    return _joined(vectors, clumps, links, least)
 
 
 def _standard(profiles: Vectors) -> Vectors:
@@ -206,20 +221,26 @@ def _whitened(profiles: Vectors) -> tuple[Vectors, float]:
     return vectors.astype(np.float32), shares.sum() ** 2 / max((shares**2).sum(), 1e-30)
 
 
-def _closest(vectors: Vectors, least: float) -> tuple[Pairs, Float[np.ndarray, " pair"]]:
-    """Each sample with its nearest later ones that have this cosine, the closest pairs first."""
-    found = []
-    for rows in chunks((len(vectors), _REACH), 2**22):
-        cosines = vectors[rows] @ vectors[rows.start : rows.stop + _REACH].T
-        cosines[np.tril_indices(len(cosines))] = -1
-        some = np.flatnonzero(cosines.max(1) >= least)
-        top = torch.from_numpy(cosines[some]).topk(min(_NEIGHBORS, cosines.shape[1]))
-        values, columns = (part.numpy() for part in top)
-        row, place = np.nonzero(values >= least)
-        found.append((values[row, place], some[row] + rows.start, columns[row, place] + rows.start))
-    cosines, *pairs = map(np.concatenate, zip(*found, strict=True))
+def _closest(
+    vectors: Vectors, least: float, present: sparse.csr_array
+) -> tuple[Pairs, Float[np.ndarray, " pair"]]:
+    """Each sample with its nearest ones that have this cosine, the closest pairs first."""
+    found, count = [], len(vectors)
+    # Among many samples, copies are looked for nearby, and among those with the same concept.
+    for order in [np.arange(count)] + [by_rarest_concept(present)] * (count > _REACH):
+        ordered = vectors[order]
+        for rows in chunks((count, _REACH), 2**20):
+            cosines = ordered[rows] @ ordered[rows.start : rows.stop + _REACH].T
+            cosines[np.tril_indices(len(cosines))] = -1
+            some = np.flatnonzero(cosines.max(1) >= least)
+            top = torch.from_numpy(cosines[some]).topk(min(_NEIGHBORS, cosines.shape[1]))
+            values, columns = (part.numpy() for part in top)
+            row, place = np.nonzero(values >= least)
+            ends = order[rows.start + np.stack([some[row], columns[row, place]])]
+            found.append((values[row, place], np.sort(ends, 0)))
+    cosines, pairs = map(np.hstack, zip(*found, strict=True))
     order = np.argsort(-cosines, kind="stable")
-    return np.stack(pairs)[:, order], cosines[order]
+    return pairs[:, order], cosines[order]
 
 
 def _on_a_grid(concepts: Concepts, pairs: Pairs) -> list[sparse.csr_array]:
