@@ -12,8 +12,9 @@ from compolens.core.runtime.seeds import numpy_generator
 from compolens.neurons.activations.clumps import COMMON, Members, Vectors, follow
 
 _SMALLEST, _FEWEST = 3, 15  # samples in a cell; cells of its size that the data could hold
-_CROSSED, _COMPARED = 0.15, 128  # one video in each cell would give 0.45; concepts
-_PART = 5  # samples; fewer may be alike by chance, or through one pair
+_CROSSED = 0.15  # one video in each cell would give 0.45
+_COMPARED = 128  # concepts, or samples, that are compared pair by pair
+_PART = 5  # samples; fewer may be alike by chance
 _CLEAR, _FORETOLD = 4.0, 0.2  # standard errors; a cosine
 
 
@@ -58,7 +59,11 @@ class Cells:
         sums, sizes = self._members @ vectors, self._sizes
         pairs = (sizes * (sizes - 1)).clip(1)
         cosines = ((sums**2).sum(1) - self._members @ (vectors**2).sum(1)) / pairs
-        alike = (sizes >= _PART) & (cosines * np.sqrt(rank * pairs / 2) > _CLEAR)
+        least = _CLEAR / np.sqrt(rank * pairs / 2 + 1e-30)
+        alike = (sizes >= _PART) & (cosines > least)
+        for index in np.flatnonzero(alike):  # a few close pairs do not make the cell a video
+            some = vectors[self._members[[index]].indices[:_COMPARED]]
+            alike[index] = np.median((some @ some.T)[np.triu_indices(len(some), 1)]) > least[index]
         cell, concept = self._concepts.nonzero()
         others = self._totals[concept] - sizes[cell]
         chosen = alike & (np.bincount(cell, minlength=len(sizes)) > 0)

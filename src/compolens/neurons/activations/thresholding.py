@@ -16,6 +16,7 @@ from compolens.neurons.jit import helper, kernel, ranges
 
 Runs = Int[np.ndarray, "run 3"]
 POSITION = 2**SAMPLE_SHIFT - 1
+_RUNS_AT_ONCE = 512
 
 
 class Axis(NamedTuple):
@@ -185,16 +186,25 @@ def _hits_by_arrays(runs: Any, partner: Any, segments: Any, starts: Any, _: Any)
 @kernel(arrays=_hits_by_arrays)
 def _hits(runs: Any, partner: Any, segments: Any, starts: Any, borders: Any) -> Any:
     hits, last = np.zeros(starts[-1], np.int64), np.uint64(63)
-    for run in range(len(runs)):
-        other = partner[np.uint64(runs[run, 0])]
-        if other >= 0:
-            sample, at, stop = np.uint64(other), np.uint64(runs[run, 1]), np.uint64(runs[run, 2])
-            origin = np.uint64(starts[sample])
-            while at < stop:  # a span at a time; it also ends with its word of `borders`
+    rest = np.empty((_RUNS_AT_ONCE, 3), np.uint64)
+    # Each round takes one span off every run, with no branch, so that reads of memory overlap.
+    for first in range(0, len(runs), _RUNS_AT_ONCE):
+        part, count = runs[first : first + _RUNS_AT_ONCE], np.uint64(0)
+        for run in range(len(part)):
+            other = partner[np.uint64(part[run, 0])]
+            rest[count, 0], rest[count, 1], rest[count, 2] = other, part[run, 1], part[run, 2]
+            count += np.uint64(other >= 0)
+        while count:
+            pending, count = count, np.uint64(0)
+            for run in range(pending):
+                sample, at, stop = rest[run, 0], rest[run, 1], rest[run, 2]
+                # A span also ends with its word of `borders`.
                 ahead = (borders[sample, at >> np.uint64(6)] | np.uint64(1) << last) >> (at & last)
                 end = min(at + np.uint64(lowest(ahead) + 1), stop)
-                hits[origin + np.uint64(segments[sample, at])] += np.int64(end - at)
-                at = end
+                segment = np.uint64(starts[sample]) + np.uint64(segments[sample, at])
+                hits[segment] += np.int64(end - at)
+                rest[count, 0], rest[count, 1], rest[count, 2] = sample, end, stop
+                count += np.uint64(end < stop)
     return hits
 
 
