@@ -28,6 +28,7 @@ from compolens.neurons.activations.near_copies import Profiles
 from compolens.neurons.activations.pooling import pooled
 from compolens.neurons.activations.repeats import input_key
 from compolens.neurons.causal.result import CONDITIONS, PARTS, ConceptTest
+from compolens.neurons.concepts.in_batches import atoms_at
 from compolens.neurons.concepts.vocabulary import Concepts
 from compolens.neurons.formula import CONCEPT, OR, node
 from compolens.neurons.inputs import with_images
@@ -152,7 +153,7 @@ def concept_test(
             rows = np.arange(done, done := done + (count_examples(batch) or 0))
             read = Batch(host, batch)
             if concepts._source.parses and len(concepts.shape) == 2 and read.ids is not None:
-                concepts._atoms_at(rows, read.ids, read.real)  # refuses other texts
+                atoms_at(concepts._source, rows, read.ids, read.real)  # refuses other texts
             if not new[rows].any():
                 continue
             scorer = score and Scorer(host, score, {"data": [batch]}, reseed)
@@ -291,7 +292,7 @@ class _Scoring:
         if len(self._concepts.shape) != 2:
             return self._by_sample((values * mask).sum(2) / mask.sum(1), rows)
         # Each sentence's mean over its tokens with the concept, and over its other tokens.
-        atoms = self._concepts._atoms_at(rows, batch.ids, real)
+        atoms = atoms_at(self._concepts._source, rows, batch.ids, real)
         parts = np.stack([self._holds[atoms], ~self._holds[atoms] & (atoms > 0)])
         with np.errstate(invalid="ignore"):
             return (values[:, None] * parts).sum(3) / parts.sum(2)

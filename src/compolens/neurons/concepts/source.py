@@ -1,8 +1,9 @@
 """What each reader of concepts returns."""
 
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
-from compolens.neurons.concepts.atoms import Atoms, Indices
+from compolens.neurons.concepts.atoms import Atoms, Indices, joined
 from compolens.text.alignment import Aligned
 from compolens.text.parses import Sentence
 from compolens.vision.images import Frames, ImageFiles
@@ -26,6 +27,28 @@ class Source:
     frames: Frames | None = None
     parses: list[tuple[Sentence, Aligned]] | None = None
     kinds: dict[str, str] = field(default_factory=dict)
+
+    def joined(self, other: "Source") -> "Source":
+        """The concepts of both, over the same samples."""
+        if self.images and other.images:
+            first, second = (
+                [Path(f).name for f in own.files] for own in (self.images, other.images)
+            )
+            if first != second and set(first) & set(second):
+                a, b = next((a, b) for a, b in zip(first, second, strict=True) if a != b)
+                raise ValueError(
+                    f"These concepts have their images in another order: {a} meets {b}. Put them "
+                    "in one order first, with concepts[indices]."
+                )
+        return Source(
+            self.names + other.names,
+            self.position or other.position,
+            joined(self.atoms, other.atoms),
+            self.images or other.images,
+            self.frames or other.frames,
+            self.parses or other.parses,
+            self.kinds | other.kinds,
+        )
 
     def of_samples(self, samples: Indices) -> "Source":
         """With only these samples, in this order."""

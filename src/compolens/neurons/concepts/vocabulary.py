@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -19,7 +18,7 @@ from compolens.core.lazy_types import DataFrame
 from compolens.core.names import as_list, brief, nearest, select
 from compolens.core.results.result import displayed
 from compolens.core.results.saved import PathLike
-from compolens.neurons.concepts import arrays, atoms, colors, neighbors, sentences
+from compolens.neurons.concepts import arrays, atoms, colors, in_batches, neighbors, sentences
 from compolens.neurons.concepts.atoms import Atoms
 from compolens.neurons.concepts.files import broden, coco, folders, label_images
 from compolens.neurons.concepts.source import Source
@@ -320,27 +319,7 @@ class Concepts:
                 f"Concepts of shapes {self.shape} and {other.shape} cannot be added. They need "
                 "the same samples, and the same positions unless one describes whole samples."
             )
-        ours, theirs = self._source, other._source
-        if ours.images and theirs.images:
-            first, second = (
-                [Path(f).name for f in own.files] for own in (ours.images, theirs.images)
-            )
-            if first != second and set(first) & set(second):
-                a, b = next((a, b) for a, b in zip(first, second, strict=True) if a != b)
-                raise ValueError(
-                    f"These concepts have their images in another order: {a} meets {b}. Put them "
-                    "in one order first, with concepts[indices]."
-                )
-        both = Source(
-            ours.names + theirs.names,
-            ours.position or theirs.position,
-            atoms.joined(ours.atoms, theirs.atoms),
-            ours.images or theirs.images,
-            ours.frames or theirs.frames,
-            ours.parses or theirs.parses,
-            ours.kinds | theirs.kinds,
-        )
-        return self._of(both, self._neighbors | other._neighbors)
+        return self._of(self._source.joined(other._source), self._neighbors | other._neighbors)
 
     def __repr__(self) -> str:
         return f"Concepts({len(self._source.names)} concepts, shape={self.shape})"
@@ -411,40 +390,9 @@ class Concepts:
             result[chunk] = holds[self._atoms.at(chunk)]
         return torch.from_numpy(result).view(self.shape)
 
-    def _atoms_at(self, samples: np.ndarray, ids: Any, real: Any) -> Int[np.ndarray, "row column"]:
-        """The atom at each token of a batch of these samples, and 0 on its padding."""
-        atoms, parses, real = self._atoms.at(samples), self._source.parses, real.numpy(force=True)
-        if parses:  # their positions do not count the padding
-            own = [parses[sample][1].ids for sample in samples]
-            fits = real.sum(1).tolist() == list(map(len, own))
-            if fits and ids is not None:
-                given = (row[marks].tolist() for row, marks in zip(ids.cpu(), real, strict=True))
-                fits = all(
-                    None in ours or ours == row for ours, row in zip(own, given, strict=True)
-                )
-            columns = (real.cumsum(1) - 1).clip(0, atoms.shape[1] - 1)
-        else:
-            width = real.shape[1]
-            fits = width == atoms.shape[1] or (width < atoms.shape[1] and real[:, 0].all())
-            columns = np.broadcast_to(np.arange(width), real.shape)
-        if not fits:
-            raise ValueError(
-                f"The tokens of samples {samples[0]} to {samples[-1]} are not the concepts' "
-                "positions. Give the same text, in the same order and with the same padding."
-            )
-        return np.take_along_axis(atoms, columns, 1) * real
-
     def _labels(self, samples: np.ndarray, ids: Any, real: Any) -> Bool[Tensor, "... concept"]:
-        """Where each concept holds in a batch of these samples, for `fit_scrubber`."""
-        if len(self.shape) > 2:
-            raise ValueError("A scrubber needs labels for tokens or whole samples. Use pooled().")
-        atoms = self._atoms.at(samples)
-        if len(self.shape) == 1:
-            atoms = atoms[:, 0]
-        elif real is not None:
-            atoms = self._atoms_at(samples, ids, real)
-        members = self._atoms.members[atoms.ravel()].toarray() != 0
-        return torch.from_numpy(members).view(*atoms.shape, -1)
+        """For `fit_scrubber`, which imports nothing of this instrument."""
+        return in_batches.labels(self._source, samples, ids, real)
 
     def _coverage(self, formula: Formula) -> Int[np.ndarray, " sample"]:
         return self._atoms.per_sample(self._truth(formula))

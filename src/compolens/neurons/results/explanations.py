@@ -19,7 +19,8 @@ from compolens.core.results.result import Result
 from compolens.neurons.concepts.arrays import as_numpy
 from compolens.neurons.concepts.source import kind_of
 from compolens.neurons.formula import Formula
-from compolens.neurons.results import firing, plots, power, summary
+from compolens.neurons.results import firing, plots, summary
+from compolens.neurons.results.power import Power
 from compolens.neurons.views.plot import unit_figure
 from compolens.neurons.views.stored import SHOWN
 from compolens.neurons.views.viewer import Viewer
@@ -49,7 +50,7 @@ class Explanations(Result):
     @property
     def explanation(self) -> str:
         """How many units beat chance, and the mean scores."""
-        words = summary.scores(self.to_frame(), self._evidence() if self._tested else None)
+        words = summary.scores(self.to_frame(), self._power.evidence() if self._tested else None)
         if self._record["settings"].get("masks_as_given"):
             words += " The masks were taken as given, so they must have the crop of the images."
         return words
@@ -115,7 +116,7 @@ class Explanations(Result):
             | {"status": np.array(STATUSES)[numbers["status"]]}
             | {name: numbers[name] for name in ("threshold", "active")}
             | {"short_formula": self._formulas, "short_held_out_iou": scores["held_out_iou"]}
-            | {"testable": ~np.isnan(numbers["q_value"]) & ~self._untestable}
+            | {"testable": ~np.isnan(numbers["q_value"]) & ~self._power.untestable}
         )
 
     def by_length(self) -> DataFrame:
@@ -180,19 +181,7 @@ class Explanations(Result):
         Args:
             correct: For each sample, whether the model is right; NaN if it has no label.
         """
-        scores = as_numpy(correct).astype(float)
-        labelled = ~np.isnan(scores)
-        if scores.shape != self._numbers["held_out"].shape or (np.abs(scores - 0.5) > 0.5).any():
-            raise ValueError(
-                f"correct needs true or false for each of the {len(self._numbers['held_out'])} "
-                "samples, such as predictions == labels."
-            )
-        table = self._explained()
-        seen = [scores[self.fires(unit).numpy() & labelled] for unit in table["unit"]]
-        accuracy = [part.mean() if len(part) else np.nan for part in seen]
-        counts = np.array(list(map(len, seen)), np.int64)
-        rates = counts / max(labelled.sum(), 1)
-        return table.assign(samples=counts, accuracy=accuracy, firing_rate=rates)
+        return firing.accuracies(self._explained(), self.fires, len(self.held_out), correct)
 
     def accuracy_correlation(self, correct: Any) -> DataFrame:
         """Over units, Pearson's `correlation` of each `score` with `accuracy_when_firing`.
@@ -291,7 +280,7 @@ class Explanations(Result):
     def __repr__(self) -> str:
         beating = (self._numbers["q_value"] <= FALSE_DISCOVERY_RATE).sum()
         tested = f"{beating} beat chance" if self._tested else "no controls"
-        tested = "too little power to test" if self._has_no_power else tested
+        tested = "too little power to test" if self._power.is_lacking else tested
         return f"Explanations({len(self)} units, length={self.settings['length']}, {tested})"
 
     @cached_property
@@ -307,31 +296,8 @@ class Explanations(Result):
         return bool(self._record["settings"]["held_out"])
 
     @cached_property
-    def _untestable(self) -> Bool[np.ndarray, " unit"]:
-        return power.untestable(self._numbers["least_p"], self._numbers["q_value"])
-
-    @property
-    def _has_no_power(self) -> bool:
-        q_values = self._numbers["q_value"]
-        passing, tested = (q_values <= FALSE_DISCOVERY_RATE).any(), (~np.isnan(q_values)).sum()
-        return bool(not passing and 2 * self._untestable.sum() > tested)
-
-    def _evidence(self) -> str:
-        q_values, remedy = self._numbers["q_value"], ""
-        if self._untestable.any():
-            typical = int(np.median(self._numbers["matched_groups"][self._untestable]))
-            remedy = power.remedy(typical, self._record["settings"]["groups"], self._noun)
-        passing, tested = (q_values <= FALSE_DISCOVERY_RATE).sum(), (~np.isnan(q_values)).sum()
-        powerless = self._untestable.sum()
-        return summary.evidence(passing, len(self), tested, powerless, self._noun, remedy)
-
-    @property
-    def _noun(self) -> str:
-        """What the test counts."""
-        settings = self._record["settings"]
-        if settings["groups"] < len(self._numbers["held_out"]):
-            return "groups"
-        return "images" if len(settings["grid"]) == 2 else "samples"
+    def _power(self) -> Power:
+        return Power(self._numbers, self._record["settings"])
 
     @cached_property
     def _formulas(self) -> list[str | None]:
@@ -357,7 +323,7 @@ class Explanations(Result):
         """The table: units that beat chance first, then by held-out IoU. Its index is the row."""
         table = self.to_frame()
         table["passes"] = table["q_value"] <= FALSE_DISCOVERY_RATE
-        table["too_few"] = np.where(self._untestable, f"too few {self._noun}", "")
+        table["too_few"] = np.where(self._power.untestable, f"too few {self._power.noun}", "")
         return table.sort_values(["passes", "held_out_iou", "iou"], ascending=False)
 
     def _terms(self, row: int) -> list[tuple[str, float, float]]:

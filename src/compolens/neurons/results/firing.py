@@ -1,14 +1,37 @@
 """Does a unit's IoU predict the model's accuracy, or do both only follow how often it fires?"""
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 from jaxtyping import Float
+from torch import Tensor
 
 from compolens.core.data.tables import frame
 from compolens.core.lazy_types import DataFrame
+from compolens.neurons.concepts.arrays import as_numpy
 
 _UNITS_PER_TERM, _DEGREE = 10, 3
 
 Column = Float[np.ndarray, " unit"]
+
+
+def accuracies(
+    table: DataFrame, fires: Callable[[int], Tensor], samples: int, correct: Any
+) -> DataFrame:
+    """See `Explanations.accuracy_when_firing`."""
+    scores = as_numpy(correct).astype(float)
+    labelled = ~np.isnan(scores)
+    if scores.shape != (samples,) or (np.abs(scores - 0.5) > 0.5).any():
+        raise ValueError(
+            f"correct needs true or false for each of the {samples} "
+            "samples, such as predictions == labels."
+        )
+    seen = [scores[fires(unit).numpy() & labelled] for unit in table["unit"]]
+    accuracy = [part.mean() if len(part) else np.nan for part in seen]
+    counts = np.array(list(map(len, seen)), np.int64)
+    rates = counts / max(labelled.sum(), 1)
+    return table.assign(samples=counts, accuracy=accuracy, firing_rate=rates)
 
 
 def correlations(table: DataFrame) -> DataFrame:

@@ -77,8 +77,8 @@ def search(
         name: kind for name, kind in collector.concepts._source.kinds.items() if kind
     }
     found = Explanations._build(record, tensors)
-    if found._has_no_power:
-        warn(found._evidence())
+    if found._power.is_lacking:
+        warn(found._power.evidence())
     return found
 
 
