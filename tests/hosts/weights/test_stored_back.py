@@ -1,5 +1,8 @@
 """A forward pass that stores back a weight it has read must not make a mask last."""
 
+import copy
+import io
+
 import peft
 import pytest
 import torch
@@ -90,3 +93,115 @@ def test_a_parametrization_that_is_added_inside_a_block_outlasts_it():
         parametrize.register_parametrization(layer, "bias", nn.Tanh())
     parametrize.remove_parametrizations(layer, "bias")
     assert (type(layer), bool(layer.weight.all())) == (nn.Linear, True)
+
+
+def stored(layer):
+    return layer._parameters["weight"]
+
+
+def through_numpy(layer):
+    stored(layer).detach().numpy()[:] = layer.weight.detach().numpy()
+
+
+WRITES = {
+    "data.copy_": lambda layer: stored(layer).data.copy_(layer.weight),
+    "data =": lambda layer: setattr(stored(layer), "data", layer.weight.detach()),
+    "rows": lambda layer: stored(layer).detach().T.__setitem__(slice(None), layer.weight.T),
+    "out": lambda layer: torch.mul(layer.weight.detach(), 1, out=stored(layer).data),
+    "foreach": lambda layer: torch._foreach_copy_([stored(layer).data], [layer.weight.data]),
+    "alias": lambda layer: layer.alias.copy_(layer.weight.detach()),
+    "state_dict": lambda layer: layer.load_state_dict({"weight": layer.weight}, strict=False),
+    "numpy": through_numpy,
+    "to the masked copy": lambda layer: layer.weight.data.clamp_(-0.1, 0.1),
+}
+
+
+def storing(store):
+    torch.manual_seed(0)
+    model = nn.Sequential(Storing(4, 6))
+    model[0].store, model[0].alias = store, model[0].weight.data
+    return model, torch.ones(2, 4)
+
+
+@pytest.mark.parametrize("write", WRITES)
+@pytest.mark.parametrize("search", [False, True])
+def test_a_write_into_a_masked_weight_is_refused_and_changes_nothing(write, search):
+    model, x = storing(WRITES[write])
+
+    def call():
+        if search:
+            return find(model, [x], loss=lambda m, x: m(x).square().mean(), weights="*")
+        with random_subnetwork(model).only(model):
+            return model(x)
+
+    kind = RuntimeError if write == "state_dict" else ValueError  # torch wraps ours
+    with untouched(model), pytest.raises(kind, match=r"writes to a weight|read-only"):
+        call()
+    assert (type(model[0].weight), type(model[0].alias)) == (nn.Parameter, torch.Tensor)
+
+
+def test_a_write_that_changes_nothing_is_allowed():
+    model, x = storing(lambda layer: layer.weight.data.clamp_(-9, 9))
+    subnet = random_subnetwork(model)
+    expected = x @ (model[0].weight * subnet.masks["0.weight"]).T + model[0].bias
+    with untouched(model), subnet.only(model):
+        assert_same(model(x), expected)
+
+
+class Caching(nn.Linear):
+    def forward(self, x):
+        if getattr(self, "cache", None) is None:
+            self.keep(self, "cache", self.weight.T.contiguous())
+        self.last_input = x
+        return x @ self.cache
+
+
+@pytest.mark.parametrize("keep", [setattr, lambda layer, *a: layer.register_buffer(*a)])
+@pytest.mark.parametrize("declared", [False, True])
+def test_a_cache_of_a_masked_weight_ends_with_the_block(keep, declared):
+    layer, x = Caching(4, 6), torch.ones(2, 4)
+    layer.keep = keep
+    if declared:
+        keep(layer, "cache", None)
+    with random_subnetwork(layer).only(layer):
+        masked, layer.notes = layer(x), torch.ones(6, 4)
+    assert layer.last_input is x
+    assert layer.notes.all()
+    assert_same(layer(x), x @ layer.weight.T)
+    assert_different(layer(x), masked)
+
+
+def reloaded(value):
+    torch.save(value, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+def test_guarded_weights_print_copy_and_save_as_plain_ones():
+    seen = []
+    model, x = storing(lambda layer: seen.append(layer.weight.detach()))
+    weight, printed = model[0].weight, repr(model[0].weight)
+    with random_subnetwork(model).only(model):
+        model(x)
+        assert repr(weight) == printed
+        for clone in (copy.deepcopy, reloaded):
+            first, second, masked = clone([weight, weight, seen[0]])
+            assert (type(first), type(masked)) == (nn.Parameter, torch.Tensor)
+            assert (first is second, first.requires_grad) == (True, True)
+            assert first.data_ptr() != weight.data_ptr()
+            assert_same([first, masked], [weight.detach(), seen[0]])
+        assert {type(value) for value in model.state_dict().values()} == {torch.Tensor}
+
+
+@pytest.mark.parametrize("kind", ["foreach", "fused"])
+def test_fine_tuning_inside_a_block_is_that_of_the_masked_weights(kind):
+    (model, x), oracle = storing(lambda _: None), storing(lambda _: None)[0]
+    mask = (subnet := random_subnetwork(model)).masks["0.weight"]
+    optimizer = torch.optim.Adam([*model.parameters(), *oracle.parameters()], **{kind: True})
+    with subnet.only(model):
+        for _ in range(3):
+            optimizer.zero_grad()
+            expected = x @ (oracle[0].weight * mask).T + oracle[0].bias
+            (model(x).square().sum() + expected.square().sum()).backward()
+            optimizer.step()
+    assert_same(model[0].weight, oracle[0].weight)
+    assert_different(model[0].weight, storing(None)[0][0].weight)

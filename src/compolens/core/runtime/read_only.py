@@ -5,10 +5,12 @@ the masked copy. torch's version counter misses a write through `.data`, and tel
 So these tensors get a subclass, which tries each write on a copy. An optimizer is not hindered.
 """
 
+import copy
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -24,26 +26,45 @@ _blocks: Counter[int] = Counter()  # that are open on each stored tensor, by its
 
 
 class _ReadOnly(Tensor):
+    """It prints, copies and pickles as a plain tensor does."""
+
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, getattr(func, "__name__", "").partition(".")[0]
-        own = {id(x): x for x in _flat([*args, *kwargs.values()]) if type(x) in _PLAIN}.values()
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        first = args[0] if args else [*kwargs.values()]  # what is written to, or viewed
         with torch_internals.without_subclasses():
-            writes = name in _WRITES or (name[-1:] == "_" != name[-2:-1])
-            if (writes or "out" in kwargs or kwargs.get("inplace")) and _blocks and _in_a_pass():
-                return _on_copies(own, lambda: func(*args, **kwargs))
+            if (_writes(name) or "out" in kwargs or kwargs.get("inplace")) and in_a_masked_pass():
+                targets = _guarded_in(kwargs.get("out", first))
+                return _on_copies(targets, lambda: func(*args, **kwargs))
             result = func(*args, **kwargs)
-            for part in _flat([result]):
-                if type(part) is Tensor and any(torch_internals.aliased(part, x) for x in own):
-                    read_only_in_a_pass(part)
-                elif name == "numpy" and isinstance(part, np.ndarray) and _in_a_pass():
-                    part.flags.writeable = False
+            for source in _guarded_in(first):
+                for part in _listed(result):
+                    if type(part) is Tensor and torch_internals.aliased(part, source):
+                        read_only_in_a_pass(part)
+                    elif name == "numpy" and isinstance(part, np.ndarray) and in_a_masked_pass():
+                        part.flags.writeable = False
             return result
 
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(self._plain())
 
-class _ReadOnlyParameter(_ReadOnly, nn.Parameter):
-    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
-        return memo.setdefault(id(self), nn.Parameter(self.data.clone(), self.requires_grad))
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return copy.deepcopy(self._plain(), memo)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._plain().__reduce_ex__(protocol)
+
+    def _plain(self) -> Tensor:
+        with torch_internals.without_subclasses():
+            values, learns = self.detach(), self.requires_grad
+        if isinstance(self, nn.Parameter):
+            values = nn.Parameter(values)
+        vars(values).update(vars(self))
+        return values.requires_grad_(learns)
+
+
+class _ReadOnlyParameter(_ReadOnly, nn.Parameter):  # type: ignore[misc]
+    pass
 
 
 _PLAIN: dict[type, type] = {_ReadOnly: Tensor, _ReadOnlyParameter: nn.Parameter}
@@ -72,16 +93,23 @@ def read_only(stored: Iterable[Tensor]) -> Iterator[None]:
 
 def read_only_in_a_pass(value: Any) -> Any:
     """Guard a masked copy or a view, if a forward pass is about to get it."""
-    if type(value) is Tensor and _blocks and _in_a_pass():
+    if type(value) is Tensor and in_a_masked_pass():
         value.__class__ = _ReadOnly
     return value
 
 
-def _in_a_pass() -> bool:
-    frame: Any = sys._getframe(2)
+def in_a_masked_pass() -> bool:
+    """Whether some weight is guarded, and the caller runs inside a module's call."""
+    frame: Any = _blocks and sys._getframe(1)
     while frame and frame.f_code.co_name not in ("forward", "_call_impl"):
         frame = frame.f_back
-    return frame is not None
+    return bool(frame)
+
+
+@cache
+def _writes(function: str) -> bool:
+    name = function.partition(".")[0]
+    return name in _WRITES or (name.endswith("_") and not name.endswith("__"))
 
 
 def _on_copies(tensors: Iterable[Tensor], write: Callable[[], Any]) -> Any:
@@ -106,5 +134,9 @@ def _on_copies(tensors: Iterable[Tensor], write: Callable[[], Any]) -> Any:
         return result
 
 
-def _flat(values: Iterable[Any]) -> list[Any]:
-    return [x for part in values for x in (part if isinstance(part, list | tuple) else [part])]
+def _guarded_in(value: Any) -> list[Tensor]:
+    return [x for x in _listed(value) if type(x) in _PLAIN]
+
+
+def _listed(value: Any) -> Sequence[Any]:
+    return value if isinstance(value, (list, tuple)) else (value,)

@@ -270,10 +270,12 @@ def reading_as(
         for other in adapter.others
     ]
     with cleanup_stack() as undo:
-        for weight in (weight for weight in transforms if not weight.storage):
-            for module, _ in weight.owners:
-                undo.callback(_drop_copies, module, dict(vars(module)), weight.parameter.numel())
-            undo.enter_context(read_only(_with_aliases(weight) if guarded else ()))
+        # A layer keeps the last weight that it computed, and that one may be masked.
+        for module in {change.owner for change in changes}:
+            for name in {how.attribute for how in computed_weights(module)} & vars(module).keys():
+                undo.callback(vars(module).update, {name: vars(module)[name]})
+        plain = [weight for weight in transforms if guarded and not weight.storage]
+        undo.enter_context(read_only([x for weight in plain for x in _with_aliases(weight)]))
         with host.changeable(), overrides.overriding(changes):
             yield
 
@@ -326,17 +328,6 @@ def _with_aliases(weight: Weight) -> list[Tensor]:
     ]
     views = [x for x in held if type(x) is Tensor and aliased(x, weight.parameter)]
     return [weight.parameter, *views]
-
-
-def _drop_copies(module: nn.Module, before: dict[str, Any], size: int) -> None:
-    """A layer keeps the last weight that it computed, or fills a cache. Those are masked."""
-    computed = {how.attribute for how in computed_weights(module)}
-    for name, value in list(vars(module).items()):
-        was = before.get(name, getattr(overrides.own_class(module), name, value))
-        if isinstance(value, Tensor) and (
-            name in computed or (was is None and value.numel() == size)
-        ):
-            vars(module)[name] = was
 
 
 def _refuse_merge(*_: Any, **__: Any) -> None:
