@@ -87,7 +87,7 @@ def results_of(model):
     site, data, options = "transformer.h.1", [tokens(shape=(14, 7))], {"true_codes": CODES} | QUIET
     scrubber = fit(model, tagged(), sites=site)
     vectors = cl.fit_task_vectors(model, data, site=site, **options)
-    parts = dict.fromkeys("ab", cl.Subroutine(data, data, data))
+    parts = dict.fromkeys("ab", cl.Subroutine(data, data, [tokens(7)]))
     concepts = cl.Concepts.from_masks({"even": torch.arange(14) % 2 == 0})
     return [
         find(model, data, loss=cases.loss, weights="*.1.mlp.*"),

@@ -3,11 +3,12 @@
 import numpy as np
 import pytest
 import torch
-from scipy import stats
+from scipy import optimize, stats
 from torch import nn
 
 import compolens as cl
-from compolens.core.data.groups import Grouping, Identities
+from compolens.core.data.batches import digest
+from compolens.core.data.groups import Grouping, Identities, carrying, some_rows
 from compolens.stats.estimate import Sample
 
 QUIET = {"progress": False}
@@ -68,8 +69,17 @@ def task(route, nouns, each):
     return rows | {"incorrect": 1 - y, "noun": torch.arange(count) // each}
 
 
+def skewed_interval(x):
+    """Student's, or Hall's end on the side of the tail, found by solving his equation."""
+    skew, n = stats.skew(x, bias=False), len(x)
+    a, t = abs(skew) / 3 / n**0.5, stats.t.ppf(0.975, n - 1)
+    far = -optimize.brentq(lambda u: u + a * u**2 + a**2 * u**3 / 3 + a / 2 + t, -99, 0)
+    reach = np.array([-t, max(t, far)] if skew > 0 else [-max(t, far), t])
+    return x.mean() + reach * stats.sem(x)
+
+
 @pytest.mark.parametrize("form", ["column", "labels", "function", "shuffled", "split"])
-def test_a_ranking_has_the_t_interval_of_its_groups(form):
+def test_a_ranking_has_the_interval_of_its_groups(form):
     rows, groups = task(0, 12, 6), {"labels": np.arange(72) // 6, "split": None}.get(form, "noun")
     data = [{key: part[n : n + 7] for key, part in rows.items()} for n in range(0, 72, 7)]
     if form == "function":
@@ -84,7 +94,7 @@ def test_a_ranking_has_the_t_interval_of_its_groups(form):
     ranking = cl.rank_units(network(), data, granularity="neuron", groups=groups, **QUIET)
     x = rows["input"][:, 0].double()
     means = ((x.relu() - (-x).relu()) * 2 * x.sign()).view(12, 6).mean(1)
-    expected = stats.t.interval(0.95, 11, means.mean(), stats.sem(means))
+    expected = skewed_interval(means.numpy())
     found = ranking.to_frame().query("unit == 0").iloc[0]
     assert (found["low"], found["high"]) == pytest.approx(expected, 1e-4)
     assert "72 examples in 12 groups" in ranking.explanation
@@ -107,8 +117,17 @@ def test_a_verdict_counts_groups_and_says_how_many_would_settle_it():
     assert verdict(split(50)).verdict == "modular"
 
 
+def others(rows):
+    """The same task on other inputs and nouns."""
+    return rows | {k: rows[k] * 2 for k in ("input", "counterfactual")} | {"noun": ~rows["noun"]}
+
+
+def by_hand(test):
+    return cl.Subroutine([others(test)], [others(test)], [test])
+
+
 def test_groups_reach_sets_that_were_split_by_hand():
-    subroutines = {n: cl.Subroutine(*[[task(r, 6, 20)]] * 3) for r, n in enumerate("ab")}
+    subroutines = {n: by_hand(task(r, 6, 20)) for r, n in enumerate("ab")}
     assert verdict(subroutines).verdict == "modular"
     for groups in ("noun", dict.fromkeys("ab", np.arange(120) // 20)):
         assert verdict(subroutines, groups=groups).verdict == "specific"
@@ -116,9 +135,7 @@ def test_groups_reach_sets_that_were_split_by_hand():
 
 def test_repeats_are_no_evidence():
     repeated = [{key: torch.cat([x] * 100) for key, x in task(r, 2, 2).items()} for r in (0, 1)]
-    found = verdict(
-        {n: cl.Subroutine(*[[rows]] * 3) for n, rows in zip("ab", repeated, strict=True)}
-    )
+    found = verdict(dict(zip("ab", map(by_hand, repeated), strict=True)))
     assert (found.verdict, "4 distinct examples are too few" in str(found)) == (
         "inconclusive",
         True,
@@ -126,9 +143,84 @@ def test_repeats_are_no_evidence():
     assert found.to_frame()["low"][0] == pytest.approx(0.025**0.25)
 
 
+def joined(*parts):
+    return {key: torch.cat([part[key] for part in parts]) for key in parts[0]}
+
+
+@pytest.mark.parametrize("leak", ["input", "twin", "group", "validation", "labels"])
+def test_a_verdict_leaves_out_the_test_examples_that_were_seen(leak):
+    clean, mixed = {}, {}
+    for route, name in enumerate("ab"):
+        clean[name] = by_hand(test := task(route, 10, 4))
+        seen = {key: x[:7] for key, x in others(test).items()}
+        seen["correct"], seen["incorrect"] = seen["incorrect"], seen["correct"]  # it would show
+        if leak == "twin":
+            seen["input"], seen["counterfactual"] = seen["counterfactual"], seen["input"] * 5
+        elif leak == "group":
+            seen["input"], seen["counterfactual"] = seen["input"] * 5, seen["counterfactual"] * 5
+        train = others(others(test)) if leak == "validation" else others(test)
+        mixed[name] = cl.Subroutine([train], [others(test)], [seen, joined(seen, test)])
+        clean[name] = cl.Subroutine([train], [others(test)], [test])
+    labels = np.arange(40) // 4
+    groups = [{"group": "noun"}.get(leak)] * 2
+    if leak == "labels":
+        groups = [dict.fromkeys("ab", own) for own in (labels, [*[99] * 14, *labels])]
+    expected, found = (verdict(s, groups=g) for s, g in zip((clean, mixed), groups, strict=True))
+    assert found.to_frame().equals(expected.to_frame())
+    assert ("14 of a; 14 of b" in str(found), "left out" in str(expected)) == (True, False)
+
+
+def test_a_test_set_that_was_all_seen_is_refused():
+    with pytest.raises(ValueError, match="Each test example of 'a' has its input"):
+        verdict({n: cl.Subroutine(*[[task(r, 6, 20)]] * 3) for r, n in enumerate("ab")})
+
+
+def test_one_twin_for_all_prompts_is_no_overlap():
+    def blank(rows):
+        return [rows | {"counterfactual": 0 * rows["input"]}]
+
+    tests = {name: task(route, 10, 4) for route, name in enumerate("ab")}
+    sets = {n: cl.Subroutine(*map(blank, (others(t), others(t), t))) for n, t in tests.items()}
+    assert "Tested on 40 examples of a" in str(verdict(sets))
+
+
+@pytest.mark.parametrize("options", [{"method": "attribution"}, {"steps": 4}])
+def test_looking_for_overlap_takes_no_batch_from_a_stream(options):
+    class Once:
+        def __init__(self, batches):
+            self.left = iter(batches)
+
+        def __iter__(self):
+            return self.left
+
+    def run(form):
+        sets = {}
+        for route, name in enumerate("ab"):
+            train = [others(task(route, 5, size)) for size in range(1, 9)]
+            sets[name] = cl.Subroutine(form(train), form(train[:2]), form([task(route, 10, 4)]))
+        return cl.structural_test(network(), sets, seeds=1, **options, **QUIET)
+
+    again = run(lambda batches: torch.utils.data.DataLoader(batches, None))
+    assert run(Once).to_frame().equals(again.to_frame())
+
+
+@pytest.mark.parametrize("form", [tuple, list, dict, "tensor", "text"])
+def test_some_rows_of_a_batch_keep_its_form_and_its_groups(form):
+    def batch(rows):
+        x, words = torch.tensor(rows)[:, None], [f"w{row}" for row in rows]
+        parts = {"x": x, "words": words, "twin": {"x": -x}, "name": "a"}
+        own = {"tensor": x, "text": words, dict: parts}.get(form)
+        return carrying(form(parts.values()) if own is None else own, words)
+
+    found, expected = some_rows(batch([0, 1, 2]), [0, 2], 3), batch([0, 2])
+    assert (type(found), digest(found)) == (type(expected), digest(expected))
+    assert Identities().labels(found, 2) == ["w0", "w2"]
+
+
 def test_a_curve_leaves_out_the_examples_that_its_ranking_saw(tmp_path):
     model, seen, new = network(), task(0, 5, 4), task(0, 9, 4)
     new["input"][:, 2] += 1
+    new["noun"] += 5
     cl.rank_units(model, [seen], granularity="neuron", **QUIET).save(tmp_path)
     ranking = cl.load(tmp_path)
     clean, mixed = (

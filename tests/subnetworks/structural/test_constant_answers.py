@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import compolens as cl
+from compolens.core.nested import map_leaves
 
 import cases
 from checks import untouched
@@ -29,8 +30,14 @@ def examples(labels, classes):
     return F.one_hot(y, classes) + 0.3 * noise, y
 
 
+def varied(x):
+    """Other inputs with the same answers. Prompts get other tokens, as nothing trains on them."""
+    return x * 1.01 if x.is_floating_point() else x.flip(1) if x.ndim == 2 else x
+
+
 def run(model, batches, score, **options):
-    parts = {str(index): cl.Subroutine(data, data, data) for index, data in enumerate(batches)}
+    others = [map_leaves(varied, data) for data in batches]
+    parts = {str(n): cl.Subroutine(others[n], others[n], data) for n, data in enumerate(batches)}
     options = {"loss": cross_entropy, "stop_early": True, "progress": False, "steps": 30} | options
     with untouched(model):
         return cl.structural_test(model, parts, score=score, **options)

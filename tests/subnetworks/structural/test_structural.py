@@ -134,7 +134,7 @@ def test_the_control_can_match_magnitudes():
 def test_the_real_ablation_and_all_settings_are_named(tmp_path):
     model, data = cases.transformer(), [cases.tokens()]
     options = {"loss": cases.loss, "score": lambda m, b: m(b).logits[:, -1, 3] > 0, "steps": 2}
-    parts = dict.fromkeys("ab", cl.Subroutine(data, data, data))
+    parts = dict.fromkeys("ab", cl.Subroutine(data, data, [cases.tokens(1)]))
     with cl.heads_at_mean(model, data, progress=False):
         heads = run(model, parts, granularity="head", density=0.5, seeds=1, **options)
         ablations = [

@@ -1,8 +1,9 @@
 """Which examples are not independent: equal ones, twins, and those that the user has grouped."""
 
+import copy
 import re
 import uuid
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -205,23 +206,6 @@ def unseen(keys: Sequence[str], seen: Tensor | None, refusal: str) -> Bool[Tenso
     return new
 
 
-def require_held_out(test: Sequence[Identity], seen: Sequence[Identity], sets: str) -> None:
-    """Refuse test examples whose input, twin or group is in the data that a result saw."""
-    prompts = {own.inputs()[0] for own in seen}
-    others = {key for own in seen for key in (*own.inputs(), *own.group())}
-    if shared := sum(
-        not (
-            prompts.isdisjoint(own.inputs()) and others.isdisjoint([own.inputs()[0], *own.group()])
-        )
-        for own in test
-    ):
-        raise ValueError(
-            f"{sets} overlap: {shared:,} of the {len(test):,} test examples have their input, "
-            "their counterfactual or their group on both sides, so the scores would look too good. "
-            "Drop them, or deal all the examples out with compolens.Subroutine.split."
-        )
-
-
 def as_numbers(keys: Sequence[str]) -> Int[Tensor, " example"]:
     """Examples' keys in the form in which a result keeps them."""
     return torch.tensor([int(key[:15], 16) for key in keys], device="cpu")
@@ -260,17 +244,42 @@ def connected(ties: Sequence[Sequence[Any]]) -> Numbers:
     return connected_components(graph, directed=False)[1].astype(np.int64)
 
 
+def some_rows(batch: Any, rows: list[int], count: int) -> Any:
+    """A batch of the same form with only these of its `count` examples."""
+
+    def taken(x: Any, outermost: bool = False) -> Any:
+        if isinstance(x, Mapping):
+            kept = copy.copy(x) if isinstance(x, MutableMapping) else {}
+            kept.update({key: taken(column) for key, column in x.items()})
+            return kept
+        if outermost and _has_parts(x, count):
+            return getattr(type(x), "_make", type(x))(map(taken, x))
+        if not _is_column(x, count):
+            return x
+        return type(x)(x[row] for row in rows) if isinstance(x, list | tuple) else x[rows]
+
+    if len(rows) == count:
+        return batch
+    fewer = taken(batch, outermost=True)
+    if labels := getattr(batch, _LABELS, None):
+        setattr(fewer, _LABELS, taken(labels))
+    return fewer
+
+
 def _columns(batch: Any, count: int) -> Any:
     """Without what is said of the whole batch, such as `tag_names`."""
-
-    def is_column(x: Any) -> bool:
-        listed = isinstance(x, list | tuple) and len(x) == count
-        return listed or isinstance(x, Mapping) or getattr(x, "shape", ())[:1] == (count,)
-
     if isinstance(batch, Mapping):
-        return {key: x for key, x in batch.items() if is_column(x)}
-    has_parts = isinstance(batch, list | tuple) and is_column(batch[0])
-    return tuple(filter(is_column, batch)) if has_parts else batch
+        return {key: x for key, x in batch.items() if _is_column(x, count)}
+    return tuple(x for x in batch if _is_column(x, count)) if _has_parts(batch, count) else batch
+
+
+def _has_parts(batch: Any, count: int) -> bool:
+    return isinstance(batch, list | tuple) and _is_column(batch[0], count)
+
+
+def _is_column(x: Any, count: int) -> bool:
+    listed = isinstance(x, list | tuple) and len(x) == count
+    return listed or isinstance(x, Mapping) or getattr(x, "shape", ())[:1] == (count,)
 
 
 def is_missing(label: Any) -> bool:

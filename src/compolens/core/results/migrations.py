@@ -32,6 +32,13 @@ _ABSENT_SETTINGS: dict[str, Record] = {
 
 def migrate(kind: str, version: int, record: Record, tensors: Tensors) -> tuple[Record, Tensors]:
     """Both as this version would have written them. What cannot be worked out stays absent."""
+    # Some results of version 2 lack these keys too.
+    if kind == "Ranking" and "cells" in record:
+        record = record | {"cells": [{"skew": 0.0} | cell for cell in record["cells"]]}
+    elif kind == "Ranking":
+        tensors = {"skew": torch.zeros_like(tensors["effect"])} | tensors
+    elif kind == "StructuralTest":
+        record = {"seen": {}} | record
     if version > 1:
         return record, tensors
     if "result" in record:  # a table
@@ -40,8 +47,6 @@ def migrate(kind: str, version: int, record: Record, tensors: Tensors) -> tuple[
         return _checkpoint(kind, record), tensors
     if kind == "Explanations":
         tensors = _explanations(record, tensors, "")
-    if kind == "Ranking":
-        tensors = {"skew": torch.zeros_like(tensors["effect"])} | tensors
     for index, site in enumerate(record["sites"] if kind == "SiteExplanations" else ()):
         tensors = _explanations(site, tensors, f"{index}/")
     return _result(kind, record), tensors

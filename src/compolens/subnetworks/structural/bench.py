@@ -62,8 +62,10 @@ class Outcome:
     shams: dict[str, Any] | None = None
     objections: dict[str, Any] = field(default_factory=dict)
 
-    def result(self, settings: dict[str, Any], left_out: dict[str, Finding]) -> StructuralTest:
-        """The verdict on it, beside those on the subroutines that were left out."""
+    def result(
+        self, settings: dict[str, Any], left_out: dict[str, Finding], seen: dict[str, int]
+    ) -> StructuralTest:
+        """The verdict, with the subroutines `left_out` and the counts of `seen` test examples."""
         experiment, (obstacle, caveat), shams = self.experiment, self.check, self.shams
         evidence = experiment.evidence()
         finding = partial(evidence.finding, ablation=self.ablation, ranked=shams is not None)
@@ -82,6 +84,7 @@ class Outcome:
                 "left_out": list(left_out),
                 "caveats": [caveat] if caveat else [],
                 "tested_on": {name: str(own) for name, own in evidence.groupings.items()},
+                "seen": seen,
                 "scores": evidence.rows(),
                 "runs": experiment.runs(),
                 "overlap": experiment.overlaps(),
@@ -153,7 +156,6 @@ class Bench:
     ) -> Outcome:
         """Rank units, and score all states in one go over the test data."""
         ablation = ablation or self._default_ablation()
-        train = {name: Batches(list(batches)) for name, batches in train.items()}
         positions = restored_positions(plan.candidates[0][1].positions)
         runner = edges or self._runner(ablation, self.metric.values, train.values(), positions)
         with self.test.processes.fail_together():
@@ -193,7 +195,9 @@ class Bench:
         if not plan.stop_early:
             self._check(outcome)
         if not (host.predicts_tokens or outcome.check.obstacle):
-            outcome.objections = one_circuit(attribution, experiment, self.criteria.margin)
+            outcome.objections = one_circuit(
+                attribution, self.selection, experiment, criteria.margin
+            )
         return self._past_the_readout(outcome)
 
     def _past_the_readout(self, outcome: Outcome) -> Outcome:

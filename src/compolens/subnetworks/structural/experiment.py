@@ -188,7 +188,7 @@ class Experiment:
 
     def _rank_units(self, name: str, subnetwork: Subnetwork) -> tuple[Rank, dict[str, float]]:
         """Units that are specific count even if they fail alone, as a few of many usually do."""
-        damage, margin = self._damage(subnetwork), self._criteria.margin
+        damage, margin = self.damage(subnetwork), self._criteria.margin
         own, other = damage.pop(name), max(damage.values())
         specificity = own - other if own - other > margin else 0.0
         works = self._alone(name, subnetwork) >= self._criteria.competence
@@ -198,11 +198,12 @@ class Experiment:
         rank = modular, bool(specificity), (specificity or own) - price
         return rank, {"density": density, "damage_target": own, "damage_other": other}
 
-    def _damage(self, subnetwork: Subnetwork) -> dict[str, float]:
+    def damage(self, subnetwork: Subnetwork) -> dict[str, float]:
         """The share of each validation set's lead over chance that its removal takes."""
         states = [State(), State(subnetwork)]
+        scores = self._states.scores(self._validation, states)
         gaps = self._states.gaps(self._validation, states)
-        intact, ablated = map(_means, gaps or self._states.scores(self._validation, states))
+        intact, ablated = map(_means, gaps or scores)
         lead = {test: intact[test] - (0 if gaps else self._floor[test]) for test in intact}
         return {
             test: min((intact[test] - ablated[test]) / lead[test], 1.0) if lead[test] > 0 else 0.0

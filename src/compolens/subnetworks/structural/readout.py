@@ -29,12 +29,13 @@ from compolens.run.scorer import Score, Scorer
 from compolens.run.shortcuts.logits import picked
 from compolens.stats.ridge import Ridge
 from compolens.stats.verdicts import Baseline
-from compolens.subnetworks.selection.units import counts_of
+from compolens.subnetworks.selection.units import Selection, counts_of
 from compolens.subnetworks.structural.attribution import Attribution
 from compolens.subnetworks.structural.experiment import SEARCH, Experiment
 from compolens.subnetworks.subnetwork import Subnetwork
 
 _LAST_LAYERS = 8  # among which the readout is looked for
+_NEEDED = 0.5  # of a subroutine's lead over chance
 
 
 class _Readout(NamedTuple):
@@ -96,26 +97,33 @@ def only_relayed(found: Mapping[str, Subnetwork]) -> str | None:
     )
 
 
-def one_circuit(attribution: Attribution, experiment: Experiment, margin: float) -> dict[str, str]:
-    """For each subroutine that does not part from another in a last layer that both need, why.
+def one_circuit(
+    attribution: Attribution, selection: Selection, experiment: Experiment, margin: float
+) -> dict[str, str]:
+    """For each subroutine that does not part from another in the last layers that both need, why.
 
-    However many layers lie before that one, they may only pass on two wordings of one ability.
+    However many layers lie before those, they may only pass on two wordings of one ability.
     """
-    counts = counts_of(attribution._selection.units)
-    if len(counts) < 2 or attribution._selection.granularity == "edge":
+    if selection.granularity == "edge":
         return {}
-    last, reasons = [*counts][-1], {}
-    there = torch.cat([torch.full((n,), float(g == last), device="cpu") for g, n in counts.items()])
-    effects = {name: attribution.effects(name, SEARCH) * there for name in experiment.chosen}
+    counts = counts_of(selection.units)
+    layer_of = torch.cat([torch.full((n,), i, device="cpu") for i, n in enumerate(counts.values())])
     every = replace(next(iter(experiment.chosen.values())), density=1.0)
-    whole = experiment._damage(attribution.specific(there, [0 * there], every))
-    for name, other in itertools.permutations([n for n in whole if whole[n] > 0.5], 2):
-        own = experiment._damage(attribution.specific(effects[name], [effects[other]], every))
-        if own[name] - own[other] <= margin:
-            reasons[name] = (
-                f"{name} and {other} both need the last layer, {last!r}, and do not come apart "
-                "there. The earlier units may only pass on different inputs to one circuit"
-            )
+    pairs, reasons = [*itertools.permutations(experiment.chosen, 2)], {}
+    for first, layer in reversed([*enumerate(counts)][1:]):
+        late = (layer_of >= first).float()
+        needed = experiment.damage(attribution.specific(late, [0 * late], every))
+        for name, other in [pair for pair in pairs if min(map(needed.__getitem__, pair)) > _NEEDED]:
+            pairs.remove((name, other))
+            ours, theirs = (attribution.effects(own, SEARCH) * late for own in (name, other))
+            damage = experiment.damage(attribution.specific(ours, [theirs], every))
+            if damage[name] - damage[other] <= margin:
+                reasons[name] = (
+                    f"{name} and {other} both need the layers from {layer!r} on, and do not come "
+                    "apart there. The earlier units may only pass on different inputs to one circuit"
+                )
+        if not pairs:
+            break
     return reasons
 
 

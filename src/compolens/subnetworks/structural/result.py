@@ -67,6 +67,11 @@ class StructuralTest(VerdictResult):
             reasons.append(
                 f"Tested on {'; '.join(f'{own} of {name}' for name, own in sets.items())}."
             )
+        if seen := [f"{n:,} of {name}" for name, n in self._record["seen"].items() if n]:
+            reasons.append(
+                "These test examples were left out, as the training or validation data has their "
+                f"input, counterfactual or group: {'; '.join(seen)}."
+            )
         return "\n".join([*reasons, *self._sham_words(), *self._record["caveats"]])
 
     @property

@@ -1,6 +1,5 @@
 """The structural test of Lepori, Serre and Pavlick (2023), with its controls."""
 
-import itertools
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -11,8 +10,7 @@ import torch
 from compolens.batch.batch import Batch
 from compolens.core import names
 from compolens.core.checks import require_integer
-from compolens.core.data.batches import count_examples
-from compolens.core.data.groups import Groups, Identities, Identity, groups_by_set, require_held_out
+from compolens.core.data.groups import Groups, groups_by_set
 from compolens.core.data.stream import Batches
 from compolens.core.results import saved
 from compolens.core.runtime.processes import ProcessGroup
@@ -35,6 +33,7 @@ from compolens.subnetworks.structural.attribution import Attribution
 from compolens.subnetworks.structural.bench import Bench
 from compolens.subnetworks.structural.cues import cue_comes_last, default_place
 from compolens.subnetworks.structural.experiment import Plan
+from compolens.subnetworks.structural.held_out import held_out
 from compolens.subnetworks.structural.learned import LearnedMasks
 from compolens.subnetworks.structural.result import StructuralTest
 from compolens.subnetworks.structural.subroutine import Subroutine
@@ -43,7 +42,6 @@ from compolens.subnetworks.training.job import Job, Loss, checked_positions
 from compolens.subnetworks.training.settings import Search, grid
 
 MAX_SUBROUTINES, MAX_SEEDS = 32, 100
-_STREAMED = 200  # batches
 
 
 @in_step
@@ -176,7 +174,7 @@ def structural_test(
         weights = without_idle(host, weights, measure.accuracy, test.values(), processes)
     given = {"weights": weights, "seed": seed} | settings
     with fork_rng(seed), processes.fail_together():
-        validation, test = ({n: s[n].repeatable() for n in s} for s in (validation, test))
+        test = {name: own.repeatable() for name, own in test.items()}
         place = default_place(host, test.values(), given) if ranked and not by_edge else {}
         obstacle = cue_comes_last(host, train, test) if place else None
     given |= {key: value for key, value in place.items() if given.get(key) is None}
@@ -197,18 +195,21 @@ def structural_test(
         scorer = partial(
             Scorer, host, measure.accuracy, reseed=reseed, processes=processes, shared=shared
         )
-        by_set = groups_by_set(groups, test)
+        by_set, tested, seen = groups_by_set(groups, test), {}, {}
+        for sets in (test, validation, train) if ranked else (test, validation):
+            reseed("scored data")
+            with processes.fail_together():  # a second pass may give other examples, or none
+                sets |= {name: Batches(list(batches)) for name, batches in sets.items()}
         for name, own in test.items():
-            read = partial(_identities, groups=by_set[name], processes=processes)
-            tested = read(own)
-            for role, seen in {"training": train[name], "validation": validation[name]}.items():
-                require_held_out(tested, read(seen), f"The {role} and test data of {name!r}")
-        left_out = _incompetent(scorer(test, groups=by_set), competence) if len(test) > 2 else {}
+            tested[name], by_set[name], seen[name] = held_out(
+                name, list(own), (train[name], validation[name]), by_set[name], processes
+            )
+        left_out = _incompetent(scorer(tested, groups=by_set), competence) if len(test) > 2 else {}
         for name in left_out:
-            del train[name], validation[name], test[name], by_set[name]
-        held_out = scorer(validation), scorer(test, groups=by_set)
+            del train[name], validation[name], tested[name], by_set[name]
+        scorers = scorer(validation), scorer(tested, groups=by_set)
         matched = control == "magnitude"
-        bench = Bench(host, selection, measure, *held_out, criteria, budget, matched, obstacle)
+        bench = Bench(host, selection, measure, *scorers, criteria, budget, matched, obstacle)
         candidates = list(zip(changes, resolved, strict=True))
         of_training = None if isinstance(groups, Mapping) else groups
         plan = Plan(candidates, seeds, stop_early, progress, of_training)
@@ -245,23 +246,8 @@ def structural_test(
     record |= {"sites": list(selection.units)} if by_feature else {}
     record |= {"batch_size": batch_size, "search": changes if search else None}
     return outcome.result(
-        record | {"retrained": outcome.experiment.retrained} | open_blocks, left_out
+        record | {"retrained": outcome.experiment.retrained} | open_blocks, left_out, seen
     )
-
-
-def _identities(batches: Batches, groups: Groups, processes: ProcessGroup) -> list[Identity]:
-    """Of all processes' examples. A stream may have no end, so only its start is read."""
-    found = []
-    with processes.fail_together():
-        for batch in itertools.islice(batches.peek(), batches.count or _STREAMED):
-            count = count_examples(batch) or 1
-            try:
-                found += Identities(
-                    groups if isinstance(groups, str) or callable(groups) else None
-                ).of(batch, count)
-            except (ValueError, LookupError):  # only the test data has to have groups
-                found += Identities().of(batch, count)
-    return [own for part in processes.gather(found) for own in part]
 
 
 def _incompetent(scorer: Scorer, competence: float) -> dict[str, Finding]:
