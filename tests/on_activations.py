@@ -69,8 +69,8 @@ def patching(model, share, **team):
 
 
 def structure(model, share, **team):
-    parts = {name: [share(solved(model, prompts(9 * n)))] * 3 for n, name in enumerate("ab")}
-    subroutines = {name: cl.Subroutine(*sets) for name, sets in parts.items()}
+    a, b = (share(solved(model, prompts(9 * n))) for n in range(2))
+    subroutines = {"a": cl.Subroutine(a, a, b), "b": cl.Subroutine(b, b, a)}
     test = cl.structural_test(model, subroutines, method="attribution", **QUIET, **team)
     return [test.to_frame()]
 

@@ -99,9 +99,7 @@ def rankings(place):
             cl.read_activations(model, [data[0]["input_ids"]], sites="*.ln_f", **QUIET)
         zeroed = cl.rank_units(model, data[:1], ablation="zero", **options)
         curve = shown(cl.faithfulness(model, zeroed, data, **QUIET), folder / "curve")
-        subroutines = {
-            name: cl.Subroutine(*[[batch]] * 3) for name, batch in zip("ab", data, strict=True)
-        }
+        subroutines = dict.fromkeys("ab", cl.Subroutine(data[:1], data[:1], data[1:]))
         shown(
             cl.structural_test(model, subroutines, method="attribution", seeds=1, **QUIET),
             folder / "test",

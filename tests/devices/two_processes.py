@@ -129,7 +129,7 @@ def rankings():
 
     def tables(data, others, **team):
         ranking = cl.rank_units(model, data, ablation="mean", progress=False, **team)
-        halves = {name: cl.Subroutine(data, data, data) for name in "ab"}
+        halves = {name: cl.Subroutine(data, data, data + others) for name in "ab"}
         test = cl.structural_test(model, halves, method="attribution", progress=False, **team)
         zeroed = cl.faithfulness(model, ranking, others, ablation="zero", progress=False, **team)
         return [result.to_frame() for result in (ranking, test, zeroed)]

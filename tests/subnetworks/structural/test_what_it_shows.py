@@ -76,24 +76,34 @@ def test_an_accuracy_alone_cannot_show_that_patching_spares_the_rest():
     assert (result.verdict, "pass metric=" in result.explanation) == ("specific", True)
 
 
-def test_units_that_only_pass_on_two_inputs_to_one_circuit_get_no_verdict():
-    model = nn.Sequential(nn.Linear(2, 8, bias=False), nn.ReLU(), nn.Linear(8, 8, bias=False))
-    model.extend([nn.ReLU(), nn.Linear(8, 2, bias=False)])
-    for parameter in model.parameters():
-        parameter.data.zero_()
-    model[0].weight.data[:4] = torch.cat([torch.eye(2), -torch.eye(2)])
-    model[2].weight.data[0, :2] = model[2].weight.data[1, 2:4] = 1
-    model[4].weight.data[:, :2] = torch.eye(2)
+def relayed(depth, merged):
+    """Layers that pass on two inputs, and then a last one in which they may meet."""
+    model = nn.Sequential(nn.Linear(2, 8, bias=False))
+    for width in [8] * depth + [2]:
+        model.extend([nn.ReLU(), nn.Linear(8, width, bias=False)])
+    for layer in model[::2]:
+        layer.weight.data = torch.eye(*layer.weight.shape)
+    model[0].weight.data[:4] = torch.tensor([[1.0, 0], [-1, 0], [0, 1], [0, -1]])
+    joined = model[-3 if merged else -1].weight.data.zero_()
+    joined[:2, :4] = torch.eye(2).repeat(1, 2)
+    return model
 
+
+@pytest.mark.parametrize("merged", [True, False])
+@pytest.mark.parametrize("depth", [1, 3])
+def test_units_that_only_pass_on_two_inputs_to_one_circuit_get_no_verdict(depth, merged):
     def wording(index):
-        x = SIGNS[torch.arange(400) % 2, 1:] * (1 + torch.rand(400, 1)) * torch.eye(2)[index]
-        y = (x[:, index] < 0).long()
-        return cl.Subroutine.split(
-            {"input": x, "counterfactual": -x, "correct": y, "incorrect": 1 - y}
-        )
+        x = SIGNS[torch.arange(800) % 2, 1:] * torch.linspace(1, 2, 800)[:, None]
+        x, y = x * torch.eye(2)[index], (x[:, 0] < 0).long()
+        rows = {"input": x, "counterfactual": -x, "correct": y, "incorrect": 1 - y}
+        return cl.Subroutine.split(rows, batch_size=800)
 
-    result = cl.structural_test(model, {"a": wording(0), "b": wording(1)}, **QUICK)
-    assert (result.verdict, "in the first layer" in result.explanation) == ("inconclusive", True)
+    wordings = {"a": wording(0), "b": wording(1)}
+    result = cl.structural_test(relayed(depth, merged), wordings, **QUICK)
+    assert result.verdict == ("inconclusive" if merged else "modular")
+    assert ("to one circuit" in result.explanation) == merged
+    with_classes = cl.structural_test(relayed(depth, merged), wordings, weights="*", **QUICK)
+    assert (with_classes.verdict == "inconclusive") == merged
 
 
 def test_a_subroutine_that_the_model_cannot_do_drops_out(tmp_path):

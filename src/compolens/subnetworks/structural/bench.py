@@ -194,9 +194,9 @@ class Bench:
             outcome.shams[name] = None if pooled else found
         if not plan.stop_early:
             self._check(outcome)
-        if not (host.predicts_tokens or outcome.check.obstacle):
+        if not outcome.check.obstacle:
             outcome.objections = one_circuit(
-                attribution, self.selection, experiment, criteria.margin
+                host, test, self.selection, attribution, experiment, criteria.margin
             )
         return self._past_the_readout(outcome)
 

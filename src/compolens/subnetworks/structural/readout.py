@@ -98,20 +98,32 @@ def only_relayed(found: Mapping[str, Subnetwork]) -> str | None:
 
 
 def one_circuit(
-    attribution: Attribution, selection: Selection, experiment: Experiment, margin: float
+    host: Host,
+    scorer: Scorer,
+    selection: Selection,
+    attribution: Attribution,
+    experiment: Experiment,
+    margin: float,
 ) -> dict[str, str]:
     """For each subroutine that does not part from another in the last layers that both need, why.
 
     However many layers lie before those, they may only pass on two wordings of one ability.
     """
-    if selection.granularity == "edge":
+    if host.predicts_tokens or selection.granularity == "edge":
         return {}
     counts = counts_of(selection.units)
     layer_of = torch.cat([torch.full((n,), i, device="cpu") for i, n in enumerate(counts.values())])
+    readout = _readout(host, scorer, next(iter(scorer.batches)))
+    for name, weight in selection.weights.items():
+        unit = selection.units.get(name)
+        if readout and unit and unit.side == "output" and weight.owners[0][0] is readout.layer:
+            layer_of[layer_of == [*counts].index(unit.group)] = -1  # modules share the classes too
     every = replace(next(iter(experiment.chosen.values())), density=1.0)
     pairs, reasons = [*itertools.permutations(experiment.chosen, 2)], {}
     for first, layer in reversed([*enumerate(counts)][1:]):
         late = (layer_of >= first).float()
+        if first not in layer_of:
+            continue
         needed = experiment.damage(attribution.specific(late, [0 * late], every))
         for name, other in [pair for pair in pairs if min(map(needed.__getitem__, pair)) > _NEEDED]:
             pairs.remove((name, other))
@@ -120,7 +132,7 @@ def one_circuit(
             if damage[name] - damage[other] <= margin:
                 reasons[name] = (
                     f"{name} and {other} both need the layers from {layer!r} on, and do not come "
-                    "apart there. The earlier units may only pass on different inputs to one circuit"
+                    "apart there. Earlier units may only pass on different inputs to one circuit"
                 )
         if not pairs:
             break
