@@ -155,3 +155,43 @@ def test_the_distance_is_that_of_the_tokens_and_leaves_padding_out():
     moved = result.to_frame().set_index("condition")["moved"]
     assert (moved["intact"], moved["erased"]) == (0, pytest.approx(expected, rel=1e-3))
     assert f"moves the activations by {expected:.2f}" in str(result)
+
+
+class Reads(nn.Sequential):
+    """Answers by a rule on the first token."""
+
+    def __init__(self, rule):
+        super().__init__(nn.Identity())
+        self.rule = rule
+
+    def forward(self, input):
+        return self.rule(*self[0](input)[:, 0, :2].T) > 0
+
+
+def two_features(answer, agreement, count, seed, tokens):
+    """The labelled one lies along dimension 0, and another along 1. The rest is louder noise."""
+    x, z = randn(count, tokens, 32, seed=seed), randn(count, tokens, seed=seed + 100).sign()
+    draw = torch.rand(count, tokens, generator=torch.Generator().manual_seed(seed))
+    other = z.where(draw < agreement, -z)
+    x[..., :2] = 0.2 * x[..., :2] + torch.stack([z, other], 2)
+    return [{"input": x, "tags": (z > 0).long(), "answer": answer(z, other)[:, 0] > 0}]
+
+
+@pytest.mark.parametrize("tokens", [1, 3])
+@pytest.mark.parametrize(
+    ("rule", "agreement", "relies"),
+    [
+        (lambda z, other: other, 0.9, False),
+        (lambda z, other: other, 0.95, False),
+        (lambda z, other: z, 0.9, True),
+        (lambda z, other: z + other - 1, 0.9, True),
+        (lambda z, other: z + other - 1, 0.5, True),
+        (lambda z, other: z * other, 0.5, True),
+    ],
+)
+def test_a_feature_is_not_relied_on_for_going_with_one_that_is(rule, agreement, relies, tokens):
+    model, test = Reads(rule), two_features(rule, agreement, 600, 1, tokens)
+    scrubber = fit(model, two_features(rule, agreement, 2000, 0, tokens), sites="0")
+    result = judged(model, scrubber, right, test=test)
+    assert result.to_frame().set_index("condition")["score"]["erased"] < 0.9
+    assert result.verdict == ("relies on it" if relies else "inconclusive")

@@ -12,7 +12,6 @@ import numpy as np
 from jaxtyping import Float
 from tqdm.auto import tqdm
 
-from compolens.batch.batch import Batch
 from compolens.core.checks import require_integer
 from compolens.core.data.groups import Grouping, Groups, groups_by_set
 from compolens.core.data.stream import Batches
@@ -30,6 +29,7 @@ from compolens.stats.estimate import Sample, known
 from compolens.stats.verdicts import Baseline, what_would_settle
 from compolens.syntax.causal import verdict, verification
 from compolens.syntax.causal.distance import Distance
+from compolens.syntax.causal.lean import Lean
 from compolens.syntax.causal.result import CausalTest
 from compolens.syntax.causal.swap import Source, Swap
 from compolens.syntax.erasers.fit import FitArguments
@@ -295,24 +295,22 @@ class _CausalRun:
         model, scrubber = host.model, eraser.scrubber
         distance = Distance(host, scrubber._fits, self._processes)
 
-        def under(edit: AbstractContextManager[None], each: Any = None) -> _Edited:
-            def scored(score: Score, batch: Batch) -> list[Any]:
-                if each:
-                    each(batch.source)
-                return [called(score, batch)]
-
+        def under(edit: AbstractContextManager[None], run: Any = called) -> _Edited:
             found = _Edited({}, {})
             with distance.around(edit):
                 for split in self.data:
-                    (found.scores[split],) = scorer.several(split, scored)
+                    (found.scores[split],) = scorer.several(split, lambda *call: [run(*call)])
                     found.moved[split] = distance.take()
             return found
 
         seeds = [derive(self.seed, "control", index) for index in range(self.controls)]
         edited = {"erased": [under(scrubber.applied(model))]}
         edited["random"] = [under(scrubber._control(s, host.device).applied(model)) for s in seeds]
-        swap = Swap(host, scrubber._subspaces, self._other_examples(host, eraser), self.seed)
-        edited["swapped"] = [under(swap.applied(), swap.draw)]
+        lean = Lean(host, scrubber._fits)
+        under(lean.applied(), lean.scored)
+        subspaces = lean.removed(self._processes)
+        swap = Swap(host, subspaces, self._other_examples(host, eraser), self.seed)
+        edited["swapped"] = [under(swap.applied(), swap.scored)]
         if self.chance is None:
             edited["mean-ablated"] = [under(scrubber.mean_ablation().applied(model))]
         return edited

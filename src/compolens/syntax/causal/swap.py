@@ -1,14 +1,12 @@
 """Giving the feature the value that it has in another example.
 
 An erasure moves a feature to its mean, which may be a value that never occurs. That can harm a
-model that ignores the feature. A real value cannot, if it moves nothing else. But an eraser's
-directions lean on all that correlates with the feature. So the swap has its own, from the tokens
-in which the feature and its correlates part.
+model that ignores the feature. A real value cannot.
 """
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,12 +15,14 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from compolens.batch.batch import Batch
-from compolens.core.data.batches import count_examples, digest, leaves
+from compolens.core.data.batches import count_examples, digest
 from compolens.core.runtime.precision import full_precision
 from compolens.core.runtime.processes import ProcessGroup
 from compolens.core.runtime.seeds import derive, generator
 from compolens.hosts.adapters.base import Host
 from compolens.hosts.sites.editing import editing
+from compolens.run.ready import called
+from compolens.run.scorer import Score
 from compolens.syntax.erasers.probe import ridge
 from compolens.units.calls import real_or_all
 from compolens.units.patch import Activation
@@ -30,14 +30,11 @@ from compolens.units.positions import Mask
 from compolens.units.subspace import Subspace
 
 _DONORS, _TOKENS = 64, 32  # examples, and the most tokens kept of each: with a label, and without
-_MATCHED, _MATCHED_TOKENS = 512, 4  # the same for the directions, which need labels
-_APART = 4  # standard deviations between two clusters. One bell that is cut in two gives 2.7.
 _ROWS = 256  # that are matched at once
 
 # One example's activations by site, and which of these tokens have a label.
 Tokens = tuple[Float[Tensor, "token width"], Bool[Tensor, " token"]]
 Donor = dict[str, Tokens]
-_OUTPUT = ""  # in place of a site, for a classifier's scores
 
 
 @dataclass(frozen=True)
@@ -70,22 +67,20 @@ class Swap:
         with source.processes.fail_together(), torch.no_grad():
             own = self._donors(source)
         found = {key: donor for part in source.processes.gather(own) for key, donor in part.items()}
-        donors = [found[key] for key in sorted(found)[:_MATCHED]]
-        self._subspaces = {
-            site: _unconfounded(donors, site, subspace) for site, subspace in subspaces.items()
-        }
+        donors = [found[key] for key in sorted(found)[:_DONORS]]
         self._sites = {
-            site: _Donors([donor[site] for donor in donors[:_DONORS]], subspace)
-            for site, subspace in self._subspaces.items()
+            site: _Donors([donor[site] for donor in donors], subspace)
+            for site, subspace in subspaces.items()
         }
 
     def applied(self) -> AbstractContextManager[None]:
-        """A block in which the feature is swapped. Call `draw` before each batch."""
+        """A block in which the feature is swapped. Run each batch through `scored`."""
         return editing(self._host, list(self._sites), self._edit, copies=False)
 
-    def draw(self, batch: Any) -> None:
-        """Choose the donors by the batch's content, so that they do not depend on its process."""
-        self._draw = derive(self._seed, digest(batch))
+    def scored(self, score: Score, batch: Batch) -> Any:
+        """Donors are chosen by the batch's content, so that they do not depend on its process."""
+        self._draw = derive(self._seed, digest(batch.source))
+        return called(score, batch)
 
     def _edit(self, x: Activation, site: str) -> Activation:
         donors, subspace = self._sites[site], self._subspaces[site].like(x)
@@ -102,13 +97,11 @@ class Swap:
             if source.labelled:
                 rows = source.labelled[index].any(1).nonzero()[:, 0].tolist()
             ranked |= {(derive(self._seed, "donor", name, row), name, row): index for row in rows}
-        chosen, found = sorted(ranked)[:_MATCHED], dict[tuple[int, str, int], Donor]()
+        chosen, found = sorted(ranked)[:_DONORS], dict[tuple[int, str, int], Donor]()
         for index in sorted({ranked[key] for key in chosen}):
             keys = [key for key in chosen if ranked[key] == index]
             donors = self._read(source, index, [row for *_, row in keys])
             found |= dict(zip(keys, donors, strict=True))
-            for key in set(keys).difference(chosen[:_DONORS]):
-                found[key] = {site: _few(tokens) for site, tokens in found[key].items()}
         return found
 
     def _read(self, source: Source, index: int, rows: list[int]) -> list[Donor]:
@@ -130,10 +123,7 @@ class Swap:
                 donor[site] = x[row][kept.to(x.device)].cpu(), labelled[row][kept]
 
         with editing(host, list(self._subspaces), keep, copies=False):
-            outputs = [x for x in leaves(source.run(batch)) if isinstance(x, Tensor)]
-        for x in [x for x in outputs if x.ndim == 2 and len(x) == batch.count][:1]:
-            for donor, row in zip(donors, rows, strict=True):
-                donor[_OUTPUT] = x[[row]].cpu(), torch.ones(1, dtype=torch.bool, device="cpu")
+            source.run(batch)
         return donors
 
 
@@ -177,68 +167,6 @@ class _Donors:
         best = distances.where(allowed, torch.inf).argmin(2, keepdim=True)
         found = coordinates.take_along_dim(best, 1).to(subspace.mean)
         return found.view(*x.shape[: -len(subspace.shape)], subspace.rank)
-
-
-def _few(tokens: Tokens) -> Tokens:
-    at = tokens[1].nonzero()[:, 0]
-    at = at[:: len(at) // (_MATCHED_TOKENS + 1) + 1]
-    return tokens[0][at], tokens[1][at]
-
-
-def _unconfounded(donors: list[Donor], site: str, subspace: Subspace) -> Subspace:
-    """With the directions in which the feature varies while the rest does not."""
-    tokens = [_few(donor[site])[0] for donor in donors]
-    subspace = subspace.like(x := torch.cat(tokens).double())
-    x = x[ordinary := x.norm(dim=1) <= (subspace.reach or torch.inf)]
-    if len(x) < 2 or not subspace.rank:
-        return subspace
-    values, other = subspace.read(x.unflatten(1, subspace.shape)), None
-    rest = x - subspace.mean - values @ subspace.directions
-    shapes = {donor[_OUTPUT][0].shape if _OUTPUT in donor else None for donor in donors}
-    if subspace.rank == 1 and len(shapes) == 1 and None not in shapes:
-        outputs = [
-            d[_OUTPUT][0].expand(len(own), -1) for d, own in zip(donors, tokens, strict=True)
-        ]
-        other = _correlate(values, torch.cat(outputs)[ordinary].double().nan_to_num(0, 0, 0))
-    if other is not None:
-        values = torch.cat([values, other], 1)
-    else:  # each token against the nearest one of another value (matching; Rubin, 1973)
-        apart = torch.cdist(values, values).square()
-        nearest = torch.cdist(x, x).where(apart >= apart.mean(1, keepdim=True), torch.inf).argmin(1)
-        values, rest = values[nearest] - values, rest[nearest] - rest
-    squares = values.T @ values
-    # A direction in which few tokens differ stays the eraser's.
-    squares += torch.eye(len(squares)).to(x) * (squares.trace() / len(x) / 10 + 1e-12)
-    change = torch.linalg.solve(squares, values.T @ rest)[: subspace.rank]
-    return replace(subspace, directions=subspace.directions + change)
-
-
-def _correlate(
-    values: Float[Tensor, "token 1"], outputs: Float[Tensor, "token output"]
-) -> Float[Tensor, "token 2"] | None:
-    """A second feature that mostly agrees with a binary one, and a constant.
-
-    Where the model follows that one, its outputs form a cluster on the other value's side. That
-    shows also if the second feature is too small a part of the activation for matching.
-    """
-    side = (values - (values.amax() + values.amin()) / 2).sign()
-    if min((side > 0).sum(), (side < 0).sum()) < 25:
-        return None
-    along = outputs @ ((outputs - outputs.mean(0)).T @ side)
-    for own in (side > 0, side < 0):
-        along = along - own * along[own].median()
-    lacks = (side * along)[:, 0]
-    ordered, count = lacks.sort().values, len(lacks)
-    sizes = torch.arange(1, count).to(lacks)
-    sums = ordered.cumsum(0)
-    gaps = (sums[-1] - sums[:-1]) / (count - sizes) - sums[:-1] / sizes
-    between = gaps.square() * sizes * (count - sizes) / count**2  # Otsu's (1979) criterion
-    cut = int(between.argmax())
-    within = lacks.var(correction=0) - between[cut]
-    if not 0.01 < cut / count < 0.35 or gaps[cut] ** 2 <= _APART**2 * within:
-        return None
-    other = side.where(lacks[:, None] > ordered[cut], -side)
-    return torch.cat([other, torch.ones_like(other)], 1) * values.std()
 
 
 def _rest(x: Activation, subspace: Subspace) -> Float[Tensor, "batch *position width"]:
