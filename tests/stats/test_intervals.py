@@ -3,7 +3,7 @@ import pytest
 import verdict_simulation as simulation
 from scipy import stats
 
-from compolens.stats.estimate import Sample
+from compolens.stats.estimate import Sample, ends, skew_of, t_half_width
 
 
 @pytest.mark.parametrize(("right", "count"), [(150, 200), (1, 5), (24, 24), (0, 9), (990, 1000)])
@@ -37,6 +37,16 @@ def test_the_interval_of_a_ratio_of_fractional_scores_covers_the_truth(examples,
         ratio = top.mean() / Sample(rng.beta(8, 2, (1, examples))).mean()
         covered.append(ratio.lower() <= 0.4 / 0.8 <= ratio.upper())
     assert np.mean(covered) > 0.94
+
+
+@pytest.mark.parametrize("correlation", [0.2, 0.5])
+def test_the_interval_of_a_skewed_effect_in_ten_groups_covers_the_truth(correlation):
+    rng, groups, covered = np.random.default_rng(1), np.arange(300) // 30, []
+    for shares in rng.beta(*np.array([0.2, 0.8]) * (1 / correlation - 1), (1000, 10)):
+        values = 1.0 * (rng.random(300) < shares[groups])
+        found = ends(values.mean(), t_half_width(values, groups=groups), skew_of(values, groups))
+        covered.append(found["low"] <= 0.2 <= found["high"])
+    assert np.mean(covered) >= 0.945
 
 
 @pytest.mark.parametrize("examples", simulation.EXAMPLES)

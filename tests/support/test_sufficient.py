@@ -57,6 +57,20 @@ def test_the_share_that_fails_is_that_of_the_hidden_values():
     assert result.failures(1).max() < 0.3
 
 
+@pytest.mark.parametrize(("noise", "sufficient"), [(0, False), (1, True)])
+def test_a_curved_trend_is_not_taken_for_varied_contexts(noise, sufficient):
+    generator = torch.Generator().manual_seed(0)
+    value = torch.rand(4000, 4, generator=generator)
+    context = (12 * value[:, :1]).sin() + noise * torch.randn(4000, 4, generator=generator)
+
+    def hidden_if_negative(a, b):
+        return a * b.clamp(min=0) + b
+
+    result = check(torch.stack([value, context], 1), hidden_if_negative, lambda z: z, probes=60)
+    share = result.to_frame()["failing"][0]
+    assert share < 0.1 if sufficient else share > 0.35
+
+
 @pytest.mark.parametrize(
     "function",
     [

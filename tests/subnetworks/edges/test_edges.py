@@ -401,6 +401,30 @@ def test_rounding_does_not_hide_a_hook(site, silenced, cause):
         rank(model, [pairs()])
 
 
+@pytest.mark.parametrize("site", ["", "attn.c_attn"])
+def test_nor_one_that_is_as_small_as_rounding(site):
+    model = cases.transformer().bfloat16()
+
+    def nudged(_, __, output):
+        return 1.03 * output
+
+    model.transformer.h[0].mlp.act.register_forward_hook(nudged)  # which an edge carries
+    rank(model, [pairs()], steps=1)
+    model.transformer.h[0].get_submodule(site).register_forward_hook(nudged)
+    with pytest.raises(ValueError, match="a hook"):
+        rank(model, [pairs()])
+
+
+@pytest.mark.parametrize("granularity", ["edge", "head"])
+def test_a_metric_that_reorders_its_rows_is_refused(granularity):
+    def backwards(model, batch):
+        return margin(model(batch["input_ids"].flip(0)).logits).flip(0)
+
+    batch = pairs(rows=6)
+    with pytest.raises(ValueError, match=r"reorders|order"):
+        rank(subject()[0], [batch], granularity=granularity, metric=backwards)
+
+
 @pytest.mark.parametrize("granularity", ["edge", "head"])
 def test_a_ranking_inside_a_block_of_edges_is_refused(granularity):
     model, ranking, *_ = subject()

@@ -50,7 +50,7 @@ def checked_wiring(batch: Batch, other: Batch, forward: Forward | None = None) -
             refuse(
                 host,
                 f"{what}, by {float(found):.1%}. The cause may be {rounding}a norm, a scale or an "
-                "adapter that we do not know, or an edit that is open",
+                "adapter that we do not know, or a hook or edit that is open",
             )
     return wiring
 
