@@ -74,8 +74,8 @@ class Judge:
         if (last := sites[-1]) in self.working:
             if reason := self._exception(last):
                 return Finding(INCONCLUSIVE, f"Recombining works at the last site, but {reason}")
-            sums = self.grid.is_a_sum(np.argwhere(plan.accuracy > 0.5))
-            return Finding(ADDITIVE if sums else COMBINED, "")
+            adds_up = self.grid.is_a_sum(np.argwhere(plan.accuracy > 0.5))
+            return Finding(ADDITIVE if adds_up else COMBINED, "")
         carrying = [site for site in sites if self._works(self.share(site, "whole"), self._tries)]
         for site in sites:
             if self._works(self.share(site, "recombined"), self._tries) and not self.working:

@@ -134,7 +134,12 @@ def _note_cache(owner: nn.Module, name: str, value: Any) -> None:
         if hasattr(owner, name):
             caches[name] = partial(nn.Module.__setattr__, owner, name, getattr(owner, name))
         else:
-            caches[name] = lambda: hasattr(owner, name) and nn.Module.__delattr__(owner, name)
+            caches[name] = partial(_forget, owner, name)
+
+
+def _forget(owner: nn.Module, name: str) -> None:
+    if hasattr(owner, name):
+        nn.Module.__delattr__(owner, name)
 
 
 def _property(owner: Any, attribute: str, is_parameter: bool) -> property:

@@ -279,7 +279,7 @@ class Runner:
         keys = [digest([list(choice), choice]) for choice in choices]
         distinct = dict(zip(keys, choices, strict=True))
         if short := self.shortened(run, batch, len(distinct)):
-            found = short.each(partial(self._marked, run), map(self._marks, distinct.values()))
+            found = short.stacked(partial(self._marked, run), map(self._marks, distinct.values()))
         else:
             with self.sharing(run, batch, len(distinct)) as under:
                 found = list(map(under, distinct.values()))

@@ -63,7 +63,7 @@ class _ReadOnly(Tensor):
         return values.requires_grad_(learns)
 
 
-class _ReadOnlyParameter(_ReadOnly, nn.Parameter):  # type: ignore[misc]
+class _ReadOnlyParameter(_ReadOnly, nn.Parameter):
     pass
 
 

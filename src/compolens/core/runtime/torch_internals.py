@@ -85,7 +85,9 @@ def view_base(tensor: Tensor) -> Tensor:
 def aliased(first: Tensor, second: Tensor) -> bool:
     """Whether two tensors share their memory. Those of a `torch.func` transform have none."""
     strided = first.layout == second.layout == torch.strided
-    return strided and not in_function_transform() and torch._C._is_alias_of(first, second)
+    if not strided or in_function_transform():
+        return False
+    return torch._C._is_alias_of(first, second)  # type: ignore[attr-defined]
 
 
 def without_subclasses() -> Any:

@@ -48,7 +48,9 @@ class LastToken(Batch):
         source = map_leaves(lambda x: x if x is None else torch.cat([x] * copies), self.source)
         return LastToken(self.host, source, self._cache, copies)
 
-    def each(self, run: Callable[[Batch, Tensor], Tensor], gates: Iterable[Tensor]) -> list[Tensor]:
+    def stacked(
+        self, run: Callable[[Batch, Tensor], Tensor], gates: Iterable[Tensor]
+    ) -> list[Tensor]:
         """`run(batch, gates)` for each. All but the first are stacked, with a copy for each."""
         rest = iter(gates)
         found = [run(self, next(rest))]  # alone, so that it rounds as its counterfactual did
