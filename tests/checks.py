@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import numpy as np
 import torch
+from scipy import optimize, stats
 
 import compolens as cl
 
@@ -81,3 +82,12 @@ def products_with(weight):
 
     with Counting():
         yield calls
+
+
+def skewed_interval(x):
+    """Student's, or Hall's end on the side of the tail, found by solving his equation."""
+    skew, n = stats.skew(x, bias=False), len(x)
+    a, t = abs(skew) / 3 / n**0.5, stats.t.ppf(0.975, n - 1)
+    far = -optimize.brentq(lambda u: u + a * u**2 + a**2 * u**3 / 3 + a / 2 + t, -99, 0)
+    reach = np.array([-t, max(t, far)] if skew > 0 else [-max(t, far), t])
+    return x.mean() + reach * stats.sem(x)

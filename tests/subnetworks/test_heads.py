@@ -206,3 +206,22 @@ def test_a_layer_whose_heads_cannot_be_placed_does_not_silently_stay_whole():
         with pytest.raises(ValueError, match=r"layers\.1\.self_attn' cannot be placed"):
             call()
     assert cl.Subnetwork.from_heads(model, [(0, 1)], weights="*0.self_attn.o_*").heads == [(0, 1)]
+
+
+def test_what_would_ignore_the_means_of_an_open_block_is_refused():
+    model, ids = cases.transformer(), cases.tokens()
+    data = [{"input_ids": ids, "correct": ids[:, 0] * 0 + 1, "incorrect": ids[:, 0] * 0 + 2}]
+    options = {"loss": cl.losses.logit_diff, "granularity": "head", "density": 0.5, "steps": 2}
+    with cl.heads_at_mean(model, [ids], progress=False):
+        found = cl.find_subnetwork(model, data, **options, progress=False)
+        for call in (
+            lambda: cl.rank_units(model, data, ablation="zero"),
+            lambda: cl.rank_units(model, data, ablation="mean"),
+            lambda: cl.find_subnetwork(model, data, ablation="mean", **options),
+        ):
+            with pytest.raises(ValueError, match="Close that block"):
+                call()
+        with found.only(model):  # here the block has a mask to serve
+            assert len(cl.rank_units(model, data, ablation="zero", progress=False).to_frame())
+    with pytest.raises(ValueError, match="found inside"), found.ablated(model, positions=-1):
+        model(ids)

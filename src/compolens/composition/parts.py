@@ -17,6 +17,7 @@ from compolens.units.subspace import Subspace
 
 _SHRINKAGE = 0.1  # times the mean variance, added to each
 _STRONGER = (1.0, 100.0)
+_REWEIGHTINGS = 8
 
 Vectors = Float[Tensor, "example width"]
 
@@ -102,12 +103,17 @@ def sums_of_others(grid: Grid, levels: Levels, x: Vectors) -> tuple[Levels, Vect
     fit comes first.
     """
     cells, cell, counts = np.unique(levels, axis=0, return_inverse=True, return_counts=True)
-    design, weights = torch.from_numpy(grid.design(cells)), torch.from_numpy(counts)[:, None]
+    design, sizes = torch.from_numpy(grid.design(cells)), torch.from_numpy(counts)[:, None].double()
     totals = design.new_zeros(len(cells), x.shape[1])
-    means = totals.index_add(0, torch.from_numpy(cell.ravel()), x.double()) / weights
-    solving = torch.linalg.pinv(design * weights**0.5, rtol=1e-8) * weights.T**0.5
-    residuals, free = means - design @ (solving @ means), 1 - (design * solving.T).sum(1)
-    order = (residuals.square().sum(1) * weights[:, 0] / free).argsort(descending=True)
+    means = totals.index_add(0, torch.from_numpy(cell.ravel()), x.double()) / sizes
+    # An exception must not bend the others' sums, however frequent it is.
+    weights = trust = sizes.clamp(max=sizes.median())
+    for _ in range(_REWEIGHTINGS):
+        solving = torch.linalg.pinv(design * weights**0.5, rtol=1e-8) * weights.T**0.5
+        residuals, free = means - design @ (solving @ means), 1 - (design * solving.T).sum(1)
+        misses = residuals.square().sum(1, keepdim=True) * trust / free[:, None].clamp(min=1e-6)
+        weights = trust / (1 + misses / misses.median().clamp(min=1e-30)) ** 2
+    order = misses[:, 0].argsort(descending=True)
     order = order[free[order] > 1e-6]
     sums = means - residuals / free[:, None]  # the closed form of leaving one out
     return cells[order.numpy()], means[order].float(), sums[order].float()

@@ -59,6 +59,11 @@ def sentences(record: Record) -> Iterator[str]:
     yield from _failures(record, labels)
     if verdict != INCONCLUSIVE:
         yield _NOT_SHOWN[verdict]
+        if untested := sum(not row["cases"] for row in record["combinations"]):
+            yield (
+                f"Nor anything on {untested:,} of the {len(record['combinations']):,} "
+                "combinations, which had no case."
+            )
     yield (
         f"The model scores {record['intact']['score']:.2f} on "
         f"{in_words(record['examples'], record['groups'])}."

@@ -16,7 +16,7 @@ from compolens.hosts.weights.layouts import attention_weights
 from compolens.hosts.weights.naming import layer_weights, watching
 from compolens.run.patches import means_over
 from compolens.units.calls import Call
-from compolens.units.hooks import hooked
+from compolens.units.hooks import Taps, hooked
 from compolens.units.masked_inputs import keeping_adapters, masked_inputs
 from compolens.units.means import ONE_LENGTH
 from compolens.units.patch import patch
@@ -101,6 +101,20 @@ def requiring_means(host: Host, masked: Collection[str]) -> AbstractContextManag
     parts = attention_weights(host, weights).items()
     outputs = [weights[name] for name, part in parts if name in masked and part.role == "output"]
     return watching(host, {w: partial(checked, w.owners[0][0]) for w in outputs})
+
+
+def require_no_rival_means(host: Host, taps: Taps) -> None:
+    """Refuse to set heads to zeros or to other means where a `heads_at_mean` seems meant for them.
+
+    It is not, if it serves a mask that is open.
+    """
+    if _innermost([tap.owner for tap in taps.values()]) and not any(
+        weight.masked for weight in layer_weights(host).values()
+    ):
+        raise ValueError(
+            "heads_at_mean acts on masks that hold for all tokens, and this call would set heads "
+            "to other values. Close that block, and pass ablation='mean'."
+        )
 
 
 def ablation_of(host: Host, masked: Collection[str]) -> str:

@@ -24,6 +24,7 @@ from compolens.core.runtime.linear import faster_products
 from compolens.core.runtime.processes import SINGLE_PROCESS, ProcessGroup
 from compolens.hosts.adapters.base import Host
 from compolens.hosts.open_blocks import open_on
+from compolens.run.head_means import require_no_rival_means
 from compolens.run.patches import chosen_positions
 from compolens.run.ready import called
 from compolens.run.shortcuts.budget import Budget
@@ -85,6 +86,8 @@ class Runner:
             raise ValueError(
                 "Units cannot be ranked or searched inside a block that patches edges. Close it."
             )
+        if ablation != "counterfactual":
+            require_no_rival_means(host, taps)
         self.device, budget = host.device, budget or Budget(0)
         # Products are kept by their weight's address, which only a plain weight keeps to itself.
         self._shared = SharedProducts(host.module, budget if host.storage.plain else Budget(0))

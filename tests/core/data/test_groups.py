@@ -3,13 +3,14 @@
 import numpy as np
 import pytest
 import torch
-from scipy import optimize, stats
 from torch import nn
 
 import compolens as cl
 from compolens.core.data.batches import digest
 from compolens.core.data.groups import Grouping, Identities, carrying, some_rows
 from compolens.stats.estimate import Sample
+
+from checks import skewed_interval
 
 QUIET = {"progress": False}
 
@@ -67,15 +68,6 @@ def task(route, nouns, each):
     x[:, route], x[:, 2] = size * (1 - 2 * y), torch.rand(count, generator=generator)
     rows = {"input": x, "counterfactual": x * torch.tensor([-1, -1, 1]), "correct": y}
     return rows | {"incorrect": 1 - y, "noun": torch.arange(count) // each}
-
-
-def skewed_interval(x):
-    """Student's, or Hall's end on the side of the tail, found by solving his equation."""
-    skew, n = stats.skew(x, bias=False), len(x)
-    a, t = abs(skew) / 3 / n**0.5, stats.t.ppf(0.975, n - 1)
-    far = -optimize.brentq(lambda u: u + a * u**2 + a**2 * u**3 / 3 + a / 2 + t, -99, 0)
-    reach = np.array([-t, max(t, far)] if skew > 0 else [-max(t, far), t])
-    return x.mean() + reach * stats.sem(x)
 
 
 @pytest.mark.parametrize("form", ["column", "labels", "function", "shuffled", "split"])

@@ -67,7 +67,7 @@ def test_a_loss_may_be_a_trace():
     options = {"weights": "*.h.1.*", "density": 0.5}
     subnet = find(model, [tokens()], loss=traced_loss, **options)
     assert subnet == find(model, [tokens()], loss=loss, **options)
-    assert len(calls) == 6 + 5  # the steps, and the passes with the rest restored
+    assert len(calls) == 1 + 6 + 5  # for the loss's size, the steps, and with the rest restored
 
 
 def test_a_fit_does_not_go_through_the_backward_that_nnsight_replaces(monkeypatch):

@@ -11,7 +11,7 @@ import torch
 
 import compolens as cl
 
-from checks import untouched
+from checks import skewed_interval, untouched
 
 pytestmark = pytest.mark.filterwarnings("error")
 TABLE = pandas.DataFrame(list(itertools.product(["$a$", "b", "c"], range(3))) * 30)
@@ -62,7 +62,7 @@ def test_a_network_on_datasets_gets_a_loss_whose_interval_counts_groups():
             model, test, trained_on=train, loss=lambda m, rows: 9 * m(rows["x"]), **options
         )
     means = 9 * TEST["x"].to_numpy().reshape(-1, 2).mean(1)
-    expected = scipy.stats.ttest_1samp(means, 0).confidence_interval()
+    expected = skewed_interval(means)
     assert tuple(result.totals.loc[1, ["low", "high"]]) == pytest.approx(tuple(expected), 1e-5)
 
 

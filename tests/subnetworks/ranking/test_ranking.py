@@ -2,14 +2,14 @@
 
 import numpy as np
 import pytest
-import scipy.stats
+import scipy
 import torch
 from torch import nn
 
 import compolens as cl
 
 from cases import small_tokenizer, tokens, transformer
-from checks import untouched
+from checks import skewed_interval, untouched
 
 WIDTH = 40
 
@@ -54,12 +54,9 @@ def test_effects_and_intervals_are_those_of_the_formula(method, ablation):
     table = rank(model, data, method=method, ablation=ablation).to_frame()
     assert list(table) == ["kind", "layer", "unit", "effect", "low", "high", "importance"]
     assert table["importance"].is_monotonic_decreasing
-    table, interval = (
-        table.sort_values("unit"),
-        scipy.stats.ttest_1samp(falls, 0).confidence_interval(),
-    )
-    expected = np.stack([falls.mean(0), interval.low, interval.high, abs(falls).mean(0)], 1)
-    np.testing.assert_allclose(table.iloc[:, 3:], expected, atol=2e-4)
+    ends = np.array([skewed_interval(own) if own.any() else (0, 0) for own in falls.T])
+    expected = np.column_stack([falls.mean(0), ends, abs(falls).mean(0)])
+    np.testing.assert_allclose(table.sort_values("unit").iloc[:, 3:], expected, atol=2e-4)
 
 
 def test_the_size_of_the_batches_changes_nothing_and_noise_does_not_repeat():

@@ -9,7 +9,7 @@ from compolens.core.runtime import linear
 from compolens.hosts.adapters.detect import host_of
 from compolens.hosts.frozen import frozen
 from compolens.subnetworks.selection import units
-from compolens.subnetworks.training import gates, soft_masks, unit_masks
+from compolens.subnetworks.training import gates
 from compolens.subnetworks.training.gates import (
     ContinuousSparsification,
     HardConcrete,
@@ -17,6 +17,7 @@ from compolens.subnetworks.training.gates import (
     Step,
 )
 from compolens.subnetworks.training.kernels import numba_kernel as kernel
+from compolens.subnetworks.training.masks import soft_masks, unit_masks
 
 from cases import loss, stored, tokens, transformer
 

@@ -101,7 +101,7 @@ def read_only_in_a_pass(value: Any) -> Any:
 def in_a_masked_pass() -> bool:
     """Whether some weight is guarded, and the caller runs inside a module's call."""
     frame: Any = _blocks and sys._getframe(1)
-    while frame and frame.f_code.co_name not in ("forward", "_call_impl"):
+    while frame and frame.f_code.co_name not in torch_internals.CALLS_OF_A_MODULE:
         frame = frame.f_back
     return bool(frame)
 

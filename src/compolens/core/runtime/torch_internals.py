@@ -15,6 +15,8 @@ from torch.nn.modules import module as torch_module
 
 Hooks = Mapping[int, Callable[..., Any]]
 
+CALLS_OF_A_MODULE = ("forward", "_call_impl")  # as a stack of frames names them
+
 
 def forward_hooks(module: nn.Module) -> Hooks:
     """The hooks that run after the module's `forward`, by their handles' ids."""

@@ -6,6 +6,7 @@ not read. Whether a model allows this is tried on the model itself, once for eac
 
 from collections.abc import Callable, Iterable
 from functools import partial
+from itertools import dropwhile
 from typing import Any
 
 import torch
@@ -36,8 +37,7 @@ class NeededRows:
     def __init__(self, host: Host, masked: Iterable[Weight], *, own_loss: bool) -> None:
         self._host, self._parts, self._own_loss = host, host.modules(), own_loss
         weights, first = find_weights(host), {weight.name for weight in masked}
-        names = list(weights)
-        names = names[next(index for index, name in enumerate(names) if name in first) :]
+        names = list(dropwhile(lambda name: name not in first, weights))
         layers = {name: weights[name].owners[0][0] for name in names}
         usable = [n for n in names if only_multiplies(layers[n]) and not weights[n].is_embedding]
         # Rerun in the backward pass, a checkpointed layer would see all tokens again.

@@ -28,6 +28,10 @@ _NEEDS = {
         "as in only(model, mean=batches), or take subnetwork.with_ablation('mean', model=model, "
         "data=batches)."
     ),
+    "heads_at_mean": (
+        "was found inside compolens.heads_at_mean, which acts at all positions. For some, pass the "
+        "data, as in only(model, mean=batches, positions=-1)."
+    ),
     _SEVERAL: "joins subnetworks that were found with different ablations. Pass source= or mean=.",
 }
 
