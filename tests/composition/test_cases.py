@@ -3,6 +3,7 @@
 import itertools
 
 import numpy as np
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -79,14 +80,15 @@ def test_a_swap_is_that_of_the_methods_formula():
             np.testing.assert_allclose(ours, r[:, own] @ d[own], rtol=1e-4, atol=1e-4)
 
 
-def test_each_sum_is_that_of_a_fit_without_its_combination():
-    grid = grid_of((3, 4), 5, rng := np.random.default_rng(0), 0.5)
-    levels = grid.levels[(grid.levels[:, 1] < 3) | (grid.levels[:, 0] == 0)]
-    x = rng.normal(size=(len(levels), 5))
+@pytest.mark.parametrize("copies", [1, 50])
+def test_an_exception_bends_no_sum_however_frequent(copies):
+    grid = grid_of((4, 5), 5, rng := np.random.default_rng(0), 0.5)
+    levels = grid.levels[(grid.levels[:, 1] < 4) | (grid.levels[:, 0] == 0)]
+    levels = np.concatenate([levels, np.tile([1, 2], (copies, 1))])
+    effects, odd = rng.normal(size=(grid.design(levels).shape[1], 5)), (levels == [1, 2]).all(1)
+    x = grid.design(levels) @ effects + 3 * odd[:, None]
     cells, means, sums = sums_of_others(grid, levels, torch.from_numpy(x))
-    assert len(cells) == 9  # nothing else has the level of (0, 3)
-    for cell, mean, found in zip(cells, means, sums, strict=True):
-        own = (levels == cell).all(1)
-        effects = np.linalg.lstsq(grid.design(levels[~own]), x[~own])[0]
-        expected = [x[own].mean(0), (grid.design(cell[None]) @ effects)[0]]
-        np.testing.assert_allclose([mean, found], expected, atol=1e-5)
+    assert len(cells) == 16  # nothing else has the level of (0, 4)
+    assert list(cells[0]) == [1, 2]
+    np.testing.assert_allclose(means, [x[(levels == c).all(1)].mean(0) for c in cells], atol=1e-5)
+    np.testing.assert_allclose(sums, grid.design(cells) @ effects, atol=0.01)

@@ -14,15 +14,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from compolens.core.runtime.cleanup import cleanup_stack, uninterrupted
-from compolens.core.runtime.read_only import in_a_masked_pass, read_only_in_a_pass
+from compolens.core.runtime.read_only import masked_copy
 from compolens.hosts.members import own_parameters
 
 _STACKS = "_compolens_overrides"
 _STORED = "_compolens_parameters"  # the overridden ones, which must stay where they are
-_CACHES = "_compolens_caches"  # how to undo each copy of one of those that a pass has kept
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,8 +99,6 @@ def _remove(override: Override) -> None:
     del stacks[attribute]
     delattr(subclass, attribute)
     stored = getattr(subclass, _STORED).pop(attribute, None)
-    while stored is not None and (caches := getattr(subclass, _CACHES)):
-        caches.popitem()[1]()
     if not stacks and type(owner) is subclass:
         object.__setattr__(owner, "__class__", subclass.__bases__[0])
     elif not stacks:  # torch's parametrizations put a class of their own on top
@@ -126,22 +123,6 @@ def _stored_back(owner: Any, attribute: str) -> ValueError:
     )
 
 
-def _note_cache(owner: nn.Module, name: str, value: Any) -> None:
-    """A layer may keep a weight that it has read, cast or transposed. That one is masked."""
-    shapes = (sorted(x.shape) for x in getattr(type(owner), _STORED).values())
-    is_copy = isinstance(value, Tensor) and sorted(value.shape) in shapes
-    if is_copy and name not in (caches := getattr(type(owner), _CACHES)) and in_a_masked_pass():
-        if hasattr(owner, name):
-            caches[name] = partial(nn.Module.__setattr__, owner, name, getattr(owner, name))
-        else:
-            caches[name] = partial(_forget, owner, name)
-
-
-def _forget(owner: nn.Module, name: str) -> None:
-    if hasattr(owner, name):
-        nn.Module.__delattr__(owner, name)
-
-
 def _property(owner: Any, attribute: str, is_parameter: bool) -> property:
     subclass = _subclass_of(owner)
     # An object's own `forward`, such as accelerate's, goes before that of its class.
@@ -160,7 +141,7 @@ def _property(owner: Any, attribute: str, is_parameter: bool) -> property:
         else:
             value = getattr(super(subclass, owner), attribute)
         for transform in active(owner, attribute):
-            value = read_only_in_a_pass(transform(value))
+            value = masked_copy(transform(value))
         return value
 
     return property(read, write if is_plain else None)
@@ -190,7 +171,6 @@ def _private_subclass(base: type) -> type:
             # loralib sets `merged` after it has added to what it takes for the stored weight.
             if name in members[_STORED] or (name == "merged" and members[_STORED]):
                 raise _stored_back(owner, name)
-            _note_cache(owner, name, args[0] if args else None)
             return getattr(base, method)(owner, name, *args, **kwargs)
 
         return checked
@@ -201,7 +181,6 @@ def _private_subclass(base: type) -> type:
         "__reduce_ex__": reduce,
         _STACKS: {},
         _STORED: {},
-        _CACHES: {},
     }
     if issubclass(base, nn.Module):
         setters = ("__setattr__", "__delattr__", "register_parameter", "register_buffer")

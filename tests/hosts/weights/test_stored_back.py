@@ -148,27 +148,59 @@ def test_a_write_that_changes_nothing_is_allowed():
         assert_same(model(x), expected)
 
 
-class Caching(nn.Linear):
+def test_a_write_outside_a_pass_is_not_lost_in_the_masked_copy():
+    layer = nn.Linear(4, 6)
+    with untouched(layer), random_subnetwork(layer).only(layer):
+        for write in (lambda: nn.init.ones_(layer.weight), lambda: layer.weight.data[0].fill_(1)):
+            with pytest.raises(ValueError, match="would be lost"):
+                write()
+        assert not layer.weight.detach().clone().zero_().any()
+
+
+CACHES = {  # how to keep a weight, and how to get it back
+    "attribute": (lambda m, w: setattr(m, "kept", w.T.contiguous()), lambda m: m.kept.T),
+    "buffer": (lambda m, w: m.register_buffer("kept", w.double()), lambda m: m.kept.float()),
+    "tuple": (lambda m, w: setattr(m, "kept", (2, w * 2)), lambda m: m.kept[1] / 2),
+    "dict": (lambda m, w: m.table.update(w=w.flatten() + 0), lambda m: m.table["w"].view(6, 4)),
+}
+
+
+class Caching(nn.Module):
+    def __init__(self, kind):
+        super().__init__()
+        self.layer, self.kind, self.table, self.ready = nn.Linear(4, 6, False), kind, {}, False
+
     def forward(self, x):
-        if getattr(self, "cache", None) is None:
-            self.keep(self, "cache", self.weight.T.contiguous())
-        self.last_input = x
-        return x @ self.cache
+        keep, get = CACHES[self.kind]
+        if not self.ready:
+            keep(self, self.layer.weight)
+            self.ready = True
+        return x @ get(self).T
 
 
-@pytest.mark.parametrize("keep", [setattr, lambda layer, *a: layer.register_buffer(*a)])
-@pytest.mark.parametrize("declared", [False, True])
-def test_a_cache_of_a_masked_weight_ends_with_the_block(keep, declared):
-    layer, x = Caching(4, 6), torch.ones(2, 4)
-    layer.keep = keep
-    if declared:
-        keep(layer, "cache", None)
+@pytest.mark.parametrize("kind", CACHES)
+def test_a_cache_neither_outlives_a_mask_nor_hides_it(kind):
+    model, x = Caching(kind), torch.ones(2, 4)
+    weight = model.layer.weight.detach().clone()
+    for density in (0.3, 0.6):
+        subnet = cl.Subnetwork({"layer.weight": (mask := weight > weight.quantile(density))})
+        with subnet.only(model):
+            assert_same([model(x), model(x)], [x @ (weight * mask).T] * 2)
+    assert_same(model(x), x @ weight.T)
+    with subnet.only(model), pytest.raises(ValueError, match="keeps a copy of a weight"):
+        model(x)
+
+
+def test_an_unused_copy_and_a_recorded_activation_stay():
+    class Recording(nn.Linear):
+        def forward(self, x):
+            self.output = super().forward(x)
+            return self.output
+
+    layer = Recording(4, 6)
+    layer.initial = layer.weight.detach().clone()
     with random_subnetwork(layer).only(layer):
-        masked, layer.notes = layer(x), torch.ones(6, 4)
-    assert layer.last_input is x
-    assert layer.notes.all()
-    assert_same(layer(x), x @ layer.weight.T)
-    assert_different(layer(x), masked)
+        assert layer(torch.rand(4, 4)) is layer.output
 
 
 def reloaded(value):

@@ -54,7 +54,7 @@ def test_effects_and_intervals_are_those_of_the_formula(method, ablation):
     table = rank(model, data, method=method, ablation=ablation).to_frame()
     assert list(table) == ["kind", "layer", "unit", "effect", "low", "high", "importance"]
     assert table["importance"].is_monotonic_decreasing
-    ends = np.array([skewed_interval(own) if own.any() else (0, 0) for own in falls.T])
+    ends = np.array([skewed_interval(own) if own.std() > 1e-6 else own[[0, 0]] for own in falls.T])
     expected = np.column_stack([falls.mean(0), ends, abs(falls).mean(0)])
     np.testing.assert_allclose(table.sort_values("unit").iloc[:, 3:], expected, atol=2e-4)
 

@@ -5,6 +5,7 @@ import re
 import uuid
 from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -296,11 +297,12 @@ def _label(value: Any) -> str:
 
 def _identity(example: Any, label: str | None) -> Identity:
     if not isinstance(example, Mapping):
-        if isinstance(example, tuple):  # a number after the inputs and the label may be an index
-            example = (*example[:2], *(x for x in example[2:] if getattr(x, "ndim", 0)))
-        prompt = example[0] if isinstance(example, tuple) else example
+        prompt, *rest = example if isinstance(example, tuple) else [example]
+        # In (a, b, label), b is an input too. A number after the label may be an index.
+        more = [*takewhile(lambda x: _kind(x) == _kind(prompt), rest[:-1])]
+        kept = [x for n, x in enumerate(rest) if n < max(len(more), 1) or getattr(x, "ndim", 0)]
         forms = _prompts(prompt) if isinstance(prompt, Mapping) else {"": _hash(prompt)}
-        return Identity(_hash(example), tuple(forms.values()), label=label)
+        return Identity(_hash([prompt, kept]), tuple(forms.values()), None, _hash(more), label)
     prompts, twin, ids = _prompts(example), example.get(COUNTERFACTUAL), example.get("input_ids")
     if isinstance(twin, list | tuple) and ids is not None:
         twin = torch.tensor(twin, device="cpu")
@@ -319,6 +321,10 @@ def _identity(example: Any, label: str | None) -> Identity:
     )
     key = _hash([prompts, beside, [example.get(name) for name in _ANSWERS]])
     return Identity(key, tuple(prompts.values()), twin, beside, label)
+
+
+def _kind(part: Any) -> tuple[Any, ...]:
+    return type(part), getattr(part, "shape", None), getattr(part, "dtype", None)
 
 
 def _prompts(example: Mapping[str, Any]) -> dict[str, str]:

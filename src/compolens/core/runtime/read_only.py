@@ -23,6 +23,17 @@ from compolens.core.runtime.cleanup import cleanup_stack, uninterrupted
 _WRITES = {"__set__", "__setitem__"}
 _WRITES |= {f"__i{name}__" for name in ("add", "sub", "mul", "div", "truediv", "pow", "mod")}
 _blocks: Counter[int] = Counter()  # that are open on each stored tensor, by its id
+_IN_A_PASS = (
+    "A forward pass writes to a weight of shape {} while it is masked, which would store the mask "
+    "in the model for good, or undo it. The weight is as it was. Leave it out with weights=, or "
+    "move that write out of the pass. If the write is needed only once, run the model once "
+    "beforehand."
+)
+_LOST = (
+    "Inside a block, a weight reads as a masked copy, so this write to one of shape {} would be "
+    "lost. Make it outside the block, or inside compolens.unmasked(model). To change the copy "
+    "alone, clone() it first."
+)
 
 
 class _ReadOnly(Tensor):
@@ -33,14 +44,20 @@ class _ReadOnly(Tensor):
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         first = args[0] if args else [*kwargs.values()]  # what is written to, or viewed
         with torch_internals.without_subclasses():
-            if (_writes(name) or "out" in kwargs or kwargs.get("inplace")) and in_a_masked_pass():
+            if _writes(name) or "out" in kwargs or kwargs.get("inplace"):
                 targets = _guarded_in(kwargs.get("out", first))
-                return _on_copies(targets, lambda: func(*args, **kwargs))
+                if in_a_masked_pass():
+                    return _on_copies(targets, lambda: func(*args, **kwargs), _IN_A_PASS)
+                if _blocks and any(type(x) is _MaskedCopy for x in targets):
+                    return _on_copies(targets, lambda: func(*args, **kwargs), _LOST)
             result = func(*args, **kwargs)
             for source in _guarded_in(first):
                 for part in _listed(result):
                     if type(part) is Tensor and torch_internals.aliased(part, source):
-                        read_only_in_a_pass(part)
+                        if type(source) is _MaskedCopy or in_a_masked_pass():
+                            part.__class__ = (
+                                _MaskedCopy if type(source) is _MaskedCopy else _ReadOnly
+                            )
                     elif name == "numpy" and isinstance(part, np.ndarray) and in_a_masked_pass():
                         part.flags.writeable = False
             return result
@@ -67,8 +84,12 @@ class _ReadOnlyParameter(_ReadOnly, nn.Parameter):
     pass
 
 
-_PLAIN: dict[type, type] = {_ReadOnly: Tensor, _ReadOnlyParameter: nn.Parameter}
-_GUARDED = {plain: guarded for guarded, plain in _PLAIN.items()}
+class _MaskedCopy(_ReadOnly):
+    """A write to it would be lost, outside a pass too."""
+
+
+_GUARDED: dict[type, type] = {Tensor: _ReadOnly, nn.Parameter: _ReadOnlyParameter}
+_PLAIN = {guarded: plain for plain, guarded in _GUARDED.items()} | {_MaskedCopy: Tensor}
 ORDINARY = (*_PLAIN, *_GUARDED)  # the types of tensors that compute as torch's own do
 
 
@@ -91,10 +112,12 @@ def read_only(stored: Iterable[Tensor]) -> Iterator[None]:
         yield
 
 
-def read_only_in_a_pass(value: Any) -> Any:
-    """Guard a masked copy or a view, if a forward pass is about to get it."""
+def masked_copy(value: Any) -> Any:
+    """Guard what a weight reads as."""
     if type(value) is Tensor and in_a_masked_pass():
         value.__class__ = _ReadOnly
+    elif type(value) is Tensor and _blocks:  # as an alias, since a search updates its own copy
+        return value.as_subclass(_MaskedCopy)
     return value
 
 
@@ -112,7 +135,7 @@ def _writes(function: str) -> bool:
     return name in _WRITES or (name.endswith("_") and not name.endswith("__"))
 
 
-def _on_copies(tensors: Iterable[Tensor], write: Callable[[], Any]) -> Any:
+def _on_copies(tensors: Iterable[Tensor], write: Callable[[], Any], refusal: str) -> Any:
     """A write that changes nothing beyond rounding, such as a limit that holds already, is fine."""
     with cleanup_stack() as undo:
         before = [(tensor, tensor.data) for tensor in tensors]
@@ -125,12 +148,7 @@ def _on_copies(tensors: Iterable[Tensor], write: Callable[[], Any]) -> Any:
             alike = (new.shape, new.dtype, new.device) == (old.shape, old.dtype, old.device)
             rounding = torch.finfo(old.dtype).eps * 4 if old.is_floating_point() else 0
             if not (alike and torch.allclose(new.data, old, rounding, 0, equal_nan=True)):
-                raise ValueError(
-                    f"A forward pass writes to a weight of shape {list(old.shape)} while it is "
-                    "masked, which would store the mask in the model for good, or undo it. The "
-                    "weight is as it was. Leave it out with weights=, or move that write out of "
-                    "the pass. If the write is needed only once, run the model once beforehand."
-                )
+                raise ValueError(refusal.format(list(old.shape)))
         return result
 
 

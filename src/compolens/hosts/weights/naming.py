@@ -21,6 +21,7 @@ from compolens.hosts.adapters.detect import host_of
 from compolens.hosts.members import own_parameters
 from compolens.hosts.overrides import Override
 from compolens.hosts.storage.places import Storage
+from compolens.hosts.weights import copies
 from compolens.hosts.weights.adapted import Adapter, adapters_in
 from compolens.hosts.weights.computed import Computed, computed_weights
 
@@ -120,8 +121,6 @@ class Weight:
 
     def read(self) -> Float[Tensor, "*shape"]:
         """The tensor that a forward pass would see now, through any open blocks."""
-        if not (self.computed or self.storage):
-            return getattr(*self.owners[0])
         value = self._unmasked()
         for transform in self.transforms:
             value = transform(value)
@@ -250,7 +249,11 @@ def reading_as(
     The layer of a weight with a `storage` sees nothing of this: use `units.gating` there.
     No forward pass can write to a weight that is `guarded`.
     """
-    changes = [
+    plain = [weight for weight in transforms if guarded and not weight.storage]
+    places = {place: w.parameter for w in plain if not w.computed for place in w.owners}
+    changes, stored = copies.guards(host.modules() if places else [], places)
+    stored += [x for weight in plain for x in _with_aliases(weight)]
+    changes += [
         Override(module, _GATED + attribute if weight.storage else attribute, transform)
         for weight, transform in transforms.items()
         for module, attribute in weight.owners
@@ -274,9 +277,7 @@ def reading_as(
         for module in {change.owner for change in changes}:
             for name in {how.attribute for how in computed_weights(module)} & vars(module).keys():
                 undo.callback(vars(module).update, {name: vars(module)[name]})
-        plain = [weight for weight in transforms if guarded and not weight.storage]
-        undo.enter_context(read_only([x for weight in plain for x in _with_aliases(weight)]))
-        with host.changeable(), overrides.overriding(changes):
+        with read_only(stored), host.changeable(), overrides.overriding(changes):
             yield
 
 
