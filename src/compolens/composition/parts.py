@@ -112,7 +112,8 @@ def sums_of_others(grid: Grid, levels: Levels, x: Vectors) -> tuple[Levels, Vect
         solving = torch.linalg.pinv(design * weights**0.5, rtol=1e-8) * weights.T**0.5
         residuals, free = means - design @ (solving @ means), 1 - (design * solving.T).sum(1)
         misses = residuals.square().sum(1, keepdim=True) * trust / free[:, None].clamp(min=1e-6)
-        weights = trust / (1 + misses / misses.median().clamp(min=1e-30)).clamp(max=1e3) ** 2
+        usual = misses.median().maximum(misses.max() / 1e4) + 1e-30  # so that no weight vanishes
+        weights = trust / (1 + misses / usual) ** 2
     order = misses[:, 0].argsort(descending=True)
     order = order[free[order] > 1e-6]
     sums = means - residuals / free[:, None]  # the closed form of leaving one out

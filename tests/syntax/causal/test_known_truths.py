@@ -195,3 +195,32 @@ def test_a_feature_is_not_relied_on_for_going_with_one_that_is(rule, agreement, 
     result = judged(model, scrubber, right, test=test)
     assert result.to_frame().set_index("condition")["score"]["erased"] < 0.9
     assert result.verdict == ("relies on it" if relies else "inconclusive")
+
+
+def correlated(kind, count, seed, agreement):
+    """Two features with codes of their own. They have the same class this often."""
+    classes, g = {"classes": 10, "ordinal": 5}.get(kind, 2), torch.Generator().manual_seed(seed)
+    a, shift = (torch.randint(low, classes, (count,), generator=g) for low in (0, 1))
+    b = a.where(torch.rand(count, generator=g) < agreement, (a + shift) % classes)
+    codes = 2 * torch.eye(32)[:20].view(2, 10, 32)
+    if kind != "classes":
+        codes = codes[:, :1] * (torch.arange(classes) - (classes - 1) / 2)[:, None]
+    size = {"weak": 0.4, "graded": torch.randn(count, 1, generator=g).abs()}.get(kind, 1)
+    x = size * codes[0, a] + codes[1, b] + 0.1 * torch.randn(count, 32, generator=g)
+    return [{"input": x, "tags": a, "answers": torch.stack([a, b], 1)}], codes
+
+
+@pytest.mark.parametrize("kind", ["classes", "ordinal", "weak", "graded"])
+@pytest.mark.parametrize("used", [0, 1])
+def test_a_correlate_of_any_kind_is_told_from_the_feature(kind, used):
+    def reads(model, batch):
+        found = torch.cdist(model(batch["input"]), codes[used]).argmin(1)
+        return found == batch["answers"][:, used]
+
+    (train, codes), model = correlated(kind, 2000, 0, 0.9), nn.Sequential(nn.Identity())
+    splits = {str(p): correlated(kind, 600, 1, p)[0] for p in (0.9, 1)}
+    options = {"score": reads, "chance": 1 / codes.shape[1], "progress": False}
+    table = cl.causal_test(model, splits, scrubbers=fit(model, train, sites="0"), **options)
+    swapped = table.to_frame().query("condition == 'swapped'")["score"]
+    assert (swapped > 0.97).all() if used else (swapped < 0.65).all()
+    assert not used or "relies on it" not in set(table.findings["verdict"])

@@ -29,7 +29,6 @@ from compolens.stats.estimate import Sample, known
 from compolens.stats.verdicts import Baseline, what_would_settle
 from compolens.syntax.causal import verdict, verification
 from compolens.syntax.causal.distance import Distance
-from compolens.syntax.causal.lean import Lean
 from compolens.syntax.causal.result import CausalTest
 from compolens.syntax.causal.swap import Source, Swap
 from compolens.syntax.erasers.fit import FitArguments
@@ -306,10 +305,7 @@ class _CausalRun:
         seeds = [derive(self.seed, "control", index) for index in range(self.controls)]
         edited = {"erased": [under(scrubber.applied(model))]}
         edited["random"] = [under(scrubber._control(s, host.device).applied(model)) for s in seeds]
-        lean = Lean(host, scrubber._fits)
-        under(lean.applied(), lean.scored)
-        subspaces = lean.removed(self._processes)
-        swap = Swap(host, subspaces, self._other_examples(host, eraser), self.seed)
+        swap = Swap(host, scrubber, self._other_examples(host, eraser), self.seed)
         edited["swapped"] = [under(swap.applied(), swap.scored)]
         if self.chance is None:
             edited["mean-ablated"] = [under(scrubber.mean_ablation().applied(model))]
@@ -319,10 +315,10 @@ class _CausalRun:
         """Those of the fit, since the feature need not vary within a split."""
         if (fit := eraser.fit) is None:
             batches = [batch for split in self.data.values() for batch in split]
-            return Source(batches, (), partial(called, self.score), self._processes)
+            return Source(batches, None, partial(called, self.score), self._processes)
         processes = fit.processes if self._processes.size > 1 else SINGLE_PROCESS
         run = run_for_hooks(host, fit.forward)
-        return Source(fit.batches, eraser.scrubber._labelled, run, processes)
+        return Source(fit.batches, eraser.scrubber._targets, run, processes)
 
     def _add(
         self,

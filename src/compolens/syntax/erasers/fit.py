@@ -256,7 +256,7 @@ class FitArguments:
         labels = {"label_mean": targets.mean, "label_covariance": targets.covariance}
         scrubber = Scrubber._from_fits(record, fits, labels)
         scrubber._arguments, scrubber._fitted_state = arguments, live_state(host)
-        scrubber._device, scrubber._labelled = host.device, targets.labelled
+        scrubber._device, scrubber._targets = host.device, targets
         return scrubber
 
 

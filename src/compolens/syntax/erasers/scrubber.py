@@ -26,6 +26,7 @@ from compolens.syntax import plots
 from compolens.syntax.erasers import probe
 from compolens.syntax.erasers.intervention import OTHER_MODEL, Intervention
 from compolens.syntax.erasers.leace import Fit
+from compolens.syntax.erasers.targets import Targets
 from compolens.units.calls import real_or_all
 from compolens.units.positions import Chosen, Mask, Positions
 from compolens.units.replacement import Replacement
@@ -45,7 +46,7 @@ class Scrubber(Intervention):
     # Its tensors are the `label_mean` and `label_covariance` of the fit.
     # These are not saved: the data and arguments of the fit, and the model as it then was.
     _arguments: Any = None
-    _labelled: Sequence[Mask] = ()  # which tokens of each batch have a label
+    _targets: Targets | None = None
     _device = torch.device("cpu")  # where it was fitted, if in this process
     _fitted_state: Any = None
 
@@ -203,7 +204,7 @@ class Scrubber(Intervention):
         return f"{super().__repr__()[:-1]}, verified={self.verified})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_arguments": None, "_labelled": (), "_fitted_state": None}
+        return vars(self) | {"_arguments": None, "_targets": None, "_fitted_state": None}
 
     def _was_fitted_on(self, host: Host) -> bool:
         """Whether the model, with all that is open on it, is as it was in the fit."""

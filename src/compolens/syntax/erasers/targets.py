@@ -61,6 +61,7 @@ class Targets:
         probed: Each batch's tokens that are held out for the probe.
         left_out: Where each batch's tokens are that have no label, and are not padding.
         labelled: Which tokens of each batch of the fit have a label.
+        values: Their labels, for `columns`.
     """
 
     def __init__(
@@ -111,6 +112,7 @@ class Targets:
             raise ValueError("The labels differ in type or in width between batches.")
         named = getattr(labels, "names", None) or _common_names(summaries)
         self._describe(torch.cat([summary.values for summary in of_fit]), named)
+        self.values = [self._compact(values) for values, _ in read[: len(batches)]]
 
         first = sum(len(summary.counts) for summary in of_fit) if validation else 0
         counts = torch.cat([summary.counts for summary in summaries])
