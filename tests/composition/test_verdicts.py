@@ -79,6 +79,13 @@ def test_a_sum_with_many_exceptions_is_neither_joint_nor_combined(everywhere):
     assert re.search("for 2[2-4] of 36 combinations", result.explanation)  # 24 are sums
 
 
+def test_frequent_exceptions_do_not_make_a_sum_joint():
+    model = Composer("sum", (6, 6), special=[(a, a) for a in range(6)])
+    model.early = model.late
+    frequent = [row for row in model.rows(60, 1) if row["a"] == row["b"]]
+    assert model.tested(model.rows(6) + frequent, groups=None).verdict == "inconclusive"
+
+
 def test_a_joint_code_is_no_sum_just_because_its_answers_are():
     cells = torch.cartesian_prod(*[torch.arange(5)] * 2)
     model = nn.Sequential(nn.Identity(), nn.Linear(25, 2, bias=False))

@@ -89,6 +89,15 @@ def relayed(depth, merged):
     return model
 
 
+class CoreListedFirst(nn.Module):
+    def __init__(self, layers):
+        super().__init__()
+        self.core, self.early = layers[-3:], layers[:-3]
+
+    def forward(self, x):
+        return self.core(self.early(x))
+
+
 @pytest.mark.parametrize("merged", [True, False])
 @pytest.mark.parametrize("depth", [1, 3])
 def test_units_that_only_pass_on_two_inputs_to_one_circuit_get_no_verdict(depth, merged):
@@ -102,6 +111,8 @@ def test_units_that_only_pass_on_two_inputs_to_one_circuit_get_no_verdict(depth,
     result = cl.structural_test(relayed(depth, merged), wordings, **QUICK)
     assert result.verdict == ("inconclusive" if merged else "modular")
     assert ("to one circuit" in result.explanation) == merged
+    backwards = cl.structural_test(CoreListedFirst(relayed(depth, merged)), wordings, **QUICK)
+    assert backwards.verdict == result.verdict
     with_classes = cl.structural_test(relayed(depth, merged), wordings, weights="*", **QUICK)
     assert (with_classes.verdict == "inconclusive") == merged
 

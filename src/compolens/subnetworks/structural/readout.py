@@ -23,7 +23,7 @@ from compolens.core.data.padding import last_real
 from compolens.hosts.adapters.base import Host
 from compolens.hosts.hook import Hook
 from compolens.hosts.sites.hooks import attached
-from compolens.hosts.weights.naming import CONVOLUTIONS, layer_weights
+from compolens.hosts.weights.naming import CONVOLUTIONS, layer_weights, watching
 from compolens.run.ready import called
 from compolens.run.scorer import Score, Scorer
 from compolens.run.shortcuts.logits import picked
@@ -112,15 +112,18 @@ def one_circuit(
     if host.predicts_tokens or selection.granularity == "edge":
         return {}
     counts = counts_of(selection.units)
-    layer_of = torch.cat([torch.full((n,), i, device="cpu") for i, n in enumerate(counts.values())])
+    layers = _as_they_run(host, scorer, selection)
+    layer_of = torch.cat(
+        [torch.full((n,), layers.index(g), device="cpu") for g, n in counts.items()]
+    )
     readout = _readout(host, scorer, next(iter(scorer.batches)))
     for name, weight in selection.weights.items():
         unit = selection.units.get(name)
         if readout and unit and unit.side == "output" and weight.owners[0][0] is readout.layer:
-            layer_of[layer_of == [*counts].index(unit.group)] = -1  # modules share the classes too
+            layer_of[layer_of == layers.index(unit.group)] = -1  # modules share the classes too
     every = replace(next(iter(experiment.chosen.values())), density=1.0)
     pairs, reasons = [*itertools.permutations(experiment.chosen, 2)], {}
-    for first, layer in reversed([*enumerate(counts)][1:]):
+    for first, layer in reversed([*enumerate(layers)][1:]):
         late = (layer_of >= first).float()
         if first not in layer_of:
             continue
@@ -137,6 +140,21 @@ def one_circuit(
         if not pairs:
             break
     return reasons
+
+
+def _as_they_run(host: Host, scorer: Scorer, selection: Selection) -> list[str]:
+    """The groups of units, by their last use. A model may list its layers in any order."""
+    used, clock = dict.fromkeys(counts_of(selection.units), 0), itertools.count(1)
+
+    def note(group: str) -> None:
+        used[group] = next(clock)
+
+    units = selection.units
+    reads = {w: partial(note, units[n].group) for n, w in selection.weights.items() if n in units}
+    with watching(host, reads):
+        for test in scorer.batches:
+            scorer.several(test, lambda *call: [called(*call)])
+    return scorer.processes.gather(sorted(used, key=used.__getitem__))[0]
 
 
 def _readout(
