@@ -1,11 +1,14 @@
 """Each verdict on networks that are built to deserve it, and on the nearest ones that do not."""
 
+from random import Random
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 import compolens as cl
+from compolens.hosts.pretrained import load_decoder
 
 import cases
 from cases import tokens
@@ -224,3 +227,36 @@ def test_a_correlate_of_any_kind_is_told_from_the_feature(kind, used):
     swapped = table.to_frame().query("condition == 'swapped'")["score"]
     assert (swapped > 0.97).all() if used else (swapped < 0.65).all()
     assert not used or "relies on it" not in set(table.findings["verdict"])
+
+
+@pytest.mark.release
+@pytest.mark.pretrained
+@pytest.mark.filterwarnings("ignore:The erasure is not verified")
+def test_distilgpt2_agrees_with_the_noun_and_not_with_an_adjective_that_goes_with_it():
+    model, draw = load_decoder("distilbert/distilgpt2", device=torch.device("cpu")), Random(0)
+    adjectives = ["red blue green black white", "old new big small young"]
+
+    def batch(nouns):
+        number = [draw.random() < 0.5 for _ in range(50)]
+        kind = [own if draw.random() < 0.9 else not own for own in number]
+        words = [["The My Our His", adjectives[own], nouns] for own in kind]
+        texts = [" ".join(draw.choice(slot.split()) for slot in row) for row in words]
+        ids = model.tokenizer([text + "s" * n for text, n in zip(texts, number, strict=True)])
+        columns = {"input_ids": ids["input_ids"], "number": number, "adjective": kind}
+        return {key: torch.tensor(x).long() for key, x in columns.items()}
+
+    def scrubber(name):
+        def at_the_noun(own):
+            return F.pad(own[name][:, None], (own["input_ids"].shape[1] - 1, 0), value=-100)
+
+        return fit(model, train, labels=at_the_noun, sites="blocks.3.hook_out")
+
+    def agrees(model, own):
+        return model(own["input_ids"])[:, -1, [318, 389]].argmax(1) == own["number"]  # is, are
+
+    train = [batch("dog cat car book girl boy king door tree bird road game") for _ in range(30)]
+    test = [batch("ship song shop farm wall lake room file test plan") for _ in range(4)]
+    scrubbers = {name: scrubber(name) for name in ("number", "adjective")}
+    result = judged(model, scrubbers, agrees, test=test)
+    assert result.verdicts == {"number": "relies on it", "adjective": "inconclusive"}
+    assert result.to_frame().query("condition == 'erased'")["score"].max() < 0.9

@@ -300,7 +300,7 @@ def _identity(example: Any, label: str | None) -> Identity:
         prompt, *rest = example if isinstance(example, tuple) else [example]
         # In (a, b, label), b is an input too. A number after the label may be an index.
         more = [*takewhile(lambda x: _kind(x) == _kind(prompt), rest[:-1])]
-        kept = [x for n, x in enumerate(rest) if n < max(len(more), 1) or getattr(x, "ndim", 0)]
+        kept = [x for n, x in enumerate(rest) if n < max(len(more), 1) or getattr(x, "shape", None)]
         forms = _prompts(prompt) if isinstance(prompt, Mapping) else {"": _hash(prompt)}
         return Identity(_hash([prompt, kept]), tuple(forms.values()), None, _hash(more), label)
     prompts, twin, ids = _prompts(example), example.get(COUNTERFACTUAL), example.get("input_ids")

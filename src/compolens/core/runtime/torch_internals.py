@@ -15,6 +15,7 @@ from torch.nn.modules import module as torch_module
 
 Hooks = Mapping[int, Callable[..., Any]]
 
+BUFFERS = "_buffers"  # the dict in which a module keeps them
 CALLS_OF_A_MODULE = ("forward", "_call_impl")  # as a stack of frames names them
 
 

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from compolens.core.runtime.torch_internals import aliased
+from compolens.core.runtime.torch_internals import BUFFERS, aliased
 from compolens.hosts.members import own_buffers
 from compolens.hosts.overrides import Override, active, around_calls
 
 _LIBRARIES = ("torch.", "transformers.", "transformer_lens.", "peft.", "timm.", "compolens.")
-_TORCHS_OWN = frozenset(vars(nn.Module())) - {"_buffers"}
+_TORCHS_OWN = frozenset(vars(nn.Module())) - {BUFFERS}
 _LONG = 256  # entries, as in a log or a vocabulary, which would slow down each call
 
 Place = tuple[nn.Module, str]  # of a weight
@@ -87,7 +87,7 @@ def _held(module: nn.Module, sizes: Mapping[int, Any]) -> Iterator[tuple[str, Te
             for key, part in parts:
                 for x in part if isinstance(part, list | tuple) else [part]:
                     if isinstance(x, Tensor) and x.numel() in sizes and x.is_floating_point():
-                        yield key if name == "_buffers" else name, x
+                        yield key if name == BUFFERS else name, x
 
 
 def _is_table(value: Any) -> bool:

@@ -79,7 +79,7 @@ class Swap:
         self._subspaces = {
             site: matching.subspace(
                 torch.cat([part[site] for part in places]),
-                source.targets and source.targets.columns(torch.cat(marks)),
+                source.targets.columns(torch.cat(marks)) if source.targets else None,
             )
             for site, matching in self._matchings.items()
         }
@@ -145,7 +145,7 @@ class Swap:
 
         with editing(host, list(self._subspaces), keep, copies=False):
             source.run(batch)
-        return donors, (places, targets and sampled(targets.values[index]))
+        return donors, (places, sampled(targets.values[index]) if targets else None)
 
 
 class _Donors:
