@@ -24,7 +24,26 @@ Edges = tuple[float, float]
 def read_label_image(file: Path, *, channels: int) -> Int[np.ndarray, "row column"]:
     """Each pixel's label: its grey value, or `R + 256 * G + 65536 * B` over so many channels."""
     with opened(file) as image:
-        return packed(label_values(image, colors=True)[..., :channels])
+        labels = packed(label_values(image, colors=True)[..., :channels])
+        require_unhidden(labels[transparent(image)].any(), file)
+    return labels
+
+
+def transparent(image: Image.Image) -> Bool[np.ndarray, "row column"]:
+    """The pixels whose colour no viewer shows."""
+    if image.mode not in ("LA", "RGBA", "P", "PA"):
+        return np.zeros(image.size[::-1], bool)
+    return np.asarray(image.convert("RGBA").getchannel("A")) == 0
+
+
+def require_unhidden(hidden: Any, name: Any) -> None:
+    """An eraser leaves the colour under a pixel, but an overlay's background is transparent too."""
+    if hidden:
+        raise ValueError(
+            f"{name} has fully transparent pixels that hold the value of a class. If they are of "
+            "that class, remove the transparency. If they are unlabelled, give them a value that "
+            "stands for no concept."
+        )
 
 
 def packed(values: Int[np.ndarray, "... channel"]) -> Int[np.ndarray, "..."]:

@@ -68,14 +68,26 @@ def test_coco_masks_are_cropped_with_the_images(tmp_path):
 
 
 def test_coco_panoptic(tmp_path):
-    segments = [{"id": 70_000, "category_id": 5}, {"id": 3, "category_id": 70}]
+    segments = [{"id": 70_000, "category_id": 5}, {"id": 3, "category_id": 70, "area": 0}]
     annotation = {"image_id": 4, "file_name": "b.png", "segments_info": segments}
     write_coco(tmp_path, lambda content: content.update(annotations=[annotation]))
     with pytest.raises(FileNotFoundError, match="masks="):
         coco(tmp_path)
     (tmp_path / "instances").mkdir()
-    Image.fromarray(np.uint8(CROWD[..., None] * [112, 17, 1])).save(tmp_path / "instances/b.png")
-    assert np.array_equal(mask_of(coco(tmp_path, size=(20, 30)), "cat")[1], CROWD)
+    colors = np.uint8(CROWD[..., None] * [112, 17, 1])
+    for right in (image := Image.fromarray(colors), image.quantize(2)):
+        right.save(tmp_path / "instances/b.png")
+        assert np.array_equal(mask_of(coco(tmp_path, size=(20, 30)), "cat")[1], CROWD)
+    for wrong in (image.convert("L"), image.convert("P"), Image.fromarray(colors[..., ::-1])):
+        wrong.save(tmp_path / "instances/b.png")
+        with pytest.raises(ValueError, match=r"b\.png has no pixel of the segments 70000"):
+            coco(tmp_path)
+    image.putalpha(Image.fromarray(np.tri(20, 30, dtype=bool)))
+    image.save(tmp_path / "instances/b.png")
+    with pytest.raises(ValueError, match="fully transparent"):
+        coco(tmp_path)
+    del segments[0], segments[0]["area"]
+    write_coco(tmp_path, lambda content: content.update(annotations=[annotation]))
     Image.fromarray(np.uint8(3 * CROWD)).save(tmp_path / "instances/b.png")  # grey: the id itself
     assert np.array_equal(mask_of(coco(tmp_path, size=(20, 30)), "hot dog")[1], CROWD)
 
@@ -100,6 +112,9 @@ def test_coco_panoptic(tmp_path):
         ("annotations", {"segmentation": {"size": [30, 20], "counts": [600]}}, "another size"),
         ("annotations", {"segmentation": [], "bbox": [1, 1, 4, 4]}, "would count as absent"),
         ("annotations", {"segmentation": [[0, 0, 1e12, 0, 5, 5]]}, "damaged"),
+        ("annotations", {"segmentation": [[0, 0, 1.01, 0, 0.5, 0.9]]}, "between 0 and 1"),
+        ("annotations", {"segmentation": [[0, 0, 1, 0, 1, 1]], "area": 300}, "far smaller"),
+        ("annotations", {"segmentation": [[0, 0, 6, 0, 6, 4]], "bbox": [0, 0, 30, 20]}, "smaller"),
     ],
 )
 def test_a_faulty_coco_file_names_its_fault(tmp_path, kind, change, message):

@@ -259,6 +259,33 @@ def test_labels_that_would_be_misread_are_refused(tmp_path, file, pixels, option
         Classes(list("abcde"), None, ()).codes(tmp_path / file)
 
 
+def test_a_transparent_pixel_is_not_read_as_the_class_that_it_hides(tmp_path):
+    pixels = np.uint8([[(128, 64, 128, 255), (70, 130, 180, 255), (0, 0, 0, 0)]])
+    file = saved(tmp_path / "a.png", pixels)
+    classes = Classes(None, BY_NAME, "void")
+    assert classes.concepts(file, classes.codes(file)).tolist() == [[0, 1, -1]]
+    pixels[0, 1, 3] = 0
+    with pytest.raises(ValueError, match=r"a\.png has fully transparent"):
+        classes.codes(saved(file, pixels))
+    greys = Image.fromarray(np.uint8([[(0, 255), (1, 0)]]))
+    for labels, names in ((pixels, BY_NAME), (Image.fromarray(pixels), BY_NAME), (greys, [*"ab"])):
+        with pytest.raises(ValueError, match="fully transparent"):
+            cl.Concepts.from_label_maps([labels], names)
+
+
+def test_a_palette_that_was_numbered_anew_is_refused(tmp_path):
+    image, names = Image.fromarray(BANDS), list("abcde")
+    image.putpalette(bytes(range(1, 16)))
+    for name, options in (("a.gif", {"optimize": False}), ("a.png", {"transparency": 0})):
+        image.save(tmp_path / name, **options)
+        assert (Classes(names, None, ()).codes(tmp_path / name) == BANDS).all()
+    image.save(tmp_path / "a.gif")
+    with pytest.raises(ValueError, match="only the 3 colours"):
+        Classes(names, None, ()).codes(tmp_path / "a.gif")
+    with pytest.raises(ValueError, match=r"\(13, 14, 15\) at index 2.* at 4"):
+        cl.Concepts.from_label_maps([image, image.remap_palette([0, 1, 4])], names)
+
+
 def test_a_lossless_webp_is_read(tmp_path):
     Image.fromarray(BANDS).save(tmp_path / "a.webp", lossless=True, xmp=b"odd")
     assert (Classes(list("abcde"), None, ()).codes(tmp_path / "a.webp") == BANDS).all()

@@ -48,8 +48,9 @@ def from_label_maps(
     if classes.colored:
         if layered:
             raise ValueError("Maps of colours have one layer. Add up several Concepts instead.")
-        maps, layered = [classes.of_colors(_colors(m), "Each map") for m in maps], False
+        maps, layered = [_packed(classes, labels) for labels in maps], False
     layers, frames = maps if _is_layered(maps, layered, preprocess) else [maps], None
+    layers = [_with_images_read(classes, layer) for layer in layers]
     if preprocess is not None:
         framing = Framing(Preprocess(preprocess), size)
         frames = framing.frames([_matrix(labels).shape for labels in layers[0]])
@@ -97,12 +98,18 @@ def _is_layered(maps: Any, layered: bool | None, preprocess: Any) -> bool:
     return True
 
 
-def _colors(labels: Any) -> np.ndarray:
+def _with_images_read(classes: Classes, maps: Any) -> Any:
+    if not isinstance(maps, list | tuple):
+        return maps
+    return [classes.of_image(own) if isinstance(own, Image.Image) else own for own in maps]
+
+
+def _packed(classes: Classes, labels: Any) -> np.ndarray:
     if isinstance(labels, Image.Image):
-        return label_values(labels, colors=True)
+        return classes.of_image(labels)
     if (pixels := as_numpy(labels)).dtype.kind not in "iu":
         raise TypeError(f"Maps of colours must hold integers from 0 to 255, not {pixels.dtype}.")
-    return pixels
+    return classes.of_colors(pixels, "A map")
 
 
 def _matrix(labels: Any) -> np.ndarray:

@@ -16,12 +16,13 @@ from compolens.core.optional import vision_library
 from compolens.core.results.saved import PathLike
 from compolens.neurons.concepts.atoms import Builder, Layer
 from compolens.neurons.concepts.files.class_tables import read_json
-from compolens.neurons.concepts.files.coco_records import checked
+from compolens.neurons.concepts.files.coco_records import checked, stated_area
 from compolens.neurons.concepts.source import Source
 from compolens.vision.images import Framing, Preprocess, Size, read_label_image
 from compolens.vision.orientation import turned_files
 
 Record = dict[str, Any]
+_LARGEST_SHARE, _AREA_SLACK = 1.5, 2  # outlines may overshoot, and areas be rough
 
 
 def read(
@@ -157,12 +158,11 @@ def _masks(
     shapes: dict[Any, list[Record]] = defaultdict(list)
     for annotation in annotations:
         if "segments_info" in annotation:
-            ids = framing(_panoptic(annotation["file_name"], size, file, folder))
+            ids = framing(_panoptic(annotation, size, file, folder))
             for segment in annotation["segments_info"]:
                 yield segment["category_id"], ids == int(segment["id"])
         else:
-            shape = _encoded(annotation["segmentation"], size, annotation["place"])
-            shapes[annotation["category_id"]] += shape
+            shapes[annotation["category_id"]] += _encoded(annotation, size)
     for category, encoded in shapes.items():
         tools = vision_library("pycocotools.mask")
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
@@ -170,13 +170,14 @@ def _masks(
         yield category, framing(mask) > 0
 
 
-def _encoded(shape: Any, size: Size, place: str) -> list[Record]:
+def _encoded(annotation: Record, size: Size) -> list[Record]:
     """Polygons or run lengths in pycocotools' form, checked because it checks nothing."""
     tools, area = vision_library("pycocotools.mask"), size[0] * size[1]
-    if isinstance(shape, list):
+    if isinstance(shape := annotation["segmentation"], list):
         outlines = _outlines(shape)
         if all(len(p) % 2 == 0 and np.all(np.abs(p) < 10 * max(size)) for p in outlines):
             polygons = [p.tolist() for p in outlines if len(p) >= 6]  # fewer points hold no area
+            _require_pixels(annotation, np.concatenate(outlines).reshape(-1, 2))
             return tools.frPyObjects(polygons, *size)
     elif _size(*shape["size"]) == size:
         counts = shape["counts"]
@@ -184,9 +185,21 @@ def _encoded(shape: Any, size: Size, place: str) -> list[Record]:
         if sum(counts) == area and min(counts) >= 0:
             return [tools.frPyObjects({"size": size, "counts": counts}, *size)]
     raise ValueError(
-        f"{place}: the segmentation does not fit its image's height and width, {size}: "
-        "it is damaged, or was drawn on another size. Export the annotations again."
+        f"{annotation['place']}: the segmentation does not fit its image's height and width, "
+        f"{size}: it is damaged, or was drawn on another size. Export the annotations again."
     )
+
+
+def _require_pixels(annotation: Record, points: Float[np.ndarray, "point 2"]) -> None:
+    """Polygons in shares or percent of the image would give a speck in its corner."""
+    width, height = np.ptp(points, axis=0)
+    shares = points.max() < _LARGEST_SHARE and (points % 1).any()
+    if shares or (stated_area(annotation) or 0) > _AREA_SLACK * (width + 1) * (height + 1):
+        cause = "lies between 0 and 1" if shares else "is far smaller than its 'area' or 'bbox'"
+        raise ValueError(
+            f"{annotation['place']}: the polygon {cause}, spanning {width:.3g} by {height:.3g}. "
+            "COCO's coordinates are pixels: scale them to the image's width and height."
+        )
 
 
 def _run_lengths(text: str) -> list[int]:
@@ -204,9 +217,17 @@ def _run_lengths(text: str) -> list[int]:
 
 
 def _panoptic(
-    name: str, size: Size, file: Path, given: PathLike | None
+    annotation: Record, size: Size, file: Path, given: PathLike | None
 ) -> Int[np.ndarray, "row column"]:
-    (path,) = _locate([name], [file.with_suffix(""), file.parent / "masks"], given, "masks")
+    usual = [file.with_suffix(""), file.parent / "masks"]
+    (path,) = _locate([annotation["file_name"]], usual, given, "masks")
     if (ids := read_label_image(path, channels=3)).shape != size:
         raise ValueError(f"{path} has size {ids.shape}, but its image has size {size}.")
+    listed = (int(own["id"]) for own in annotation["segments_info"] if stated_area(own) != 0)
+    if missing := [number for number in listed if number not in ids]:
+        raise ValueError(
+            f"{path} has no pixel of the segments {brief(missing, 3)}, which {annotation['place']} "
+            "lists. It may have been saved as grey, as BGR or with a palette. Save it as an RGB "
+            "PNG in which a segment's id is R + 256 * G + 65536 * B."
+        )
     return ids

@@ -19,7 +19,8 @@ from compolens.neurons.concepts.files.class_tables import (
     required_label,
 )
 from compolens.vision.depth import label_values
-from compolens.vision.images import opened, packed
+from compolens.vision.header import header_of
+from compolens.vision.images import opened, packed, require_unhidden, transparent
 
 _MOST_STRAY = 0.01  # of an image's pixels may have colours that the table lacks
 
@@ -64,6 +65,7 @@ class Classes:
         number = {name: index for index, name in enumerate(self.names)}
         self.table = {code: number.get(name or "", NO_CONCEPT) for code, name in named.items()}
         self.stray: list[str] = []
+        self._first_seen: dict[int, tuple[int, str]] = {}  # a palette colour's index, and where
 
     def codes(self, file: Path) -> Labels:
         """Each pixel's grey value, palette index or packed colour."""
@@ -73,17 +75,23 @@ class Classes:
                     f"{file} has several pages. Save one with a class at each pixel, or read them "
                     "as layers with from_label_maps."
                 )
-            pixels = label_values(image, colors=self.colored)
-            if self.colored:
-                return self.of_colors(pixels, file)
-            if image.mode in ("P", "PA"):
-                self._require_indices(file, image, pixels[..., 0])
-        if (pixels != pixels[..., :1]).any():
+            return self.of_image(image)
+
+    def of_image(self, image: Image.Image) -> Labels:
+        """As `codes`, for an open image."""
+        name, pixels = header_of(image).name, label_values(image, colors=self.colored)
+        if not self.colored and (pixels != pixels[..., :1]).any():
             raise ValueError(
-                f"{file} holds colours, not class numbers. Say which class has which colour: "
+                f"{name} holds colours, not class numbers. Say which class has which colour: "
                 "color_table={'road': (128, 64, 128), ...}."
             )
-        return pixels[..., 0]
+        codes = self.of_colors(pixels, name) if self.colored else pixels[..., 0]
+        indexed = not self.colored and image.mode in ("P", "PA")
+        if indexed:
+            self._require_indices(image, np.unique(codes))
+        if not (indexed and image.mode == "P"):  # there, transparency is only how an index looks
+            self._require_unhidden(codes[transparent(image)], name)
+        return codes
 
     def of_colors(self, pixels: Int[np.ndarray, "row column channel"], name: Any) -> Labels:
         """Each pixel's packed colour."""
@@ -93,7 +101,10 @@ class Classes:
                 f"{name} must hold colours from 0 to 255, as [height, width, 3], since the classes "
                 "are named by colour. If it holds class numbers, name those."
             )
-        return packed(np.broadcast_to(pixels[..., :3], (*pixels.shape[:2], 3)))
+        codes = packed(np.broadcast_to(pixels[..., :3], (*pixels.shape[:2], 3)))
+        if pixels.shape[2] == 4:
+            self._require_unhidden(codes[pixels[..., 3] == 0], name)
+        return codes
 
     def concepts(self, file: Path, codes: Labels) -> Labels:
         """Each pixel's index in `names`, or `NO_CONCEPT`."""
@@ -118,20 +129,38 @@ class Classes:
         self.stray += [file.name] * bool(unknown.any())
         return np.array([self.table.get(c, NO_CONCEPT) for c in distinct.tolist()])[where]
 
-    def _require_indices(self, file: Path, image: Image.Image, indices: Labels) -> None:
-        """A program that shrinks a grey PNG gives it a palette, and numbers the greys anew."""
-        palette, used = np.reshape(image.getpalette() or [], (-1, 3)), np.unique(indices)
+    def _require_unhidden(self, codes: Int[np.ndarray, " pixel"], name: Any) -> None:
+        hidden = {self.table.get(code, NO_CONCEPT) for code in np.unique(codes).tolist()}
+        require_unhidden(hidden - {NO_CONCEPT}, name)
+
+    def _require_indices(self, image: Image.Image, used: Int[np.ndarray, " index"]) -> None:
+        """A program that shrinks a file keeps only the colours in use, and numbers them anew."""
+        (name, kind, *_), palette = header_of(image), np.reshape(image.getpalette() or [], (-1, 3))
         # A GIF fills its palette up with black.
         palette = palette[: np.flatnonzero(palette.any(1)).max(initial=used[-1]) + 1]
-        if (palette != palette[:, :1]).any() or len(np.unique(palette)) < len(palette):
+        if len(palette) <= used[-1] or (palette[used] == used[:, None]).all():
             return
-        greys = palette[used, 0]
-        if (greys != used).any() and all(grey in self.table for grey in greys.tolist()):
+        colors, greys = packed(palette).tolist(), palette[used, 0].tolist()
+        all_grey = (palette == palette[:, :1]).all() and len(set(colors)) == len(colors)
+        if all_grey and all(grey in self.table for grey in greys):
             raise ValueError(
-                f"{file} has a palette of greys, so its classes may be the indices "
-                f"{brief(used.tolist())} or the greys {brief(greys.tolist())}. Save it as a grey "
+                f"{name} has a palette of greys, so its classes may be the indices "
+                f"{brief(used.tolist())} or the greys {brief(greys)}. Save it as a grey "
                 "PNG, or pass color_table= with the greys."
             )
+        remedy = "Name the classes by their colours, or export the labels as grey PNGs."
+        if kind == "GIF" and len(palette) == len(used) < len(self.table):
+            raise ValueError(
+                f"{name} is a GIF whose palette has only the {len(used)} colours that it uses, so "
+                f"its indices may have been numbered anew. {remedy}"
+            )
+        for index in (index for index in used.tolist() if colors.count(colors[index]) == 1):
+            first, where = self._first_seen.setdefault(colors[index], (index, name))
+            if first != index:
+                raise ValueError(
+                    f"{name} has the colour {tuple(palette[index].tolist())} at index {index}, and "
+                    f"{where} at {first}, so their palettes were numbered anew. {remedy}"
+                )
 
     def label(self, code: int) -> Label:
         """A code as the user would write it."""
