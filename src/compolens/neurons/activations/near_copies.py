@@ -1,6 +1,7 @@
 """Samples that are nearly the same, such as neighbouring frames of a video."""
 
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from compolens.core.data.groups import connected
 from compolens.core.runtime.processes import ProcessGroup
+from compolens.core.runtime.seeds import numpy_generator
 from compolens.neurons.activations.cells import Cells
 from compolens.neurons.activations.clumps import (
     FEWEST_GROUPS,
@@ -57,20 +59,21 @@ class Profiles:
         samples: Int[np.ndarray, " sample"],
         real: Bool[Tensor, "sample *position"] | None,
     ) -> None:
-        """Keep the means of some units; of parts of their maps, if there are few units."""
-        values = values[:, :: -(-values.shape[1] // _SIZE)]
+        """Keep the units' means; those of parts of their maps, if there are few units."""
+        units = values.shape[1]
         if real is not None:
             real = real.to(values.device).bool()[:, None]
             values = values.masked_fill(~real, 0)
         if values.ndim == 4:
-            side = min(round((_SIZE / values.shape[1]) ** 0.5), *values.shape[2:])
+            side = min(round((_SIZE / units) ** 0.5) or 1, *values.shape[2:])
             down, across = (max(size // max(_POINTS, 2 * side), 1) for size in values.shape[2:])
             means = F.adaptive_avg_pool2d(values[..., ::down, ::across].float(), side).flatten(1)
         else:
-            rows = values.reshape(*values.shape[:2], -1).float()
+            rows = values.reshape(*values.shape[:2], -1)
             counts = rows.shape[2] if real is None else real.reshape(len(real), -1).sum(1, True)
-            means = rows.sum(2) / counts
-        self._parts.append((samples, np.nan_to_num(means.numpy(force=True), neginf=0, posinf=0)))
+            means = rows.sum(2, dtype=torch.float32) / counts
+        finite = means.nan_to_num(0, 0, 0).numpy(force=True)
+        self._parts.append((samples, finite @ _projection(units) if units > _SIZE else finite))
 
     def gather(self, processes: ProcessGroup) -> None:
         """Add the other processes' samples."""
@@ -146,6 +149,18 @@ def _groups(
             agree = _agreement(present[frames[0]], present[frames[1]], frames.shape[1])[1]
         links = np.hstack([pairs[:, alike], frames[:, agree]])
     return _joined(vectors, clumps, links, least)
+
+
+@cache
+def _projection(units: int) -> sparse.csr_array:
+    """Adds each unit to one feature, with a random sign.
+
+    Of sparse units, any subset would miss the few that are active. And a dense projection would
+    let a few units with huge values fill every feature.
+    """
+    rng = numpy_generator(0, "profiles")
+    signs, features = rng.choice(np.float32([-1, 1]), units), rng.permutation(units) % _SIZE
+    return sparse.csr_array((signs, (np.arange(units), features)))
 
 
 def _standard(profiles: Vectors) -> Vectors:
