@@ -1,5 +1,6 @@
 """From explanations to a subnetwork, and the test of what their units do."""
 
+import re
 import warnings
 
 import numpy as np
@@ -244,3 +245,17 @@ def test_near_copies_of_fit_samples_are_left_out_in_a_later_call(tmp_path):
     assert f"leaving out {(~found.held_out[:100]).sum()} " in result.explanation
     with pytest.raises(ValueError, match="400 of these 500 samples are near copies"):
         run(model, found, copies)
+    both = torch.cat([SCENES, copies[:100]]), CONCEPTS[torch.arange(600) % 500]
+    assert (
+        f"leaving out {400 + (~found.held_out[:100]).sum()} "
+        in run(model, found, *both).explanation
+    )
+
+
+def test_other_videos_are_no_copies_however_noisy():
+    (model, _), videos = on_scenes(SCENES), torch.arange(1000) // 10
+    frames = SCENES[videos] + nn.functional.pad(2 * randn(1000, 64, seed=3), (12, 0))
+    options = {"site": "1", "threshold": 0.5, "units": [0]} | QUIET
+    found = cl.explain_neurons(model, frames[:500], CONCEPTS[videos[:500]], **options)
+    result = run(model, found, frames[500:], CONCEPTS[videos[500:]])
+    assert sum(map(int, re.findall(r"leaving out (\d+)", result.explanation))) < 75

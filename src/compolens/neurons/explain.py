@@ -261,8 +261,9 @@ def explain_neurons(
             about = {"site": name, "unit_shape": own.unit_shape} | own.dictionary | described(host)
             tokenizer = getattr(model, "tokenizer", None)
             found[name] = search(own.collector, settings | about, processes, tokenizer)
-            fitted = [key for n, key in sorted(inputs.items()) if own.collector.fit[n]]
-            found[name]._tensors["seen"] = as_numbers(fitted)
+            for part, chosen in (("seen", own.collector.fit), ("kept_apart", ~own.collector.fit)):
+                keys = [key for n, key in sorted(inputs.items()) if chosen[n]]
+                found[name]._tensors[part] = as_numbers(keys)
             found[name]._tensors |= own.collector.profiles.kept(concepts, own.collector.fit)
     return found[names[0]] if sites is None else SiteExplanations._of(found)
 

@@ -413,3 +413,11 @@ def test_copies_are_found_however_far_apart_they_are(monkeypatch):
     masks = {name: mask[source] for name, mask in random_masks(100, (980,), 1, 0.05).items()}
     values = randn(980, 64)[source] + 0.05 * randn(1000, 64, seed=1)
     assert explain(values, masks, units=[0]).settings["groups"] == 980
+
+
+def test_copies_are_found_in_thousands_of_sparse_features():
+    source = torch.arange(400) % 40
+    values = randn(40, 4096)[source] + 0.2 * randn(400, 4096, seed=1)
+    values *= values > values.topk(21).values[:, -1:]
+    masks = {name: mask[source] for name, mask in random_masks(12, (40,), 1).items()}
+    assert explain(values, masks, threshold=0, units=[0]).settings["groups"] == 40

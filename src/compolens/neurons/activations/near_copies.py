@@ -104,10 +104,16 @@ class Profiles:
         # A slow video shows only in its order. There, as alike as neighbours are is too alike.
         later = np.flatnonzero(np.diff(groups) == 0) + 1
         if 2 * len(later) >= count:
-            vectors = _whitened(_standard(profiles))[0]
-            bar = np.median((vectors[later] * vectors[later - 1]).sum(1))
+            vectors, rank = _whitened(_standard(profiles))
+            neighbors = np.median((vectors[later] * vectors[later - 1]).sum(1))
+            totals, marks = present.sum(1), theirs.T.astype(np.float32)
             for rows in chunks((count, len(theirs)), 2**22):
-                found[rows] |= (vectors[rows] @ vectors[count:].T).max(1) >= bar
+                both = present[rows] @ marks
+                agree = both >= _LEAST_AGREEMENT * (totals[rows, None] + totals[count:] - both)
+                bars = np.maximum(neighbors, _by_chance(agree.sum(1).clip(1), rank))
+                found[rows] |= (vectors[rows] @ vectors[count:].T).max(
+                    1, initial=-1, where=agree
+                ) >= bars
         return found
 
     def _values(self) -> Vectors:
@@ -176,7 +182,7 @@ def _hashed(concepts: Concepts) -> Bool[np.ndarray, "sample mark"]:
     return marks
 
 
-def _by_chance(samples: int, rank: float) -> float:
+def _by_chance(samples: Any, rank: float) -> Any:
     """A cosine that few unrelated samples reach."""
     return (1 - (_COINCIDENCES / samples) ** (2 / max(rank, 1))) ** 0.5
 

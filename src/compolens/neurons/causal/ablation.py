@@ -17,7 +17,7 @@ from tqdm.auto import tqdm
 from compolens.batch.batch import Batch
 from compolens.core.checks import require_integer, warn
 from compolens.core.data.batches import count_examples
-from compolens.core.data.groups import Grouping, Groups, Identities, connected, unseen
+from compolens.core.data.groups import Grouping, Groups, Identities, as_numbers, connected, unseen
 from compolens.core.data.stream import Batches
 from compolens.core.runtime.seeds import numpy_generator
 from compolens.hosts.adapters.base import Forward, main_output
@@ -165,9 +165,10 @@ def concept_test(
     if len(noted := profiles.samples):
         near, theirs = -1 - np.arange(len(new)), concepts[noted]
         near[noted] = profiles.groups(theirs)
-        # Beside all its fit samples, the others are those that the search itself kept apart.
-        if (~new).sum() < (~explanations.held_out).sum():
-            copied = new[noted] & profiles.copies_of(explanations._tensors, theirs, near[noted])
+        # The search itself kept its held-out samples apart from their copies.
+        beyond = new & ~np.isin(as_numbers(keys), explanations._tensors.get("kept_apart", ()))
+        if beyond.any():
+            copied = beyond[noted] & profiles.copies_of(explanations._tensors, theirs, near[noted])
             if 2 * copied.sum() > new.sum():
                 raise ValueError(_MOSTLY_COPIES.format(copied.sum(), new.sum()))
             new[noted[copied]] = False
