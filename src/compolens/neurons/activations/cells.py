@@ -4,17 +4,20 @@ Such a *cell* may be a class or a cell of a factorial design, whose samples are 
 their concepts. Or it is a video, whose frames are alike whatever their concepts are.
 """
 
+import math
+
 import numpy as np
-from jaxtyping import Bool
+from jaxtyping import Bool, Int
 from scipy import sparse
+from scipy.special import pdtr
 
 from compolens.core.runtime.seeds import numpy_generator
-from compolens.neurons.activations.clumps import COMMON, Members, Vectors, follow
+from compolens.neurons.activations.clumps import COMMON, EXPLAINED, PART, Members, Vectors, explained
 
 _SMALLEST, _FEWEST = 3, 15  # samples in a cell; cells of its size that the data could hold
 _CROSSED = 0.15  # one video in each cell would give 0.45
 _COMPARED = 128  # concepts, or samples, that are compared pair by pair
-_PART = 5  # samples; fewer may be alike by chance
+_MAIN_EFFECTS, _UNLIKELY = 0.08, 0.05
 _CLEAR, _FORETOLD = 4.0, 0.2  # standard errors; a cosine
 
 
@@ -31,20 +34,24 @@ class Cells:
 
     def are_divided(self, clumps: list[Members]) -> bool:
         """Whether many samples are in clumps that share their cell with another."""
-        sizes: dict[int, list[int]] = {}
-        for clump in clumps:
-            if len(clump) >= _PART and not np.ptp(cells := self._of_sample[clump]):
-                sizes.setdefault(cells[0], []).append(len(clump))
-        sharing = sum(sum(own) for own in sizes.values() if len(own) > 1)
-        return sharing >= COMMON * len(self._of_sample)
+        return sum(map(sum, self._divided(clumps))) >= COMMON * len(self._of_sample)
 
-    def are_kinds(self, profiles: Vectors) -> bool:
-        """Whether they are classes, or a crossed design whose factors account for the samples."""
+    def kinds(self, profiles: Vectors, clumps: list[Members]) -> "Cells | None":
+        """The classes, or the cells of a design whose factors account for the samples, if any."""
         if self._most(self._concepts @ (self._concepts.sum(0) == 1) == 1):
-            return True
-        if not (self._most(self._large) and self._crossed()):
-            return False
-        return follow(self._means(profiles)[self._large], self._concepts[self._large].toarray())
+            return self
+        if self._most(self._large) and self._crossed() and self._explained(profiles) > EXPLAINED:
+            return self
+        if len(factors := self._factors()) < 2:
+            return None
+        design = Cells(self._present[:, np.concatenate(factors)].astype(bool))
+        # Of as many videos with random levels, more would have fallen into the same cell.
+        possible, filled = float(math.prod(map(len, factors))), len(design._sizes)
+        meetings = -np.log1p(-np.arange(filled) / possible).sum()
+        planned = pdtr(len(design._divided(clumps)), meetings) < _UNLIKELY
+        if planned and design._most(design._large) and design._explained(profiles) > _MAIN_EFFECTS:
+            return design
+        return None
 
     def centred(self, profiles: Vectors) -> Vectors:
         """How each sample differs from its cell."""
@@ -60,16 +67,16 @@ class Cells:
         pairs = (sizes * (sizes - 1)).clip(1)
         cosines = ((sums**2).sum(1) - self._members @ (vectors**2).sum(1)) / pairs
         least = _CLEAR / np.sqrt(rank * pairs / 2 + 1e-30)
-        alike = (sizes >= _PART) & (cosines > least)
+        alike = (sizes >= PART) & (cosines > least)
         for index in np.flatnonzero(alike):  # a few close pairs do not make the cell a video
             some = vectors[self._members[[index]].indices[:_COMPARED]]
             alike[index] = np.median((some @ some.T)[np.triu_indices(len(some), 1)]) > least[index]
         cell, concept = self._concepts.nonzero()
         others = self._totals[concept] - sizes[cell]
         chosen = alike & (np.bincount(cell, minlength=len(sizes)) > 0)
-        if known:
-            chosen[self._of_sample[np.concatenate(known)]] = False
-        else:
+        for clump in known:
+            chosen[self._of_sample[clump]] = False
+        if sum(map(len, known)) < len(vectors) / 2:
             chosen[cell[others < sizes[cell]]] = False  # a class
             chosen &= sizes * _FEWEST <= len(vectors)
             if not chosen.any() or self._crossed():
@@ -83,6 +90,35 @@ class Cells:
         members = self._members[chosen]
         return np.split(members.indices, members.indptr[1:])[:-1]
 
+    def _divided(self, clumps: list[Members]) -> list[list[int]]:
+        """The sizes of the clumps in each cell that has several."""
+        sizes: dict[int, list[int]] = {}
+        for clump in clumps:
+            if len(clump) >= PART and not np.ptp(cells := self._of_sample[clump]):
+                sizes.setdefault(cells[0], []).append(len(clump))
+        return [own for own in sizes.values() if len(own) > 1]
+
+    def _factors(self) -> list[Int[np.ndarray, " level"]]:
+        """Sets of concepts of which each sample has exactly one.
+
+        Their sum is constant, so they have equal rows in the covariance's null space.
+        """
+        common = self._common()
+        marks = self._concepts[:, common]
+        sums = marks.sum(0)
+        values, axes = np.linalg.eigh((marks.T @ marks).toarray() - np.outer(sums, sums) / marks.shape[0])
+        null = axes[:, values < 1e-6]
+        same = np.abs(null[:, None] - null).sum(2) < 1e-6
+        return [common[own] for own in np.unique(same, axis=0) if (marks @ own == 1).all()]
+
+    def _common(self) -> Int[np.ndarray, " concept"]:
+        """The commonest of those that some samples have and others lack."""
+        varying = np.flatnonzero(self._totals % len(self._of_sample))
+        return varying[np.argsort(-self._totals[varying], kind="stable")[:_COMPARED]]
+
+    def _explained(self, profiles: Vectors) -> float:
+        return explained(self._means(profiles)[self._large], self._concepts[self._large].toarray())
+
     def _means(self, profiles: Vectors) -> Vectors:
         return self._members @ profiles / self._sizes[:, None]
 
@@ -91,8 +127,7 @@ class Cells:
 
     def _crossed(self) -> bool:
         """Whether concepts that can meet are less correlated than in as many random videos."""
-        count = len(self._of_sample)
-        common = np.argsort(-self._totals * (self._totals < count), kind="stable")[:_COMPARED]
+        count, common = len(self._of_sample), self._common()
         present, share = self._present[:, common], self._totals[common] / count
         both, variance = (present.T @ present).toarray() / count, share * (1 - share)
         variances = np.outer(variance, variance)

@@ -22,18 +22,20 @@ _GAP, _CLEAR = 0.8, 4.0  # in deviations of the cosine: for a clump, and summed 
 _EVEN = 1.3  # the gap, in deviations within the clump: a category has near and far members
 COMMON = 0.2  # of the samples
 _SHARED, _CLASS = 0.2, 0.7  # correlations: of its members' concepts, and of it with one concept
-_EXPLAINED, _FEWEST_VIDEOS = 0.25, 5
+_WHOLE = 4 / 3  # a class's concept has at most so many samples for each of its clump's
+EXPLAINED, _FEWEST_VIDEOS = 0.25, 5
+PART = 5  # samples; fewer may be alike by chance
 
 Vectors = Float[np.ndarray, "sample feature"]
 Members = Int[np.ndarray, " member"]
 
 
 def copies(clumps: list[Members], profiles: Vectors, present: sparse.csr_array) -> list[Members]:
-    """The clumps whose concepts go with them but do not account for them, if those are common."""
+    """The clumps whose concepts go with them but do not account for them."""
+    if not clumps:
+        return []
     vectors, count, totals = _directions(profiles), len(profiles), present.sum(0)
     sizes, overall = np.array(list(map(len, clumps))), totals / count
-    if sizes.sum() < COMMON * count:
-        return []
     weights = (np.repeat(1 / sizes, sizes), np.concatenate(clumps), np.append(0, sizes.cumsum()))
     shares = (sparse.csr_array(weights, (len(clumps), count)) @ present).toarray()
     between, within = overall - overall**2, (shares - shares**2) * (sizes / (sizes - 1))[:, None]
@@ -41,13 +43,15 @@ def copies(clumps: list[Members], profiles: Vectors, present: sparse.csr_array) 
     if (large := sizes * FEWEST_GROUPS > count).any():
         centres = np.stack([vectors[clumps[index]].mean(0) for index in np.flatnonzero(large)])
         factors = shares[large][:, within[large].mean(0) < between / 2].round()
-        few = len(centres) < _FEWEST_VIDEOS and sizes[~large].sum() < COMMON * count
-        alike &= ~(large & (few or follow(centres, factors)))
+        few = len(centres) < _FEWEST_VIDEOS and sizes[large].sum() > (1 - COMMON) * count
+        alike &= ~(large & (few or explained(centres, factors) > EXPLAINED))
     odds = (sizes / (count - sizes))[:, None]
-    classes = ((shares - overall) ** 2 * odds > _CLASS**2 * between).any(1)
-    # Among videos, a concept's only clump is one more video.
-    common = sizes[alike & ~classes].sum() >= COMMON * count
-    return [clumps[index] for index in np.flatnonzero(alike & common)]
+    own = np.where(shares > overall, totals, count - totals) < _WHOLE * sizes[:, None]
+    classes = (own & ((shares - overall) ** 2 * odds > _CLASS**2 * between)).any(1)
+    # Among videos, a concept's only clump is one more video, and the concepts may flicker more.
+    if sizes[alike & ~classes & ~(large & (large.sum() < _FEWEST_VIDEOS))].sum() < COMMON * count:
+        alike &= ~classes & (sizes >= PART) & (within.sum(1) <= between.sum() / 2)
+    return [clumps[index] for index in np.flatnonzero(alike)]
 
 
 def by_rarest_concept(present: sparse.csr_array) -> Members:
@@ -113,9 +117,9 @@ def _apart(inner: float, outer: float) -> float:
     return math.atanh(min(inner, _EQUAL)) - math.atanh(max(min(outer, _EQUAL), -_EQUAL))
 
 
-def follow(centres: Vectors, factors: Float[np.ndarray, "clump concept"]) -> bool:
-    """Whether the concepts account for the clumps, by the adjusted R² of a regression."""
+def explained(centres: Vectors, factors: Float[np.ndarray, "clump concept"]) -> float:
+    """How far the concepts account for the clumps: the adjusted R² of a regression."""
     centres, factors = centres - centres.mean(0), factors - factors.mean(0)
     weights, _, rank, _ = np.linalg.lstsq(factors, centres)
     left, free = ((centres - factors @ weights) ** 2).sum(), 1 - rank / max(len(centres) - 1, 1)
-    return bool(left < (1 - _EXPLAINED) * free * (centres**2).sum())
+    return 1 - left / total if (total := free * (centres**2).sum()) > 0 else 0.0

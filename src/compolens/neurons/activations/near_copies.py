@@ -132,8 +132,8 @@ def _groups(
         profiles *= (np.abs(present.T @ profiles) < bar).all(0)
     clumps = standing_apart(_clipped(profiles), present)
     divided = cells.are_divided(clumps)  # then a clump that is a whole cell is a video too
-    if kinds := not (masks or divided) and cells.are_kinds(profiles):
-        profiles = _standard(cells.centred(profiles))
+    if kinds := None if masks or divided else cells.kinds(profiles, clumps):
+        profiles = _standard(kinds.centred(profiles))
         clumps = standing_apart(_clipped(profiles), present)
     clumps = clumps if divided else copies(clumps, _clipped(profiles), present)
     (vectors, rank), links = _whitened(profiles), np.zeros((2, 0), np.int64)
