@@ -12,7 +12,7 @@ from scipy import sparse
 from scipy.special import pdtr
 
 from compolens.core.runtime.seeds import numpy_generator
-from compolens.neurons.activations.clumps import COMMON, EXPLAINED, PART, Members, Vectors, explained
+from compolens.neurons.activations.clumps import COMMON, EXPLAINED, PART, WHOLE, Members, Vectors, explained
 
 _SMALLEST, _FEWEST = 3, 15  # samples in a cell; cells of its size that the data could hold
 _CROSSED = 0.15  # one video in each cell would give 0.45
@@ -34,7 +34,7 @@ class Cells:
 
     def are_divided(self, clumps: list[Members]) -> bool:
         """Whether many samples are in clumps that share their cell with another."""
-        return sum(map(sum, self._divided(clumps))) >= COMMON * len(self._of_sample)
+        return sum(self._divided(clumps)) >= COMMON * len(self._of_sample)
 
     def kinds(self, profiles: Vectors, clumps: list[Members]) -> "Cells | None":
         """The classes, or the cells of a design whose factors account for the samples, if any."""
@@ -53,32 +53,39 @@ class Cells:
             return design
         return None
 
-    def centred(self, profiles: Vectors) -> Vectors:
-        """How each sample differs from its cell."""
-        return profiles - (self._means(profiles) * self._large[:, None])[self._of_sample]
+    def centred(self, profiles: Vectors, clumps: list[Members]) -> Vectors:
+        """How each sample differs from its cell. A video in the cell counts once in its mean."""
+        weights = np.ones(len(profiles))
+        for cell, own in self._inside(clumps).items():
+            for clump in own:
+                weights[clump] = 1 if len(clump) * WHOLE > self._sizes[cell] else 1 / len(clump)
+        means = self._members @ (profiles * weights[:, None]) / (self._members @ weights)[:, None]
+        return profiles - (means * self._large[:, None])[self._of_sample]
 
     def videos(self, vectors: Vectors, rank: float, known: list[Members]) -> list[Members]:
         """Those that are alike within, and unlike the other samples that have their concepts.
 
-        Comparing whole cells shows a likeness that noise hides in any one pair. Beside `known`
-        videos, a large cell or a concept's only one is one more video.
+        Comparing whole cells shows a likeness that noise hides in any one pair. The `known` videos
+        are left out. Beside many, a large cell or a concept's only one is one more video.
         """
-        sums, sizes = self._members @ vectors, self._sizes
+        free = ~np.isin(np.arange(len(vectors)), np.concatenate([[], *known]))
+        members = self._members @ sparse.diags_array(free.astype(float))
+        members.sort_indices()
+        sums, sizes = members @ vectors, np.diff(members.indptr)
         pairs = (sizes * (sizes - 1)).clip(1)
-        cosines = ((sums**2).sum(1) - self._members @ (vectors**2).sum(1)) / pairs
+        cosines = ((sums**2).sum(1) - members @ (vectors**2).sum(1)) / pairs
         least = _CLEAR / np.sqrt(rank * pairs / 2 + 1e-30)
         alike = (sizes >= PART) & (cosines > least)
         for index in np.flatnonzero(alike):  # a few close pairs do not make the cell a video
-            some = vectors[self._members[[index]].indices[:_COMPARED]]
+            some = vectors[members[[index]].indices[:_COMPARED]]
             alike[index] = np.median((some @ some.T)[np.triu_indices(len(some), 1)]) > least[index]
         cell, concept = self._concepts.nonzero()
         others = self._totals[concept] - sizes[cell]
         chosen = alike & (np.bincount(cell, minlength=len(sizes)) > 0)
-        for clump in known:
-            chosen[self._of_sample[clump]] = False
-        if sum(map(len, known)) < len(vectors) / 2:
+        if free.mean() > 1 - COMMON:
             chosen[cell[others < sizes[cell]]] = False  # a class
-            chosen &= sizes * _FEWEST <= len(vectors)
+            if self._most(self._large):  # among single samples, a large cell is no part of a design
+                chosen &= sizes * _FEWEST <= len(vectors)
             if not chosen.any() or self._crossed():
                 return []
             weights = sparse.csr_array((1 / others.clip(1), (cell, concept)), self._concepts.shape)
@@ -87,16 +94,20 @@ class Cells:
             lengths = np.linalg.norm(foretold, axis=1) * np.linalg.norm(own, axis=1)
             if ((foretold * own).sum(1) / lengths.clip(1e-30)).mean() > _FORETOLD:
                 return []
-        members = self._members[chosen]
+        members = members[chosen]
         return np.split(members.indices, members.indptr[1:])[:-1]
 
-    def _divided(self, clumps: list[Members]) -> list[list[int]]:
-        """The sizes of the clumps in each cell that has several."""
-        sizes: dict[int, list[int]] = {}
+    def _inside(self, clumps: list[Members]) -> dict[int, list[Members]]:
+        """Each cell's clumps."""
+        found: dict[int, list[Members]] = {}
         for clump in clumps:
             if len(clump) >= PART and not np.ptp(cells := self._of_sample[clump]):
-                sizes.setdefault(cells[0], []).append(len(clump))
-        return [own for own in sizes.values() if len(own) > 1]
+                found.setdefault(cells[0], []).append(clump)
+        return found
+
+    def _divided(self, clumps: list[Members]) -> list[int]:
+        """For each cell that has several clumps, how many samples are in those."""
+        return [sum(map(len, own)) for own in self._inside(clumps).values() if len(own) > 1]
 
     def _factors(self) -> list[Int[np.ndarray, " level"]]:
         """Sets of concepts of which each sample has exactly one.

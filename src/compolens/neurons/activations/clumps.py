@@ -22,7 +22,7 @@ _GAP, _CLEAR = 0.8, 4.0  # in deviations of the cosine: for a clump, and summed 
 _EVEN = 1.3  # the gap, in deviations within the clump: a category has near and far members
 COMMON = 0.2  # of the samples
 _SHARED, _CLASS = 0.2, 0.7  # correlations: of its members' concepts, and of it with one concept
-_WHOLE = 4 / 3  # a class's concept has at most so many samples for each of its clump's
+WHOLE = 4 / 3  # a class's concept has at most so many samples for each of its clump's
 EXPLAINED, _FEWEST_VIDEOS = 0.25, 5
 PART = 5  # samples; fewer may be alike by chance
 
@@ -46,7 +46,7 @@ def copies(clumps: list[Members], profiles: Vectors, present: sparse.csr_array) 
         few = len(centres) < _FEWEST_VIDEOS and sizes[large].sum() > (1 - COMMON) * count
         alike &= ~(large & (few or explained(centres, factors) > EXPLAINED))
     odds = (sizes / (count - sizes))[:, None]
-    own = np.where(shares > overall, totals, count - totals) < _WHOLE * sizes[:, None]
+    own = np.where(shares > overall, totals, count - totals) < WHOLE * sizes[:, None]
     classes = (own & ((shares - overall) ** 2 * odds > _CLASS**2 * between)).any(1)
     # Among videos, a concept's only clump is one more video, and the concepts may flicker more.
     if sizes[alike & ~classes & ~(large & (large.sum() < _FEWEST_VIDEOS))].sum() < COMMON * count:

@@ -133,7 +133,7 @@ def _groups(
     clumps = standing_apart(_clipped(profiles), present)
     divided = cells.are_divided(clumps)  # then a clump that is a whole cell is a video too
     if kinds := None if masks or divided else cells.kinds(profiles, clumps):
-        profiles = _standard(kinds.centred(profiles))
+        profiles = _standard(kinds.centred(profiles, clumps))
         clumps = standing_apart(_clipped(profiles), present)
     clumps = clumps if divided else copies(clumps, _clipped(profiles), present)
     (vectors, rank), links = _whitened(profiles), np.zeros((2, 0), np.int64)
