@@ -421,3 +421,62 @@ def test_copies_are_found_in_thousands_of_sparse_features():
     values *= values > values.topk(21).values[:, -1:]
     masks = {name: mask[source] for name, mask in random_masks(12, (40,), 1).items()}
     assert explain(values, masks, threshold=0, units=[0]).settings["groups"] == 40
+
+
+def one_hot(levels, *factors):
+    return torch.cat([F.one_hot(own, count) for own, count in zip(factors, levels, strict=True)], 1)
+
+
+@pytest.mark.parametrize(
+    ("stills", "videos", "frames", "classes", "noise"),
+    [(300, 4, 50, 0, 0.5), (300, 4, 50, 0, 1.5), (500, 5, 20, 10, 0.5), (300, 3, 50, 8, 1)],
+)
+def test_a_few_videos_are_found_among_many_stills(stills, videos, frames, classes, noise):
+    torch.manual_seed(0)
+    count = videos + stills
+    source = torch.cat([torch.arange(videos).repeat(frames - 1), torch.arange(count)])
+    source = source[torch.randperm(len(source))]
+    marks = F.one_hot(torch.arange(count) % classes) if classes else torch.rand(count, 12) < 0.3
+    values = torch.randn(count, 64)[source] + noise * torch.randn(len(source), 64)
+    found = explain(values, of_marks(marks[source]), top_fraction=0.1, units=range(8))
+    assert abs(found.settings["groups"] - count) < 15
+    assert not flagged(found)
+
+
+def test_a_few_videos_of_images_are_found_and_similar_photographs_stay_apart():
+    source = torch.cat([torch.arange(200), torch.zeros(24, dtype=torch.long)])
+    values = randn(200, 64, 1, 1)[source] + 1.1 * randn(224, 64, 1, 1, seed=1)
+    present = {name: mask[source, None, None] for name, mask in random_masks(12, (200,)).items()}
+    places = randn(224, 8, 8, seed=2) > 0.5
+    for regions, groups in ((places[source], 200), (places, 224)):
+        masks = {name: mask & regions for name, mask in present.items()}
+        found = explain(values.expand(-1, -1, 2, 2), masks, top_fraction=0.1, units=[0])
+        assert abs(found.settings["groups"] - groups) < 5
+
+
+@pytest.mark.parametrize(
+    ("levels", "cells", "interaction", "others"),
+    [((5, 5), 25, 2, 0), ((4, 4, 4), 32, 0.7, 0), ((10, 3), 24, 1.5, 0), ((6, 6), 36, 0, 3)],
+)
+def test_designs_with_holes_interactions_and_other_concepts_are_no_videos(
+    levels, cells, interaction, others
+):
+    torch.manual_seed(0)
+    design = torch.cartesian_prod(*map(torch.arange, levels))
+    marks = one_hot(levels, *design[torch.randperm(len(design))[:cells]].T).float()
+    means = marks @ torch.randn(sum(levels), 64) / len(levels) ** 0.5
+    cell = torch.randint(cells, (600,))
+    values = (means + interaction * torch.randn(cells, 64))[cell] + 0.5 * torch.randn(600, 64)
+    masks = of_marks(torch.cat([marks[cell], torch.rand(600, others) < 0.3], 1))
+    assert explain(values, masks, top_fraction=0.1, units=[0]).settings["groups"] > 580
+
+
+@pytest.mark.parametrize(("videos", "levels", "noise"), [(20, (4, 4, 4), 0.5), (40, (10, 10), 2)])
+def test_videos_whose_concepts_are_factors_are_no_design(videos, levels, noise):
+    torch.manual_seed(0)
+    marks = one_hot(levels, *(torch.randint(count, (videos,)) for count in levels)).float()
+    scenes = torch.randn(videos, 64) + 0.6 * marks @ torch.randn(sum(levels), 64)
+    source = torch.randperm(400) % videos
+    values = scenes[source] + noise * torch.randn(400, 64)
+    found = explain(values, of_marks(marks[source]), top_fraction=0.1, units=[0])
+    assert found.settings["groups"] < 200

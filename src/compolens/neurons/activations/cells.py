@@ -12,12 +12,20 @@ from scipy import sparse
 from scipy.special import pdtr
 
 from compolens.core.runtime.seeds import numpy_generator
-from compolens.neurons.activations.clumps import COMMON, EXPLAINED, PART, WHOLE, Members, Vectors, explained
+from compolens.neurons.activations.clumps import (
+    COMMON,
+    EXPLAINED,
+    PART,
+    WHOLE,
+    Members,
+    Vectors,
+    explained,
+)
 
 _SMALLEST, _FEWEST = 3, 15  # samples in a cell; cells of its size that the data could hold
 _CROSSED = 0.15  # one video in each cell would give 0.45
 _COMPARED = 128  # concepts, or samples, that are compared pair by pair
-_MAIN_EFFECTS, _UNLIKELY = 0.08, 0.05
+_MAIN_EFFECTS, _UNLIKELY = 0.08, 0.02  # an adjusted R²; a probability
 _CLEAR, _FORETOLD = 4.0, 0.2  # standard errors; a cosine
 
 
@@ -34,7 +42,8 @@ class Cells:
 
     def are_divided(self, clumps: list[Members]) -> bool:
         """Whether many samples are in clumps that share their cell with another."""
-        return sum(self._divided(clumps)) >= COMMON * len(self._of_sample)
+        sharing = [clump for own in self._inside(clumps).values() if len(own) > 1 for clump in own]
+        return sum(map(len, sharing)) >= COMMON * len(self._of_sample)
 
     def kinds(self, profiles: Vectors, clumps: list[Members]) -> "Cells | None":
         """The classes, or the cells of a design whose factors account for the samples, if any."""
@@ -45,10 +54,12 @@ class Cells:
         if len(factors := self._factors()) < 2:
             return None
         design = Cells(self._present[:, np.concatenate(factors)].astype(bool))
-        # Of as many videos with random levels, more would have fallen into the same cell.
+        # Videos with random levels would share cells. Any cell that is not one clump may be shared.
         possible, filled = float(math.prod(map(len, factors))), len(design._sizes)
         meetings = -np.log1p(-np.arange(filled) / possible).sum()
-        planned = pdtr(len(design._divided(clumps)), meetings) < _UNLIKELY
+        inside = design._inside(clumps).items()
+        whole = sum(design._fills(own[0], cell) for cell, own in inside if len(own) == 1)
+        planned = pdtr(filled - whole, meetings) < _UNLIKELY
         if planned and design._most(design._large) and design._explained(profiles) > _MAIN_EFFECTS:
             return design
         return None
@@ -58,7 +69,7 @@ class Cells:
         weights = np.ones(len(profiles))
         for cell, own in self._inside(clumps).items():
             for clump in own:
-                weights[clump] = 1 if len(clump) * WHOLE > self._sizes[cell] else 1 / len(clump)
+                weights[clump] = 1 if self._fills(clump, cell) else 1 / len(clump)
         means = self._members @ (profiles * weights[:, None]) / (self._members @ weights)[:, None]
         return profiles - (means * self._large[:, None])[self._of_sample]
 
@@ -66,23 +77,24 @@ class Cells:
         """Those that are alike within, and unlike the other samples that have their concepts.
 
         Comparing whole cells shows a likeness that noise hides in any one pair. The `known` videos
-        are left out. Beside many, a large cell or a concept's only one is one more video.
+        are left out. Beside many, any cell that is about as alike as they are is one more.
         """
-        free = ~np.isin(np.arange(len(vectors)), np.concatenate([[], *known]))
-        members = self._members @ sparse.diags_array(free.astype(float))
-        members.sort_indices()
+        free = np.setdiff1d(np.arange(len(vectors)), np.concatenate([[], *known]))
+        places = (self._of_sample[free], free)
+        members = sparse.csr_array((np.ones(len(free)), places), self._members.shape)
         sums, sizes = members @ vectors, np.diff(members.indptr)
         pairs = (sizes * (sizes - 1)).clip(1)
         cosines = ((sums**2).sum(1) - members @ (vectors**2).sum(1)) / pairs
         least = _CLEAR / np.sqrt(rank * pairs / 2 + 1e-30)
         alike = (sizes >= PART) & (cosines > least)
         for index in np.flatnonzero(alike):  # a few close pairs do not make the cell a video
-            some = vectors[members[[index]].indices[:_COMPARED]]
-            alike[index] = np.median((some @ some.T)[np.triu_indices(len(some), 1)]) > least[index]
+            alike[index] = _likeness(vectors[members[[index]].indices]) > least[index]
         cell, concept = self._concepts.nonzero()
         others = self._totals[concept] - sizes[cell]
         chosen = alike & (np.bincount(cell, minlength=len(sizes)) > 0)
-        if free.mean() > 1 - COMMON:
+        if len(free) <= (1 - COMMON) * len(vectors):
+            chosen &= cosines > np.median([_likeness(vectors[own]) for own in known]) / 2
+        else:
             chosen[cell[others < sizes[cell]]] = False  # a class
             if self._most(self._large):  # among single samples, a large cell is no part of a design
                 chosen &= sizes * _FEWEST <= len(vectors)
@@ -101,13 +113,13 @@ class Cells:
         """Each cell's clumps."""
         found: dict[int, list[Members]] = {}
         for clump in clumps:
-            if len(clump) >= PART and not np.ptp(cells := self._of_sample[clump]):
-                found.setdefault(cells[0], []).append(clump)
+            cell = int(np.median(cells := self._of_sample[clump]))
+            if len(clump) >= PART and (cells == cell).mean() > 1 - COMMON:  # strays may have joined
+                found.setdefault(cell, []).append(clump)
         return found
 
-    def _divided(self, clumps: list[Members]) -> list[int]:
-        """For each cell that has several clumps, how many samples are in those."""
-        return [sum(map(len, own)) for own in self._inside(clumps).values() if len(own) > 1]
+    def _fills(self, clump: Members, cell: int) -> bool:
+        return bool(len(clump) * WHOLE > self._sizes[cell])
 
     def _factors(self) -> list[Int[np.ndarray, " level"]]:
         """Sets of concepts of which each sample has exactly one.
@@ -116,8 +128,8 @@ class Cells:
         """
         common = self._common()
         marks = self._concepts[:, common]
-        sums = marks.sum(0)
-        values, axes = np.linalg.eigh((marks.T @ marks).toarray() - np.outer(sums, sums) / marks.shape[0])
+        both, sums = (marks.T @ marks).toarray(), marks.sum(0)
+        values, axes = np.linalg.eigh(both - np.outer(sums, sums) / len(self._sizes))
         null = axes[:, values < 1e-6]
         same = np.abs(null[:, None] - null).sum(2) < 1e-6
         return [common[own] for own in np.unique(same, axis=0) if (marks @ own == 1).all()]
@@ -145,3 +157,9 @@ class Cells:
         meet = np.triu(both * variances > 0, 1)
         squares = (both - np.outer(share, share))[meet] ** 2 / variances[meet]
         return bool(meet.any() and np.median(squares) * len(self._sizes) < _CROSSED)
+
+
+def _likeness(vectors: Vectors) -> float:
+    """The median cosine."""
+    some = vectors[:_COMPARED]
+    return float(np.median((some @ some.T)[np.triu_indices(len(some), 1)]))

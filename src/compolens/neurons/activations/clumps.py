@@ -50,7 +50,7 @@ def copies(clumps: list[Members], profiles: Vectors, present: sparse.csr_array) 
     classes = (own & ((shares - overall) ** 2 * odds > _CLASS**2 * between)).any(1)
     # Among videos, a concept's only clump is one more video, and the concepts may flicker more.
     if sizes[alike & ~classes & ~(large & (large.sum() < _FEWEST_VIDEOS))].sum() < COMMON * count:
-        alike &= ~classes & (sizes >= PART) & (within.sum(1) <= between.sum() / 2)
+        alike &= ~classes & (sizes >= 2 * PART) & (within.sum(1) <= between.sum() / 2)
     return [clumps[index] for index in np.flatnonzero(alike)]
 
 

@@ -18,6 +18,7 @@ from compolens.core.runtime.processes import ProcessGroup
 from compolens.core.runtime.seeds import numpy_generator
 from compolens.neurons.activations.cells import Cells
 from compolens.neurons.activations.clumps import (
+    COMMON,
     FEWEST_GROUPS,
     LEAST_RANK,
     Members,
@@ -136,6 +137,8 @@ def _groups(
         profiles = _standard(kinds.centred(profiles, clumps))
         clumps = standing_apart(_clipped(profiles), present)
     clumps = clumps if divided else copies(clumps, _clipped(profiles), present)
+    if masks and sum(map(len, clumps)) < COMMON * count:  # zebras clump too, but their masks differ
+        clumps = [c for c in clumps if _same_places(masks, np.stack([c[1:], c[:-1]])).mean() > 0.5]
     (vectors, rank), links = _whitened(profiles), np.zeros((2, 0), np.int64)
     if not (kinds or masks):
         clumps += cells.videos(vectors, rank, clumps)
@@ -165,7 +168,7 @@ def _projection(units: int) -> sparse.csr_array:
     let a few units with huge values fill every feature.
     """
     rng = numpy_generator(0, "profiles")
-    signs, features = rng.choice(np.float32([-1, 1]), units), rng.permutation(units) % _SIZE
+    signs, features = rng.choice(np.array([-1, 1], np.float32), units), rng.permutation(units) % _SIZE
     return sparse.csr_array((signs, (np.arange(units), features)))
 
 

@@ -55,7 +55,7 @@ def checked(content: Any, file: Path) -> Record:
 def stated_area(record: Record) -> float | None:
     """The smaller of its `area` and that of its box, as far as it gives them."""
     areas = [float(record["area"])] if _NUMBER[1](record.get("area")) else []
-    if _NUMBERS[1](box := record.get("bbox")) and len(box) == 4:
+    if _NUMBERS[1](box := record.get("bbox", [])) and len(box) == 4:
         areas.append(float(box[2]) * float(box[3]))
     return min(areas, default=None)
 
