@@ -42,7 +42,8 @@ class Cells:
 
     def are_divided(self, clumps: list[Members]) -> bool:
         """Whether many samples are in clumps that share their cell with another."""
-        sharing = [clump for own in self._inside(clumps).values() if len(own) > 1 for clump in own]
+        pure = [clump for clump in clumps if not np.ptp(self._of_sample[clump])]
+        sharing = [clump for own in self._inside(pure).values() if len(own) > 1 for clump in own]
         return sum(map(len, sharing)) >= COMMON * len(self._of_sample)
 
     def kinds(self, profiles: Vectors, clumps: list[Members]) -> "Cells | None":
