@@ -480,3 +480,10 @@ def test_videos_whose_concepts_are_factors_are_no_design(videos, levels, noise):
     values = scenes[source] + noise * torch.randn(400, 64)
     found = explain(values, of_marks(marks[source]), top_fraction=0.1, units=[0])
     assert found.settings["groups"] < 200
+
+
+def test_classes_with_a_few_odd_members_each_are_no_videos():
+    classes, odd = torch.arange(600) % 10, torch.arange(600) < 60
+    values = randn(20, 64)[classes + 10 * odd] + 0.5 * randn(600, 64, seed=1)
+    found = explain(values, of_marks(F.one_hot(classes)), top_fraction=0.1, units=[0])
+    assert found.settings["groups"] > 500

@@ -42,8 +42,10 @@ class Cells:
 
     def are_divided(self, clumps: list[Members]) -> bool:
         """Whether many samples are in clumps that share their cell with another."""
-        pure = [clump for clump in clumps if not np.ptp(self._of_sample[clump])]
-        sharing = [clump for own in self._inside(pure).values() if len(own) > 1 for clump in own]
+        sharing = []
+        for cell, own in self._inside(clumps).items():
+            if len(own) > 1 and not self._fills(max(own, key=len), cell):  # no class with oddities
+                sharing += own
         return sum(map(len, sharing)) >= COMMON * len(self._of_sample)
 
     def kinds(self, profiles: Vectors, clumps: list[Members]) -> "Cells | None":

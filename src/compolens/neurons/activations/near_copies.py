@@ -168,7 +168,10 @@ def _projection(units: int) -> sparse.csr_array:
     let a few units with huge values fill every feature.
     """
     rng = numpy_generator(0, "profiles")
-    signs, features = rng.choice(np.array([-1, 1], np.float32), units), rng.permutation(units) % _SIZE
+    signs, features = (
+        rng.choice(np.array([-1, 1], np.float32), units),
+        rng.permutation(units) % _SIZE,
+    )
     return sparse.csr_array((signs, (np.arange(units), features)))
 
 
