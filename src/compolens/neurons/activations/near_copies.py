@@ -64,7 +64,7 @@ class Profiles:
         units = values.shape[1]
         if real is not None:
             real = real.to(values.device).bool()[:, None]
-            values = values.masked_fill(~real, 0)
+            values = values.where(real, values.new_zeros(()))
         if values.ndim == 4:
             side = min(round((_SIZE / units) ** 0.5) or 1, *values.shape[2:])
             down, across = (max(size // max(_POINTS, 2 * side), 1) for size in values.shape[2:])
