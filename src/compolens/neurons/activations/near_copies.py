@@ -1,6 +1,7 @@
 """Samples that are nearly the same, such as neighbouring frames of a video."""
 
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,10 @@ from torch import Tensor
 
 from compolens.core.data.groups import connected
 from compolens.core.runtime.processes import ProcessGroup
+from compolens.core.runtime.seeds import numpy_generator
 from compolens.neurons.activations.cells import Cells
 from compolens.neurons.activations.clumps import (
+    COMMON,
     FEWEST_GROUPS,
     LEAST_RANK,
     Members,
@@ -57,20 +60,21 @@ class Profiles:
         samples: Int[np.ndarray, " sample"],
         real: Bool[Tensor, "sample *position"] | None,
     ) -> None:
-        """Keep the means of some units; of parts of their maps, if there are few units."""
-        values = values[:, :: -(-values.shape[1] // _SIZE)]
+        """Keep the units' means; those of parts of their maps, if there are few units."""
+        units = values.shape[1]
         if real is not None:
             real = real.to(values.device).bool()[:, None]
-            values = values.masked_fill(~real, 0)
+            values = values.where(real, values.new_zeros(()))
         if values.ndim == 4:
-            side = min(round((_SIZE / values.shape[1]) ** 0.5), *values.shape[2:])
+            side = min(round((_SIZE / units) ** 0.5) or 1, *values.shape[2:])
             down, across = (max(size // max(_POINTS, 2 * side), 1) for size in values.shape[2:])
             means = F.adaptive_avg_pool2d(values[..., ::down, ::across].float(), side).flatten(1)
         else:
-            rows = values.reshape(*values.shape[:2], -1).float()
+            rows = values.reshape(*values.shape[:2], -1)
             counts = rows.shape[2] if real is None else real.reshape(len(real), -1).sum(1, True)
-            means = rows.sum(2) / counts
-        self._parts.append((samples, np.nan_to_num(means.numpy(force=True), neginf=0, posinf=0)))
+            means = rows.sum(2, dtype=torch.float32) / counts
+        finite = means.nan_to_num(0, 0, 0).numpy(force=True)
+        self._parts.append((samples, finite @ _projection(units) if units > _SIZE else finite))
 
     def gather(self, processes: ProcessGroup) -> None:
         """Add the other processes' samples."""
@@ -101,10 +105,16 @@ class Profiles:
         # A slow video shows only in its order. There, as alike as neighbours are is too alike.
         later = np.flatnonzero(np.diff(groups) == 0) + 1
         if 2 * len(later) >= count:
-            vectors = _whitened(_standard(profiles))[0]
-            bar = np.median((vectors[later] * vectors[later - 1]).sum(1))
+            vectors, rank = _whitened(_standard(profiles))
+            neighbors = np.median((vectors[later] * vectors[later - 1]).sum(1))
+            totals, marks = present.sum(1), theirs.T.astype(np.float32)
             for rows in chunks((count, len(theirs)), 2**22):
-                found[rows] |= (vectors[rows] @ vectors[count:].T).max(1) >= bar
+                both = present[rows] @ marks
+                agree = both >= _LEAST_AGREEMENT * (totals[rows, None] + totals[count:] - both)
+                bars = np.maximum(neighbors, _by_chance(agree.sum(1).clip(1), rank))
+                found[rows] |= (vectors[rows] @ vectors[count:].T).max(
+                    1, initial=-1, where=agree
+                ) >= bars
         return found
 
     def _values(self) -> Vectors:
@@ -123,10 +133,12 @@ def _groups(
         profiles *= (np.abs(present.T @ profiles) < bar).all(0)
     clumps = standing_apart(_clipped(profiles), present)
     divided = cells.are_divided(clumps)  # then a clump that is a whole cell is a video too
-    if kinds := not (masks or divided) and cells.are_kinds(profiles):
-        profiles = _standard(cells.centred(profiles))
+    if kinds := None if masks or divided else cells.kinds(profiles, clumps):
+        profiles = _standard(kinds.centred(profiles, clumps))
         clumps = standing_apart(_clipped(profiles), present)
     clumps = clumps if divided else copies(clumps, _clipped(profiles), present)
+    if masks and sum(map(len, clumps)) < COMMON * count:  # zebras clump too, but their masks differ
+        clumps = [c for c in clumps if _same_places(masks, np.stack([c[1:], c[:-1]])).mean() > 0.5]
     (vectors, rank), links = _whitened(profiles), np.zeros((2, 0), np.int64)
     if not (kinds or masks):
         clumps += cells.videos(vectors, rank, clumps)
@@ -148,6 +160,21 @@ def _groups(
     return _joined(vectors, clumps, links, least)
 
 
+@cache
+def _projection(units: int) -> sparse.csr_array:
+    """Adds each unit to one feature, with a random sign.
+
+    Of sparse units, any subset would miss the few that are active. And a dense projection would
+    let a few units with huge values fill every feature.
+    """
+    rng = numpy_generator(0, "profiles")
+    signs, features = (
+        rng.choice(np.array([-1, 1], np.float32), units),
+        rng.permutation(units) % _SIZE,
+    )
+    return sparse.csr_array((signs, (np.arange(units), features)))
+
+
 def _standard(profiles: Vectors) -> Vectors:
     return (profiles - profiles.mean(0)) / profiles.std(0).clip(1e-30)
 
@@ -161,7 +188,7 @@ def _hashed(concepts: Concepts) -> Bool[np.ndarray, "sample mark"]:
     return marks
 
 
-def _by_chance(samples: int, rank: float) -> float:
+def _by_chance(samples: Any, rank: float) -> Any:
     """A cosine that few unrelated samples reach."""
     return (1 - (_COINCIDENCES / samples) ** (2 / max(rank, 1))) ** 0.5
 
