@@ -202,7 +202,7 @@ def test_what_no_mask_can_silence_or_no_patch_can_reach_is_refused():
 def test_a_language_model_is_scored_at_the_tokens_with_the_concept():
     model, site = cases.transformer(), "transformer.h.0.mlp.act"
     found, concepts = of_own_activity(model, IDS, site)
-    real = torch.arange(7) < torch.arange(30)[:, None] % 4 + 4
+    real = torch.arange(7) < torch.arange(30)[:, None] % 3 + 4  # so none was explained
     batch = {"input_ids": IDS, "attention_mask": real.long()}
     options = {"concept": "one", "batch_size": None, "controls": 2, "groups": range(30)}
     result = run(model, found, [batch], concepts, **options)

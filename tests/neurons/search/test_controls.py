@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 
 import compolens as cl
 from compolens.neurons.activations import near_copies, splits
@@ -11,6 +12,7 @@ from compolens.neurons.concepts.atoms import chunks
 from compolens.neurons.search import significance
 from compolens.neurons.search.significance import Layout, Mask
 from compolens.stats.permutation import q_values
+from compolens.tasks import copulas
 
 import dense
 from dense import blobs, explain, randn, random_masks
@@ -487,3 +489,20 @@ def test_classes_with_a_few_odd_members_each_are_no_videos():
     values = randn(20, 64)[classes + 10 * odd] + 0.5 * randn(600, 64, seed=1)
     found = explain(values, of_marks(F.one_hot(classes)), top_fraction=0.1, units=[0])
     assert found.settings["groups"] > 500
+
+
+@pytest.mark.pretrained
+def test_prompts_that_clump_by_one_slot_of_their_template_keep_their_discoveries():
+    model = transformers.AutoModel.from_pretrained(name := "EleutherAI/pythia-14m", dtype="float32")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    rows = copulas.examples("number", 4, 0, lambda x: len(tokenizer.encode(x)), for_last_token=True)
+    texts = ["It was a long and quiet day in the old town. " + row["text"] for row in rows[:192]]
+    with torch.no_grad():
+        runs = (
+            model(**tokenizer(x, return_tensors="pt"), output_hidden_states=True) for x in texts
+        )
+        values = torch.cat([run.hidden_states[4].mean(1) for run in runs])
+    concepts = cl.Concepts.from_sets(text.split()[-8:] for text in texts)
+    found = explain(values, concepts, top_fraction=0.15, length=1, units=range(32))
+    assert found.settings["groups"] > 100
+    assert (found.to_frame()["q_value"] <= 0.05).sum() > 5

@@ -41,6 +41,8 @@ def copies(clumps: list[Members], profiles: Vectors, present: sparse.csr_array) 
     between, within = overall - overall**2, (shares - shares**2) * (sizes / (sizes - 1))[:, None]
     alike = within.sum(1) <= (1 - _SHARED) * between.sum()
     if (large := sizes * FEWEST_GROUPS > count).any():
+        # Prompts from a template clump by one slot, and differ in all the others.
+        alike &= ~large | (within.sum(1) <= between.sum() / 2)
         centres = np.stack([vectors[clumps[index]].mean(0) for index in np.flatnonzero(large)])
         factors = shares[large][:, within[large].mean(0) < between / 2].round()
         few = len(centres) < _FEWEST_VIDEOS and sizes[large].sum() > (1 - COMMON) * count

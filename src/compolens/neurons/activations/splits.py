@@ -40,6 +40,7 @@ def folds(groups: Groups, share: float, seed: int) -> Int[np.ndarray, " sample"]
     sizes = np.bincount(groups)
     order = numpy_generator(seed, "held out").permutation(len(sizes))
     count = int(np.abs(np.cumsum(sizes[order]) - float(share) * len(groups)).argmin()) + 1
+    count += count == 1 and len(sizes) * share >= 2  # one large group was drawn first
     if min(count, len(sizes) - count) < 2:
         kind = "samples" if len(sizes) == len(groups) else "groups"
         note = " Near copies are one group, unless groups= is given." * (kind == "groups")
