@@ -12,7 +12,7 @@ from compolens.run.scorer import Scorer
 from compolens.run.shortcuts import logits
 from compolens.subnetworks.structural.constant_answers import check_answers
 
-from cases import bridge, tokens, transformer
+from cases import bridge, envoy, tokens, transformer
 
 DATA = {"input_ids": tokens(shape=(4, 7)), "correct": [3, 4, 5, 6], "incorrect": [7] * 4}
 FIRST = "transformer.h.0"
@@ -36,6 +36,7 @@ def whole(model, batch):
     [
         (transformer, "transformer.ln_f", True),
         (transformer, "lm_head", False),
+        (envoy, "transformer.ln_f", True),
         (bridge, "blocks.1.hook_out", True),
         (bridge, "unembed.hook_out", False),
     ],

@@ -4,7 +4,7 @@ import torch
 
 import compolens as cl
 
-from cases import CASES, envoy, loss, output, tokens
+from cases import CASES, envoy, loss, output, tokens, transformer
 from checks import assert_different, assert_same, find, random_subnetwork
 from scrubbing import fit, tagged
 
@@ -134,3 +134,24 @@ def test_a_block_may_open_inside_a_trace_but_not_inside_one_of_several_invokes()
     torch.testing.assert_close(changed, erased)
     torch.testing.assert_close(spared, output(model, tokens()))
     assert_different(changed, spared)
+
+
+def test_a_loss_that_traces_a_masked_layer_sees_its_gates():
+    def traced(model, batch):
+        with model.trace(batch):
+            hidden = model.transformer.h[0].mlp.c_fc.output.save()
+        return hidden.square().mean()
+
+    def plain(model, batch):
+        seen = []
+        with model.transformer.h[0].mlp.c_fc.register_forward_hook(lambda *a: seen.append(a[2])):
+            model(batch)
+        return seen[0].square().mean()
+
+    options = {"weights": "*h.0.mlp.c_fc*", "granularity": "neuron", "steps": 4}
+    ours, theirs = (
+        find(build(), [tokens()], loss=own, **options).history["loss"].tolist()
+        for build, own in ((envoy, traced), (transformer, plain))
+    )
+    assert ours == pytest.approx(theirs, rel=1e-4)
+    assert ours[-1] != ours[0]

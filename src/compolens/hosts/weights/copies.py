@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from compolens.core.runtime.torch_internals import BUFFERS, aliased
+from compolens.hosts.libraries import from_library
 from compolens.hosts.members import own_buffers
 from compolens.hosts.overrides import Override, active, around_calls
 
-_LIBRARIES = ("torch.", "transformers.", "transformer_lens.", "peft.", "timm.", "compolens.")
 _TORCHS_OWN = frozenset(vars(nn.Module())) - {BUFFERS}
 _LONG = 256  # entries, as in a log or a vocabulary, which would slow down each call
 
@@ -28,7 +28,7 @@ def guards(
 ) -> tuple[list[Override], list[Tensor]]:
     """Overrides against such copies, and the buffers that could take one in place."""
     changes, buffers = [], []
-    for module in (m for m in modules if not type(m).__module__.startswith(_LIBRARIES)):
+    for module in (m for m in modules if not from_library(m)):
         inside, sizes = set(module.modules()), dict[int, list[Place]]()
         for place in (place for place in stored if place[0] in inside):
             sizes.setdefault(stored[place].numel(), []).append(place)

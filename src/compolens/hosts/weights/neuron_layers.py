@@ -4,6 +4,7 @@ import itertools
 import re
 from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from torch import nn
@@ -30,9 +31,11 @@ def is_linear(module: nn.Module) -> bool:
 
 
 def only_multiplies(module: nn.Module) -> bool:
-    """Whether a module is a linear layer whose `forward` nobody has changed."""
+    """Whether a module is a linear layer whose `forward` nobody has changed, or traces now."""
     if is_a(module, "transformers", "Conv1D"):
-        return getattr(_forward(module), "__qualname__", "") == "Conv1D.forward"
+        # A wrapper may have copied the function's name, but not that of its code.
+        code = getattr(_forward(module), "__code__", None)
+        return getattr(code, "co_qualname", "") == "Conv1D.forward"
     return _forward(module) is nn.Linear.forward
 
 
@@ -43,7 +46,14 @@ def only_convolves(module: nn.Module) -> bool:
 
 def _forward(module: nn.Module) -> Any:
     kind: Any = own_class(module)
-    return vars(module).get("forward", kind.forward)
+    forward = vars(module).get("forward", kind.forward)
+    if not type(forward).__module__.startswith("nnsight."):
+        return forward
+    # Outside a trace, its wrapper only calls what it wraps, and any hook of accelerate.
+    with suppress(AttributeError, TypeError):  # its internals have changed
+        if forward.state.active()[0] is None and "_hf_hook" not in vars(module):
+            return forward.state.body
+    return None
 
 
 def input_axis(weight: Weight) -> int:

@@ -55,6 +55,7 @@ def skipping(
     """A block in which the plain linear layers among these run through `current()`."""
 
     def run(layer: nn.Module, usual: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-        return usual(x) if (prefix := current()) is None else prefix.run(layer, usual, x)
+        prefix = current() if only_multiplies(layer) else None  # a trace may have begun
+        return usual(x) if prefix is None else prefix.run(layer, usual, x)
 
     return overriding([around_forward(m, partial(run, m)) for m in layers if only_multiplies(m)])

@@ -107,8 +107,9 @@ class UnitMasks:
 
     def _forward(self, name: str, usual: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Any:
         layer: Any = self._selection.weights[name].owners[0][0]
-        # The loss may have paused our mask, or opened one of its own.
-        if kwargs or overrides.active(layer, "weight")[-1:] != [self._reads[name]]:
+        # The loss may have paused our mask, opened one of its own, or begun a trace.
+        is_ours = overrides.active(layer, "weight")[-1:] == [self._reads[name]]
+        if kwargs or not (is_ours and (only_multiplies(layer) or only_convolves(layer))):
             return usual(*args, **kwargs)
         gates = self._spread(name)
         (x,), self._ungated = args, True
