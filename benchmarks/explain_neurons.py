@@ -124,6 +124,7 @@ def beside_the_peer(kind, peer_units, cold_seconds):
     higher, lower = (gaps > 1e-6).sum(), (gaps < -1e-6).sum()
     better = (results["exact"][1].to_frame()["iou"] > found["iou"]).mean()
     print(f"\nOf {len(gaps)} units, our IoU is higher on {higher} and lower on {lower}.")
+    print(f"The largest difference is {np.abs(gaps).max():.2g}.")
     print(f"The exact search beats the beam on {better:.0%} of all units.")
 
 
