@@ -1,5 +1,6 @@
 """Each verdict on networks that are built to deserve it, and on the nearest ones that do not."""
 
+from dataclasses import replace
 from random import Random
 
 import pytest
@@ -215,7 +216,7 @@ def correlated(kind, count, seed, agreement):
 
 @pytest.mark.parametrize("kind", ["classes", "ordinal", "weak", "graded"])
 @pytest.mark.parametrize("used", [0, 1])
-def test_a_correlate_of_any_kind_is_told_from_the_feature(kind, used):
+def test_a_correlate_of_any_kind_is_told_from_the_feature(kind, used, tmp_path):
     def reads(model, batch):
         found = torch.cdist(model(batch["input"]), codes[used]).argmin(1)
         return found == batch["answers"][:, used]
@@ -223,7 +224,8 @@ def test_a_correlate_of_any_kind_is_told_from_the_feature(kind, used):
     (train, codes), model = correlated(kind, 2000, 0, 0.9), nn.Sequential(nn.Identity())
     splits = {str(p): correlated(kind, 600, 1, p)[0] for p in (0.9, 1)}
     options = {"score": reads, "chance": 1 / codes.shape[1], "progress": False}
-    table = cl.causal_test(model, splits, scrubbers=fit(model, train, sites="0"), **options)
+    fit(model, train, sites="0").save(tmp_path / "saved")
+    table = cl.causal_test(model, splits, scrubbers=cl.load(tmp_path / "saved"), **options)
     swapped = table.to_frame().query("condition == 'swapped'")["score"]
     assert (swapped > 0.97).all() if used else (swapped < 0.65).all()
     assert not used or "relies on it" not in set(table.findings["verdict"])
@@ -260,3 +262,12 @@ def test_distilgpt2_agrees_with_the_noun_and_not_with_an_adjective_that_goes_wit
     result = judged(model, scrubbers, agrees, test=test)
     assert result.verdicts == {"number": "relies on it", "adjective": "inconclusive"}
     assert result.to_frame().query("condition == 'erased'")["score"].max() < 0.9
+
+
+def test_a_saved_scrubber_without_matched_directions_gives_no_relies_on_it(tmp_path):
+    model = Sum()
+    scrubber = fit(model, coded([0], 2000, 0), sites="0")
+    scrubber._fits["0"] = replace(scrubber._fits["0"], own_directions=None)
+    scrubber.save(tmp_path / "old")
+    result = judged(model, cl.load(tmp_path / "old"), right, test=coded([0]))
+    assert (result.verdict, "Fit it again" in result.explanation) == ("inconclusive", True)

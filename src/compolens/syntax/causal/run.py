@@ -305,7 +305,8 @@ class _CausalRun:
         seeds = [derive(self.seed, "control", index) for index in range(self.controls)]
         edited = {"erased": [under(scrubber.applied(model))]}
         edited["random"] = [under(scrubber._control(s, host.device).applied(model)) for s in seeds]
-        swap = Swap(host, scrubber, self._other_examples(host, eraser), self.seed)
+        subspaces = {site: fit.swapped for site, fit in scrubber._fits.items()}
+        swap = Swap(host, subspaces, self._other_examples(host, eraser), self.seed)
         edited["swapped"] = [under(swap.applied(), swap.scored)]
         if self.chance is None:
             edited["mean-ablated"] = [under(scrubber.mean_ablation().applied(model))]
@@ -315,10 +316,10 @@ class _CausalRun:
         """Those of the fit, since the feature need not vary within a split."""
         if (fit := eraser.fit) is None:
             batches = [batch for split in self.data.values() for batch in split]
-            return Source(batches, None, partial(called, self.score), self._processes)
+            return Source(batches, (), partial(called, self.score), self._processes)
         processes = fit.processes if self._processes.size > 1 else SINGLE_PROCESS
         run = run_for_hooks(host, fit.forward)
-        return Source(fit.batches, eraser.scrubber._targets, run, processes)
+        return Source(fit.batches, eraser.scrubber._labelled, run, processes)
 
     def _add(
         self,
@@ -350,6 +351,9 @@ class _CausalRun:
         erased, control, swapped = (scores[name] for name in ("erased", "random", "swapped"))
         doubt = partial(verification.doubt, host, *arguments)
         finding = verdict.judge(baseline, erased, control, swapped, doubt, borrowed=eraser.borrowed)
+        unmatched = any(own.own_directions is None for own in eraser.scrubber._fits.values())
+        if finding.verdict == verdict.RELIES and unmatched:
+            finding = verdict.UNMATCHED
         if finding.reason.endswith(verdict.OPEN):
             scored = (baseline, erased, control, swapped)
             settle = what_would_settle(grouping, partial(verdict.is_open, *scored))

@@ -23,24 +23,18 @@ from compolens.hosts.adapters.base import Host
 from compolens.hosts.sites.editing import editing
 from compolens.run.ready import called
 from compolens.run.scorer import Score
-from compolens.syntax.causal.matching import Matching, Places
 from compolens.syntax.erasers.probe import ridge
-from compolens.syntax.erasers.scrubber import Scrubber
-from compolens.syntax.erasers.targets import Targets
 from compolens.units.calls import real_or_all
 from compolens.units.patch import Activation
+from compolens.units.positions import Mask
 from compolens.units.subspace import Subspace
 
 _DONORS, _TOKENS = 64, 32  # examples, and the most tokens kept of each: with a label, and without
-_ROWS = 256  # that get their donor's values at once
-_MATCHED = 4096  # tokens of the donors' batches, which show the feature's own directions
+_ROWS = 256  # that are matched at once
 
 # One example's activations by site, and which of these tokens have a label.
 Tokens = tuple[Float[Tensor, "token width"], Bool[Tensor, " token"]]
 Donor = dict[str, Tokens]
-Key = tuple[int, str, int]  # an example's random rank, its batch's hash, and its row
-# Some tokens of one batch: where they lie at each site, and their labels.
-Sample = tuple[dict[str, Places], Tensor | None]
 
 
 @dataclass(frozen=True)
@@ -48,13 +42,13 @@ class Source:
     """Where the other examples come from.
 
     Attributes:
-        targets: Their labels, if those are known.
+        labelled: Which tokens of each batch have a label, if that is known.
         run: Runs the model on a batch.
         processes: Those that the batches are spread over.
     """
 
     batches: Sequence[Any]
-    targets: Targets | None
+    labelled: Sequence[Mask]
     run: Callable[[Any], Any]
     processes: ProcessGroup
 
@@ -66,26 +60,17 @@ class Swap:
     other word does.
     """
 
-    def __init__(self, host: Host, scrubber: Scrubber, source: Source, seed: int) -> None:
-        self._host, self._subspaces, self._seed, self._draw = host, scrubber._subspaces, seed, seed
-        labels, processes = scrubber._tensors["label_covariance"], source.processes
-        self._matchings = {site: Matching(fit, labels) for site, fit in scrubber._fits.items()}
-        self._share = _MATCHED // min(sum(processes.gather(len(source.batches))), _DONORS)
-        with processes.fail_together(), torch.no_grad():
+    def __init__(
+        self, host: Host, subspaces: dict[str, Subspace], source: Source, seed: int
+    ) -> None:
+        self._host, self._subspaces, self._seed, self._draw = host, subspaces, seed, seed
+        with source.processes.fail_together(), torch.no_grad():
             own = self._donors(source)
-        found = {key: pair for part in processes.gather(own) for key, pair in part.items()}
-        chosen = sorted(found)[:_DONORS]
-        places, marks = zip(*{key[1]: found[key][1] for key in chosen}.values(), strict=True)
-        self._subspaces = {
-            site: matching.subspace(
-                torch.cat([part[site] for part in places]),
-                source.targets.columns(torch.cat(marks)) if source.targets else None,
-            )
-            for site, matching in self._matchings.items()
-        }
+        found = {key: donor for part in source.processes.gather(own) for key, donor in part.items()}
+        donors = [found[key] for key in sorted(found)[:_DONORS]]
         self._sites = {
-            site: _Donors([found[key][0][site] for key in chosen], subspace)
-            for site, subspace in self._subspaces.items()
+            site: _Donors([donor[site] for donor in donors], subspace)
+            for site, subspace in subspaces.items()
         }
 
     def applied(self) -> AbstractContextManager[None]:
@@ -104,40 +89,34 @@ class Swap:
         parts = zip(x.split(_ROWS), rows.split(_ROWS), strict=True)
         return subspace.set(x, torch.cat([donors.nearest(*part, subspace) for part in parts]))
 
-    def _donors(self, source: Source) -> dict[Key, tuple[Donor, Sample]]:
+    def _donors(self, source: Source) -> dict[tuple[int, str, int], Donor]:
         """A random few of this process's examples, as the model runs them now."""
-        ranked: dict[Key, int] = {}
+        ranked: dict[tuple[int, str, int], int] = {}
         for index, batch in enumerate(source.batches):
             name, rows = digest(batch), list(range(count_examples(batch) or 1))
-            if source.targets:
-                rows = source.targets.labelled[index].any(1).nonzero()[:, 0].tolist()
+            if source.labelled:
+                rows = source.labelled[index].any(1).nonzero()[:, 0].tolist()
             ranked |= {(derive(self._seed, "donor", name, row), name, row): index for row in rows}
-        chosen, found = sorted(ranked)[:_DONORS], dict[Key, tuple[Donor, Sample]]()
+        chosen, found = sorted(ranked)[:_DONORS], dict[tuple[int, str, int], Donor]()
         for index in sorted({ranked[key] for key in chosen}):
             keys = [key for key in chosen if ranked[key] == index]
-            donors, sample = self._read(source, index, keys)
-            found |= {key: (donor, sample) for key, donor in zip(keys, donors, strict=True)}
+            donors = self._read(source, index, [row for *_, row in keys])
+            found |= dict(zip(keys, donors, strict=True))
         return found
 
-    def _read(self, source: Source, index: int, keys: list[Key]) -> tuple[list[Donor], Sample]:
-        """Some rows of one batch, without their padding, and a sample of its labelled tokens."""
-        host, targets, donors = self._host, source.targets, [Donor() for _ in keys]
-        batch, places = Batch(host, source.batches[index]), dict[str, Places]()
-
-        def sampled(x: Tensor) -> Tensor:
-            drawn = generator(self._seed, "matched", keys[0][1])
-            return x[torch.randperm(len(x), generator=drawn, device="cpu")[: self._share]]
+    def _read(self, source: Source, index: int, rows: list[int]) -> list[Donor]:
+        """Some rows of one batch, without their padding."""
+        host, donors = self._host, [Donor() for _ in rows]
+        batch = Batch(host, source.batches[index])
 
         def keep(x: Activation, site: str) -> None:
-            if site in places:  # a score may run the model again
+            if site in donors[0]:  # a score may run the model again
                 return
-            x = batch.by_example(site, x) if targets else x
+            x = batch.by_example(site, x) if source.labelled else x
             x = x.reshape(len(x), -1, len(self._subspaces[site].mean))
             real = real_or_all(batch.real_at(site), x.shape[:2])
-            labelled = targets.labelled[index] if targets else real
-            at = sampled(labelled.nonzero()).to(x.device)
-            places[site] = self._matchings[site].places(x[at[:, 0], at[:, 1]])
-            for donor, (*_, row) in zip(donors, keys, strict=True):
+            labelled = source.labelled[index] if source.labelled else real
+            for donor, row in zip(donors, rows, strict=True):
                 row %= len(x)  # or on fewer rows
                 kinds = [m.nonzero()[:, 0] for m in (labelled[row], real[row] & ~labelled[row])]
                 kept = torch.cat([at[:: len(at) // (_TOKENS + 1) + 1] for at in kinds])
@@ -145,7 +124,7 @@ class Swap:
 
         with editing(host, list(self._subspaces), keep, copies=False):
             source.run(batch)
-        return donors, (places, sampled(targets.values[index]) if targets else None)
+        return donors
 
 
 class _Donors:

@@ -14,6 +14,11 @@ from compolens.stats.verdicts import (
 
 RELIES = "relies on it"
 OPEN = "the sample is too small to tell"
+UNMATCHED = Finding(
+    INCONCLUSIVE,
+    "erasing and swapping it both hurt, but a scrubber from an earlier release does not tell the "
+    "feature from what goes with it. Fit it again",
+)
 _MIN_LEAD = 0.1
 
 

@@ -27,6 +27,7 @@ from compolens.run.passes import Passes, SkippingFailed
 from compolens.syntax.erasers import probe
 from compolens.syntax.erasers.labels import Column, OfConcepts
 from compolens.syntax.erasers.leace import Fit, Fitter
+from compolens.syntax.erasers.matching import own_directions
 from compolens.syntax.erasers.outliers import NormScreen, divided, norms_of
 from compolens.syntax.erasers.scrubber import NOT_VERIFIED, Scrubber
 from compolens.syntax.erasers.targets import PROBE_FOLDS, Labels, Targets, default_labels, mismatch
@@ -256,7 +257,7 @@ class FitArguments:
         labels = {"label_mean": targets.mean, "label_covariance": targets.covariance}
         scrubber = Scrubber._from_fits(record, fits, labels)
         scrubber._arguments, scrubber._fitted_state = arguments, live_state(host)
-        scrubber._device, scrubber._targets = host.device, targets
+        scrubber._device, scrubber._labelled = host.device, targets.labelled
         return scrubber
 
 
@@ -274,11 +275,12 @@ class _SiteFit:
 
 def _read_site(
     site: str, activations: Iterator[Activation], targets: Targets, arguments: FitArguments
-) -> tuple[Fitter, list[Tensor], NormScreen]:
-    """The statistics, the probe's tokens, and the norms."""
-    fitter, held, screen = None, [], NormScreen(spare=arguments.spare_outliers)
-    for x, layout, fitted, probed, left_out in zip(
-        activations, targets.layouts, targets.fitted, targets.probed, targets.left_out, strict=True
+) -> tuple[Fitter, list[Tensor], list[Tensor], NormScreen]:
+    """The statistics, the probe's tokens, the sampled ones, and the norms."""
+    fitter, held, sample, screen = None, [], [], NormScreen(spare=arguments.spare_outliers)
+    tokens_of = targets.fitted, targets.probed, targets.sampled, targets.left_out
+    for x, layout, fitted, probed, sampled, left_out in zip(
+        activations, targets.layouts, *tokens_of, strict=True
     ):
         if x.shape[: len(layout)] != layout:
             raise mismatch(site, layout, list(x.shape[: len(layout)]))
@@ -286,15 +288,20 @@ def _read_site(
         fitter = fitter or Fitter(shape, targets.covariance.diagonal().sqrt(), x)
         if x.shape[1] != fitter.x_dim:
             raise ValueError(f"{site!r} differs in width between batches. Choose another site.")
-        fitted, probed = to_device((fitted, probed), x.device)
-        held.append((x[probed.places], targets.columns(probed.values), probed.examples))
+        fitted, probed, sampled = to_device((fitted, probed, sampled), x.device)
+        for kept, own in ((held, probed), (sample, sampled)):
+            kept.append((x[own.places], targets.columns(own.values), own.examples))
         in_fit = torch.cat([fitted.places, probed.places[: 0 if arguments.validation else None]])
         norms = norms_of(x)
         screen.note(norms[in_fit], norms[left_out.to(x.device)])
         for tokens in screen.passed((x[fitted.places], targets.columns(fitted.values))):
             fitter.add(*tokens)
     assert fitter is not None
-    return fitter, [torch.cat(parts) for parts in zip(*held, strict=True)], screen
+    return fitter, _joined(held), _joined(sample), screen
+
+
+def _joined(rows: Sequence[Sequence[Tensor]]) -> list[Tensor]:
+    return [torch.cat(parts) for parts in zip(*rows, strict=True)]
 
 
 def _fit_site(
@@ -306,7 +313,7 @@ def _fit_site(
 ) -> _SiteFit:
     """Probe an eraser that was fitted without the probe's tokens. With `joins`, then add them."""
     with (processes := arguments.processes).fail_together(SkippingFailed):
-        fitter, held, screen = _read_site(site, activations, targets, arguments)
+        fitter, held, sample, screen = _read_site(site, activations, targets, arguments)
     outliers, waiting = screen.finish(processes)
     limit, spared = outliers.limit if arguments.spare_outliers else math.inf, [held[1][:0]]
     for tokens in waiting:
@@ -334,7 +341,10 @@ def _fit_site(
         fitter.add(x, labels)
     fit, left = fitter.finish()
     row = {"site": site, "rank": fit.subspace.rank, "tokens": fit.tokens, "covariance_left": left}
-    fit = replace(fit, subspace=replace(fit.subspace, reach=reach))
+    *sample, order = _joined(processes.gather([part.cpu() for part in sample]))
+    ordinary, _ = divided(tuple(part[order.argsort()] for part in sample), limit)
+    subspace = replace(fit.subspace, reach=reach)
+    fit = replace(fit, subspace=subspace, own_directions=own_directions(fit, *ordinary))
     if count := sum(map(len, spared)):
         fit = replace(fit, labels=targets.statistics_without(torch.cat(spared)))
     row |= {"spared": count} if arguments.spare_outliers else {}

@@ -27,6 +27,7 @@ class Fit:
         covariance: The activations' covariance, without shrinkage.
         loadings: The covariance of each label with each coordinate of the subspace.
         labels: Their mean and covariance, if some labelled tokens were left out here.
+        own_directions: Those along which the feature alone changes, unless an old file lacks them.
     """
 
     subspace: Subspace
@@ -34,7 +35,14 @@ class Fit:
     loadings: Float[Tensor, "label rank"]
     tokens: int
     labels: tuple[Tensor, Tensor] | None = None
+    own_directions: Float[Tensor, "rank width"] | None = None
     _whitening: list[Tensor] = field(default_factory=list, repr=False, compare=False)
+
+    @property
+    def swapped(self) -> Subspace:
+        """The subspace in which a swap moves the feature."""
+        own = self.own_directions
+        return self.subspace if own is None else replace(self.subspace, directions=own)
 
     def control(self, generator: torch.Generator, device: torch.device) -> "Fit":
         """A random subspace of the same rank, drawn in whitened space where the site varies.
@@ -50,7 +58,8 @@ class Fit:
         read, write = directions / scales @ axes.T, directions * scales @ axes.T
         # This makes it a projection, despite the axes' rounding.
         read = torch.linalg.solve(read @ write.T, read).contiguous()
-        return replace(self, subspace=replace(self.subspace, readout=read, directions=write))
+        subspace = replace(self.subspace, readout=read, directions=write)
+        return replace(self, subspace=subspace, own_directions=write)
 
     def _varying_axes(self, device: torch.device) -> list[Tensor]:
         """The standard deviations and the axes, which serve all seeds."""

@@ -26,7 +26,6 @@ from compolens.syntax import plots
 from compolens.syntax.erasers import probe
 from compolens.syntax.erasers.intervention import OTHER_MODEL, Intervention
 from compolens.syntax.erasers.leace import Fit
-from compolens.syntax.erasers.targets import Targets
 from compolens.units.calls import real_or_all
 from compolens.units.positions import Chosen, Mask, Positions
 from compolens.units.replacement import Replacement
@@ -46,7 +45,7 @@ class Scrubber(Intervention):
     # Its tensors are the `label_mean` and `label_covariance` of the fit.
     # These are not saved: the data and arguments of the fit, and the model as it then was.
     _arguments: Any = None
-    _targets: Targets | None = None
+    _labelled: Sequence[Mask] = ()  # which tokens of each batch have a label
     _device = torch.device("cpu")  # where it was fitted, if in this process
     _fitted_state: Any = None
 
@@ -204,7 +203,7 @@ class Scrubber(Intervention):
         return f"{super().__repr__()[:-1]}, verified={self.verified})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_arguments": None, "_targets": None, "_fitted_state": None}
+        return vars(self) | {"_arguments": None, "_labelled": (), "_fitted_state": None}
 
     def _was_fitted_on(self, host: Host) -> bool:
         """Whether the model, with all that is open on it, is as it was in the fit."""
@@ -255,6 +254,8 @@ class Scrubber(Intervention):
         record, tensors = super()._packed()
         for index, fit in enumerate(self._fits.values()):
             tensors |= {f"{index}/covariance": fit.covariance, f"{index}/loadings": fit.loadings}
+            if fit.own_directions is not None:
+                tensors[f"{index}/own_directions"] = fit.own_directions
             for name, values in zip(_LABEL_STATISTICS, fit.labels or (), strict=False):
                 tensors[f"{index}/{name}"] = values
         return record, tensors | self._tensors
@@ -266,7 +267,8 @@ class Scrubber(Intervention):
             statistics = tensors[f"{index}/covariance"], tensors[f"{index}/loadings"]
             mean, covariance = (tensors.get(f"{index}/{name}") for name in _LABEL_STATISTICS)
             own = None if mean is None or covariance is None else (mean, covariance)
-            fits[row["site"]] = Fit(subspaces[row["site"]], *statistics, row["tokens"], own)
+            rest = row["tokens"], own, tensors.get(f"{index}/own_directions")
+            fits[row["site"]] = Fit(subspaces[row["site"]], *statistics, *rest)
         labels = {name: tensors[name] for name in _LABEL_STATISTICS}
         return cls._from_fits(record, fits, labels)
 

@@ -28,6 +28,7 @@ MAX_LABELS = 10_000
 RARE = 10
 _NOT_READ = ("labels", "decoder_input_ids", "decoder_attention_mask", "tag_names")
 PROBE_FOLDS, PROBE_TOKENS = 5, 8192
+_SAMPLED = 4096  # tokens
 
 
 @dataclass(frozen=True)
@@ -59,9 +60,9 @@ class Targets:
         layouts: Each batch's `[batch, position]`, or `[batch]`.
         fitted: Each batch's tokens that are used for the fit alone.
         probed: Each batch's tokens that are held out for the probe.
+        sampled: Each batch's share of some random tokens of the fit, numbered in a random order.
         left_out: Where each batch's tokens are that have no label, and are not padding.
         labelled: Which tokens of each batch of the fit have a label.
-        values: Their labels, for `columns`.
     """
 
     def __init__(
@@ -112,7 +113,6 @@ class Targets:
             raise ValueError("The labels differ in type or in width between batches.")
         named = getattr(labels, "names", None) or _common_names(summaries)
         self._describe(torch.cat([summary.values for summary in of_fit]), named)
-        self.values = [self._compact(values) for values, _ in read[: len(batches)]]
 
         first = sum(len(summary.counts) for summary in of_fit) if validation else 0
         counts = torch.cat([summary.counts for summary in summaries])
@@ -125,16 +125,24 @@ class Targets:
             counts, connected(ties), first, (0, 1) if validation else fold, seed
         )
         parts = numbers.split([len(summary.counts) for summary in summaries])
-        ours = compress(parts, (summary.rank == processes.rank for summary in summaries))
+        drawn = torch.from_numpy(numpy_generator(seed, "sampled").permutation(self.count))
+        drawn = F.pad(drawn, (0, int(counts.sum()) - self.count), value=_SAMPLED)
+        pairs = zip(parts, drawn.split([len(own.values) for own in summaries]), strict=True)
+        ours = compress(pairs, (summary.rank == processes.rank for summary in summaries))
+        self.sampled: list[TokenGroup] = []
         self.fitted: list[TokenGroup] = []
         self.probed: list[TokenGroup] = []
-        for index, number in enumerate(ours):
+        for index, (number, draw) in enumerate(ours):
             values, kept = read[index]
             places = kept.flatten().nonzero()[:, 0]
             number = number[places // kept[0].numel()]
             unprobed = (number < 0) & (index < len(batches))
-            for rows, chosen in ((self.fitted, unprobed), (self.probed, number >= 0)):
-                part = TokenGroup(places[chosen], self._compact(values[chosen]), number[chosen])
+            for rows, chosen, by in (
+                (self.fitted, unprobed, number),
+                (self.probed, number >= 0, number),
+                (self.sampled, draw < _SAMPLED, draw),
+            ):
+                part = TokenGroup(places[chosen], self._compact(values[chosen]), by[chosen])
                 rows.append(to_device(part, host.device))
 
     def columns(self, values: Shaped[Tensor, "token ..."]) -> Float[Tensor, "token label"]:
