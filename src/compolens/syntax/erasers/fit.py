@@ -277,7 +277,8 @@ def _read_site(
     site: str, activations: Iterator[Activation], targets: Targets, arguments: FitArguments
 ) -> tuple[Fitter, list[Tensor], list[Tensor], NormScreen]:
     """The statistics, the probe's tokens, the sampled ones, and the norms."""
-    fitter, held, sample, screen = None, [], [], NormScreen(spare=arguments.spare_outliers)
+    fitter, screen = None, NormScreen(spare=arguments.spare_outliers)
+    held, sample = list[Sequence[Tensor]](), list[Sequence[Tensor]]()
     tokens_of = targets.fitted, targets.probed, targets.sampled, targets.left_out
     for x, layout, fitted, probed, sampled, left_out in zip(
         activations, targets.layouts, *tokens_of, strict=True

@@ -267,8 +267,8 @@ class Scrubber(Intervention):
             statistics = tensors[f"{index}/covariance"], tensors[f"{index}/loadings"]
             mean, covariance = (tensors.get(f"{index}/{name}") for name in _LABEL_STATISTICS)
             own = None if mean is None or covariance is None else (mean, covariance)
-            rest = row["tokens"], own, tensors.get(f"{index}/own_directions")
-            fits[row["site"]] = Fit(subspaces[row["site"]], *statistics, *rest)
+            site, directions = row["site"], tensors.get(f"{index}/own_directions")
+            fits[site] = Fit(subspaces[site], *statistics, row["tokens"], own, directions)
         labels = {name: tensors[name] for name in _LABEL_STATISTICS}
         return cls._from_fits(record, fits, labels)
 
