@@ -16,7 +16,7 @@ from compolens.hosts.overrides import own_class
 
 _LIBRARIES = frozenset(
     ("torch", "transformers", "transformer_lens", "nnsight", "timm", "torchvision", "peft")
-) | {"compolens"}
+) | {"compolens", "better_abc"}  # TransformerLens 3 takes a decorator from that one
 _INSTALLED = ("site-packages", "dist-packages", "<frozen ", sysconfig.get_path("stdlib"))
 _CALLABLES = (FunctionType, MethodType, functools.partial)
 

@@ -10,6 +10,7 @@ from compolens.core.data.batches import digest
 from compolens.core.data.groups import Grouping, Identities, carrying, some_rows
 from compolens.core.data.stream import Batches
 from compolens.core.runtime.processes import SINGLE_PROCESS
+from compolens.hosts.adapters.detect import host_of
 from compolens.stats.estimate import Sample
 from compolens.subnetworks.structural.held_out import held_out
 
@@ -170,18 +171,31 @@ def test_a_test_set_that_was_all_seen_is_refused():
         verdict({n: cl.Subroutine(*[[task(r, 6, 20)]] * 3) for r, n in enumerate("ab")})
 
 
+HOST = host_of(torch.nn.Identity())
+
+
+def test_equal_targets_and_unread_columns_make_no_copy():
+    targets = torch.rand(40, 3)
+    for form in (lambda x: (x, targets), lambda x: {"input": x, "y": targets}):
+        train, test = ([form(torch.rand(40, 3))] for _ in range(2))
+        assert held_out(HOST, "a", test, [Batches(train)], None, SINGLE_PROCESS).left_out == 0
+
+
 def test_a_copy_is_left_out_whatever_the_form_of_its_batch():
     x, y = torch.rand(60, 3), torch.arange(60) % 2
     test = {"input": x[20:].double(), "noise": torch.rand(40, 2), "mask": torch.ones(40, 3)}
-    for train in ({"x": x[:30], "noise": torch.rand(30, 2), "mask": x[:30] ** 0}, (x[:30], y[:30])):
-        found = held_out("a", [test], [Batches([train])], None, SINGLE_PROCESS)
+    for train in (
+        {"input": x[:30], "noise": torch.rand(30, 2), "mask": x[:30] ** 0},
+        (x[:30], y[:30]),
+    ):
+        found = held_out(HOST, "a", [test], [Batches([train])], None, SINGLE_PROCESS)
         assert found.batches[0]["input"].equal(test["input"][10:])
 
 
 def test_two_inputs_of_a_tuple_make_one_example():
     a, b = torch.cartesian_prod(torch.arange(8), torch.arange(8)).T
     train, test = ([(a[rows], b[rows], (a + b)[rows])] for rows in (a <= b, a >= b))
-    assert held_out("a", test, [Batches(train)], None, SINGLE_PROCESS).left_out == 8
+    assert held_out(HOST, "a", test, [Batches(train)], None, SINGLE_PROCESS).left_out == 8
 
 
 def test_one_twin_for_all_prompts_is_no_overlap():

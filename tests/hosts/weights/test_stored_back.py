@@ -149,9 +149,15 @@ def test_a_write_that_changes_nothing_is_allowed():
 
 
 def test_a_write_outside_a_pass_is_not_lost_in_the_masked_copy():
-    layer = nn.Linear(4, 6)
+    layer = nn.Linear(4, 6).requires_grad_(False)
     with untouched(layer), random_subnetwork(layer).only(layer):
-        for write in (lambda: nn.init.ones_(layer.weight), lambda: layer.weight.data[0].fill_(1)):
+        assert f"{layer.weight[0, 0]:.2f}" == f"{layer.weight[0, 0].item():.2f}"
+        assert layer.weight.detach().requires_grad_().requires_grad
+        for write in (
+            lambda: nn.init.ones_(layer.weight),
+            lambda: layer.weight.data[0].fill_(1),
+            lambda: setattr(layer.weight, "requires_grad", True),
+        ):
             with pytest.raises(ValueError, match="would be lost"):
                 write()
         assert not layer.weight.detach().clone().zero_().any()

@@ -188,7 +188,7 @@ def two_features(answer, agreement, count, seed, tokens):
         (lambda z, other: other, 0.9, False),
         (lambda z, other: other, 0.95, False),
         (lambda z, other: z, 0.9, True),
-        (lambda z, other: z + other - 1, 0.9, True),
+        (lambda z, other: z + other - 1, 0.9, False),  # half of the harm is the correlate's
         (lambda z, other: z + other - 1, 0.5, True),
         (lambda z, other: z * other, 0.5, True),
     ],
@@ -262,6 +262,23 @@ def test_distilgpt2_agrees_with_the_noun_and_not_with_an_adjective_that_goes_wit
     result = judged(model, scrubbers, agrees, test=test)
     assert result.verdicts == {"number": "relies on it", "adjective": "inconclusive"}
     assert result.to_frame().query("condition == 'erased'")["score"].max() < 0.9
+
+
+def test_the_harm_that_imperfect_matching_leaves_is_no_reliance():
+    def noisy(count, seed):
+        (batch,), _ = correlated("classes", count, seed, 0.8)
+        return [batch | {"input": batch["input"] + 0.5 * randn(count, 32, seed=seed + 9)}]
+
+    def reads(model, batch):
+        return model(batch["input"])[:, 10:20].argmax(1) == batch["answers"][:, 1]
+
+    model, options = nn.Sequential(nn.Identity()), {"score": reads, "chance": 0.1}
+    scrubber = fit(model, noisy(3000, 0), sites="0")
+    result = cl.causal_test(model, {"test": noisy(1000, 1)}, scrubbers=scrubber, **options)
+    assert (result.verdict, "may come from what correlates" in str(result)) == (
+        "inconclusive",
+        True,
+    )
 
 
 def test_a_saved_scrubber_without_matched_directions_gives_no_relies_on_it(tmp_path):

@@ -342,4 +342,11 @@ def _hash(value: Any) -> str:
     """What cannot be read, such as an object of the user's, equals nothing else."""
     parts = [x.item() if isinstance(x, np.generic) else x for x in leaves(value)]
     readable = all(isinstance(x, Tensor | np.ndarray) or is_plain(x) for x in parts)
-    return digest(parts) if readable else uuid.uuid4().hex
+    return digest(list(map(_as_float32, parts))) if readable else uuid.uuid4().hex
+
+
+def _as_float32(x: Any) -> Any:
+    """A copy in double precision is the same example."""
+    if isinstance(x, np.ndarray) and x.dtype == np.float64:
+        return x.astype(np.float32)
+    return x.float() if isinstance(x, Tensor) and x.dtype == torch.float64 else x

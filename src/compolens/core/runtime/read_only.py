@@ -48,22 +48,25 @@ class _ReadOnly(Tensor):
                 targets = _guarded_in(kwargs.get("out", first))
                 if in_a_masked_pass():
                     return _on_copies(targets, lambda: func(*args, **kwargs), _IN_A_PASS)
-                if _blocks and any(type(x) is _MaskedCopy for x in targets):
-                    return _on_copies(targets, lambda: func(*args, **kwargs), _LOST)
+                if _blocks and any(isinstance(x, _MaskedCopy) for x in targets):
+                    return _outside_a_pass(targets, lambda: func(*args, **kwargs))
             result = func(*args, **kwargs)
             for source in _guarded_in(first):
                 for part in _listed(result):
                     if type(part) is Tensor and torch_internals.aliased(part, source):
-                        if type(source) is _MaskedCopy or in_a_masked_pass():
-                            part.__class__ = (
-                                _MaskedCopy if type(source) is _MaskedCopy else _ReadOnly
-                            )
+                        if isinstance(source, _MaskedCopy):
+                            part.__class__ = _MaskedCopy
+                        elif in_a_masked_pass():
+                            part.__class__ = _ReadOnly
                     elif name == "numpy" and isinstance(part, np.ndarray) and in_a_masked_pass():
                         part.flags.writeable = False
             return result
 
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(self._plain())
+
+    def __format__(self, spec: str) -> str:
+        return format(self._plain(), spec)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return copy.deepcopy(self._plain(), memo)
@@ -88,8 +91,13 @@ class _MaskedCopy(_ReadOnly):
     """A write to it would be lost, outside a pass too."""
 
 
+class _MaskedWeight(_MaskedCopy):
+    """The very tensor that a weight reads as, and no view of it."""
+
+
 _GUARDED: dict[type, type] = {Tensor: _ReadOnly, nn.Parameter: _ReadOnlyParameter}
-_PLAIN = {guarded: plain for plain, guarded in _GUARDED.items()} | {_MaskedCopy: Tensor}
+_PLAIN = {guarded: plain for plain, guarded in _GUARDED.items()}
+_PLAIN |= {_MaskedCopy: Tensor, _MaskedWeight: Tensor}
 ORDINARY = (*_PLAIN, *_GUARDED)  # the types of tensors that compute as torch's own do
 
 
@@ -117,7 +125,7 @@ def masked_copy(value: Any) -> Any:
     if type(value) is Tensor and in_a_masked_pass():
         value.__class__ = _ReadOnly
     elif type(value) is Tensor and _blocks:  # as an alias, since a search updates its own copy
-        return value.as_subclass(_MaskedCopy)
+        return value.as_subclass(_MaskedWeight)
     return value
 
 
@@ -133,6 +141,14 @@ def in_a_masked_pass() -> bool:
 def _writes(function: str) -> bool:
     name = function.partition(".")[0]
     return name in _WRITES or (name.endswith("_") and not name.endswith("__"))
+
+
+def _outside_a_pass(tensors: list[Tensor], write: Callable[[], Any]) -> Any:
+    frozen = [x for x in tensors if type(x) is _MaskedWeight and not x.requires_grad]
+    result = _on_copies(tensors, write, _LOST)
+    if thawed := [x for x in frozen if x.requires_grad]:
+        raise ValueError(_LOST.format(list(thawed[0].shape)))
+    return result
 
 
 def _on_copies(tensors: Iterable[Tensor], write: Callable[[], Any], refusal: str) -> Any:

@@ -1,21 +1,20 @@
 """Keeping what a search has seen out of its test data, on which it would look too good."""
 
+import inspect
 from collections.abc import Iterable, Mapping
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
-from torch import Tensor
-
-from compolens.core.data.batches import count_examples, digest, leaves
-from compolens.core.data.examples import COUNTERFACTUAL, OF_ANSWERS
+from compolens.core.data.batches import count_examples
 from compolens.core.data.groups import Groups, Identities, Identity, some_rows
 from compolens.core.data.stream import Batches
 from compolens.core.runtime.processes import ProcessGroup
+from compolens.hosts.adapters.base import Host
 
 _STREAMED = 200  # batches that are read of a stream, which may have no end
 _DISTINCT = 0.9
 
-Example = tuple[Identity, list[str]]
+Example = tuple[Identity, str]  # with a hash of only the columns that the model names
 
 
 class HeldOut(NamedTuple):
@@ -27,27 +26,38 @@ class HeldOut(NamedTuple):
 
 
 def held_out(
-    name: str, test: list[Any], seen: Iterable[Batches], groups: Groups, processes: ProcessGroup
+    host: Host,
+    name: str,
+    test: list[Any],
+    seen: Iterable[Batches],
+    groups: Groups,
+    processes: ProcessGroup,
 ) -> HeldOut:
     """Without the examples whose input, twin or group is in the `seen` sets."""
     reader = Identities(groups)
     with processes.fail_together():
-        tested = [
-            _with_parts(batch, reader.of(batch, count_examples(batch) or 1)) for batch in test
-        ]
+        tested = [_read(host, b, reader.of(b, count_examples(b) or 1)) for b in test]
         reader.require_all_used()
-        sets = [_examples(batches, None if reader.by_order else groups) for batches in seen]
-    *sets, whole = ([*chain(*processes.gather(own))] for own in (*sets, [*chain(*tested)]))
-    others = [identity for identity, _ in chain(*sets)]
-    prompts = {other.inputs()[0] for other in others}
-    twins = {key for other in others for key in other.inputs()[1:]}
-    labels = set() if reader.by_order else {other.label for other in others} - {None}
-    copied = _telling(whole) & set().union(*map(_telling, sets))
+        own = [
+            example
+            for batches in seen
+            for batch in islice(batches.peek(), batches.count or _STREAMED)
+            for example in _read(
+                host, batch, _identities(batch, None if reader.by_order else groups)
+            )
+        ]
+    others, whole = ([*chain(*processes.gather(part))] for part in (own, [*chain(*tested)]))
+    prompts = {other.inputs()[0] for other, _ in others}
+    twins = {key for other, _ in others for key in other.inputs()[1:]}
+    labels = set() if reader.by_order else {other.label for other, _ in others} - {None}
+    # Where the named columns repeat, the loss must give the model more of the batch.
+    tell_apart = len({named for _, named in whole}) > _DISTINCT * len(whole)
+    copied = {named for _, named in others} if tell_apart else set()
 
-    def is_new(own: Identity, parts: list[str]) -> bool:
+    def is_new(own: Identity, named: str) -> bool:
         inputs = own.inputs()  # one twin may serve all prompts, as a blank image does
         is_apart = inputs[0] not in twins and own.label not in labels
-        return is_apart and prompts.isdisjoint(inputs) and copied.isdisjoint(parts)
+        return is_apart and prompts.isdisjoint(inputs) and named not in copied
 
     rows = [[row for row, own in enumerate(part) if is_new(*own)] for part in tested]
     with processes.fail_together():
@@ -65,34 +75,19 @@ def held_out(
     )
 
 
-def _examples(batches: Batches, groups: Groups) -> list[Example]:
-    found = []
-    for batch in islice(batches.peek(), batches.count or _STREAMED):
-        count = count_examples(batch) or 1
-        try:
-            identities = Identities(groups).of(batch, count)
-        except (ValueError, LookupError):  # only the test data has to have groups
-            identities = Identities().of(batch, count)
-        found += _with_parts(batch, identities)
-    return found
+def _identities(batch: Any, groups: Groups) -> list[Identity]:
+    count = count_examples(batch) or 1
+    try:
+        return Identities(groups).of(batch, count)
+    except (ValueError, LookupError):  # only the test data has to have groups
+        return Identities().of(batch, count)
 
 
-def _with_parts(batch: Any, identities: list[Identity]) -> list[Example]:
-    """Each with a hash of its prompt, and of each of its arrays but its twin and its answers."""
-    if isinstance(batch, Mapping):
-        batch = [x for key, x in batch.items() if key not in (COUNTERFACTUAL, *OF_ANSWERS)]
-    arrays = [x for x in leaves(batch) if isinstance(x, Tensor) and x.shape[1:].numel() > 1]
-    columns = [x.cpu().float() for x in arrays if len(x) == len(identities)]
-    return [
-        (own, [*own.prompts[-1:], *(digest(x[row]) for x in columns)])
-        for row, own in enumerate(identities)
-    ]
-
-
-def _telling(examples: list[Example]) -> set[str]:
-    """The values of each column in which nearly all examples differ.
-
-    One of these in two sets shows a copy, whatever the other columns and the form of the batch.
-    """
-    columns = map(set, zip(*(parts for _, parts in examples), strict=False))
-    return set().union(*(own for own in columns if len(own) > max(_DISTINCT * len(examples), 9)))
+def _read(host: Host, batch: Any, identities: list[Identity]) -> list[Example]:
+    """A model that needs several arguments may get any column, under another name."""
+    arguments = inspect.signature(host.module.forward).parameters.values()
+    needed = sum(p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD for p in arguments)
+    named = identities
+    if isinstance(batch, Mapping) and needed < 2:
+        named = Identities().of(host.readable(batch), len(identities))
+    return [(own, part.inputs()[0]) for own, part in zip(identities, named, strict=True)]

@@ -202,7 +202,7 @@ def structural_test(
                 sets |= {name: Batches(list(batches)) for name, batches in sets.items()}
         for name, own in test.items():
             tested[name], by_set[name], seen[name] = held_out(
-                name, list(own), (train[name], validation[name]), by_set[name], processes
+                host, name, list(own), (train[name], validation[name]), by_set[name], processes
             )
         left_out = _incompetent(scorer(tested, groups=by_set), competence) if len(test) > 2 else {}
         for name in left_out:

@@ -4,7 +4,7 @@ import gc
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, fields, replace
-from functools import partial
+from functools import cache, partial
 from statistics import fmean
 from typing import Any, NamedTuple, Self
 
@@ -34,6 +34,7 @@ from compolens.syntax.causal.swap import Source, Swap
 from compolens.syntax.erasers.fit import FitArguments
 from compolens.syntax.erasers.scrubber import Scrubber
 from compolens.syntax.erasers.targets import default_labels
+from compolens.units.subspace import Subspace
 
 Scrubbers = Scrubber | Mapping[str, Scrubber]
 
@@ -182,6 +183,13 @@ class _Edited(NamedTuple):
     moved: dict[str, float]
 
 
+class _Runs(NamedTuple):
+    """With a swap along the eraser's own directions, which runs only if a verdict needs it."""
+
+    by_condition: dict[str, list[_Edited]]
+    unmatched: Callable[[], _Edited]
+
+
 @dataclass
 class _CausalRun:
     """Collects the rows of the tables, model by model. Its fields are those of `causal_test`."""
@@ -289,7 +297,7 @@ class _CausalRun:
             for site, scrubber in found.items():
                 yield _Eraser(feature, site, scrubber, fit, borrowed=not (own or fit))
 
-    def _edited(self, host: Host, scorer: Scorer, eraser: _Eraser) -> dict[str, list[_Edited]]:
+    def _edited(self, host: Host, scorer: Scorer, eraser: _Eraser) -> _Runs:
         """The runs of each condition. Mean ablation stands for chance, if that is unknown."""
         model, scrubber = host.model, eraser.scrubber
         distance = Distance(host, scrubber._fits, self._processes)
@@ -305,12 +313,15 @@ class _CausalRun:
         seeds = [derive(self.seed, "control", index) for index in range(self.controls)]
         edited = {"erased": [under(scrubber.applied(model))]}
         edited["random"] = [under(scrubber._control(s, host.device).applied(model)) for s in seeds]
-        subspaces = {site: fit.swapped for site, fit in scrubber._fits.items()}
-        swap = Swap(host, subspaces, self._other_examples(host, eraser), self.seed)
-        edited["swapped"] = [under(swap.applied(), swap.scored)]
+
+        def swapped(subspaces: dict[str, Subspace]) -> _Edited:
+            swap = Swap(host, subspaces, self._other_examples(host, eraser), self.seed)
+            return under(swap.applied(), swap.scored)
+
+        edited["swapped"] = [swapped({site: fit.swapped for site, fit in scrubber._fits.items()})]
         if self.chance is None:
             edited["mean-ablated"] = [under(scrubber.mean_ablation().applied(model))]
-        return edited
+        return _Runs(edited, cache(partial(swapped, scrubber._subspaces)))
 
     def _other_examples(self, host: Host, eraser: _Eraser) -> Source:
         """Those of the fit, since the feature need not vary within a split."""
@@ -329,17 +340,17 @@ class _CausalRun:
         split: str,
         intact: Float[np.ndarray, " example"],
         grouping: Grouping,
-        edited: dict[str, list[_Edited]],
+        edited: _Runs,
         first: bool,
     ) -> None:
         scores = {"intact": Sample(intact[None], groups=grouping.groups).mean()}
         moved, sizes = {"intact": 0.0}, {"examples": len(intact), "groups": grouping.count}
-        for condition, runs in edited.items():
+        for condition, runs in edited.by_condition.items():
             seeds = "controls" if condition == "random" else None
             rows = np.stack([run.scores[split] for run in runs])
             scores[condition] = Sample(rows, seeds=seeds, groups=grouping.groups).mean()
             moved[condition] = fmean(run.moved[split] for run in runs)
-        for condition in scores if first else edited:
+        for condition in scores if first else edited.by_condition:
             row = key | {"feature": None if condition == "intact" else eraser.feature}
             row |= {"condition": condition, "split": split, **scores[condition].as_score()}
             self._tables["scores"].append(row | sizes | {"moved": moved[condition]})
@@ -351,9 +362,12 @@ class _CausalRun:
         erased, control, swapped = (scores[name] for name in ("erased", "random", "swapped"))
         doubt = partial(verification.doubt, host, *arguments)
         finding = verdict.judge(baseline, erased, control, swapped, doubt, borrowed=eraser.borrowed)
-        unmatched = any(own.own_directions is None for own in eraser.scrubber._fits.values())
-        if finding.verdict == verdict.RELIES and unmatched:
-            finding = verdict.UNMATCHED
+        if finding.verdict == verdict.RELIES:
+            if any(own.own_directions is None for own in eraser.scrubber._fits.values()):
+                finding = verdict.UNMATCHED
+            else:
+                unmatched = float(edited.unmatched().scores[split].mean())
+                finding = verdict.owed_to_a_correlate(baseline, swapped, unmatched) or finding
         if finding.reason.endswith(verdict.OPEN):
             scored = (baseline, erased, control, swapped)
             settle = what_would_settle(grouping, partial(verdict.is_open, *scored))

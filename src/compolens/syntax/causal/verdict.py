@@ -20,6 +20,7 @@ UNMATCHED = Finding(
     "feature from what goes with it. Fit it again",
 )
 _MIN_LEAD = 0.1
+_KEPT = 0.8  # of a swap's harm, after matching
 
 
 def judge(
@@ -86,6 +87,19 @@ def judge(
     if clearly_above(erased - intact, threshold):
         return Finding(INCONCLUSIVE, f"{change}: the erasure helps")
     return Finding(INCONCLUSIVE, f"{change}; at a margin of {baseline.margin:.0%}, {OPEN}")
+
+
+def owed_to_a_correlate(baseline: Baseline, swapped: Estimate, unmatched: float) -> Finding | None:
+    """Matching is seldom perfect. If it takes away much of the harm, so might a better one."""
+    intact = baseline.intact.value
+    if intact - swapped.value >= _KEPT * (intact - unmatched):
+        return None
+    return Finding(
+        INCONCLUSIVE,
+        f"another example's value takes the score from {intact:.2f} to {unmatched:.2f}, but only "
+        f"to {swapped.value:.2f} along the directions in which similar tokens differ. So the harm "
+        "may come from what correlates with the feature. Fit on data in which the two are balanced",
+    )
 
 
 def is_open(
