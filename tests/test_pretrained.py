@@ -98,6 +98,7 @@ def test_the_defaults_find_the_agreement_heads_of_gpt2():
     assert found > 0.8 > 0.65 > drawn
 
 
+@pytest.mark.release
 def test_the_defaults_keep_what_gpt2_predicts_with_fewer_weights():
     model, tokenizer = hugging_face(), transformers.AutoTokenizer.from_pretrained(NAME)
     batch = tokenizer(" ".join(TEXTS), return_tensors="pt")

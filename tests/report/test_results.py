@@ -26,6 +26,7 @@ def test_one_page_holds_every_kind_of_result(tmp_path, browse):
     assert "How to read the causal test" in page.inner_text("nav")
 
 
+@pytest.mark.release
 def test_ten_thousand_units_can_be_searched_and_sorted(tmp_path, browse):
     masks = torch.rand(60, 6, generator=torch.Generator().manual_seed(0)) < 0.4
     concepts = cl.Concepts.from_masks({f"c{i}": masks[:, i] for i in range(6)})

@@ -69,6 +69,7 @@ def test_the_head_is_scored_on_images_that_it_did_not_train_on():
     assert vision._head_correct(features, noise, seed=0).mean() < 0.6
 
 
+@pytest.mark.release
 def test_the_inference_study_on_a_file(tmp_path, monkeypatch, browse):
     preset = replace(neurons_nli.PRESETS["quick"], lstm_epochs=8, length=2, trials=20, resumes=True)
     preset = replace(preset, lstm={"hidden": 32, "units": 96}, explained=64)

@@ -51,6 +51,7 @@ def interrupt(row):
         raise KeyboardInterrupt
 
 
+@pytest.mark.release
 def test_a_process_killed_at_any_moment_resumes_to_the_same_mask(tmp_path):
     moments, whole, first_steps = 36, find(trained_mlp(), DATA, **OPTIONS | UNSAVED), set()
     command = [sys.executable, "-c", KILLED, str(tmp_path), str(moments)]
