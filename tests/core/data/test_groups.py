@@ -192,6 +192,14 @@ def test_a_copy_is_left_out_whatever_the_form_of_its_batch():
         assert found.batches[0]["input"].equal(test["input"][10:])
 
 
+def test_a_second_argument_of_the_model_tells_examples_apart():
+    host, scenes, y = host_of(torch.nn.Bilinear(3, 2, 1)), torch.rand(20, 3), torch.zeros(20)
+    old, new = torch.rand(2, 20, 2)
+    new[:5] = old[:5]
+    train, test = ([(scenes, questions, y)] for questions in (old, new))
+    assert held_out(host, "a", test, [Batches(train)], None, SINGLE_PROCESS).left_out == 5
+
+
 def test_two_inputs_of_a_tuple_make_one_example():
     a, b = torch.cartesian_prod(torch.arange(8), torch.arange(8)).T
     train, test = ([(a[rows], b[rows], (a + b)[rows])] for rows in (a <= b, a >= b))

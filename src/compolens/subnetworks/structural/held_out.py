@@ -5,7 +5,9 @@ from collections.abc import Iterable, Mapping
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
-from compolens.core.data.batches import count_examples
+from torch import Tensor
+
+from compolens.core.data.batches import count_examples, digest
 from compolens.core.data.groups import Groups, Identities, Identity, some_rows
 from compolens.core.data.stream import Batches
 from compolens.core.runtime.processes import ProcessGroup
@@ -86,8 +88,18 @@ def _identities(batch: Any, groups: Groups) -> list[Identity]:
 def _read(host: Host, batch: Any, identities: list[Identity]) -> list[Example]:
     """A model that needs several arguments may get any column, under another name."""
     arguments = inspect.signature(host.module.forward).parameters.values()
-    needed = sum(p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD for p in arguments)
+    needed = [
+        p.name for p in arguments if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD
+    ]
     named = identities
-    if isinstance(batch, Mapping) and needed < 2:
+    if isinstance(batch, Mapping) and len(needed) < 2:
         named = Identities().of(host.readable(batch), len(identities))
+    elif len(needed) > 1:  # such as a question beside a scene
+        rest = list(batch[1:-1][: len(needed) - 1]) if isinstance(batch, tuple | list) else []
+        rest += [batch.get(name) for name in needed[1:]] if isinstance(batch, Mapping) else []
+        columns = [x for x in rest if isinstance(x, Tensor) and x.shape[:1] == (len(identities),)]
+        named = identities = [
+            own._replace(beside=digest([own.beside, *(x[row] for x in columns)]))
+            for row, own in enumerate(identities)
+        ]
     return [(own, part.inputs()[0]) for own, part in zip(identities, named, strict=True)]
