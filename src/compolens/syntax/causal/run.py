@@ -321,7 +321,8 @@ class _CausalRun:
         edited["swapped"] = [swapped({site: fit.swapped for site, fit in scrubber._fits.items()})]
         if self.chance is None:
             edited["mean-ablated"] = [under(scrubber.mean_ablation().applied(model))]
-        return _Runs(edited, cache(partial(swapped, scrubber._subspaces)))
+        unmatched = {site: fit.unmatched for site, fit in scrubber._fits.items()}
+        return _Runs(edited, cache(partial(swapped, unmatched)))
 
     def _other_examples(self, host: Host, eraser: _Eraser) -> Source:
         """Those of the fit, since the feature need not vary within a split."""

@@ -44,6 +44,12 @@ class Fit:
         own = self.own_directions
         return self.subspace if own is None else replace(self.subspace, directions=own)
 
+    @property
+    def unmatched(self) -> Subspace:
+        """The one that changes what is read as much, but along the eraser's directions."""
+        own, erased = self.swapped, self.subspace
+        return replace(erased, directions=own.directions @ erased.readout.T @ erased.directions)
+
     def control(self, generator: torch.Generator, device: torch.device) -> "Fit":
         """A random subspace of the same rank, drawn in whitened space where the site varies.
 
