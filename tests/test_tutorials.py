@@ -89,6 +89,7 @@ assert test.verdict == "specific" and "that part goes through" in pasted.explana
 assert (in_vit.verdict, in_resnet.verdict) == ("additive", "inconclusive"), str(in_resnet)
 """,
 }
+SLOW = {2, 4, 5, 6, 7}
 # These take the place of a notebook's cell tagged "parameters", unless --release is given.
 REDUCED = {
     1: "noun_count, seeds = 14, 1",
@@ -110,6 +111,8 @@ def test_a_tutorial_runs_and_shows_what_it_says(name, tmp_path, request):
     claims = CLAIMS[number]
     if request.config.getoption("--release"):
         claims += CLAIMS_AT_FULL_SIZE.get(number, "")
+    elif number in SLOW and not request.config.getoption("keyword"):
+        pytest.skip("it runs with --release, or if -k chooses it")
     else:
         # Collecting takes a good part of the imports' time, and these runs are short.
         notebook.cells.insert(0, nbformat.v4.new_code_cell("import gc; gc.disable()"))

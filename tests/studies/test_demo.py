@@ -22,7 +22,7 @@ def run(preset, out, *more):
 @pytest.mark.pretrained
 @pytest.mark.filterwarnings("ignore:The erasure is not verified")
 def test_distilgpt2_composes_and_the_demo_gives_that_one_answer(tmp_path, browse, capsys):
-    assert run(demo.Preset(labelled_per_noun=4, **SMALL), tmp_path) == 0
+    assert run(demo.Preset(**SMALL), tmp_path) == 0
     printed = capsys.readouterr().out
     assert printed.count("Verdict") == printed.count("Verdict: additive") == 1
     assert printed.rpartition("\n\n")[2].startswith("Answer: Yes.")
@@ -30,8 +30,11 @@ def test_distilgpt2_composes_and_the_demo_gives_that_one_answer(tmp_path, browse
     assert {"model", "tests", "pretraining"} < found.keys()
     assert cl.StructuralTest.load(tmp_path / "tests" / "neurons").verdict == "specific"
     assert sum(row["about"] == row["subroutine"] for row in found["formulas"]) >= 6
-    erased = cl.CausalTest.load(tmp_path / "tests" / "erasure").findings
-    assert erased["verdict"].tolist()[1] == "relies on it" != erased["verdict"].tolist()[0]
+    erased = cl.CausalTest.load(tmp_path / "tests" / "erasure").findings.set_index("split")
+    assert erased["low"]["number"] > 0.1 > 0.02 > erased["effect"]["tense"]
+    assert ("settles nothing" in " ".join(printed.split())) == (
+        erased["verdict"]["number"] == "inconclusive"
+    )
     page = browse(tmp_path / "report.html")
     assert page.locator("h2").first.inner_text() == "The answer additive"
     assert "Yes. The tense of one prompt" in page.locator("body").inner_text()

@@ -95,8 +95,8 @@ def _explained(formulas: Formulas, findings: list[str]) -> list[object]:
 
 def _erased(test: Any, findings: list[str]) -> list[object]:
     return [
-        "We erased the one direction from which the subject's number can be read, at the subject "
-        "and all later tokens. If the two are separate parts, number suffers and tense stays.",
+        "We erased the one direction from which the subject's number can be read, at the last "
+        "token. If the two are separate parts, number suffers and tense stays.",
         *findings,
         Figure.of(test.plot(), "Both parts, with number erased, swapped, and under the control."),
     ]

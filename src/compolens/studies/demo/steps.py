@@ -3,13 +3,12 @@
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from compolens.batch.batch import Batch
 from compolens.composition.result import CompositionTest
 from compolens.composition.run import composition_test
 from compolens.core.data.examples import batched, examples_of
-from compolens.core.data.padding import LEFT_OUT
+from compolens.core.data.padding import LEFT_OUT, last_real
 from compolens.hosts.adapters.detect import host_of
 from compolens.run.scores import accuracy
 from compolens.studies.demo.formulas import Formulas, explain_top_neurons
@@ -35,7 +34,9 @@ class Steps:
     def __init__(self, model: Any, preset: Any, seed: int) -> None:
         self._model, self._host, self._preset, self._seed = model, host_of(model), preset, seed
         self._data = {name: self._split(name, preset.per_noun) for name in copulas.SUBROUTINES}
-        self._labelled = self._split("number", preset.labelled_per_noun)
+        # An eraser needs more tokens in a wider model, and each prompt has one with a tag.
+        per_noun = max(preset.labelled_per_noun, model.cfg.d_model // 64)
+        self._labelled = self._split("number", per_noun)
         self.example = {name: examples_of(data.test)[-1] for name, data in self._data.items()}
 
     def recombine(self) -> CompositionTest:
@@ -95,15 +96,10 @@ class Steps:
         return Subroutine.split(rows, groups="noun", **options)
 
     def _tagged(self, batch: dict[str, Any]) -> dict[str, Any]:
-        """The subject and all that follows it are tagged with its number."""
-        twins = list(map(_other_number, batch["text"], batch["noun"]))
-        own, other = (Batch(self._host, text).inputs for text in (batch["text"], twins))
-        from_subject = (own["input_ids"] != other["input_ids"]).cumsum(1) > 0
-        plural: Tensor = batch["plural"].to(own["input_ids"])[:, None]
-        tags = torch.where(from_subject, plural, LEFT_OUT)
-        return own | {"tags": tags, "tag_names": ["singular", "plural"]}
-
-
-def _other_number(text: str, noun: str) -> str:
-    forms = {noun: copulas.plural_of(noun), copulas.plural_of(noun): noun}
-    return " ".join(forms.get(word, word) for word in text.split(" "))
+        """The last token, where the verb is chosen, is tagged with the subject's number."""
+        own = Batch(self._host, batch["text"])
+        real, plural = own.real, batch["plural"].to(own.inputs["input_ids"])[:, None]
+        assert real is not None
+        last = torch.arange(real.shape[1], device=real.device) == last_real(real)[:, None]
+        tags = torch.where(last, plural, LEFT_OUT)
+        return own.inputs | {"tags": tags, "tag_names": ["singular", "plural"]}

@@ -98,7 +98,8 @@ def owed_to_a_correlate(baseline: Baseline, swapped: Estimate, unmatched: float)
         INCONCLUSIVE,
         f"another example's value takes the score from {intact:.2f} to {unmatched:.2f}, but only "
         f"to {swapped.value:.2f} along the directions in which similar tokens differ. So the harm "
-        "may come from what correlates with the feature. Fit on data in which the two are balanced",
+        "may come from what correlates with the feature. More balanced data, or labels on "
+        "tokens of one kind, may settle it",
     )
 
 
