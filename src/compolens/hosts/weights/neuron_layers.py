@@ -31,7 +31,7 @@ def is_linear(module: nn.Module) -> bool:
 
 
 def only_multiplies(module: nn.Module) -> bool:
-    """Whether a module is a linear layer whose `forward` nobody has changed, or traces now."""
+    """Whether a module is a linear layer with its usual `forward`, and is not being traced."""
     if is_a(module, "transformers", "Conv1D"):
         # A wrapper may have copied the function's name, but not that of its code.
         code = getattr(_forward(module), "__code__", None)

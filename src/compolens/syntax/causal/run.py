@@ -184,7 +184,7 @@ class _Edited(NamedTuple):
 
 
 class _Runs(NamedTuple):
-    """With a swap along the eraser's own directions, which runs only if a verdict needs it."""
+    """One eraser's runs. The swap without matching runs only if a verdict needs it."""
 
     by_condition: dict[str, list[_Edited]]
     unmatched: Callable[[], _Edited]
