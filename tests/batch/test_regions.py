@@ -425,6 +425,25 @@ def test_a_dataset_keeps_each_rows_order_or_is_refused(model):
             assert_same(*(quick(model, own, positions="subject") for own in (kept, rows)))
 
 
+def test_a_dataset_whose_regions_were_sorted_is_refused(model):
+    def rows(*names):
+        def named(text):
+            return dict(zip(names, text.values(), strict=True))
+
+        return [row | {key: named(row[key]) for key in ("text", "counterfactual")} for row in ROWS]
+
+    def as_older_arrow_stores(rows):
+        regions = {name: datasets.Value("string") for name in sorted(rows[0]["text"])}
+        features = datasets.Dataset.from_list(rows).features
+        features |= dict.fromkeys(("text", "counterfactual"), regions)
+        return datasets.Dataset.from_list(rows, features=datasets.Features(features))
+
+    with pytest.raises(ValueError, match="the alphabet's"):
+        quick(model, as_older_arrow_stores(rows("context", "subject", "location")))
+    numbered = rows("r1", "r2", "r3")
+    assert_same(quick(model, as_older_arrow_stores(numbered)), quick(model, numbered))
+
+
 def test_a_dataset_may_lack_a_region_whose_place_is_known(model):
     def rows(**time):
         rest = {"subject": " the dog", "place": " near it"}

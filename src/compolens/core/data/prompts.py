@@ -108,22 +108,18 @@ def require_one_order(examples: Any) -> None:
 
 
 def require_kept_order(data: Any) -> None:
-    """Refuse a `datasets.Dataset` whose spaces or capitals show that it has reordered regions."""
+    """Refuse a `datasets.Dataset` that shows signs of having reordered its regions."""
     features = getattr(data, "features", None) if hasattr(data, "num_rows") else None
     for key in ("text", COUNTERFACTUAL):
         if not (isinstance(features, Mapping) and isinstance(features.get(key), Mapping)):
             continue
         for prompt in map(Prompt.of, filter(_is_in_regions, data.with_format(None)[key])):
-            seams = [a[-1] + b[0] for a, b in pairwise(filter(None, prompt.regions.values()))]
-            glued = [seam for seam in seams if not seam[0].isspace() and seam[1].isalnum()]
-            if any(
-                prompt.strip(" ") != prompt or (a.islower() and b.isupper())
-                for a, b in map(tuple, glued)
-            ):
+            if _is_glued(prompt) or _may_be_sorted(list(prompt.regions)):
                 raise ValueError(
-                    f"A dataset keeps the regions of all rows in one order, {brief(prompt.regions)}"
-                    f", which gives the prompt {str(prompt)!r}. If you mean that, pass "
-                    f"dataset.to_list(). Otherwise pass the rows as a list, or {_AS_JSON}."
+                    "A dataset keeps the regions of all rows in one order, the first row's or the "
+                    f"alphabet's. Here {brief(prompt.regions)} gives the prompt {str(prompt)!r}. "
+                    "If you mean that, pass dataset.to_list(). Otherwise pass the rows as a list, "
+                    f"or {_AS_JSON}."
                 )
 
 
@@ -138,6 +134,22 @@ def require_same_regions(own: Any, other: Any, called: str) -> None:
 
 def _is_in_regions(value: Any) -> bool:
     return isinstance(value, Mapping) and any(isinstance(x, str) for x in value.values())
+
+
+def _is_glued(prompt: Prompt) -> bool:
+    """Whether a space or a capital is missing at a border and shows up elsewhere."""
+    seams = [(a[-1], b[0]) for a, b in pairwise(filter(None, prompt.regions.values()))]
+    return any(
+        prompt.strip(" ") != prompt or (a.islower() and b.isupper())
+        for a, b in seams
+        if not a.isspace() and b.isalnum()
+    )
+
+
+def _may_be_sorted(names: list[str]) -> bool:
+    """Older versions of Arrow sort a mapping's keys. That spares names such as r1, r2 and r3."""
+    numbered = len({name[:-1] for name in names}) == 1
+    return len(names) > 2 and names == sorted(names) and not numbered
 
 
 def _joined_twins(other: Any, prompt: Prompt) -> Any:
