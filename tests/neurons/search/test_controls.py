@@ -445,6 +445,26 @@ def test_a_few_videos_are_found_among_many_stills(stills, videos, frames, classe
     assert not flagged(found)
 
 
+@pytest.mark.parametrize(("noise", "shift"), [(0.5, 0), (0.5, 2), (1.2, 0)])
+def test_a_video_with_most_of_a_class_is_no_class(noise, shift):
+    torch.manual_seed(0)
+    source = torch.cat([torch.arange(4).repeat(49), torch.arange(304)])[torch.randperm(500)]
+    classes, scenes = torch.arange(304) % 50, torch.randn(304, 64)
+    scenes[:, 8:] += shift * torch.randn(50, 56)[classes]
+    values = scenes[source] + noise * torch.randn(500, 64)
+    found = explain(values, of_marks(F.one_hot(classes)[source]), top_fraction=0.1, units=range(8))
+    assert abs(found.settings["groups"] - 304) < 15
+    assert not flagged(found)
+
+
+def test_the_one_class_that_stands_apart_is_no_video():
+    classes = torch.arange(500) % 25
+    values = randn(500, 64) + 2 * (classes == 0)[:, None] * randn(64, seed=1).sign()
+    found = explain(values, of_marks(F.one_hot(classes)), top_fraction=0.04, length=1)
+    assert found.settings["groups"] > 490
+    assert (found.to_frame()["q_value"] <= 0.05).sum() > 10
+
+
 def test_a_few_videos_of_images_are_found_and_similar_photographs_stay_apart():
     source = torch.cat([torch.arange(200), torch.zeros(24, dtype=torch.long)])
     values = randn(200, 64, 1, 1)[source] + 1.1 * randn(224, 64, 1, 1, seed=1)

@@ -37,7 +37,7 @@ class Cells:
         _, first, self._of_sample, self._sizes = np.unique(present @ marks, True, True, True)
         count, self._present = present.shape[0], present.astype(np.float64)
         self._concepts, self._totals = self._present[first], self._present.sum(0)
-        self._members = sparse.csr_array((np.ones(count), (self._of_sample, np.arange(count))))
+        self.members = sparse.csr_array((np.ones(count), (self._of_sample, np.arange(count))))
         self._large = self._sizes >= _SMALLEST
 
     def are_divided(self, clumps: list[Members]) -> bool:
@@ -73,7 +73,7 @@ class Cells:
         for cell, own in self._inside(clumps).items():
             for clump in own:
                 weights[clump] = 1 if self._fills(clump, cell) else 1 / len(clump)
-        means = self._members @ (profiles * weights[:, None]) / (self._members @ weights)[:, None]
+        means = self.members @ (profiles * weights[:, None]) / (self.members @ weights)[:, None]
         return profiles - (means * self._large[:, None])[self._of_sample]
 
     def videos(self, vectors: Vectors, rank: float, known: list[Members]) -> list[Members]:
@@ -84,7 +84,7 @@ class Cells:
         """
         free = np.setdiff1d(np.arange(len(vectors)), np.concatenate([[], *known]))
         places = (self._of_sample[free], free)
-        members = sparse.csr_array((np.ones(len(free)), places), self._members.shape)
+        members = sparse.csr_array((np.ones(len(free)), places), self.members.shape)
         sums, sizes = members @ vectors, np.diff(members.indptr)
         pairs = (sizes * (sizes - 1)).clip(1)
         cosines = ((sums**2).sum(1) - members @ (vectors**2).sum(1)) / pairs
@@ -146,7 +146,7 @@ class Cells:
         return explained(self._means(profiles)[self._large], self._concepts[self._large].toarray())
 
     def _means(self, profiles: Vectors) -> Vectors:
-        return self._members @ profiles / self._sizes[:, None]
+        return self.members @ profiles / self._sizes[:, None]
 
     def _most(self, cells: Bool[np.ndarray, " cell"]) -> bool:
         return bool(self._sizes[cells].sum() > (1 - COMMON) * self._sizes.sum())

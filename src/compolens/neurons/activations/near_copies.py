@@ -27,6 +27,7 @@ from compolens.neurons.activations.clumps import (
     copies,
     standing_apart,
 )
+from compolens.neurons.activations.scatter import narrow_sets
 from compolens.neurons.activations.splits import Chosen, Groups
 from compolens.neurons.concepts.atoms import chunks
 from compolens.neurons.concepts.vocabulary import Concepts
@@ -132,6 +133,7 @@ def _groups(
         bar = _DETECTOR * count * np.sqrt(share * (1 - share)) + 1e-6
         profiles *= (np.abs(present.T @ profiles) < bar).all(0)
     clumps = standing_apart(_clipped(profiles), present)
+    narrow = [] if masks else narrow_sets(profiles, present, cells.members, clumps)
     divided = cells.are_divided(clumps)  # then a clump that is a whole cell is a video too
     if kinds := None if masks or divided else cells.kinds(profiles, clumps):
         profiles = _standard(kinds.centred(profiles, clumps))
@@ -157,6 +159,8 @@ def _groups(
             frames = _frames(*_whitened(_rest(profiles, present)))
             agree = _agreement(present[frames[0]], present[frames[1]], frames.shape[1])[1]
         links = np.hstack([pairs[:, alike], frames[:, agree]])
+    found = np.isin(np.arange(count), np.concatenate([[], *clumps]))
+    clumps += [own for own in narrow if found[own].mean() < 1 - COMMON]  # or it joins two videos
     return _joined(vectors, clumps, links, least)
 
 
