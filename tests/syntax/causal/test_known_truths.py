@@ -120,7 +120,7 @@ def test_does_not_needs_a_probe_on_the_split_itself():
     scrubber = fit(model, unrelated(2000, 0), sites="0")
     massive = batch["input"] * torch.where(torch.arange(600) % 10 == 0, 100, 1)[:, None]
     splits = {
-        "A probe on this split finds it": [batch],
+        "A linear probe on this split finds it": [batch],
         "cannot be verified": [{key: batch[key] for key in ("input", "answer")}],
         "single class": [batch | {"tags": 0 * batch["tags"]}],
         "test examples would settle it": [{key: x[:90] for key, x in batch.items()}] * 3,
@@ -288,3 +288,42 @@ def test_a_saved_scrubber_without_matched_directions_gives_no_relies_on_it(tmp_p
     scrubber.save(tmp_path / "old")
     result = judged(model, cl.load(tmp_path / "old"), right, test=coded([0]))
     assert (result.verdict, "Fit it again" in result.explanation) == ("inconclusive", True)
+
+
+@pytest.mark.parametrize(("classes", "count"), [(10, 2000), (20, 2000), (2, 200)])
+def test_a_correlate_is_found_where_large_other_dimensions_spoil_the_matching(classes, count):
+    def batch(count):
+        used = torch.randint(classes, (count,))
+        shifted = (used + torch.randint(1, classes, (count,))) % classes
+        other = used.where(torch.rand(count) < 0.9, shifted)
+        codes = torch.cat([F.one_hot(used, classes), F.one_hot(other, classes)], 1)
+        x = torch.cat([codes + 0.1 * torch.randn(codes.shape), torch.randn(count, 16)], 1)
+        return [{"input": x, "used": used, "other": other}]
+
+    def reads(model, own):
+        return model(own["input"])[:, :classes].argmax(1) == own["used"]
+
+    torch.manual_seed(0)
+    model, train = nn.Sequential(nn.Identity()), batch(count)
+    scrubbers = {name: fit(model, train, labels=name, sites="0") for name in ("used", "other")}
+    options = {"score": reads, "chance": 1 / classes, "progress": False}
+    result = cl.causal_test(model, {"test": batch(500)}, scrubbers=scrubbers, **options)
+    assert result.verdicts == {"used": "relies on it", "other": "inconclusive"}
+
+
+@pytest.mark.parametrize("read", [0, 5, 11])
+def test_a_token_with_a_code_of_its_own_is_not_cleared_by_a_probe_of_all_tokens(read):
+    def batch(count):
+        z, x = torch.randint(2, (count,)), 0.3 * torch.randn(count, 12, 16)
+        x[..., :2] += (2 * z[:, None, None] - 1) * F.one_hot((torch.arange(12) == read).long())
+        return [{"input": x, "z": z}]
+
+    def reads(model, own):
+        return (model(own["input"])[:, read, 1] > 0) == own["z"]
+
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Identity())
+    result = judged(model, fit(model, batch(1000), labels="z", sites="0"), reads, test=batch(600))
+    assert result.to_frame().set_index("condition")["score"]["erased"] > 0.97
+    assert result.verdict == "inconclusive"
+    assert "alone still finds it" in result.explanation

@@ -25,13 +25,15 @@ from compolens.run.ready import Function, called, with_options
 from compolens.run.scorer import Score, Scorer, Scores
 from compolens.run.scores.metric import accuracy_of
 from compolens.run.shortcuts.logits import run_for_hooks
-from compolens.stats.estimate import Sample, known
-from compolens.stats.verdicts import Baseline, what_would_settle
+from compolens.stats.estimate import Estimate, Sample, known
+from compolens.stats.verdicts import Baseline, Finding, what_would_settle
 from compolens.syntax.causal import verdict, verification
 from compolens.syntax.causal.distance import Distance
 from compolens.syntax.causal.result import CausalTest
 from compolens.syntax.causal.swap import Source, Swap
 from compolens.syntax.erasers.fit import FitArguments
+from compolens.syntax.erasers.intervention import erasing
+from compolens.syntax.erasers.matching import mirror
 from compolens.syntax.erasers.scrubber import Scrubber
 from compolens.syntax.erasers.targets import default_labels
 from compolens.units.subspace import Subspace
@@ -184,10 +186,11 @@ class _Edited(NamedTuple):
 
 
 class _Runs(NamedTuple):
-    """One eraser's runs. The swap without matching runs only if a verdict needs it."""
+    """One eraser's runs. Those that look for a correlate run only if a verdict needs them."""
 
     by_condition: dict[str, list[_Edited]]
     unmatched: Callable[[], _Edited]
+    mirrored: Callable[[], _Edited | None]
 
 
 @dataclass
@@ -322,7 +325,12 @@ class _CausalRun:
         if self.chance is None:
             edited["mean-ablated"] = [under(scrubber.mean_ablation().applied(model))]
         unmatched = {site: fit.unmatched for site, fit in scrubber._fits.items()}
-        return _Runs(edited, cache(partial(swapped, unmatched)))
+
+        def mirrored() -> _Edited | None:
+            found = {site: own for site, fit in scrubber._fits.items() if (own := mirror(fit))}
+            return under(erasing(host, found)) if found else None
+
+        return _Runs(edited, cache(partial(swapped, unmatched)), cache(mirrored))
 
     def _other_examples(self, host: Host, eraser: _Eraser) -> Source:
         """Those of the fit, since the feature need not vary within a split."""
@@ -364,11 +372,7 @@ class _CausalRun:
         doubt = partial(verification.doubt, host, *arguments)
         finding = verdict.judge(baseline, erased, control, swapped, doubt, borrowed=eraser.borrowed)
         if finding.verdict == verdict.RELIES:
-            if any(own.own_directions is None for own in eraser.scrubber._fits.values()):
-                finding = verdict.UNMATCHED
-            else:
-                unmatched = float(edited.unmatched().scores[split].mean())
-                finding = verdict.owed_to_a_correlate(baseline, swapped, unmatched) or finding
+            finding = _correlate(eraser, edited, split, baseline, swapped) or finding
         if finding.reason.endswith(verdict.OPEN):
             scored = (baseline, erased, control, swapped)
             settle = what_would_settle(grouping, partial(verdict.is_open, *scored))
@@ -377,6 +381,19 @@ class _CausalRun:
         effect = control - erased
         row |= {"effect": effect.value, "low": effect.lower(), "high": effect.upper()}
         self._tables["findings"].append(row | {"reason": finding.reason})
+
+
+def _correlate(
+    eraser: _Eraser, runs: _Runs, split: str, baseline: Baseline, swapped: Estimate
+) -> Finding | None:
+    """Why the harm may be that of a feature which goes with this one."""
+    if any(own.own_directions is None for own in eraser.scrubber._fits.values()):
+        return verdict.UNMATCHED
+    unmatched = float(runs.unmatched().scores[split].mean())
+    if finding := verdict.owed_to_a_correlate(baseline, swapped, unmatched):
+        return finding
+    mirrored = runs.mirrored()
+    return mirrored and verdict.follows_a_correlate(baseline, float(mirrored.scores[split].mean()))
 
 
 def _is_named(value: Any) -> bool:

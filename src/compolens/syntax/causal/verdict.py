@@ -21,6 +21,7 @@ UNMATCHED = Finding(
 )
 _MIN_LEAD = 0.1
 _KEPT = 0.8  # of a swap's harm, after matching
+_MIRRORED = 0.5  # of the margin
 
 
 def judge(
@@ -82,7 +83,8 @@ def judge(
             )
         return Finding(
             DOES_NOT,
-            f"{change}. A probe on this split finds it at these sites before, and not after",
+            f"{change}. A linear probe on this split finds it at the labelled tokens of these "
+            "sites before, and not after",
         )
     if clearly_above(erased - intact, threshold):
         return Finding(INCONCLUSIVE, f"{change}: the erasure helps")
@@ -100,6 +102,22 @@ def owed_to_a_correlate(baseline: Baseline, swapped: Estimate, unmatched: float)
         f"to {swapped.value:.2f} along the directions in which similar tokens differ. So the harm "
         "may come from what correlates with the feature. More balanced data, or labels on "
         "tokens of one kind, may settle it",
+    )
+
+
+def follows_a_correlate(baseline: Baseline, mirrored: float) -> Finding | None:
+    """`mirrored` is the score with a mirror image of all else that the swap moves.
+
+    Only the few examples in which the two differ can show a loss, so a small one counts.
+    """
+    intact = baseline.intact.value
+    if intact - mirrored <= _MIRRORED * baseline.threshold.value:
+        return None
+    return Finding(
+        INCONCLUSIVE,
+        "erasing and swapping it both hurt, but the swap also moves something that goes with it, "
+        "which the model reads: changing that alone takes the score from "
+        f"{intact:.2f} to {mirrored:.2f}. More balanced data may settle it",
     )
 
 

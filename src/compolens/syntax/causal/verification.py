@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from jaxtyping import Bool, Int
 from torch import Tensor
 
 from compolens.batch.batch import Batch
@@ -13,14 +14,15 @@ from compolens.core.data.stream import Batches
 from compolens.core.names import brief
 from compolens.core.runtime.processes import ProcessGroup
 from compolens.hosts.adapters.base import Forward, Host
-from compolens.hosts.sites.editing import editing
 from compolens.run.reading import stream
 from compolens.syntax.erasers import probe
+from compolens.syntax.erasers.intervention import erasing
 from compolens.syntax.erasers.outliers import norms_of
 from compolens.syntax.erasers.scrubber import Scrubber
 from compolens.syntax.erasers.targets import Labels, Targets, mismatch
 
 _SPARED = 0.01  # the share of the labelled tokens that may keep the feature, as massive
+_KINDS = ("labelled token {}", "labelled token {} from the end", "the token with id {}")
 
 
 def doubt(
@@ -37,7 +39,7 @@ def doubt(
     if not any(row.get("decodable") for row in scrubber._checks):
         return "no linear probe found the feature there in the first place"
     try:
-        targets, held = _read(host, scrubber, batches, labels, forward, seed, processes)
+        targets, held, marks = _read(host, scrubber, batches, labels, forward, seed, processes)
     except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
         # A split is made for the score, and need not suit the fit's labels= or forward=.
         return (
@@ -51,7 +53,8 @@ def doubt(
     columns, examples = (
         _joined(list(parts), processes, host.device) for parts in zip(*by_batch, strict=True)
     )
-    rows = []
+    rows, kinds = [], _kinds(_joined(marks, processes, host.device))
+    by_kind: list[tuple[str, probe.Figures]] = []
     for site in sites:
         x = _joined(held.pop(site), processes, host.device)
         subspace = subspaces[site].like(x)
@@ -61,8 +64,18 @@ def doubt(
         before, after = (part.flatten(1).to(subspace.mean) for part in (x, subspace.set(x)))
         truth = targets.truth(columns)
         rows.append(probe.compare(before, after, truth, examples, classes=targets.classes))
+        for name, at in kinds.items():
+            figures = probe.compare(
+                before[at], after[at], truth[at], examples[at], classes=targets.classes
+            )
+            by_kind.append((f"{name} at {site!r}", figures))
     if all(probe.erased(row, rows) for row in rows):
-        return None
+        if not (left := [(row["auc_after"], at) for at, row in by_kind if probe.left(row, rows)]):
+            return None
+        return (
+            "a probe for {1} alone still finds it, with an AUC of {0:.2f}. Tokens code it in "
+            "different ways, so label only those that the model reads".format(*max(left))
+        )
     if not any(map(probe.decodable, rows)):
         return "no linear probe found the feature on this split in the first place"
     first, last = (max(row[f"auc_{when}"] for row in rows) for when in ("before", "after"))
@@ -78,6 +91,29 @@ def doubt(
     )
 
 
+def _kinds(marks: Int[Tensor, "token 3"]) -> dict[str, Bool[Tensor, " token"]]:
+    """The places and tokens that most examples have, from `_marks`.
+
+    An eraser takes the code that tokens have on average. One with a code of its own, such as a
+    class token, keeps that, and the rest make up for it in a probe of all tokens.
+    """
+    examples, kinds = int((marks[:, 0] == 1).sum()), dict[str, Tensor]()
+    for words, column in zip(_KINDS, marks.T, strict=True):
+        values, counts = column.unique(return_counts=True)
+        usual = (values >= 0) & (2 * counts >= examples) & (counts < len(marks))
+        kinds |= {words.format(value): column == value for value in values[usual].tolist()}
+    return kinds
+
+
+def _marks(batch: Batch, layout: torch.Size, places: Tensor) -> Int[Tensor, "token 3"]:
+    """Each token's number among its example's labelled ones, from both ends, and its id or -1."""
+    places, order = places.cpu(), torch.arange(len(places), device="cpu")
+    rows, ids = places // layout[1:].numel(), batch.ids
+    first, end = (torch.searchsorted(rows, rows, right=right) for right in (False, True))
+    known = ids.cpu().flatten()[places] if ids is not None and ids.shape == layout else None
+    return torch.stack([order - first + 1, end - order, -order - 1 if known is None else known], 1)
+
+
 def _read(
     host: Host,
     scrubber: Scrubber,
@@ -86,24 +122,25 @@ def _read(
     forward: Forward | None,
     seed: int,
     processes: ProcessGroup,
-) -> tuple[Targets, dict[str, list[Tensor]]]:
-    """The labels, and each site's activations at the probe's tokens, under the earlier erasers."""
+) -> tuple[Targets, dict[str, list[Tensor]], list[Tensor]]:
+    """The labels, and the probe's tokens: at each site under the earlier erasers, and `_marks`."""
     sites, subspaces = scrubber.sites, scrubber._subspaces
     options: dict[str, Any] = {"site": sites[0], "seed": seed, "processes": processes}
     held: dict[str, list[Tensor]] = {site: [] for site in sites}
+    marks: list[Tensor] = []
 
     def erased(_: Any, batch: Any) -> None:
         # These hooks come after those that read, which so see what each eraser is given.
-        with editing(host, sites, lambda x, site: subspaces[site].like(x).set(x), copies=False):
+        with erasing(host, subspaces):
             Batch(host, batch).run(forward)
 
     def run(part: Sequence[Any], visit: Any) -> None:
         with processes.fail_together():
             stream(host, Batches(part), sites, visit, forward=erased, seed=seed, progress=False)
 
-    def note_axes(batch: Batch, seen: dict[str, Tensor]) -> None:
+    def note_positions(batch: Batch, seen: dict[str, Tensor]) -> None:
         x = batch.by_example(sites[0], seen[sites[0]])
-        options["axes"] = x.ndim - len(subspaces[sites[0]].shape)
+        options["positions"] = x.shape[1 : -len(subspaces[sites[0]].shape)]
 
     def keep(batch: Batch, seen: dict[str, Tensor]) -> None:
         for site, parts in held.items():
@@ -112,13 +149,14 @@ def _read(
                 raise mismatch(site, layout, list(x.shape[: len(layout)]))
             places = targets.probed[len(parts)].places.to(x.device)
             parts.append(x.flatten(0, len(layout) - 1)[places].cpu())
+        marks.append(_marks(batch, layout, places))
 
-    run(batches[:1], note_axes)
+    run(batches[:1], note_positions)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Fewer than")  # that is advice for a fit
         targets = Targets(host, batches, [], labels, fold=(0, 1), **options)
     run(batches, keep)
-    return targets, held
+    return targets, held, marks
 
 
 def _joined(parts: list[Tensor], processes: ProcessGroup, device: torch.device) -> Tensor:

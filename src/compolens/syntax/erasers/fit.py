@@ -209,8 +209,8 @@ class FitArguments:
                         f"{site!r} and {next(iter(found))!r} have different positions, so they "
                         "cannot share labels. Fit one scrubber inside the other's block."
                     )
-                options: dict[str, Any] = {"site": site, "axes": axes, "seed": self.seed}
-                options |= {"processes": self.processes, "groups": self.groups}
+                options: dict[str, Any] = {"site": site, "positions": shape[1:axes]}
+                options |= {"seed": self.seed, "processes": self.processes, "groups": self.groups}
                 options["fold"] = None if fold is None else (fold, PROBE_FOLDS)
                 built[key] = Targets(host, self.batches, self.validation, self.labels, **options)
             found[site] = targets = built[key]

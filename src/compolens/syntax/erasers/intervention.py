@@ -1,7 +1,7 @@
 """A change to activations, as a value that can be applied, saved and loaded."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import Any, Self
 
@@ -14,6 +14,7 @@ from compolens.core.lazy_types import Axes, DataFrame
 from compolens.core.results.result import Record, Result, Tensors
 from compolens.hosts.adapters.base import Host
 from compolens.hosts.adapters.detect import host_of
+from compolens.hosts.sites.editing import editing
 from compolens.hosts.weights.fingerprint import require_same_shapes, warn_if_different
 from compolens.syntax import plots
 from compolens.units.blocks import intervened, require_reached
@@ -28,6 +29,11 @@ Subspaces = dict[str, Subspace]  # by site
 Replacements = dict[str, Replacement]
 
 OTHER_MODEL = "its directions may not be the feature's here"
+
+
+def erasing(host: Host, subspaces: Subspaces) -> AbstractContextManager[None]:
+    """A block in which these are erased at all positions, for an instrument's own passes."""
+    return editing(host, list(subspaces), lambda x, at: subspaces[at].like(x).set(x), copies=False)
 
 
 class Intervention(Result):

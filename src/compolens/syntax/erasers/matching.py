@@ -5,17 +5,22 @@ a model that follows a correlate alone. Tokens that differ in their label and in
 the feature's own directions (matching; Rubin, 1973).
 """
 
+from dataclasses import replace
+
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from compolens.syntax.erasers.leace import Fit
+from compolens.units.subspace import Subspace
 
 _MATCHED = 1024  # tokens, for which all the others are candidates
 _APART = 0.5  # of a token's mean square distance to all, in the feature
 _RIDGE = 0.01  # so that coordinates which the labels hardly explain do not move
 # Where classes overlap, matched tokens are close. Their labels limit how far that is magnified.
 _BY_LABEL = 1 / 3
+_MOVED, _ROUNDING = 0.25, 1e-4  # in deviations of what is moved; as a share of the swap's size
+_LIGHT = 0.03  # of the mean variance, with one token for each dimension
 
 
 def own_directions(
@@ -39,3 +44,29 @@ def own_directions(
     squares = steps.T @ steps
     squares.diagonal().add_(_RIDGE * torch.linalg.matrix_norm(squares, 2) + 1e-30)
     return explained @ torch.linalg.solve(squares, steps.T @ moves) @ axes.T
+
+
+def mirror(fit: Fit) -> Subspace | None:
+    """Erasing this mirrors what a swap still moves besides the feature, if there is any.
+
+    The mirror is the value that the feature predicts. Noise around it is as harmless on the other
+    side. But a correlate that disagrees with the feature is turned round, which harms a model that
+    follows it.
+    """
+    moves, covariance = fit.swapped.directions, fit.covariance.double()
+    if not len(moves):
+        return None
+    # The eraser's own readout is shrunk so far that it may read the correlate too.
+    ridge = covariance.diagonal().mean() * (_LIGHT * (len(covariance) / fit.tokens) ** 2 + 1e-6)
+    padded = covariance + ridge.expand(len(covariance)).diag()
+    feature = torch.linalg.qr(torch.linalg.solve(padded, fit.subspace.directions.T)).Q.T
+    _, sizes, axes = torch.linalg.svd(moves - moves @ feature.T @ feature, full_matrices=False)
+    axes = axes[sizes > _ROUNDING * moves.norm()]
+    variances, turn = torch.linalg.eigh(axes @ covariance @ axes.T)
+    axes, spreads = turn.T @ axes, variances.clamp(min=1e-30).sqrt()[:, None]
+    _, shifts, turn = torch.linalg.svd(moves @ (axes / spreads).T, full_matrices=False)
+    if not len(turn := turn[shifts > _MOVED]):
+        return None
+    read, write, shared = turn @ (axes / spreads), turn @ (axes * spreads), covariance @ feature.T
+    predicted = read @ shared @ torch.linalg.pinv(feature @ shared, hermitian=True) @ feature
+    return replace(fit.subspace, readout=read - predicted, directions=2 * write)

@@ -80,9 +80,10 @@ def predict(x: Features, truth: Truth, halves: Bool[Tensor, " token"]) -> Float[
 def ridge(x: Features, y: Float[Tensor, "token k"]) -> Float[Tensor, "width k"]:
     """The weights, with both sides centred."""
     with full_precision(x):
-        gram = (centered := x - x.mean(0)).T @ centered
-        gram.diagonal().add_(len(gram))
-        return torch.linalg.solve(gram, centered.T @ (y - y.mean(0)))
+        x, y, few = x - x.mean(0), y - y.mean(0), len(x) < x.shape[1]
+        gram = x @ x.T if few else x.T @ x
+        gram.diagonal().add_(x.shape[1])
+        return x.T @ torch.linalg.solve(gram, y) if few else torch.linalg.solve(gram, x.T @ y)
 
 
 def accuracy(scores: Float[Tensor, "token label"], truth: Truth, *, classes: bool) -> float:
@@ -121,7 +122,7 @@ def erased(row: Figures, sites: Sequence[Figures], *, more_data: float = 1) -> b
     lead would be too strict: earlier erasers have removed most of the feature from later sites.
     With `more_data`, it says whether so many times the examples would show that.
     """
-    allowed = 0.5 + _ALLOWED_SHARE * (max(site["auc_before"] for site in sites) - 0.5)
+    allowed = _allowed(sites)
     lead = max(site["probe_before"] for site in sites) - row["majority"]
     return (
         any(map(decodable, sites))
@@ -131,6 +132,15 @@ def erased(row: Figures, sites: Sequence[Figures], *, more_data: float = 1) -> b
         and row["probe_after"] - row["majority"]
         <= max(_CLEAR * row["probe_noise"], _ALLOWED_SHARE * lead)
     )
+
+
+def left(row: Figures, sites: Sequence[Figures]) -> bool:
+    """Whether the probe shows that more is left than `erased` allows."""
+    return row["auc_after"] - _BOUND * row["auc_noise"] > _allowed(sites)
+
+
+def _allowed(sites: Sequence[Figures]) -> float:
+    return 0.5 + _ALLOWED_SHARE * (max(site["auc_before"] for site in sites) - 0.5)
 
 
 def _areas(scores: Float[Tensor, "token label"], truth: Truth) -> Float[Tensor, " label"]:

@@ -53,7 +53,8 @@ class Targets:
     """The labels to erase, for the sites that share one sequence of positions.
 
     The probe gets the examples of `validation` that `batches` lacks. Without any, it gets the part
-    of `batches` that `fold` names: `(0, 5)` is the first of five.
+    of `batches` that `fold` names: `(0, 5)` is the first of five. `positions` has the number of
+    the first batch's, and is empty if the sites have no such axis.
 
     Attributes:
         names: Of the classes or columns that vary.
@@ -73,7 +74,7 @@ class Targets:
         labels: Labels,
         *,
         site: str,
-        axes: int,
+        positions: tuple[int, ...],
         seed: int,
         fold: tuple[int, int] | None,
         processes: ProcessGroup,
@@ -82,7 +83,7 @@ class Targets:
         every, reader = [*batches, *validation], Identities(groups)
         with processes.fail_together():
             read_once = list(Batch.each(host, every))
-            masked = [_read(labels, batch.anew(), site, axes) for batch in read_once]
+            masked = [_read(labels, batch.anew(), site, positions) for batch in read_once]
             inputs = [
                 _input_digests(batch, site, *masks)
                 for batch, (_, *masks) in zip(read_once, masked, strict=True)
@@ -215,13 +216,14 @@ def default_labels(batch: Any) -> Any:
 
 
 def _read(
-    labels: Labels, batch: Batch, site: str, axes: int
+    labels: Labels, batch: Batch, site: str, positions: tuple[int, ...]
 ) -> tuple[Shaped[Tensor, "token ..."], TokenMask, TokenMask]:
     """The labels of a batch's tokens that count, which those are, and which are not padding."""
     values = torch.as_tensor(labels(batch.given), device="cpu").detach()
-    real = batch.real_at(site) if axes == 2 else None
-    if real is not None and values.ndim <= getattr(labels, "axes_of_an_example", 0):
-        values = values[:, None].expand(*real.shape, *values.shape[1:])
+    axes, real = 1 + len(positions), batch.real_at(site) if positions else None
+    if positions and values.ndim <= getattr(labels, "axes_of_an_example", 0):
+        count = positions[0] if real is None else real.shape[1]
+        values = values[:, None].expand(-1, count, *values.shape[1:])
     if values.ndim == axes and not values.is_floating_point():
         values = values.long()
         kept = values != LEFT_OUT
