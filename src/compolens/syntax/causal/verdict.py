@@ -117,7 +117,7 @@ def follows_a_correlate(baseline: Baseline, mirrored: float) -> Finding | None:
         INCONCLUSIVE,
         "erasing and swapping it both hurt, but the swap also moves something that goes with it, "
         "which the model reads: changing that alone takes the score from "
-        f"{intact:.2f} to {mirrored:.2f}. More balanced data may settle it",
+        f"{intact:.2f} to {mirrored:.2f}. More varied or more balanced data may settle it",
     )
 
 
