@@ -37,6 +37,16 @@ def test_each_combination_has_its_mean_and_its_exact_interval(tmp_path):
     assert "trained on" in result.explanation
 
 
+def test_overfitting_is_not_blamed_on_the_combinations():
+    def remembers(model, rows):
+        return rows["x"].isin(model) | (rows["x"] < 0.5)
+
+    result = cl.combination_test(set(TRAIN["x"]), TEST, trained_on=TRAIN, score=remembers)
+    assert result.gap[1] > 0.2
+    assert "overfitting alone" in result.explanation
+    assert "combinations fare" not in result.explanation
+
+
 def test_a_lookup_table_fails_on_unseen_combinations_alone():
     known, fresh = set(zip(TRAIN["kind"], TRAIN["size"], strict=True)), TRAIN[::2]
 

@@ -53,22 +53,12 @@ class CombinationScores(TableResult):
             what = f"{count:,} {kind} combination{'s' * (count > 1)}"
             what = "rows with an unseen level" if kind == KINDS[2] else what
             size = in_words(total["rows"], total["groups"])
+            size += " that it was trained on" * (self._record["stand_in"] and kind == KINDS[0])
             lines.append(f"On {what} the {key} is {self._figure(total)}, over {size}.")
-        gap, low, high = self.gap
-        lines.append(
-            f"Unseen combinations fare {'worse' if low > 0 else 'better'}, by "
-            f"{_interval(abs(gap), *sorted([abs(low), abs(high)]))}."
-            if low > 0 or high < 0
-            else f"No clear difference: unseen combinations fare worse by {_interval(*self.gap)}."
-        )
+        lines.append(self._comparison())
         if len(unseen := table[table["combination"] == "unseen"]) > 1:
             weakest = unseen.sort_values(key, ascending=key == "score").iloc[0]
             lines.append(f"The weakest is {weakest['levels']}, with {self._figure(weakest)}.")
-        if self._record["stand_in"]:
-            lines.append(
-                "The seen rows are those that the model was trained on, so the gap includes any "
-                "overfitting. To leave that out, put other rows of seen combinations in the test."
-            )
         lines.append("The intervals are for these combinations. Others may be easier or harder.")
         return "\n".join(lines)
 
@@ -88,6 +78,18 @@ class CombinationScores(TableResult):
     @property
     def _measure(self) -> str:
         return "loss" if self._record["settings"]["measure"] == "loss" else "score"
+
+    def _comparison(self) -> str:
+        gap, low, high = self.gap
+        if not (low > 0 or high < 0):
+            return f"No clear difference: unseen combinations fare worse by {_interval(*self.gap)}."
+        size = _interval(abs(gap), *sorted([abs(low), abs(high)]))
+        if low > 0 and self._record["stand_in"]:
+            return (
+                f"The test rows fare worse than the training rows, by {size}. That may be "
+                "overfitting alone. To tell, put new rows of seen combinations in the test."
+            )
+        return f"Unseen combinations fare {'worse' if low > 0 else 'better'}, by {size}."
 
     def _figure(self, row: Any) -> str:
         return _interval(row[self._measure], row["low"], row["high"])
