@@ -136,6 +136,14 @@ def reader_test(model, repeats=10, prompted=True, **options):
     )
 
 
+def test_another_models_vectors_give_no_does_not():
+    model, other, seen = Reader(composes=True), Reader(composes=False), torch.arange(10)[:, None]
+    vectors = cl.fit_task_vectors(other, [seen], true_codes=MASKS[:10], site="embed", **QUIET)
+    with pytest.warns(UserWarning, match="may mean nothing"):
+        result = reader_test(model, vectors=vectors)
+    assert (result.verdict, "another model's" in result.explanation) == ("inconclusive", True)
+
+
 def test_the_verdicts_follow_how_the_model_was_built(tmp_path):
     with untouched(model := Reader(composes=True)):
         result = reader_test(model)

@@ -25,6 +25,7 @@ from compolens.hosts.adapters.detect import host_of
 from compolens.hosts.frozen import frozen
 from compolens.hosts.open_blocks import described
 from compolens.hosts.sites.editing import editable_sites, editing
+from compolens.hosts.weights.fingerprint import difference
 from compolens.hypernets import plots
 from compolens.hypernets.probes.reading import in_order
 from compolens.hypernets.probes.task_vectors import Replace, TaskVectors
@@ -156,6 +157,9 @@ def task_vector_test(
         for name, accuracy in accuracies.items()
     ]
     finding = _judge(accuracies, explained, margin, grouping.distinct)
+    if finding.verdict == DOES_NOT and difference(vectors._record["fingerprint"], host):
+        reason = "But the vectors are another model's, so their sums may fail for that alone."
+        finding = Finding(INCONCLUSIVE, f"{finding.reason} {reason} Fit them on this one.")
     record = {"rows": table, "explained": explained, "tested_on": str(grouping)}
     return TaskVectorTest._build(record | finding._asdict() | {"settings": settings})
 
