@@ -161,3 +161,13 @@ def test_a_test_set_that_lies_wholly_in_a_gap_is_100_percent():
     test = pandas.DataFrame({"a": [True], "b": [True]})
     result = cl.check_latent_support(train, test=test, components={"both": ["a", "b"]})
     assert ": 100% of the test." in result.explanation
+
+
+@pytest.mark.parametrize("dimensions", [1, 2, 3])
+def test_thin_tails_are_no_gaps_but_a_hole_in_the_middle_is(dimensions):
+    latents, test = np.random.default_rng(0).normal(size=(2, 5000, 2, dimensions))
+    with pytest.raises(ValueError, match="thin out"):
+        cl.check_latent_support(latents, progress=False)
+    assert cl.check_latent_support(latents, test=test, progress=False).compositional
+    holed = latents[np.abs(latents[:, 0, 0]) > 0.4]
+    assert not cl.check_latent_support(holed, progress=False).compositional

@@ -18,6 +18,7 @@ Components = Mapping[str, Sequence[Any]]
 Groups = dict[str, list[Any]]
 
 MAX_DIMENSIONS, _MAX_INTEGER_LEVELS, _FEW_VALUES = 32, 16, 64
+_BULK = 0.7  # of the range, for nine tenths of the samples; uniform ones take 0.9
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,12 @@ class Factor:
     test: Column
     levels: list[str] | None
     integer: bool
+
+    def is_tail(self, low: float, high: float) -> bool:
+        """Whether the samples thin out towards an end, and this lies outside their middle half."""
+        ends = np.quantile(self.train, [0, 0.05, 0.25, 0.75, 0.95, 1])
+        thin = not self.levels and ends[4] - ends[1] < _BULK * (ends[5] - ends[0])
+        return bool(thin and (high <= ends[2] or low >= ends[3]))
 
     @property
     def ends(self) -> tuple[float, float]:

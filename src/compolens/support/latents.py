@@ -56,7 +56,7 @@ def check_latent_support(
     settings["categorical"] = list(map(str, categorical))
     record: dict[str, Any] = {key: [] for key in ("rows", "resolution", "factors", "unjudged")}
     record |= {"uncovered": {}, "settings": settings}
-    tensors, count = {}, 0
+    tensors, count, in_tails = {}, 0, 0
     for name, own in tqdm(found.items(), "Searching", leave=False, disable=not progress):
         search = Search(own, len(found), rng)
         if not search.resolutions and not search.gaps:
@@ -66,6 +66,7 @@ def check_latent_support(
             row = {"component": name, "dimensions": size, "width": width, "share": share}
             record["resolution"].append(row)
         for gap in search.gaps:
+            in_tails += any(own[d].is_tail(*interval) for d, interval in gap.box.items())
             for d, interval in gap.box.items():
                 row = {"gap": count, "component": name, **_interval_columns(own[d], interval)}
                 record["rows"].append(row | {"share": gap.share})
@@ -77,6 +78,11 @@ def check_latent_support(
         raise ValueError(
             f"There are too few samples to detect a gap in component {brief(record['unjudged'])}. "
             "Pass a few hundred at least, in latents and in test."
+        )
+    if test is None and 0 < in_tails == count:
+        raise ValueError(
+            "The samples thin out towards the ends of their ranges, as normal ones do, and leave "
+            "gaps only there. Whether those matter depends on the test: pass test=, a sample of it."
         )
     if tied := lookalikes.tied_levels(found):
         record["tied"] = tied

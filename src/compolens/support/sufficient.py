@@ -17,6 +17,7 @@ from tqdm.auto import tqdm
 from compolens.core.checks import require_integer
 from compolens.core.data.batches import as_tensor
 from compolens.core.lazy_types import Axes
+from compolens.core.names import percent
 from compolens.core.results.result import TableResult
 from compolens.core.runtime import seeds
 from compolens.core.runtime.precision import full_precision
@@ -116,7 +117,9 @@ class SufficientSupport(TableResult):
         if self.sufficient:
             return (
                 "Sufficient: the Jacobian has full rank at every probe. The worst conditioning is "
-                f"{min(row['worst'] for row in rows):.2g}. check_latent_support finds gaps."
+                f"{min(row['worst'] for row in rows):.2g}.\nA failure is detected if it affects "
+                f"{percent(1 - 0.05 ** (1 / self.settings['probes']))} of a component's values. "
+                "check_latent_support finds gaps."
             )
         lines = [
             f"Component {row['component']} fails at {row['failing']:.0%} of its probes: the "
