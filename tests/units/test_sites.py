@@ -185,3 +185,33 @@ def test_neurons_are_patched_on_a_bridge_in_compatibility_mode(weights):
     with found.ablated(model, source=batch[:1]):
         torch.testing.assert_close(model(batch[:1]), intact)
         assert not torch.allclose(model(batch[1:2]), intact)
+
+
+def test_silent_features_are_no_control():
+    class Padded(nn.Module):
+        def encode(self, x):
+            return nn.functional.pad(x.relu(), (0, 504))
+
+        def decode(self, features):
+            return features[..., :8]
+
+    torch.manual_seed(0)
+    model, present = nn.Sequential(nn.Identity(), nn.Linear(8, 3)), torch.rand(800, 8) < 0.4
+    x, padded = 2 * present + 0.05 * torch.rand(800, 8), Padded()
+    concepts = cl.Concepts.from_masks({f"c{n}": own for n, own in enumerate(present.T)})
+    options = {"site": "0", "threshold": 1, "encode": padded.encode, "units": [0], **QUIET}
+    found = cl.explain_neurons(model, x[::2], concepts[::2], **options)
+    options = {"dictionaries": {"0": padded}, **QUIET}
+    test = cl.concept_test(
+        model, x[1::2], concepts[1::2], explanations=found, concept="c0", **options
+    )
+    assert (
+        test.to_frame().set_index("condition").filter(like="random", axis=0)["score"].max() < 0.97
+    )
+    ranking = cl.rank_units(model, [x[:400]], ablation="zero", **options | {"metric": squared})
+    curve = cl.faithfulness(model, ranking, [x[400:]], metric=squared, **QUIET).to_frame()
+    assert curve.query("order == 'random' and units >= 8")["faithfulness"].min() > 0.99
+
+
+def squared(model, batch):
+    return (model(batch) - model[1].bias).square().sum(1)

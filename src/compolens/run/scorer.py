@@ -56,9 +56,12 @@ class Scorer:
     def grouping(self, name: str) -> Grouping:
         """The groups of a split's examples, in the order of its scores. Score it first."""
         if name not in self._groupings:
-            parts = self.processes.interleave(self._identities[name])
-            self._groupings[name] = Grouping.of([own for part in parts for own in part])
+            self._groupings[name] = Grouping.of(self.identities(name))
         return self._groupings[name]
+
+    def identities(self, name: str) -> list[Identity]:
+        """Those of a split's examples, likewise."""
+        return [own for part in self.processes.interleave(self._identities[name]) for own in part]
 
     def __call__(
         self, block: AbstractContextManager[None] | None = None, *, only: str | None = None

@@ -325,6 +325,8 @@ class Subnetwork(MaskSet):
         self._require_same_features(within)
         kept = self._kept_units()
         pools = {} if within is None else self._kept_units(within._covering(self._masks))
+        if within is None and self.granularity == "feature":  # silent ones would be no control
+            pools = {group: scores != 0 for group, scores in self._scores.items()}
         magnitudes = {}
         if magnitudes_from is not None:
             self._require_weights("magnitudes_from=")

@@ -5,6 +5,10 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import torch
+from jaxtyping import Bool
+from torch import Tensor
+
 from compolens.core.names import brief
 from compolens.hosts import overrides
 from compolens.hosts.adapters.base import Host
@@ -31,6 +35,19 @@ def hooked(host: Host, taps: Taps, edit: UnitEdit) -> Iterator[None]:
         attached(hook(name, calls[tap.name]) for name, tap in taps.items()),
     ):
         yield
+
+
+@contextmanager
+def firing(host: Host, taps: Taps) -> Iterator[dict[str, Bool[Tensor, " unit"]]]:
+    """Notes which units are ever other than 0 in the block. Silent ones would be no control."""
+    fired: dict[str, Tensor] = {}
+
+    def note(name: str, x: Values, call: Call) -> None:
+        now = (x.ne(0) & call.real_in(x)[..., None]).flatten(0, 1).any(0)
+        fired[name] = fired.get(name, now) | now
+
+    with torch.no_grad(), hooked(host, taps, note):
+        yield fired
 
 
 @contextmanager

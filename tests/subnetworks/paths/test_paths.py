@@ -179,6 +179,9 @@ def test_each_part_of_a_composition_is_traced_to_the_head_that_brings_it():
     for name, other, head in (("x", "y", (0, 1)), ("y", "x", (0, 3))):
         found = cl.rank_units(model, [batch], through=parts[name], progress=False).top(1)
         assert found.heads == [head]
+        with pytest.raises(ValueError, match="ranked on these very examples"):
+            path_test(model, [batch], senders=found | found, receivers=parts[name])
+        found = wired.units(model, [head])
         own, crossed = (
             path_test(model, [batch], senders=found, receivers=parts[n]) for n in (name, other)
         )
@@ -212,8 +215,14 @@ def test_features_are_patched_where_they_were_found_beside_others_that_fire():
 
     model, batch = wired.network([wired.SENT, (wired.R, "a", "out", 1)], 0.01), wired.prompts(8)
     options = {"dictionaries": {"model.layers.0": Dictionary()}, "positions": -1, "progress": False}
-    senders = cl.rank_units(model, [batch], **options).top(1)
-    result = path_test(model, [batch], senders=senders, receivers=wired.units(model, [wired.R]))
+    seen = wired.prompts(8, seed=9)
+    senders, receivers = (
+        cl.rank_units(model, [seen], **options).top(1),
+        wired.units(model, [wired.R]),
+    )
+    result = path_test(model, [seen, batch], senders=senders, receivers=receivers)
+    assert "that chose the units" in result.explanation
+    assert senders.control().units()["feature"].max() < wired.WIDTH
 
     def feature(x, source):
         x = x.clone()

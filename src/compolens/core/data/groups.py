@@ -207,6 +207,15 @@ def unseen(keys: Sequence[str], seen: Tensor | None, refusal: str) -> Bool[Tenso
     return new
 
 
+def new_to(examples: Sequence[Identity], seen: Tensor | None, refusal: str) -> np.ndarray:
+    """As `unseen`, for a ranking, which also knows the groups that it saw."""
+    new = unseen([own.inputs()[0] for own in examples], seen, refusal)
+    new &= unseen([(own.group() or own.inputs())[0] for own in examples], seen, refusal)
+    if not new.any():
+        raise ValueError(refusal)
+    return new.numpy()
+
+
 def as_numbers(keys: Sequence[str]) -> Int[Tensor, " example"]:
     """Examples' keys in the form in which a result keeps them."""
     return torch.tensor([int(key[:15], 16) for key in keys], device="cpu")

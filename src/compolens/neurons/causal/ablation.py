@@ -41,7 +41,7 @@ from compolens.run.shortcuts.budget import Budget
 from compolens.stats.estimate import Sample
 from compolens.stats.verdicts import require_shares, too_few
 from compolens.units.calls import Call
-from compolens.units.hooks import hooked
+from compolens.units.hooks import firing, hooked
 from compolens.units.patch import patch
 from compolens.units.taps import tap_at
 
@@ -142,8 +142,15 @@ def concept_test(
     if regions and not len(concepts.shape) - 1 == len(grid or ()) == 2:
         raise ValueError("regions=True needs masks of images, and units that are maps.")
     _check_numbers(concepts, holds, new, grouping, concept, regions, by_token=score is None)
-    chosen = [units, *(_random_units(units, seed, draw) for draw in range(controls))]
     taps, counts = {site: tap_at(host, site, shape, known)}, {site: len(units)}
+    dead = explanations.to_frame().query("status == 'dead'")["unit"]
+    live = torch.from_numpy(~np.isin(np.arange(len(units)), dead))
+    if known:  # most features are silent, and often few of them were explained
+        with frozen(host, seed), firing(host, taps) as fired:
+            for read in Batch.each(host, batches):
+                called(score, read) if score else read.run(forward)
+        live = fired.get(site, live).cpu()
+    chosen = [units, *(_random_units(units, live, seed, draw) for draw in range(controls))]
     runner = Runner(host, taps, counts, "zero", budget=Budget.of(cache_gb))
     scoring = _Scoring(runner, concepts, holds, [{site: marks} for marks in chosen], grid)
     scores, done = np.full((len(chosen) + 1, len(PARTS), len(new)), np.nan), 0
@@ -236,10 +243,10 @@ def _check_numbers(
             return
 
 
-def _random_units(units: Tensor, seed: int, draw: int) -> Tensor:
-    """As many as are marked, from the others as far as there are enough."""
+def _random_units(units: Tensor, live: Tensor, seed: int, draw: int) -> Tensor:
+    """As many as are marked, from the other live ones as far as there are enough."""
     order = numpy_generator(seed, "random units", draw).permutation(len(units))
-    order = order[np.argsort(units.numpy()[order], kind="stable")]
+    order = order[np.argsort((2 * units + ~live).numpy()[order], kind="stable")]
     return torch.from_numpy(np.isin(np.arange(len(units)), order[: int(units.sum())]))
 
 

@@ -9,10 +9,11 @@ from tqdm.auto import tqdm
 
 from compolens.batch.batch import Batch
 from compolens.core.checks import require_integer
-from compolens.core.data.groups import Groups
+from compolens.core.data.groups import Groups, new_to
 from compolens.core.data.stream import Batches
 from compolens.core.runtime import seeds
 from compolens.core.runtime.processes import ProcessGroup
+from compolens.hosts.adapters.base import Host
 from compolens.hosts.adapters.detect import host_of
 from compolens.hosts.frozen import frozen
 from compolens.hosts.open_blocks import described
@@ -27,9 +28,12 @@ from compolens.subnetworks.paths.ends import End, Units, end_of
 from compolens.subnetworks.paths.result import PathTest
 from compolens.subnetworks.paths.runner import PathRunner
 from compolens.subnetworks.paths.verdict import ALL, AROUND, CONTROLS, THROUGH, Evidence
-from compolens.units.calls import Call
-from compolens.units.hooks import hooked
-from compolens.units.taps import Values
+from compolens.units.hooks import firing
+
+_ALL_SEEN = (
+    "The senders or the receivers were ranked on these very examples or groups, so their paths "
+    "would look stronger than they are. Use others, such as the test set of Subroutine.split."
+)
 
 
 def path_test(
@@ -53,8 +57,8 @@ def path_test(
 
     Args:
         model: A model of any host.
-        data: Prompts with counterfactuals, as in `rank_units`. Use others than those on which the
-            senders and receivers were found.
+        data: Prompts with counterfactuals, as in `rank_units`. Those on which the senders or
+            the receivers were ranked are left out.
         senders: A `Subnetwork` of heads, neurons or features, or one of a composition test's
             `parts()`. It is patched at the positions at which it was found.
         receivers: The same, later in the model.
@@ -117,7 +121,7 @@ def path_test(
         scorer = Scorer(host, metric, {"data": batches}, reseed, processes, None, groups, False)
         drawn = []
         for side, own in enumerate((start, end)):
-            _drop_silent_features(own, metric, scorer.read["data"], processes)
+            _drop_silent_features(host, own, metric, scorer.read["data"], processes)
             drawn.append([own.random(seeds.derive(seed, side, n)) for n in range(controls)])
         with runner.open():
             intact, twin, *values = scorer.several("data", conditions)
@@ -126,35 +130,35 @@ def path_test(
             "metric(model, batch) must return one number for each example, not their mean. Use "
             "compolens.metrics.logit_diff, or leave out .mean()."
         )
+    seen = [n for own in (senders, receivers) for n in getattr(own, "_ranked_on", ())]
+    new = new_to(scorer.identities("data"), torch.tensor(seen, device="cpu").long(), _ALL_SEEN)
+    intact, twin, *values = (own[new] for own in (intact, twin, *values))
     falls = np.split(intact - np.stack(values), [1, 2, 3, 3 + controls])
     evidence = Evidence(
         dict(zip((ALL, THROUGH, AROUND, *CONTROLS), falls, strict=True)),
         intact - twin,
-        scorer.grouping("data"),
+        scorer.grouping("data").where(new),
         margin,
         tuple(name for name, own in zip(CONTROLS, (start, end), strict=True) if own.scarce),
     )
     record = {"rows": evidence.rows(), **evidence.finding()._asdict(), "settings": settings}
     record |= {"intact": float(intact.mean()), "counterfactual": float(twin.mean())}
-    return PathTest._build(record | {"tested_on": str(evidence.grouping), "fingerprint": found_on})
+    left_out = f", without {(~new).sum():,} that chose the units" * bool((~new).any())
+    tested_on = f"{evidence.grouping}{left_out}"
+    return PathTest._build(record | {"tested_on": tested_on, "fingerprint": found_on})
 
 
-@torch.no_grad()
 def _drop_silent_features(
-    end: End, metric: Run, batches: Iterable[Batch], processes: ProcessGroup
+    host: Host, end: End, metric: Run, batches: Iterable[Batch], processes: ProcessGroup
 ) -> None:
     """Most features never fire on the data, and would be no control."""
     taps = {name: tap for name, tap in end.taps.items() if tap.features}
     if not (taps and isinstance(end, Units)):
         return
-    fired = {name: torch.zeros_like(end.pool[name]) for name in taps}
-
-    def note(name: str, x: Values, call: Call) -> None:
-        fired[name] |= x[call.real_in(x)].ne(0).any(0).cpu()
-
-    with processes.fail_together():
+    with processes.fail_together(), firing(host, taps) as fired:
         for batch in batches:
-            with hooked(batch.host, taps, note):
-                called(metric, batch.anew())
-    for name in taps:
-        end.pool[name] &= torch.stack(processes.gather(fired[name])).any(0)
+            called(metric, batch.anew())
+    for name, pool in end.pool.items():
+        if name in taps:
+            own = fired.get(name, torch.zeros_like(pool)).cpu()
+            pool &= torch.stack(processes.gather(own)).any(0)

@@ -14,8 +14,8 @@ from compolens.core.data.groups import (
     Grouping,
     Groups,
     Identities,
+    new_to,
     require_order,
-    unseen,
 )
 from compolens.core.data.stream import Batches
 from compolens.core.lazy_types import Axes, DataFrame
@@ -181,8 +181,10 @@ def faithfulness(
     total = sum(counts.values())
     sizes = [total * share // 1000 for share in _PER_MILLE]
     orders = [ranking._tensors["effect"].abs(), ranking._tensors["effect"]]
+    # Most features are silent, and would make any ranking look good beside chance.
+    counted = orders[0] > 0 if whole.granularity == "feature" else 1
     orders += [
-        torch.rand(total, generator=seeds.generator(seed, "ranking", n), device="cpu")
+        counted * torch.rand(total, generator=seeds.generator(seed, "ranking", n), device="cpu")
         for n in range(controls)
     ]
     kept = [marks_of(orders[0], size) for size in (total, 0)]
@@ -202,12 +204,10 @@ def faithfulness(
                 identities.append(reader.of(batch, parts[-1].shape[1]))
             reader.require_all_used()
     examples = [own for part in processes.interleave(identities) for own in part]
-    seen = ranking._tensors.get("seen")
-    new = unseen([own.inputs()[0] for own in examples], seen, _ALL_SEEN)
-    new &= unseen([(own.group() or own.inputs())[0] for own in examples], seen, _ALL_SEEN)
+    new = new_to(examples, ranking._tensors.get("seen"), _ALL_SEEN)
     values = torch.cat([part.cpu() for part in processes.interleave(parts)], 1).double()[:, new]
     require_finite(values)
-    (intact, emptied), grouping = values[:2].numpy(), Grouping.of(examples).where(new.numpy())
+    (intact, emptied), grouping = values[:2].numpy(), Grouping.of(examples).where(new)
     _require_gap(intact, emptied, grouping)
     curves = values[2:].view(len(orders), len(sizes), -1).numpy()
     rows = [

@@ -109,6 +109,8 @@ class Ranking(Result):
         settings = record["settings"] | {"top": count}
         found = {"fingerprint": record["fingerprint"], "settings": settings}
         found |= {"ablation": self._ablation}
+        if "seen" in self._tensors:
+            found["ranked_on"] = self._tensors["seen"].tolist()
         best = top_units(
             self._units, record["shapes"], record["granularity"], importance, count, **found
         )

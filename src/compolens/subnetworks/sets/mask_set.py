@@ -165,6 +165,11 @@ class MaskSet(Result):
         built._effects = self._effects
         return built
 
+    @property
+    def _ranked_on(self) -> list[int]:
+        """The examples and groups of the rankings that chose its units."""
+        return self._record.get("ranked_on", [])
+
     def _require_same_features(self, *others: "MaskSet | None") -> None:
         if odd := [site for o in others if o for site in other_features(self._units, o._units)]:
             raise ValueError(
@@ -220,6 +225,8 @@ class MaskSet(Result):
         }
         built = self._of(both, layout, units, scores, ablation, fingerprint=ours or found_on)
         built._masks = built._masks_of(kept)
+        if ranked_on := {*self._ranked_on, *other._ranked_on}:
+            built._record["ranked_on"] = sorted(ranked_on)
         if self._effects is not None and other._effects is not None:
             built._effects = self._effects if torch.equal(self._effects, other._effects) else None
         return built
