@@ -66,7 +66,7 @@ from .subnetworks.ranking.result import Ranking as Ranking
 from .subnetworks.ranking.run import rank_units as rank_units
 from .subnetworks.structural.result import StructuralTest as StructuralTest
 from .subnetworks.structural.run import structural_test as structural_test
-from .subnetworks.structural.subroutine import Subroutine as Subroutine
+from .subnetworks.structural.data.subroutine import Subroutine as Subroutine
 from .subnetworks.subnetwork import Subnetwork as Subnetwork
 from .support.codes import SupportReport as SupportReport, check_support as check_support
 from .support.latents import (

@@ -10,7 +10,7 @@ from compolens.hosts.adapters.detect import host_of
 from compolens.hosts.sites.editing import editing
 from compolens.run.scorer import Scorer
 from compolens.run.shortcuts import logits
-from compolens.subnetworks.structural.constant_answers import check_answers
+from compolens.subnetworks.structural.checks.constant_answers import check_answers
 
 from cases import bridge, envoy, tokens, transformer
 

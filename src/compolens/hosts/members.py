@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from compolens.core.runtime.torch_internals import own_tensors, version
 
-_MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
+TORCHS_OWN = frozenset(vars(nn.Module()))  # the attributes that every module has
 _PLAIN = (type(None), bool, int, float, str)
 _CONTAINERS = (list, dict, set)
 
@@ -28,7 +28,7 @@ def snapshot(
 ) -> tuple[tuple[Any, ...], list[Tensor]]:
     """Their attributes' and configs' state, and the tensors to keep so that no id is reused."""
     state: list[Any] = []
-    tensors, ignored = [], _MODULE_INTERNALS | ignored
+    tensors, ignored = [], TORCHS_OWN - {"training"} | ignored
     configs: set[int] = set()
     for module in modules:
         own = [value for name, value in vars(module).items() if name not in ignored]

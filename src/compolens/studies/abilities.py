@@ -21,9 +21,9 @@ from compolens.report.page import Figure, Section, Table
 from compolens.run.scores import accuracy
 from compolens.studies.common.output import Output, Rows
 from compolens.subnetworks.ranking.run import rank_units
+from compolens.subnetworks.structural.data.subroutine import Subroutine
 from compolens.subnetworks.structural.result import StructuralTest
 from compolens.subnetworks.structural.run import structural_test
-from compolens.subnetworks.structural.subroutine import Subroutine
 from compolens.tasks import abilities
 
 MODEL = "openai-community/gpt2"

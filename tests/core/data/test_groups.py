@@ -12,7 +12,7 @@ from compolens.core.data.stream import Batches
 from compolens.core.runtime.processes import SINGLE_PROCESS
 from compolens.hosts.adapters.detect import host_of
 from compolens.stats.estimate import Sample
-from compolens.subnetworks.structural.held_out import held_out
+from compolens.subnetworks.structural.data.held_out import held_out
 
 from checks import skewed_interval
 

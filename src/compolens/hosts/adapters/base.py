@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from jaxtyping import Float
@@ -23,6 +24,7 @@ _READS_ENCODER = re.compile(
     r"(hook_)?(k|v|key|value)(_proj)?\b"
 )
 _BEFORE_DECODER = re.compile(r"encoder|shared|(?<!un)embed")
+_signatures = WeakKeyDictionary[Any, dict[str, inspect.Parameter]]()
 
 _ALWAYS_READ = (
     *INPUT_KEYS,
@@ -246,7 +248,7 @@ class Host:
         if not taken:  # forward(**kwargs)
             return dict(batch)
         arguments = {key: value for key, value in batch.items() if key in taken}
-        first = inspect.signature(self.module.forward).parameters.get(taken[0])
+        first = _parameters(self.module.forward).get(taken[0])
         needed = not arguments or (first is not None and first.default is first.empty)
         key = next((key for key in INPUT_KEYS if key in batch and key not in taken), None)
         if key and needed and taken[0] not in arguments:
@@ -311,8 +313,19 @@ def encoded(tokenizer: Any, text: str, ids: Sequence[int] | None = None) -> Sequ
 
 def parameter_names(function: Callable[..., Any]) -> list[str]:
     """The arguments that a function takes by name."""
+    return list(_parameters(function))
+
+
+def _parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    """A method's are read once, as every pass asks for them several times."""
+    method = function.__func__ if inspect.ismethod(function) else None
+    if inspect.isfunction(method) and method in _signatures:
+        return _signatures[method]
     parameters = inspect.signature(function).parameters.values()
-    return [p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+    found = {p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+    if inspect.isfunction(method):
+        _signatures[method] = found
+    return found
 
 
 def main_output(output: Any) -> Float[Tensor, "batch ..."]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from compolens.core.runtime.shards import exchanging, is_sharded
-from compolens.core.runtime.torch_internals import FsdpGroup, fsdp_groups, version
+from compolens.core.runtime.torch_internals import FsdpGroup, fsdp_groups, own_tensors, version
 from compolens.hosts.members import own_buffers, own_parameters
 from compolens.hosts.storage import quantized
 
@@ -112,7 +112,7 @@ class Storage:
 
     def require_loaded(self, modules: Sequence[nn.Module]) -> None:
         """Refuse parameters that have no values, or that something other than FSDP2 has split."""
-        for module in modules:
+        for module in filter(own_tensors, modules):
             for name, parameter in own_parameters(module).items():
                 if parameter.is_meta and (module, name) not in self.offloaded:
                     raise ValueError(

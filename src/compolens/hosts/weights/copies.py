@@ -13,10 +13,10 @@ from torch import Tensor, nn
 
 from compolens.core.runtime.torch_internals import BUFFERS, aliased
 from compolens.hosts.libraries import from_library
-from compolens.hosts.members import own_buffers
+from compolens.hosts.members import TORCHS_OWN, own_buffers
 from compolens.hosts.overrides import Override, active, around_calls
 
-_TORCHS_OWN = frozenset(vars(nn.Module())) - {BUFFERS}
+_SKIPPED = TORCHS_OWN - {BUFFERS}
 _LONG = 256  # entries, as in a log or a vocabulary, which would slow down each call
 
 Place = tuple[nn.Module, str]  # of a weight
@@ -46,7 +46,7 @@ def _dropping(
 ) -> Any:
     """A call that keeps a copy leaves the module as it was, so the next one copies anew."""
     own = vars(module)
-    tables = [own, *(x for key, x in own.items() if key not in _TORCHS_OWN and _is_table(x))]
+    tables = [own, *(x for key, x in own.items() if key not in _SKIPPED and _is_table(x))]
     before, known = [(x, x.copy()) for x in tables], {id(x): x for _, x in _held(module, sizes)}
     try:
         return usual(*args, **kwargs)
@@ -82,7 +82,7 @@ def _requiring_a_read(module: nn.Module, name: str, place: Place) -> list[Overri
 def _held(module: nn.Module, sizes: Mapping[int, Any]) -> Iterator[tuple[str, Tensor]]:
     """Its tensors of these sizes, also those in a dict, a list or a tuple."""
     for name, value in vars(module).items():
-        if name not in _TORCHS_OWN and (isinstance(value, Tensor | tuple) or _is_table(value)):
+        if name not in _SKIPPED and (isinstance(value, Tensor | tuple) or _is_table(value)):
             parts = value.items() if isinstance(value, dict) else [(name, value)]
             for key, part in parts:
                 for x in part if isinstance(part, list | tuple) else [part]:

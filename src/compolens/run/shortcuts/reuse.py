@@ -41,7 +41,11 @@ class SharedProducts(TorchFunctionMode):
         self._budget, self._taken = budget, 0
         self._keeping = False
         self._known: dict[Any, _Table] = {}
-        large = (p.is_cpu and p.numel() >= _MIN_ENTRIES for p in model.parameters())
+        # A small model's only large weights have a row for each word, and few of those are read.
+        tables = (m for m in model.modules() if isinstance(m, nn.Embedding))
+        words = {(m.num_embeddings, m.embedding_dim) for m in tables}
+        weights = (p for p in model.parameters() if p.shape not in words)
+        large = (p.is_cpu and p.numel() >= _MIN_ENTRIES for p in weights)
         self._useful = budget.room > 0 and any(large)
 
     def active(self) -> AbstractContextManager[Any]:

@@ -21,9 +21,9 @@ from compolens.run.scores import accuracy, odd_one_out
 from compolens.studies.common.output import Output
 from compolens.subnetworks.find import find_subnetwork
 from compolens.subnetworks.selection.units import select
+from compolens.subnetworks.structural.data.subroutine import Subroutine
 from compolens.subnetworks.structural.result import StructuralTest
 from compolens.subnetworks.structural.run import structural_test
-from compolens.subnetworks.structural.subroutine import Subroutine
 from compolens.subnetworks.training.settings import TUNABLE, grid
 
 CHANCE = 0.25  # each problem is to pick one of four

@@ -12,9 +12,9 @@ from compolens.core.data.padding import LEFT_OUT, last_real
 from compolens.hosts.adapters.detect import host_of
 from compolens.run.scores import accuracy
 from compolens.studies.demo.formulas import Formulas, explain_top_neurons
+from compolens.subnetworks.structural.data.subroutine import Subroutine
 from compolens.subnetworks.structural.result import StructuralTest
 from compolens.subnetworks.structural.run import structural_test
-from compolens.subnetworks.structural.subroutine import Subroutine
 from compolens.syntax.causal.result import CausalTest
 from compolens.syntax.causal.run import causal_test
 from compolens.syntax.erasers.fit import fit_scrubber

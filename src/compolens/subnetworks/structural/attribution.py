@@ -29,10 +29,10 @@ from compolens.subnetworks.ranking.result import top_units
 from compolens.subnetworks.selection.patching import select_units
 from compolens.subnetworks.selection.units import Selection, by_group, counts_of, masks_of
 from compolens.subnetworks.sets.own_ablation import Means, OwnAblation
+from compolens.subnetworks.structural.data.wordings import HALVES, Halves, halves_of, wordings_of
 from compolens.subnetworks.structural.experiment import SEARCH, Plan
 from compolens.subnetworks.structural.learned import ONE_DENSITY
 from compolens.subnetworks.structural.progress import Progress
-from compolens.subnetworks.structural.wordings import HALVES, Halves, halves_of, wordings_of
 from compolens.subnetworks.subnetwork import Subnetwork
 from compolens.subnetworks.training.settings import Search, as_densities
 from compolens.units.positions import recorded_positions

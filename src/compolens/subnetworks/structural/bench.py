@@ -37,13 +37,14 @@ from compolens.subnetworks.selection.features import hashes_of
 from compolens.subnetworks.selection.patching import taps_of
 from compolens.subnetworks.selection.units import Selection, counts_of
 from compolens.subnetworks.structural.attribution import Attribution
-from compolens.subnetworks.structural.constant_answers import AnswerCheck, check_answers
+from compolens.subnetworks.structural.checks.constant_answers import AnswerCheck, check_answers
+from compolens.subnetworks.structural.checks.one_circuit import one_circuit, only_relayed
+from compolens.subnetworks.structural.checks.readout import only_voiced
+from compolens.subnetworks.structural.checks.sham import Sham, objection
 from compolens.subnetworks.structural.experiment import Experiment, Plan
 from compolens.subnetworks.structural.learned import LearnedMasks
 from compolens.subnetworks.structural.progress import Progress
-from compolens.subnetworks.structural.readout import one_circuit, only_relayed, only_voiced
 from compolens.subnetworks.structural.result import StructuralTest
-from compolens.subnetworks.structural.sham import Sham, objection
 from compolens.subnetworks.structural.states import MaskedWeights, PatchedUnits
 from compolens.subnetworks.structural.verdict import Criteria, withdrawn
 from compolens.subnetworks.subnetwork import Subnetwork

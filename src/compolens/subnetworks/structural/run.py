@@ -31,12 +31,12 @@ from compolens.subnetworks.selection.features import select_features, wants_feat
 from compolens.subnetworks.selection.idle import without_idle
 from compolens.subnetworks.structural.attribution import Attribution
 from compolens.subnetworks.structural.bench import Bench
-from compolens.subnetworks.structural.cues import cue_comes_last, default_place
+from compolens.subnetworks.structural.data.cues import cue_comes_last, default_place
+from compolens.subnetworks.structural.data.held_out import held_out
+from compolens.subnetworks.structural.data.subroutine import Subroutine
 from compolens.subnetworks.structural.experiment import Plan
-from compolens.subnetworks.structural.held_out import held_out
 from compolens.subnetworks.structural.learned import LearnedMasks
 from compolens.subnetworks.structural.result import StructuralTest
-from compolens.subnetworks.structural.subroutine import Subroutine
 from compolens.subnetworks.structural.verdict import Criteria, cannot_do
 from compolens.subnetworks.training.job import Job, Loss, checked_positions
 from compolens.subnetworks.training.settings import Search, grid

@@ -30,7 +30,7 @@ from compolens.stats.verdicts import Baseline, Finding, what_would_settle
 from compolens.syntax.causal import verdict, verification
 from compolens.syntax.causal.distance import Distance
 from compolens.syntax.causal.result import CausalTest
-from compolens.syntax.causal.swap import Source, Swap
+from compolens.syntax.causal.swap import Source, Swap, donors_from
 from compolens.syntax.erasers.fit import FitArguments
 from compolens.syntax.erasers.intervention import erasing
 from compolens.syntax.erasers.matching import mirror
@@ -316,9 +316,11 @@ class _CausalRun:
         seeds = [derive(self.seed, "control", index) for index in range(self.controls)]
         edited = {"erased": [under(scrubber.applied(model))]}
         edited["random"] = [under(scrubber._control(s, host.device).applied(model)) for s in seeds]
+        source = self._other_examples(host, eraser)
+        donors = donors_from(host, scrubber._subspaces, source, self.seed)
 
         def swapped(subspaces: dict[str, Subspace]) -> _Edited:
-            swap = Swap(host, subspaces, self._other_examples(host, eraser), self.seed)
+            swap = Swap(host, subspaces, donors, self.seed)
             return under(swap.applied(), swap.scored)
 
         edited["swapped"] = [swapped({site: fit.swapped for site, fit in scrubber._fits.items()})]

@@ -53,6 +53,59 @@ class Source:
     processes: ProcessGroup
 
 
+def donors_from(
+    host: Host, subspaces: dict[str, Subspace], source: Source, seed: int
+) -> list[Donor]:
+    """A random few of all processes' examples."""
+    with source.processes.fail_together(), torch.no_grad():
+        own = _own_donors(host, subspaces, source, seed)
+    found = {key: donor for part in source.processes.gather(own) for key, donor in part.items()}
+    return [found[key] for key in sorted(found)[:_DONORS]]
+
+
+def _own_donors(
+    host: Host, subspaces: dict[str, Subspace], source: Source, seed: int
+) -> dict[tuple[int, str, int], Donor]:
+    """A random few of this process's examples, as the model runs them now."""
+    ranked: dict[tuple[int, str, int], int] = {}
+    for index, batch in enumerate(source.batches):
+        name, rows = digest(batch), list(range(count_examples(batch) or 1))
+        if source.labelled:
+            rows = source.labelled[index].any(1).nonzero()[:, 0].tolist()
+        ranked |= {(derive(seed, "donor", name, row), name, row): index for row in rows}
+    chosen, found = sorted(ranked)[:_DONORS], dict[tuple[int, str, int], Donor]()
+    for index in sorted({ranked[key] for key in chosen}):
+        keys = [key for key in chosen if ranked[key] == index]
+        donors = _read(host, subspaces, source, index, [row for *_, row in keys])
+        found |= dict(zip(keys, donors, strict=True))
+    return found
+
+
+def _read(
+    host: Host, subspaces: dict[str, Subspace], source: Source, index: int, rows: list[int]
+) -> list[Donor]:
+    """Some rows of one batch, without their padding."""
+    donors = [Donor() for _ in rows]
+    batch = Batch(host, source.batches[index])
+
+    def keep(x: Activation, site: str) -> None:
+        if site in donors[0]:  # a score may run the model again
+            return
+        x = batch.by_example(site, x) if source.labelled else x
+        x = x.reshape(len(x), -1, len(subspaces[site].mean))
+        real = real_or_all(batch.real_at(site), x.shape[:2])
+        labelled = source.labelled[index] if source.labelled else real
+        for donor, row in zip(donors, rows, strict=True):
+            row %= len(x)  # or on fewer rows
+            kinds = [m.nonzero()[:, 0] for m in (labelled[row], real[row] & ~labelled[row])]
+            kept = torch.cat([at[:: len(at) // (_TOKENS + 1) + 1] for at in kinds])
+            donor[site] = x[row][kept.to(x.device)].cpu(), labelled[row][kept]
+
+    with editing(host, list(subspaces), keep, copies=False):
+        source.run(batch)
+    return donors
+
+
 class Swap:
     """Each row gets a donor. Each token takes the feature from the donor's most similar token.
 
@@ -61,13 +114,9 @@ class Swap:
     """
 
     def __init__(
-        self, host: Host, subspaces: dict[str, Subspace], source: Source, seed: int
+        self, host: Host, subspaces: dict[str, Subspace], donors: list[Donor], seed: int
     ) -> None:
         self._host, self._subspaces, self._seed, self._draw = host, subspaces, seed, seed
-        with source.processes.fail_together(), torch.no_grad():
-            own = self._donors(source)
-        found = {key: donor for part in source.processes.gather(own) for key, donor in part.items()}
-        donors = [found[key] for key in sorted(found)[:_DONORS]]
         self._sites = {
             site: _Donors([donor[site] for donor in donors], subspace)
             for site, subspace in subspaces.items()
@@ -88,43 +137,6 @@ class Swap:
         rows = torch.randint(len(donors), (len(x),), generator=drawn, device="cpu")
         parts = zip(x.split(_ROWS), rows.split(_ROWS), strict=True)
         return subspace.set(x, torch.cat([donors.nearest(*part, subspace) for part in parts]))
-
-    def _donors(self, source: Source) -> dict[tuple[int, str, int], Donor]:
-        """A random few of this process's examples, as the model runs them now."""
-        ranked: dict[tuple[int, str, int], int] = {}
-        for index, batch in enumerate(source.batches):
-            name, rows = digest(batch), list(range(count_examples(batch) or 1))
-            if source.labelled:
-                rows = source.labelled[index].any(1).nonzero()[:, 0].tolist()
-            ranked |= {(derive(self._seed, "donor", name, row), name, row): index for row in rows}
-        chosen, found = sorted(ranked)[:_DONORS], dict[tuple[int, str, int], Donor]()
-        for index in sorted({ranked[key] for key in chosen}):
-            keys = [key for key in chosen if ranked[key] == index]
-            donors = self._read(source, index, [row for *_, row in keys])
-            found |= dict(zip(keys, donors, strict=True))
-        return found
-
-    def _read(self, source: Source, index: int, rows: list[int]) -> list[Donor]:
-        """Some rows of one batch, without their padding."""
-        host, donors = self._host, [Donor() for _ in rows]
-        batch = Batch(host, source.batches[index])
-
-        def keep(x: Activation, site: str) -> None:
-            if site in donors[0]:  # a score may run the model again
-                return
-            x = batch.by_example(site, x) if source.labelled else x
-            x = x.reshape(len(x), -1, len(self._subspaces[site].mean))
-            real = real_or_all(batch.real_at(site), x.shape[:2])
-            labelled = source.labelled[index] if source.labelled else real
-            for donor, row in zip(donors, rows, strict=True):
-                row %= len(x)  # or on fewer rows
-                kinds = [m.nonzero()[:, 0] for m in (labelled[row], real[row] & ~labelled[row])]
-                kept = torch.cat([at[:: len(at) // (_TOKENS + 1) + 1] for at in kinds])
-                donor[site] = x[row][kept.to(x.device)].cpu(), labelled[row][kept]
-
-        with editing(host, list(self._subspaces), keep, copies=False):
-            source.run(batch)
-        return donors
 
 
 class _Donors:

@@ -182,11 +182,11 @@ class FitArguments:
                 for site, shape in passes.shapes.items()
             }
             targets = self._targets(host, shapes, fold)
-            joins = fold == 0 and not (self.validation or self._holds_out(stacked, len(shapes)))
+            final = fold is None or (fold == 0 and not self._holds_out(stacked, len(shapes)))
             for site in tqdm(passes.shapes, "Fitting", leave=False, disable=not self.progress):
                 pairs = zip(read_once, passes.read(site), strict=True)
                 read = (batch.by_example(site, x) for batch, x in pairs)
-                fits[site] = _fit_site(site, read, targets[site], self, joins)
+                fits[site] = _fit_site(site, read, targets[site], self, final)
                 if stacked:
                     passes.edit(site, fits[site].erase)
             with self.processes.fail_together(SkippingFailed):
@@ -310,9 +310,9 @@ def _fit_site(
     activations: Iterator[Activation],
     targets: Targets,
     arguments: FitArguments,
-    joins: bool,
+    final: bool,
 ) -> _SiteFit:
-    """Probe an eraser that was fitted without the probe's tokens. With `joins`, then add them."""
+    """Probe an eraser that lacks the probe's tokens. The `final` one then gets them too."""
     with (processes := arguments.processes).fail_together(SkippingFailed):
         fitter, held, sample, screen = _read_site(site, activations, targets, arguments)
     outliers, waiting = screen.finish(processes)
@@ -323,8 +323,8 @@ def _fit_site(
         spared.append(massive[1])
     if processes.size > 1:
         fitter.pool(processes)
-        gathered = zip(*processes.gather([*held, torch.cat(spared)]), strict=True)
-        *held, of_all = (torch.cat(parts).to(fitter.n.device) for parts in gathered)
+        gathered = _joined(processes.gather([*held, torch.cat(spared)]))
+        *held, of_all = to_device(gathered, fitter.n.device)
         spared = [of_all]
     (x, labels, examples), massive = divided(tuple(held), limit)
     spared += [] if arguments.validation else [massive[1]]
@@ -338,14 +338,15 @@ def _fit_site(
     figures = probe.compare(
         x.to(after), after, targets.truth(labels), examples, classes=targets.classes
     )
-    if joins:
+    if final and not arguments.validation:
         fitter.add(x, labels)
     fit, left = fitter.finish()
     row = {"site": site, "rank": fit.subspace.rank, "tokens": fit.tokens, "covariance_left": left}
-    *sample, order = _joined(processes.gather([part.cpu() for part in sample]))
-    ordinary, _ = divided(tuple(part[order.argsort()] for part in sample), limit)
-    subspace = replace(fit.subspace, reach=reach)
-    fit = replace(fit, subspace=subspace, own_directions=own_directions(fit, *ordinary))
+    fit = replace(fit, subspace=replace(fit.subspace, reach=reach))
+    if final:
+        *sample, order = _joined(processes.gather([part.cpu() for part in sample]))
+        ordinary, _ = divided(tuple(part[order.argsort()] for part in sample), limit)
+        fit = replace(fit, own_directions=own_directions(fit, *ordinary))
     if count := sum(map(len, spared)):
         fit = replace(fit, labels=targets.statistics_without(torch.cat(spared)))
     row |= {"spared": count} if arguments.spare_outliers else {}

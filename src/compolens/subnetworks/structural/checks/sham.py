@@ -10,9 +10,9 @@ from typing import Any
 from compolens.core.data.groups import Grouping
 from compolens.run.scorer import Scores
 from compolens.subnetworks.structural.attribution import Attribution, RankedSettings
+from compolens.subnetworks.structural.data.wordings import HALVES, Halves
 from compolens.subnetworks.structural.states import State
 from compolens.subnetworks.structural.verdict import Criteria, Evidence, Run
-from compolens.subnetworks.structural.wordings import HALVES, Halves
 
 
 class Sham:

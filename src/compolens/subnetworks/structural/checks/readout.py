@@ -8,7 +8,6 @@ also come apart before its readout, the layer that gives the classes.
 import itertools
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -23,19 +22,15 @@ from compolens.core.data.padding import last_real
 from compolens.hosts.adapters.base import Host
 from compolens.hosts.hook import Hook
 from compolens.hosts.sites.hooks import attached
-from compolens.hosts.weights.naming import CONVOLUTIONS, layer_weights, watching
+from compolens.hosts.weights.naming import CONVOLUTIONS, layer_weights
 from compolens.run.ready import called
 from compolens.run.scorer import Score, Scorer
 from compolens.run.shortcuts.logits import picked
 from compolens.stats.ridge import Ridge
 from compolens.stats.verdicts import Baseline
-from compolens.subnetworks.selection.units import Selection, counts_of
-from compolens.subnetworks.structural.attribution import Attribution
-from compolens.subnetworks.structural.experiment import SEARCH, Experiment
 from compolens.subnetworks.subnetwork import Subnetwork
 
 _LAST_LAYERS = 8  # among which the readout is looked for
-_NEEDED = 0.5  # of a subroutine's lead over chance
 
 
 class _Readout(NamedTuple):
@@ -53,7 +48,9 @@ def only_voiced(
     baselines: Mapping[str, Baseline],
 ) -> dict[str, str]:
     """For each subroutine whose subnetwork may only voice its answers, what shows that."""
-    if host.predicts_tokens or not all(intact := [_readout(host, scorer, name) for name in found]):
+    if host.predicts_tokens or not all(
+        intact := [readout_of(host, scorer, name) for name in found]
+    ):
         return {}
     by_name: dict[str, Any] = dict(zip(found, intact, strict=True))
     pairs = [
@@ -69,7 +66,7 @@ def only_voiced(
                 f"{opening} for edges it is not checked that they part before the readout"
             )
             continue
-        alone = _readout(host, scorer, name, found[other]._applied(host.model, keep=True))
+        alone = readout_of(host, scorer, name, found[other]._applied(host.model, keep=True))
         features = alone and _read_by(host, found[other], alone)
         groups, answers = scorer.grouping(name).groups, by_name[name].answers
         if features is not None and (accuracy := _decoded(features, answers, groups)):
@@ -82,82 +79,7 @@ def only_voiced(
     return reasons
 
 
-def only_relayed(found: Mapping[str, Subnetwork]) -> str | None:
-    """Units in the first of several layers may only pass on the inputs, whatever follows."""
-    if all(own.granularity == "edge" for own in found.values()):
-        return None  # different inputs to one circuit are what edges are ranked to find
-    for subnetwork in found.values():
-        kept = subnetwork._kept_units().items()
-        first, *later = (float(subnetwork._scores[group][marks].sum()) for group, marks in kept)
-        if not later or first < 9 * sum(later):
-            return None
-    return (
-        "all subroutines' units lie in the first layer, where they may only pass on different "
-        "inputs to one circuit. Search the later layers alone, with weights= or dictionaries="
-    )
-
-
-def one_circuit(
-    host: Host,
-    scorer: Scorer,
-    selection: Selection,
-    attribution: Attribution,
-    experiment: Experiment,
-    margin: float,
-) -> dict[str, str]:
-    """For each subroutine that does not part from another in the last layers that both need, why.
-
-    However many layers lie before those, they may only pass on two wordings of one ability.
-    """
-    if host.predicts_tokens or selection.granularity == "edge":
-        return {}
-    counts = counts_of(selection.units)
-    layers = _as_they_run(host, scorer, selection)
-    layer_of = torch.cat(
-        [torch.full((n,), layers.index(g), device="cpu") for g, n in counts.items()]
-    )
-    readout = _readout(host, scorer, next(iter(scorer.batches)))
-    for name, weight in selection.weights.items():
-        unit = selection.units.get(name)
-        if readout and unit and unit.side == "output" and weight.owners[0][0] is readout.layer:
-            layer_of[layer_of == layers.index(unit.group)] = -1  # modules share the classes too
-    every = replace(next(iter(experiment.chosen.values())), density=1.0)
-    pairs, reasons = [*itertools.permutations(experiment.chosen, 2)], {}
-    for first, layer in reversed([*enumerate(layers)][1:]):
-        late = (layer_of >= first).float()
-        if first not in layer_of:
-            continue
-        needed = experiment.damage(attribution.specific(late, [0 * late], every))
-        for name, other in [pair for pair in pairs if min(map(needed.__getitem__, pair)) > _NEEDED]:
-            pairs.remove((name, other))
-            ours, theirs = (attribution.effects(own, SEARCH) * late for own in (name, other))
-            damage = experiment.damage(attribution.specific(ours, [theirs], every))
-            if damage[name] - damage[other] <= margin:
-                reasons[name] = (
-                    f"{name} and {other} both need the layers from {layer!r} on, and do not come "
-                    "apart there. Earlier units may only pass on different inputs to one circuit"
-                )
-        if not pairs:
-            break
-    return reasons
-
-
-def _as_they_run(host: Host, scorer: Scorer, selection: Selection) -> list[str]:
-    """The groups of units, by their last use. A model may list its layers in any order."""
-    used, clock = dict.fromkeys(counts_of(selection.units), 0), itertools.count(1)
-
-    def note(group: str) -> None:
-        used[group] = next(clock)
-
-    units = selection.units
-    reads = {w: partial(note, units[n].group) for n, w in selection.weights.items() if n in units}
-    with watching(host, reads):
-        for test in scorer.batches:
-            scorer.several(test, lambda *call: [called(*call)])
-    return scorer.processes.gather(sorted(used, key=used.__getitem__))[0]
-
-
-def _readout(
+def readout_of(
     host: Host, scorer: Scorer, test: str, block: AbstractContextManager[None] | None = None
 ) -> _Readout | None:
     """`None` unless the model gives one row of scores for each example."""

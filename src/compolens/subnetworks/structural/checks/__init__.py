@@ -1,0 +1,1 @@
+"""Controls that withdraw a dissociation which has a simpler cause."""

@@ -1,0 +1,1 @@
+"""A subroutine's examples: their splits, their cue words and their wordings."""
