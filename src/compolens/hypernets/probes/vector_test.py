@@ -1,7 +1,6 @@
 """Does the sum of module vectors make the model do a task that it was never shown?"""
 
 import itertools
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -24,20 +23,21 @@ from compolens.hosts.adapters.base import Host
 from compolens.hosts.adapters.detect import host_of
 from compolens.hosts.frozen import frozen
 from compolens.hosts.open_blocks import described
-from compolens.hosts.sites.editing import editable_sites, editing
+from compolens.hosts.sites.editing import editing
 from compolens.hosts.weights.fingerprint import difference
 from compolens.hypernets import plots
 from compolens.hypernets.probes.reading import in_order
 from compolens.hypernets.probes.task_vectors import Replace, TaskVectors
 from compolens.run.ready import Function, called
+from compolens.run.runner import Runner
 from compolens.run.scorer import Score, Scorer
 from compolens.run.scores.metric import accuracy_of
 from compolens.run.shortcuts.budget import Budget
-from compolens.run.shortcuts.prefix import PrefixCache
 from compolens.stats.estimate import Estimate, Sample, known
 from compolens.stats.verdicts import DOES_NOT, INCONCLUSIVE, Finding, clearly_above, too_few
 from compolens.units.calls import token_places
 from compolens.units.positions import Chosen, OnePerRow, one_position, token_columns
+from compolens.units.taps import tap_at
 
 COMPOSES, _OWN = "composes", "own vector"
 _CONTROLS = ("unpatched", "nearest seen", "shuffled", "random")
@@ -117,38 +117,35 @@ def task_vector_test(
         patches.append(("shuffled", shuffled, shuffled._composed(true)))
         patches.append(("random", random, random._composed(true)))
 
-    def patched(source: TaskVectors, targets: Tensor) -> Callable[[Score, Batch], list[Any]]:
-        parts = zip(rows, places, strict=True)
+    runner = Runner(
+        host, {site: tap_at(host, site, [-1])}, {}, "counterfactual", None, Budget.of(1)
+    )
+    parts = zip(rows, places, strict=True)
 
-        def on_next(score: Score, batch: Batch) -> list[Any]:
-            own, place = next(parts)
-            with source._patched(host, targets[own], place, replace):
-                return [called(score, batch)]
+    def conditions(score: Score, batch: Batch) -> list[Any]:
+        own, place = next(parts)
+        with runner.resuming(partial(called, score, batch)) as unpatched:
+            found = [unpatched]
+            for _, source, targets in patches:
+                with source._patched(host, targets[own], place, replace):
+                    found.append(called(score, batch))
+        bar.update()
+        return found
 
-        return on_next
-
-    cache = PrefixCache(host, Budget.of(1))
-    with frozen(host, seed) as reseed:
-
-        def checked(found: np.ndarray) -> np.ndarray:
-            if len(found) != len(true):
-                raise ValueError(f"There are {len(true)} codes, but {len(found)} scores.")
-            return found
-
-        plain = Scorer(host, score, {"data": batches}, reseed, groups=groups)
-        before_site = partial(cache.around, editable_sites(host, site).values())
-        with before_site(), cache.recording():
-            runs, explained = [("unpatched", checked(plain()["data"]))], None
-        grouping = plain.grouping("data")
+    runs, explained = [], None
+    bar = tqdm(desc="Patching", total=len(batches), leave=False, disable=not progress)
+    with frozen(host, seed) as reseed, bar:
         if shown:
             reader = _Reader(host, vectors, score)
-            found = Scorer(host, reader, {"data": shown}, reseed)()["data"]
-            runs.append(("prompted", checked(found)))
-            patches.append((_OWN, vectors, own := reader.task_means(true)))
-            explained = _explained(vectors, sums, own, true)
-        with before_site():
-            for name, *patch in tqdm(patches, "Patching", leave=False, disable=not progress):
-                runs.append((name, checked(*plain.several("data", patched(*patch)))))
+            runs.append(("prompted", Scorer(host, reader, {"data": shown}, reseed)()["data"]))
+            _require_one_each(runs, len(true))
+            patches.append((_OWN, vectors, means := reader.task_means(true)))
+            explained = _explained(vectors, sums, means, true)
+        plain = Scorer(host, score, {"data": batches}, reseed, groups=groups)
+        names = ["unpatched", *(name for name, *_ in patches)]
+        runs += zip(names, plain.several("data", conditions), strict=True)
+    _require_one_each(runs, len(true))
+    grouping = plain.grouping("data")
     settings = {"site": site, "position": position, "replace": replace, "margin": margin}
     settings |= {"controls": controls, "seed": seed, **described(host)}
     accuracies = _accuracies(runs, grouping)
@@ -228,6 +225,11 @@ class _Reader:
         groups = torch.from_numpy(np.unique(codes, axis=0, return_inverse=True)[1].ravel())
         sums = torch.zeros_like(read).index_add_(0, groups, read)
         return sums[groups] / groups.bincount()[groups, None]
+
+
+def _require_one_each(runs: list[tuple[str, np.ndarray]], codes: int) -> None:
+    if odd := [len(scores) for _, scores in runs if len(scores) != codes]:
+        raise ValueError(f"There are {codes} codes, but {odd[0]} scores.")
 
 
 def _place(batch: Batch, site: str, position: int | str) -> Chosen | OnePerRow:
