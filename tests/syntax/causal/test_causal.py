@@ -8,11 +8,12 @@ from torch import nn
 import compolens as cl
 from compolens.core.runtime.processes import SINGLE_PROCESS
 from compolens.hosts.adapters.detect import host_of
+from compolens.syntax.causal import run as causal_run
 from compolens.syntax.causal import verification
 from compolens.syntax.erasers.targets import default_labels
 
 from cases import output, tokens
-from checks import random_subnetwork, untouched
+from checks import products_with, random_subnetwork, untouched
 from dense import randn
 from scrubbing import fit, sites_of, tagged
 
@@ -291,3 +292,23 @@ def test_a_batch_that_is_a_list_of_examples_may_have_a_score_for_each():
     options = {"scrubbers": scrubbers(model)["used"], "score": by_example, "progress": False}
     result = cl.causal_test(model, {"test": [list(zip(x, y, strict=True))]}, chance=0.5, **options)
     assert (result.verdict, result.to_frame()["examples"][0]) == ("relies on it", 100)
+
+
+@pytest.mark.filterwarnings("ignore:The erasure is not verified")
+def test_blocks_before_the_site_run_once_for_all_conditions(monkeypatch):
+    def table():
+        with products_with(blocks[0][0].weight) as calls:
+            result = cl.causal_test(model, {"test": data}, scrubbers=scrubber, **options)
+        return result.to_frame(), len(calls)
+
+    torch.manual_seed(0)
+    blocks = nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)) for _ in range(3)))
+    model = nn.Sequential(nn.Identity(), blocks)
+    data = [{"input": (x := randn(200, 8)), "tags": (x[:, 0] > 0).long()}]
+    scrubber, answers = fit(model, data, sites="1.1"), model(x).argmax(1)
+    options = {"score": lambda m, batch: m(batch["input"]).argmax(1) == answers, "progress": False}
+    shared, passes = table()
+    monkeypatch.setattr(causal_run, "from_first_block_with", lambda host, _: host.modules())
+    whole, all_passes = table()
+    assert shared.equals(whole)
+    assert all_passes - passes >= 6

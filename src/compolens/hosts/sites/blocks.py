@@ -1,7 +1,8 @@
 """The blocks of a model, as sites."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import takewhile
 
 from torch import nn
 
@@ -20,6 +21,15 @@ def block_outputs(host: Host) -> list[str]:
         return named
     blocks = set(_blocks(host.module))
     return [name for name, module in sites.items() if module in blocks]
+
+
+def from_first_block_with(host: Host, sites: Iterable[nn.Module | None]) -> list[nn.Module]:
+    """All modules but those of the blocks that come before every one of these."""
+    before, left = set[nn.Module](), set(sites)
+    blocks = [set(block.modules()) for block in _blocks(host.module)]
+    if left <= set().union(*blocks):
+        before = before.union(*takewhile(left.isdisjoint, blocks))
+    return [module for module in host.modules() if module not in before]
 
 
 def block_projections(host: Host, part: str) -> list[Weight]:

@@ -21,10 +21,13 @@ from compolens.hosts.adapters.base import Host
 from compolens.hosts.adapters.detect import host_of, in_step
 from compolens.hosts.frozen import frozen
 from compolens.hosts.open_blocks import described
+from compolens.hosts.sites.blocks import from_first_block_with
 from compolens.run.ready import Function, called, with_options
 from compolens.run.scorer import Score, Scorer, Scores
 from compolens.run.scores.metric import accuracy_of
+from compolens.run.shortcuts.budget import Budget
 from compolens.run.shortcuts.logits import run_for_hooks
+from compolens.run.shortcuts.prefix import PrefixCache
 from compolens.stats.estimate import Estimate, Sample, known
 from compolens.stats.verdicts import Baseline, Finding, what_would_settle
 from compolens.syntax.causal import verdict, verification
@@ -254,13 +257,19 @@ class _CausalRun:
         blocks: dict[str, Any] = {"whole": nullcontext()}
         if subnetwork:
             blocks["subnetwork"] = subnetwork.only(model)
+        sites = [site for scrubber in self.scrubbers.values() for site in scrubber.sites]
+        changed = from_first_block_with(host, map(host.sites().get, sites))
+        prefix = PrefixCache(host, Budget.of(1))
+        skipping = partial(prefix.around, changed)
         with frozen(host, self.seed) as reseed:
             scorer = Scorer(
                 host, self.score, self.data, reseed, self._processes, groups=self.groups
             )
             for state, block in blocks.items():
                 with block:
-                    intact, listed = {split: scorer(only=split)[split] for split in self.data}, []
+                    with prefix.recording(), skipping():
+                        intact = {split: scorer(only=split)[split] for split in self.data}
+                    listed: list[dict[str, Any]] = []
                     for eraser in tqdm(
                         self._fitted(host, by_site, refit="step" in at),
                         "Erasing in the " + ("whole model" if state == "whole" else state),
@@ -269,7 +278,7 @@ class _CausalRun:
                         disable=not self.progress,
                     ):
                         key = at | ({"site": eraser.site} if by_site else {}) | {"model": state}
-                        edited = self._edited(host, scorer, eraser)
+                        edited = self._edited(host, scorer, eraser, skipping)
                         for split in self.data:
                             own = intact[split], scorer.grouping(split)
                             self._add(host, key, eraser, split, *own, edited, key not in listed)
@@ -277,6 +286,7 @@ class _CausalRun:
                         named = key | {"feature": eraser.feature}
                         checks = [named | row for row in eraser.scrubber._checks]
                         self._tables["checks"] += checks
+                prefix.clear()
 
     def result(self, along: str | None) -> CausalTest:
         settings = {"along": along, "chance": self.chance, "margin": self.margin}
@@ -300,14 +310,20 @@ class _CausalRun:
             for site, scrubber in found.items():
                 yield _Eraser(feature, site, scrubber, fit, borrowed=not (own or fit))
 
-    def _edited(self, host: Host, scorer: Scorer, eraser: _Eraser) -> _Runs:
+    def _edited(
+        self,
+        host: Host,
+        scorer: Scorer,
+        eraser: _Eraser,
+        skipping: Callable[[], AbstractContextManager[None]],
+    ) -> _Runs:
         """The runs of each condition. Mean ablation stands for chance, if that is unknown."""
         model, scrubber = host.model, eraser.scrubber
         distance = Distance(host, scrubber._fits, self._processes)
 
         def under(edit: AbstractContextManager[None], run: Any = called) -> _Edited:
             found = _Edited({}, {})
-            with distance.around(edit):
+            with skipping(), distance.around(edit):
                 for split in self.data:
                     (found.scores[split],) = scorer.several(split, lambda *call: [run(*call)])
                     found.moved[split] = distance.take()
