@@ -327,3 +327,39 @@ def test_a_token_with_a_code_of_its_own_is_not_cleared_by_a_probe_of_all_tokens(
     assert result.to_frame().set_index("condition")["score"]["erased"] > 0.97
     assert result.verdict == "inconclusive"
     assert "alone still finds it" in result.explanation
+
+
+def test_a_marked_token_with_a_code_of_its_own_is_found_at_any_place():
+    def batch(count):
+        z, x = torch.randint(2, (count,)), 0.3 * torch.randn(count, 12, 16)
+        marked = F.one_hot(torch.randint(12, (count,)), 12)
+        x[..., :2] += (2 * z[:, None, None] - 1) * F.one_hot(marked)
+        x[..., 2] += 2 * marked
+        return [{"input": x, "z": z}]
+
+    def reads(model, own):
+        x = model(own["input"])
+        return (x[range(len(x)), x[..., 2].argmax(1), 1] > 0) == own["z"]
+
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Identity())
+    result = judged(model, fit(model, batch(1000), labels="z", sites="0"), reads, test=batch(600))
+    assert (result.verdict, "some kind of token" in result.explanation) == ("inconclusive", True)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_large_code_is_not_relied_on_by_a_model_that_answers_from_its_correlate(seed):
+    def batch(count):
+        z, x = torch.randint(2, (count,)), 0.3 * torch.randn(count, 32)
+        x[:, 0] += 8 * z - 4
+        x[:, 1] += (2 * z - 1) * torch.where(torch.rand(count) < 0.9, 1, -1)
+        return [{"input": x, "tags": z}]
+
+    def reads(model, own):
+        return (model(own["input"])[:, 1] > 0) == own["tags"]
+
+    torch.manual_seed(seed)
+    model = nn.Sequential(nn.Identity())
+    result = judged(model, fit(model, batch(2000), sites="0"), reads, test=batch(1000))
+    swapped = result.to_frame().set_index("condition")["score"]["swapped"]
+    assert (result.verdict, swapped > 0.85) == ("inconclusive", True)

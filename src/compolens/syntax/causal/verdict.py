@@ -108,10 +108,12 @@ def owed_to_a_correlate(baseline: Baseline, swapped: Estimate, unmatched: float)
 def follows_a_correlate(baseline: Baseline, mirrored: float) -> Finding | None:
     """`mirrored` is the score with a mirror image of all else that the swap moves.
 
-    Only the few examples in which the two differ can show a loss, so a small one counts.
+    Only the few examples in which the two differ can show a change, so a small one counts. If the
+    answers follow the feature, the mirror mends the model's mistakes.
     """
     intact = baseline.intact.value
-    if intact - mirrored <= _MIRRORED * baseline.threshold.value:
+    least = _MIRRORED * baseline.threshold.value
+    if -max(least, (1 - intact) / 2) <= intact - mirrored <= least:
         return None
     return Finding(
         INCONCLUSIVE,

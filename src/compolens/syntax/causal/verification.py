@@ -53,7 +53,8 @@ def doubt(
     columns, examples = (
         _joined(list(parts), processes, host.device) for parts in zip(*by_batch, strict=True)
     )
-    rows, kinds = [], _kinds(_joined(marks, processes, host.device))
+    marks_of_all = _joined(marks, processes, host.device)
+    rows, kinds = [], _kinds(marks_of_all)
     by_kind: list[tuple[str, probe.Figures]] = []
     for site in sites:
         x = _joined(held.pop(site), processes, host.device)
@@ -69,6 +70,9 @@ def doubt(
                 before[at], after[at], truth[at], examples[at], classes=targets.classes
             )
             by_kind.append((f"{name} at {site!r}", figures))
+        if _of_whole_examples(truth, marks_of_all[:, 0] > 1):
+            figures = probe.by_products(after, truth, examples)
+            by_kind.append((f"some kind of token at {site!r}", figures))
     if all(probe.erased(row, rows) for row in rows):
         if not (left := [(row["auc_after"], at) for at, row in by_kind if probe.left(row, rows)]):
             return None
@@ -89,6 +93,11 @@ def doubt(
             else "some of the feature may be left. Fit on data that is more like it"
         )
     )
+
+
+def _of_whole_examples(truth: probe.Truth, later: Bool[Tensor, " token"]) -> bool:
+    """Whether some examples have `later` labelled tokens, each with the label of the one before."""
+    return bool(later.any() and (truth == truth.roll(1, 0))[later].all())
 
 
 def _kinds(marks: Int[Tensor, "token 3"]) -> dict[str, Bool[Tensor, " token"]]:

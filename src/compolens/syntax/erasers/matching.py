@@ -20,6 +20,7 @@ _RIDGE = 0.01  # so that coordinates which the labels hardly explain do not move
 # Where classes overlap, matched tokens are close. Their labels limit how far that is magnified.
 _BY_LABEL = 1 / 3
 _MOVED, _ROUNDING = 0.25, 1e-4  # in deviations of what is moved; as a share of the swap's size
+_CLEAN = 0.9  # the share of a code that its labels explain
 _LIGHT = 0.03  # of the mean variance, with one token for each dimension
 
 
@@ -34,16 +35,28 @@ def own_directions(
     spanned = torch.cat([directions, readout, directions @ fit.covariance.double()])
     axes, labels = torch.linalg.qr(spanned.T).Q, labels.double() - labels.double().mean(0)
     places, read = x @ axes, x @ readout.T
-    values = labels @ torch.linalg.lstsq(labels, read, rcond=1e-8, driver="gelsd").solution
+    values = _predicted(read, labels)
     explained = values.T @ values / len(x)  # the coordinates have unit variance
     apart = torch.cdist(values[:_MATCHED], values).square_()
     alike = apart < _APART * apart.mean(1, keepdim=True)
-    nearest = torch.cdist(places[:_MATCHED], places).masked_fill_(alike, torch.inf).argmin(1)
+    clean = places
+    if explained.trace() > _CLEAN * len(explained):
+        # Beside a large gap, noise in the feature itself would decide which token is nearest.
+        along = x @ (own_axes := _feature_axes(fit)).T
+        clean = places - (along - _predicted(along, labels)) @ own_axes @ axes
+    nearest = torch.cdist(clean[:_MATCHED], clean).masked_fill_(alike, torch.inf).argmin(1)
     feature = (read @ explained).lerp(values, _BY_LABEL)
     steps, moves = (own[nearest] - own[:_MATCHED] for own in (feature, places))
     squares = steps.T @ steps
     squares.diagonal().add_(_RIDGE * torch.linalg.matrix_norm(squares, 2) + 1e-30)
     return explained @ torch.linalg.solve(squares, steps.T @ moves) @ axes.T
+
+
+def _predicted(
+    x: Float[Tensor, "token rank"], labels: Float[Tensor, "token label"]
+) -> Float[Tensor, "token rank"]:
+    """From centred labels, and without the mean."""
+    return labels @ torch.linalg.lstsq(labels, x, rcond=1e-8, driver="gelsd").solution
 
 
 def mirror(fit: Fit) -> Subspace | None:
@@ -56,10 +69,7 @@ def mirror(fit: Fit) -> Subspace | None:
     moves, covariance = fit.swapped.directions, fit.covariance.double()
     if not len(moves):
         return None
-    # The eraser's own readout is shrunk so far that it may read the correlate too.
-    ridge = covariance.diagonal().mean() * (_LIGHT * (len(covariance) / fit.tokens) ** 2 + 1e-6)
-    padded = covariance + ridge.expand(len(covariance)).diag()
-    feature = torch.linalg.qr(torch.linalg.solve(padded, fit.subspace.directions.T)).Q.T
+    feature = _feature_axes(fit)
     _, sizes, axes = torch.linalg.svd(moves - moves @ feature.T @ feature, full_matrices=False)
     axes = axes[sizes > _ROUNDING * moves.norm()]
     variances, turn = torch.linalg.eigh(axes @ covariance @ axes.T)
@@ -70,3 +80,11 @@ def mirror(fit: Fit) -> Subspace | None:
     read, write, shared = turn @ (axes / spreads), turn @ (axes * spreads), covariance @ feature.T
     predicted = read @ shared @ torch.linalg.pinv(feature @ shared, hermitian=True) @ feature
     return replace(fit.subspace, readout=read - predicted, directions=2 * write)
+
+
+def _feature_axes(fit: Fit) -> Float[Tensor, "rank width"]:
+    """Orthonormal. The eraser's own readout is shrunk so far that it may read a correlate too."""
+    covariance = fit.covariance.double()
+    ridge = covariance.diagonal().mean() * (_LIGHT * (len(covariance) / fit.tokens) ** 2 + 1e-6)
+    padded = covariance + ridge.expand(len(covariance)).diag()
+    return torch.linalg.qr(torch.linalg.solve(padded, fit.subspace.directions.T)).Q.T

@@ -14,6 +14,7 @@ MIN_TOKENS, _MIN_POSITIVES = 20, 3
 _ALLOWED_SHARE = 1 / 3  # of the probe's best lead over chance, after the erasure
 _UNSCORED = 0.1  # the share of all marks that labels too rare to score may have
 _CLEAR, _BOUND = 3, 1.645  # standard errors: to find the feature, and to bound what is left
+_PRODUCTS, _PADDING = 4, 0.1  # squared directions; a share of the mean variance
 MEASURES = ("majority", "probe_before", "probe_after", "auc_before", "auc_after")
 _NOISES = ("probe_noise", "auc_noise")
 
@@ -62,6 +63,30 @@ def compare(
     row["probe_noise"] = math.sqrt(2 * row["majority"] * (1 - row["majority"]) / len(numbers))
     row["auc_worst"] = float((areas - _CLEAR * noise).max())  # the mean can hide one label
     return row | {"unscored": float(rarer[~scored].sum() / rarer.sum())}
+
+
+def by_products(after: Features, truth: Truth, examples: Int[Tensor, " token"]) -> Figures:
+    """For labels of whole examples, a probe on products of two directions, summed over tokens.
+
+    It finds a code that only some kind of token has, without being told the kind.
+    """
+    numbers, rows = examples.unique(return_inverse=True)
+    marks = truth.new_zeros(len(numbers), truth.shape[1]).index_put_((rows,), truth).cpu()
+    label = int(torch.minimum(marks.sum(0), (~marks).sum(0)).argmax())
+    has, x, areas = marks[:, label : label + 1], after - after.mean(0), []
+    with full_precision(x):
+        variances, axes = torch.linalg.eigh(x.T @ x / len(x))
+        x = x @ axes / (variances + _PADDING * variances.mean() + 1e-30).sqrt()
+        for half in (0, 1):
+            own, y = x[fitted := examples % 2 == half], truth[fitted, label].to(x)
+            values, axes = torch.linalg.eigh(own.T * (y - y.mean()) @ own)
+            ends = values.abs().argsort()[-_PRODUCTS:]
+            scores = (x @ axes[:, ends]).square() @ values[ends]
+            means = scores.new_zeros(len(numbers)).index_add(0, rows, scores) / rows.bincount()
+            scored = numbers.cpu() % 2 != half
+            areas.append(float(_areas(means.cpu()[scored, None], has[scored])))
+    noise = float(((1 / has.sum() + 1 / (~has).sum()) / 6).sqrt())
+    return {"auc_after": fmean(areas), "auc_noise": noise}
 
 
 def predict(x: Features, truth: Truth, halves: Bool[Tensor, " token"]) -> Float[Tensor, "token k"]:
