@@ -169,5 +169,8 @@ def test_thin_tails_are_no_gaps_but_a_hole_in_the_middle_is(dimensions):
     with pytest.raises(ValueError, match="thin out"):
         cl.check_latent_support(latents, progress=False)
     assert cl.check_latent_support(latents, test=test, progress=False).compositional
-    holed = latents[np.abs(latents[:, 0, 0]) > 0.4]
-    assert not cl.check_latent_support(holed, progress=False).compositional
+    for low, high in ((-0.4, 0.4), (0.7, 1.6)):
+        holed = latents[(latents[:, 0, 0] < low) | (latents[:, 0, 0] > high)]
+        gaps = cl.check_latent_support(holed, progress=False).to_frame()
+        assert gaps[["low", "high"]].iloc[0].tolist() == pytest.approx([low, high], abs=0.02)
+        assert set(gaps["component"]) == {"0"}

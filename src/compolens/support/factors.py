@@ -31,11 +31,12 @@ class Factor:
     levels: list[str] | None
     integer: bool
 
-    def is_tail(self, low: float, high: float) -> bool:
-        """Whether the samples thin out towards an end, and this lies outside their middle half."""
-        ends = np.quantile(self.train, [0, 0.05, 0.25, 0.75, 0.95, 1])
-        thin = not self.levels and ends[4] - ends[1] < _BULK * (ends[5] - ends[0])
-        return bool(thin and (high <= ends[2] or low >= ends[3]))
+    def tail_share(self, low: float, high: float) -> float:
+        """The samples' share from this interval to the nearer end; 1 if they do not thin out."""
+        ends = np.quantile(self.train, [0, 0.05, 0.95, 1])
+        if self.levels or ends[2] - ends[1] >= _BULK * (ends[3] - ends[0]):
+            return 1.0
+        return float(min((self.train > low).mean(), (self.train < high).mean()))
 
     @property
     def ends(self) -> tuple[float, float]:

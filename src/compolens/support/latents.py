@@ -1,5 +1,6 @@
 """Does each component cover its test range? After Wiedemer et al. (2023), arXiv 2307.05596."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ from compolens.support.gaps import MAX_GAPS, Gap, Search, between
 
 _COLUMNS = ["gap", "component", "dimension", "interval", "low", "high", "share"]
 _BINS, _PLOTTED_SAMPLES, _PRINTED_GAPS = 200, 2000, 6
+_TAIL = 0.02  # of the samples
 
 
 def check_latent_support(
@@ -61,12 +63,14 @@ def check_latent_support(
         search = Search(own, len(found), rng)
         if not search.resolutions and not search.gaps:
             record["unjudged"].append(name)
-        record["uncovered"][name] = float(1 - search.covered.mean())
+        gaps = [gap for gap in search.gaps if test is not None or not _in_tail(own, gap)]
+        in_tails += len(search.gaps) - len(gaps)
+        inside = [np.all([between(own[d].test, g.box[d]) for d in g.box], 0) for g in gaps]
+        record["uncovered"][name] = float(np.any(inside, 0).mean())
         for size, (width, share) in search.resolutions.items():
             row = {"component": name, "dimensions": size, "width": width, "share": share}
             record["resolution"].append(row)
-        for gap in search.gaps:
-            in_tails += any(own[d].is_tail(*interval) for d, interval in gap.box.items())
+        for gap in gaps:
             for d, interval in gap.box.items():
                 row = {"gap": count, "component": name, **_interval_columns(own[d], interval)}
                 record["rows"].append(row | {"share": gap.share})
@@ -79,10 +83,10 @@ def check_latent_support(
             f"There are too few samples to detect a gap in component {brief(record['unjudged'])}. "
             "Pass a few hundred at least, in latents and in test."
         )
-    if test is None and 0 < in_tails == count:
+    if in_tails and not count:
         raise ValueError(
-            "The samples thin out towards the ends of their ranges, as normal ones do, and leave "
-            "gaps only there. Whether those matter depends on the test: pass test=, a sample of it."
+            "The samples thin out towards the ends of their ranges, as normal ones do, and the "
+            "only gaps found lie there. Whether those matter depends on the test: pass test=."
         )
     if tied := lookalikes.tied_levels(found):
         record["tied"] = tied
@@ -185,6 +189,11 @@ class LatentSupport(TableResult):
                 "a time: more would take more samples, or too long."
             )
         return [*lines, "check_sufficient_support tests the second condition, on the composition."]
+
+
+def _in_tail(own: list[Factor], gap: Gap) -> bool:
+    """Whether few samples would lie there in any case."""
+    return math.prod(own[d].tail_share(*ends) for d, ends in gap.box.items()) < _TAIL
 
 
 def _interval_columns(factor: Factor, interval: tuple[float, float]) -> dict[str, Any]:
