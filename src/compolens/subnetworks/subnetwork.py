@@ -327,6 +327,11 @@ class Subnetwork(MaskSet):
         pools = {} if within is None else self._kept_units(within._covering(self._masks))
         if within is None and self.granularity == "feature":  # silent ones would be no control
             pools = {group: scores != 0 for group, scores in self._scores.items()}
+            if kept.keys() - pools.keys():
+                raise ValueError(
+                    "Most features are silent, and this subnetwork does not know which. Pass "
+                    "within=, such as the top features of a ranking that have any effect."
+                )
         magnitudes = {}
         if magnitudes_from is not None:
             self._require_weights("magnitudes_from=")

@@ -15,6 +15,7 @@ from compolens.hosts.adapters.base import Host
 from compolens.hosts.sites.hooks import attached
 from compolens.hosts.weights.naming import PATCHED
 from compolens.units.calls import Call, tracking
+from compolens.units.positions import Chosen
 from compolens.units.taps import Tap, Values
 
 Taps = Mapping[str, Tap]
@@ -38,12 +39,15 @@ def hooked(host: Host, taps: Taps, edit: UnitEdit) -> Iterator[None]:
 
 
 @contextmanager
-def firing(host: Host, taps: Taps) -> Iterator[dict[str, Bool[Tensor, " unit"]]]:
+def firing(
+    host: Host, taps: Taps, positions: Chosen | None = None
+) -> Iterator[dict[str, Bool[Tensor, " unit"]]]:
     """Notes which units are ever other than 0 in the block. Silent ones would be no control."""
     fired: dict[str, Tensor] = {}
 
     def note(name: str, x: Values, call: Call) -> None:
-        now = (x.ne(0) & call.real_in(x)[..., None]).flatten(0, 1).any(0)
+        at = call.mask(positions, x) if positions else call.real_in(x)
+        now = (x.ne(0) & at.to(x.device)[..., None]).flatten(0, 1).any(0)
         fired[name] = fired.get(name, now) | now
 
     with torch.no_grad(), hooked(host, taps, note):

@@ -222,6 +222,8 @@ def test_features_are_patched_where_they_were_found_beside_others_that_fire():
     )
     result = path_test(model, [seen, batch], senders=senders, receivers=receivers)
     assert "that chose the units" in result.explanation
+    with pytest.raises(ValueError, match="does not know which"):
+        (~senders).control()
     assert senders.control().units()["feature"].max() < wired.WIDTH
 
     def feature(x, source):

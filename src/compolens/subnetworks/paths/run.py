@@ -18,6 +18,7 @@ from compolens.hosts.adapters.detect import host_of
 from compolens.hosts.frozen import frozen
 from compolens.hosts.open_blocks import described
 from compolens.hosts.weights.fingerprint import fingerprint
+from compolens.run.patches import chosen_positions
 from compolens.run.ready import Function, called
 from compolens.run.runner import Run
 from compolens.run.scorer import Scorer
@@ -155,7 +156,8 @@ def _drop_silent_features(
     taps = {name: tap for name, tap in end.taps.items() if tap.features}
     if not (taps and isinstance(end, Units)):
         return
-    with processes.fail_together(), firing(host, taps) as fired:
+    positions = chosen_positions(taps, end.positions)
+    with processes.fail_together(), firing(host, taps, positions) as fired:
         for batch in batches:
             called(metric, batch.anew())
     for name, pool in end.pool.items():
