@@ -32,7 +32,7 @@ def test_distilgpt2_composes_and_the_demo_gives_that_one_answer(tmp_path, browse
     assert sum(row["about"] == row["subroutine"] for row in found["formulas"]) >= 6
     erased = cl.CausalTest.load(tmp_path / "tests" / "erasure").findings.set_index("split")
     assert erased["low"]["number"] > 0.1 > 0.02 > erased["effect"]["tense"]
-    assert ("settles nothing" in " ".join(printed.split())) == (
+    assert ("stays open" in " ".join(printed.split())) == (
         erased["verdict"]["number"] == "inconclusive"
     )
     page = browse(tmp_path / "report.html")

@@ -1,5 +1,7 @@
 """The study from its command line, on the real model with every size cut down."""
 
+import traceback
+
 import pytest
 import torch
 
@@ -86,7 +88,8 @@ def test_the_paper_preset_resumes_after_ctrl_c(tmp_path, monkeypatch):
     steps, logits = [], subroutines.odd_one_out.logits
 
     def interrupted(*arguments):
-        steps.append(torch.is_grad_enabled())
+        callers = {frame.name for frame in traceback.extract_stack()}
+        steps.append(torch.is_grad_enabled() and "suited_penalty" not in callers)
         if steps[-1] and sum(steps) == 12:
             raise KeyboardInterrupt
         return logits(*arguments)

@@ -83,8 +83,8 @@ def of_erasure(test: CausalTest, block: int) -> str:
         f"{score['swapped', 'number']:.2f}."
     )
     own = test.findings.set_index("split").loc["number"]
-    doubt = f"\nThis step settles nothing: {own['reason']}." * (own["verdict"] == INCONCLUSIVE)
-    return words + doubt
+    doubt = f"\nWhether the model reads number itself there stays open: {own['reason']}."
+    return words + doubt * (own["verdict"] == INCONCLUSIVE)
 
 
 def _damage(test: StructuralTest, name: str) -> str:
