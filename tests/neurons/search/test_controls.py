@@ -457,6 +457,22 @@ def test_a_video_with_most_of_a_class_is_no_class(noise, shift):
     assert not flagged(found)
 
 
+@pytest.mark.parametrize("classes", [2, 4, 10])
+def test_one_video_with_nearly_half_of_the_samples_is_one_group(classes):
+    torch.manual_seed(0)
+    source = torch.arange(-149, 201).clamp(min=0)[torch.randperm(350)]
+    values = torch.randn(201, 64)[source] + 0.5 * torch.randn(350, 64)
+    found = explain(values, of_marks(F.one_hot(source % classes)), top_fraction=0.1, units=range(8))
+    assert 140 < found.settings["groups"] <= 201
+
+
+def test_a_class_that_leaves_the_units_silent_stays_the_contrast_of_the_other():
+    present = torch.arange(400) % 5 > 1
+    values = present[:, None] * (1 + randn(400, 16).abs()) + 0.2 * randn(400, 16, seed=1)
+    found = explain(values, {"on": present, "off": ~present}, top_fraction=0.5, length=1)
+    assert (found.to_frame()["q_value"] <= 0.05).all()
+
+
 def test_the_one_class_that_stands_apart_is_no_video():
     classes = torch.arange(500) % 25
     values = randn(500, 64) + 2 * (classes == 0)[:, None] * randn(64, seed=1).sign()

@@ -15,6 +15,7 @@ from compolens.neurons.concepts.atoms import chunks
 _FEWEST, _LARGEST = 8, 0.25  # a set's samples: their number, and their share of all
 # Shares of the usual squared distance. Of the digits, the zeros come to about a half.
 _CLOSER, _CLOSER_WITHOUT_CLASSES, _INSIDE = 0.4, 0.8, 0.6
+_ALL = 0.97  # of a cell
 _ALIKE = 2.0  # in deviations of the cosine of unrelated samples
 _PAIRS, _QUANTILE = 64, 0.2  # a video with half of a set's samples has a quarter of its pairs
 
@@ -24,14 +25,15 @@ def narrow_sets(
 ) -> list[Members]:
     """Among the clumps, and the samples that have or lack a concept. `cells` is [cell, sample]."""
     count, sizes, features = len(profiles), cells.sum(1), np.count_nonzero(profiles.any(0))
+    # Where few samples have equal concepts, any two stand for the usual distance.
+    common = 2 * sizes[sizes > 1].sum() > count
+    largest = count if common else _LARGEST * count  # a larger set would bend that distance
     others = [*(~present[:, count - present.sum(0) <= _LARGEST * count].toarray().T)]
     others += [np.bincount(own, minlength=count) > 0 for own in clumps if len(own) >= _FEWEST]
     sets = sparse.vstack([present.T, np.reshape(others, (-1, count))], format="csr")
-    sets = sets[(sets.sum(1) >= _FEWEST) & (sets.sum(1) <= _LARGEST * count)]
+    sets = sets[(sets.sum(1) >= _FEWEST) & (sets.sum(1) <= largest)]
     if not sets.shape[0] or features < LEAST_RANK:
         return []
-    # Where few samples have equal concepts, any two stand for the usual distance.
-    common = 2 * sizes[sizes > 1].sum() > count
     equal = cells[sizes > 1] if common else sparse.csr_array(np.ones((1, count)))
     (usual, likeness), alike = np.median(_close_pair(profiles, equal), 1), _ALIKE / features**0.5
     share = _CLOSER_WITHOUT_CLASSES if common and likeness < 0.75 * alike else _CLOSER
@@ -40,7 +42,13 @@ def narrow_sets(
     if not common and 2 * len(np.unique(sets.indices)) > count:  # then that closeness is usual
         return []
     cores = [_core(profiles, own, usual) for own in np.split(sets.indices, sets.indptr[1:])[:-1]]
-    return [own for own in cores if len(own)]
+    # A large class, or one of two, may leave the units silent. It is the contrast for the others.
+    small = _LARGEST * count * (len(sizes) > 2)
+    return [
+        own
+        for own in cores
+        if len(own) and (len(own) <= small or (cells[:, own].sum(1) < _ALL * sizes).all())
+    ]
 
 
 def _close_pair(profiles: Vectors, sets: sparse.csr_array) -> Float[np.ndarray, "2 set"]:
