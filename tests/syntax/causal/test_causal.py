@@ -8,8 +8,7 @@ from torch import nn
 import compolens as cl
 from compolens.core.runtime.processes import SINGLE_PROCESS
 from compolens.hosts.adapters.detect import host_of
-from compolens.syntax.causal import run as causal_run
-from compolens.syntax.causal import verification
+from compolens.syntax.causal import experiment, verification
 from compolens.syntax.erasers.targets import default_labels
 
 from cases import output, tokens
@@ -308,7 +307,7 @@ def test_blocks_before_the_site_run_once_for_all_conditions(monkeypatch):
     scrubber, answers = fit(model, data, sites="1.1"), model(x).argmax(1)
     options = {"score": lambda m, batch: m(batch["input"]).argmax(1) == answers, "progress": False}
     shared, passes = table()
-    monkeypatch.setattr(causal_run, "from_first_block_with", lambda host, _: host.modules())
+    monkeypatch.setattr(experiment, "from_first_block_with", lambda host, _: host.modules())
     whole, all_passes = table()
     assert shared.equals(whole)
     assert all_passes - passes >= 6
