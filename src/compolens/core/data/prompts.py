@@ -147,7 +147,7 @@ def _is_glued(prompt: Prompt) -> bool:
 
 
 def _may_be_sorted(names: list[str]) -> bool:
-    """Older versions of Arrow sort a mapping's keys. That spares names such as r1, r2 and r3."""
+    """Older versions of Arrow sort a mapping's keys. For r1, r2 and r3, that changes nothing."""
     numbered = len({name[:-1] for name in names}) == 1
     return len(names) > 2 and names == sorted(names) and not numbered
 

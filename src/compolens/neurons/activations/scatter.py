@@ -13,7 +13,7 @@ from compolens.neurons.activations.clumps import LEAST_RANK, Members, Vectors
 from compolens.neurons.concepts.atoms import chunks
 
 _FEWEST, _LARGEST = 8, 0.25  # a set's samples: their number, and their share of all
-# Shares of the usual squared distance. Of the digits, the zeros come to about a half.
+# Shares of the usual squared distance. A narrow real class, such as handwritten zeros, has a half.
 _CLOSER, _CLOSER_WITHOUT_CLASSES, _INSIDE = 0.4, 0.8, 0.6
 _ALL = 0.97  # of a cell
 _ALIKE = 2.0  # in deviations of the cosine of unrelated samples
@@ -23,14 +23,19 @@ _PAIRS, _QUANTILE = 64, 0.2  # a video with half of a set's samples has a quarte
 def narrow_sets(
     profiles: Vectors, present: sparse.csr_array, cells: sparse.csr_array, clumps: list[Members]
 ) -> list[Members]:
-    """Among the clumps, and the samples that have or lack a concept. `cells` is [cell, sample]."""
+    """The videos among the clumps, and among the samples that have or lack a concept.
+
+    `cells` has a row for each set of samples with equal concepts.
+    """
     count, sizes, features = len(profiles), cells.sum(1), np.count_nonzero(profiles.any(0))
     # Where few samples have equal concepts, any two stand for the usual distance.
     common = 2 * sizes[sizes > 1].sum() > count
     largest = count if common else _LARGEST * count  # a larger set would bend that distance
-    others = [*(~present[:, count - present.sum(0) <= _LARGEST * count].toarray().T)]
-    others += [np.bincount(own, minlength=count) > 0 for own in clumps if len(own) >= _FEWEST]
-    sets = sparse.vstack([present.T, np.reshape(others, (-1, count))], format="csr")
+    lacking = ~present[:, count - present.sum(0) <= _LARGEST * count].toarray()
+    others = [*map(np.flatnonzero, lacking.T), *map(np.sort, clumps)]
+    members, starts = np.concatenate([[], *others]), np.cumsum([0, *map(len, others)])
+    marks = sparse.csr_array((np.ones(len(members), bool), members, starts), (len(others), count))
+    sets = sparse.vstack([present.T, marks], format="csr")
     sets = sets[(sets.sum(1) >= _FEWEST) & (sets.sum(1) <= largest)]
     if not sets.shape[0] or features < LEAST_RANK:
         return []

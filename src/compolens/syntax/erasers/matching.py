@@ -62,8 +62,8 @@ def _predicted(
 def mirror(fit: Fit) -> Subspace | None:
     """Erasing this mirrors what a swap still moves besides the feature, if there is any.
 
-    The mirror is the value that the feature predicts. Noise around it is as harmless on the other
-    side. But a correlate that disagrees with the feature is turned round, which harms a model that
+    Each value is reflected about the one that the feature predicts. For noise, that does no harm.
+    But a correlate that disagrees with the feature is turned round, which harms a model that
     follows it.
     """
     moves, covariance = fit.swapped.directions, fit.covariance.double()
