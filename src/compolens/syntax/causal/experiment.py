@@ -113,6 +113,7 @@ class Experiment:
         self._tables: dict[str, list[dict[str, Any]]] = {"scores": [], "findings": [], "checks": []}
 
     def require_fit_data(self, caller: str) -> None:
+        """Refuse scrubbers that cannot be fitted again."""
         if any(scrubber._arguments is None for scrubber in self.scrubbers.values()):
             raise ValueError(
                 f"{caller} fits each scrubber again, but one that was loaded or copied has no "
@@ -120,6 +121,7 @@ class Experiment:
             )
 
     def run(self, model: Any, subnetwork: Any, at: dict[str, Any], by_site: bool = False) -> None:
+        """Add the rows of one model and its subnetwork. `at` has their further columns."""
         if subnetwork is not None and not hasattr(subnetwork, "only"):
             raise TypeError(f"subnetwork must be a Subnetwork, not a {type(subnetwork).__name__}.")
         host = host_of(model)
@@ -159,6 +161,7 @@ class Experiment:
                 prefix.clear()
 
     def result(self, along: str | None) -> CausalTest:
+        """All rows so far. `along` is the column of a sweep."""
         settings = {"along": along, "chance": self.chance, "margin": self.margin}
         settings |= {"controls": self.controls, "seed": self.seed, "batch_size": self.batch_size}
         return CausalTest._build(self._tables | {"settings": settings | self._open})
