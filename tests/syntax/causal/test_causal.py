@@ -9,6 +9,7 @@ import compolens as cl
 from compolens.core.runtime.processes import SINGLE_PROCESS
 from compolens.hosts.adapters.detect import host_of
 from compolens.syntax.causal import experiment, verification
+from compolens.syntax.causal.labelled import LabelledSplit
 from compolens.syntax.erasers.targets import default_labels
 
 from cases import output, tokens
@@ -203,7 +204,7 @@ def test_every_host_verifies_on_pairs_that_are_joined_with_labels(language):
     def doubt(batch):
         pairs = dict.fromkeys(("sentence_good", "sentence_bad"), batch["input_ids"])
         arguments = ([pairs | batch], default_labels, None, 0, SINGLE_PROCESS)
-        return verification.doubt(host_of(model), scrubber, *arguments)
+        return verification.doubt(LabelledSplit(host_of(model), scrubber, *arguments))
 
     model = language.build()
     scrubber = fit(model, [labelled(0, 2, 2500)], sites=sites_of(language))

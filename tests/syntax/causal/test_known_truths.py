@@ -329,17 +329,17 @@ def test_a_token_with_a_code_of_its_own_is_not_cleared_by_a_probe_of_all_tokens(
     assert "alone still finds it" in result.explanation
 
 
-def test_a_marked_token_with_a_code_of_its_own_is_found_at_any_place():
+@pytest.mark.parametrize("mark", [2, 0])
+def test_a_token_with_a_code_of_its_own_is_found_at_any_place(mark):
     def batch(count):
         z, x = torch.randint(2, (count,)), 0.3 * torch.randn(count, 12, 16)
         marked = F.one_hot(torch.randint(12, (count,)), 12)
         x[..., :2] += (2 * z[:, None, None] - 1) * F.one_hot(marked)
-        x[..., 2] += 2 * marked
-        return [{"input": x, "z": z}]
+        x[..., 2] += mark * marked
+        return [{"input": x, "z": z, "read": marked.bool()}]
 
     def reads(model, own):
-        x = model(own["input"])
-        return (x[range(len(x)), x[..., 2].argmax(1), 1] > 0) == own["z"]
+        return (model(own["input"])[own["read"]][:, 1] > 0) == own["z"]
 
     torch.manual_seed(0)
     model = nn.Sequential(nn.Identity())

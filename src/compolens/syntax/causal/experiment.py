@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, fields, replace
-from functools import cache, partial
+from functools import partial
 from statistics import fmean
 from typing import Any, NamedTuple, Self
 
@@ -27,18 +27,17 @@ from compolens.run.scores.metric import accuracy_of
 from compolens.run.shortcuts.budget import Budget
 from compolens.run.shortcuts.logits import run_for_hooks
 from compolens.run.shortcuts.prefix import PrefixCache
-from compolens.stats.estimate import Estimate, Sample, known
-from compolens.stats.verdicts import Baseline, Finding, what_would_settle
+from compolens.stats.estimate import Sample, known
+from compolens.stats.verdicts import INCONCLUSIVE, Baseline, Finding, what_would_settle
 from compolens.syntax.causal import verdict, verification
+from compolens.syntax.causal.correlates import Correlates
 from compolens.syntax.causal.distance import Distance
+from compolens.syntax.causal.labelled import LabelledSplit
 from compolens.syntax.causal.result import CausalTest
-from compolens.syntax.causal.swap import Source, Swap, donors_from
+from compolens.syntax.causal.swap import Donor, Source, Swap, donors_from
 from compolens.syntax.erasers.fit import FitArguments
-from compolens.syntax.erasers.intervention import erasing
-from compolens.syntax.erasers.matching import mirror
 from compolens.syntax.erasers.scrubber import Scrubber
 from compolens.syntax.erasers.targets import default_labels
-from compolens.units.subspace import Subspace
 
 
 class _Eraser(NamedTuple):
@@ -59,11 +58,11 @@ class _Edited(NamedTuple):
 
 
 class _Runs(NamedTuple):
-    """One eraser's runs. Those that look for a correlate run only if a verdict needs them."""
+    """One eraser's runs, and what the checks of a verdict need for more of them."""
 
     by_condition: dict[str, list[_Edited]]
-    unmatched: Callable[[], _Edited]
-    mirrored: Callable[[], _Edited | None]
+    on_split: Callable[..., Float[np.ndarray, " example"]]
+    donors: list[Donor]
 
 
 @dataclass
@@ -207,21 +206,17 @@ class Experiment:
         edited["random"] = [under(scrubber._control(s, host.device).applied(model)) for s in seeds]
         source = self._other_examples(host, eraser)
         donors = donors_from(host, scrubber._subspaces, source, self.seed)
-
-        def swapped(subspaces: dict[str, Subspace]) -> _Edited:
-            swap = Swap(host, subspaces, donors, self.seed)
-            return under(swap.applied(), swap.scored)
-
-        edited["swapped"] = [swapped({site: fit.swapped for site, fit in scrubber._fits.items()})]
+        subspaces = {site: fit.swapped for site, fit in scrubber._fits.items()}
+        swap = Swap(host, subspaces, donors, self.seed)
+        edited["swapped"] = [under(swap.applied(), swap.scored)]
         if self.chance is None:
             edited["mean-ablated"] = [under(scrubber.mean_ablation().applied(model))]
-        unmatched = {site: fit.unmatched for site, fit in scrubber._fits.items()}
 
-        def mirrored() -> _Edited | None:
-            found = {site: own for site, fit in scrubber._fits.items() if (own := mirror(fit))}
-            return under(erasing(host, found)) if found else None
+        def on_split(split: str, edit: AbstractContextManager[None], run: Any = called) -> Any:
+            with skipping(), edit:
+                return scorer.several(split, lambda *call: [run(*call)])[0]
 
-        return _Runs(edited, cache(partial(swapped, unmatched)), cache(mirrored))
+        return _Runs(edited, on_split, donors)
 
     def _other_examples(self, host: Host, eraser: _Eraser) -> Source:
         """Those of the fit, since the feature need not vary within a split."""
@@ -258,12 +253,17 @@ class Experiment:
         baseline = Baseline(scores["intact"], chance, self.margin, grouping.distinct)
         fit = eraser.fit
         reading = (fit.labels, fit.forward) if fit else (default_labels, None)
-        arguments = (eraser.scrubber, self.data[split], *reading, self.seed, self._processes)
+        labelled = LabelledSplit(
+            host, eraser.scrubber, self.data[split], *reading, self.seed, self._processes
+        )
         erased, control, swapped = (scores[name] for name in ("erased", "random", "swapped"))
-        doubt = partial(verification.doubt, host, *arguments)
+        doubt = partial(verification.doubt, labelled)
         finding = verdict.judge(baseline, erased, control, swapped, doubt, borrowed=eraser.borrowed)
         if finding.verdict == verdict.RELIES:
-            finding = _correlate(eraser, edited, split, baseline, swapped) or finding
+            under = partial(edited.on_split, split)
+            correlates = Correlates(labelled, under, edited.donors, grouping.groups)
+            if reason := correlates.doubt(baseline, swapped):
+                finding = Finding(INCONCLUSIVE, f"erasing and swapping it both hurt, but {reason}")
         if finding.reason.endswith(verdict.OPEN):
             scored = (baseline, erased, control, swapped)
             settle = what_would_settle(grouping, partial(verdict.is_open, *scored))
@@ -272,19 +272,6 @@ class Experiment:
         effect = control - erased
         row |= {"effect": effect.value, "low": effect.lower(), "high": effect.upper()}
         self._tables["findings"].append(row | {"reason": finding.reason})
-
-
-def _correlate(
-    eraser: _Eraser, runs: _Runs, split: str, baseline: Baseline, swapped: Estimate
-) -> Finding | None:
-    """Why the harm may be that of a feature which goes with this one."""
-    if any(own.own_directions is None for own in eraser.scrubber._fits.values()):
-        return verdict.UNMATCHED
-    unmatched = float(runs.unmatched().scores[split].mean())
-    if finding := verdict.owed_to_a_correlate(baseline, swapped, unmatched):
-        return finding
-    mirrored = runs.mirrored()
-    return mirrored and verdict.follows_a_correlate(baseline, float(mirrored.scores[split].mean()))
 
 
 def _is_named(value: Any) -> bool:

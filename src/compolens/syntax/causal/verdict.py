@@ -14,14 +14,7 @@ from compolens.stats.verdicts import (
 
 RELIES = "relies on it"
 OPEN = "the sample is too small to tell"
-UNMATCHED = Finding(
-    INCONCLUSIVE,
-    "erasing and swapping it both hurt, but a scrubber from an earlier release does not tell the "
-    "feature from what goes with it. Fit it again",
-)
 _MIN_LEAD = 0.1
-_KEPT = 0.8  # of a swap's harm, after matching
-_MIRRORED = 0.5  # of the margin
 
 
 def judge(
@@ -72,7 +65,7 @@ def judge(
             )
         return Finding(
             RELIES,
-            f"{change}. Whatever nearly always goes with it in the fit's data counts as part of it",
+            f"{change}. Whatever nearly always goes with it in this data counts as part of it",
         )
     if baseline.clearly_spares(erased) and clearly_above(threshold, erased - intact):
         if reason := doubt():
@@ -89,38 +82,6 @@ def judge(
     if clearly_above(erased - intact, threshold):
         return Finding(INCONCLUSIVE, f"{change}: the erasure helps")
     return Finding(INCONCLUSIVE, f"{change}; at a margin of {baseline.margin:.0%}, {OPEN}")
-
-
-def owed_to_a_correlate(baseline: Baseline, swapped: Estimate, unmatched: float) -> Finding | None:
-    """Matching is seldom perfect. If it takes away much of the harm, so might a better one."""
-    intact = baseline.intact.value
-    if intact - swapped.value >= _KEPT * (intact - unmatched):
-        return None
-    return Finding(
-        INCONCLUSIVE,
-        f"another example's value takes the score from {intact:.2f} to {unmatched:.2f}, but only "
-        f"to {swapped.value:.2f} along the directions in which similar tokens differ. So the harm "
-        "may come from what correlates with the feature. More balanced data, or labels on "
-        "tokens of one kind, may settle it",
-    )
-
-
-def follows_a_correlate(baseline: Baseline, mirrored: float) -> Finding | None:
-    """`mirrored` is the score with a mirror image of all else that the swap moves.
-
-    Only the few examples in which the two differ can show a change, so a small one counts. If the
-    answers follow the feature, the mirror mends the model's mistakes.
-    """
-    intact = baseline.intact.value
-    least = _MIRRORED * baseline.threshold.value
-    if -max(least, (1 - intact) / 2) <= intact - mirrored <= least:
-        return None
-    return Finding(
-        INCONCLUSIVE,
-        "erasing and swapping it both hurt, but the swap also moves something that goes with it, "
-        "which the model reads: changing that alone takes the score from "
-        f"{intact:.2f} to {mirrored:.2f}. More varied or more balanced data may settle it",
-    )
 
 
 def is_open(

@@ -1,54 +1,40 @@
 """Whether an erasure works on the very split that is scored."""
 
 import math
-import warnings
-from collections.abc import Sequence
-from typing import Any
 
 import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
 from compolens.batch.batch import Batch
-from compolens.core.data.stream import Batches
-from compolens.core.names import brief
 from compolens.core.runtime.processes import ProcessGroup
-from compolens.hosts.adapters.base import Forward, Host
-from compolens.run.reading import stream
+from compolens.syntax.causal.labelled import LabelledSplit, Unlabelled
 from compolens.syntax.erasers import probe
-from compolens.syntax.erasers.intervention import erasing
 from compolens.syntax.erasers.outliers import norms_of
-from compolens.syntax.erasers.scrubber import Scrubber
-from compolens.syntax.erasers.targets import Labels, Targets, mismatch
+from compolens.syntax.erasers.targets import TokenGroup
 
 _SPARED = 0.01  # the share of the labelled tokens that may keep the feature, as massive
 _KINDS = ("labelled token {}", "labelled token {} from the end", "the token with id {}")
 
 
-def doubt(
-    host: Host,
-    scrubber: Scrubber,
-    batches: Sequence[Any],
-    labels: Labels,
-    forward: Forward | None,
-    seed: int,
-    processes: ProcessGroup,
-) -> str | None:
-    """Why the feature may not be erased from these batches, unless a probe shows that it is."""
+def doubt(split: LabelledSplit) -> str | None:
+    """Why the feature may not be erased from a split, unless a probe shows that it is."""
+    scrubber, host, processes = split.scrubber, split.host, split.processes
     sites, subspaces = scrubber.sites, scrubber._subspaces
     if not any(row.get("decodable") for row in scrubber._checks):
         return "no linear probe found the feature there in the first place"
+    held: dict[str, list[Tensor]] = {site: [] for site in sites}
+    marks: list[Tensor] = []
+
+    def keep(batch: Batch, layout: torch.Size, tokens: TokenGroup, seen: dict[str, Tensor]) -> None:
+        marks.append(_marks(batch, layout, tokens.places))
+        for site, x in seen.items():
+            held[site].append(x.cpu())
+
     try:
-        targets, held, marks = _read(host, scrubber, batches, labels, forward, seed, processes)
-    except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
-        # A split is made for the score, and need not suit the fit's labels= or forward=.
-        return (
-            "the erasure cannot be verified on this split. That needs batches with the inputs and "
-            f"labels that fit_scrubber reads ({type(error).__name__}: {str(error)[:160]})"
-        )
-    numbered = any(names[0].isdigit() for names in (targets.names, scrubber.names))
-    if not numbered and set(targets.names).isdisjoint(scrubber.names):
-        return f"this split is labelled with another feature: {brief(targets.names)}"
+        targets = split.read(keep, for_probe=True)
+    except Unlabelled as cause:
+        return f"the erasure cannot be verified on this split. {cause}"
     by_batch = [(targets.columns(part.values), part.examples) for part in targets.probed]
     columns, examples = (
         _joined(list(parts), processes, host.device) for parts in zip(*by_batch, strict=True)
@@ -121,51 +107,6 @@ def _marks(batch: Batch, layout: torch.Size, places: Tensor) -> Int[Tensor, "tok
     first, end = (torch.searchsorted(rows, rows, right=right) for right in (False, True))
     known = ids.cpu().flatten()[places] if ids is not None and ids.shape == layout else None
     return torch.stack([order - first + 1, end - order, -order - 1 if known is None else known], 1)
-
-
-def _read(
-    host: Host,
-    scrubber: Scrubber,
-    batches: Sequence[Any],
-    labels: Labels,
-    forward: Forward | None,
-    seed: int,
-    processes: ProcessGroup,
-) -> tuple[Targets, dict[str, list[Tensor]], list[Tensor]]:
-    """The labels, and the probe's tokens: at each site under the earlier erasers, and `_marks`."""
-    sites, subspaces = scrubber.sites, scrubber._subspaces
-    options: dict[str, Any] = {"site": sites[0], "seed": seed, "processes": processes}
-    held: dict[str, list[Tensor]] = {site: [] for site in sites}
-    marks: list[Tensor] = []
-
-    def erased(_: Any, batch: Any) -> None:
-        # These hooks come after those that read, which so see what each eraser is given.
-        with erasing(host, subspaces):
-            Batch(host, batch).run(forward)
-
-    def run(part: Sequence[Any], visit: Any) -> None:
-        with processes.fail_together():
-            stream(host, Batches(part), sites, visit, forward=erased, seed=seed, progress=False)
-
-    def note_positions(batch: Batch, seen: dict[str, Tensor]) -> None:
-        x = batch.by_example(sites[0], seen[sites[0]])
-        options["positions"] = x.shape[1 : -len(subspaces[sites[0]].shape)]
-
-    def keep(batch: Batch, seen: dict[str, Tensor]) -> None:
-        for site, parts in held.items():
-            x, layout = batch.by_example(site, seen[site]), targets.layouts[len(parts)]
-            if x.shape != (*layout, *subspaces[site].shape):
-                raise mismatch(site, layout, list(x.shape[: len(layout)]))
-            places = targets.probed[len(parts)].places.to(x.device)
-            parts.append(x.flatten(0, len(layout) - 1)[places].cpu())
-        marks.append(_marks(batch, layout, places))
-
-    run(batches[:1], note_positions)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Fewer than")  # that is advice for a fit
-        targets = Targets(host, batches, [], labels, fold=(0, 1), **options)
-    run(batches, keep)
-    return targets, held, marks
 
 
 def _joined(parts: list[Tensor], processes: ProcessGroup, device: torch.device) -> Tensor:

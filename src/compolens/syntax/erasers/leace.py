@@ -148,3 +148,10 @@ def shrunk(covariance: Float[Tensor, "width width"], count: int) -> Float[Tensor
     isotropic = torch.diag(trace.expand(len(covariance))) / len(covariance)
     weight = (trace**2 / count / (covariance - isotropic).square().sum()).nan_to_num(1.0)
     return torch.lerp(covariance, isotropic, weight.clamp(max=1))
+
+
+def generalized_inverse(squares: Float[Tensor, "label label"]) -> Float[Tensor, "label label"]:
+    """Of the labels' covariance. They are scaled first, so that rare ones count equally."""
+    scale = squares.diagonal().clamp(min=1e-30).rsqrt()
+    scales = scale.outer(scale)
+    return torch.linalg.pinv(squares * scales, rtol=1e-10, hermitian=True) * scales

@@ -59,12 +59,11 @@ def _predicted(
     return labels @ torch.linalg.lstsq(labels, x, rcond=1e-8, driver="gelsd").solution
 
 
-def mirror(fit: Fit) -> Subspace | None:
-    """Erasing this mirrors what a swap still moves besides the feature, if there is any.
+def scaled_rest(fit: Fit, factor: float) -> Subspace | None:
+    """Erasing this scales what a swap still moves besides the feature, if there is any.
 
-    Each value is reflected about the one that the feature predicts. For noise, that does no harm.
-    But a correlate that disagrees with the feature is turned round, which harms a model that
-    follows it.
+    The centre is the value that the feature predicts. At -1, noise does as little harm as before.
+    But a correlate that disagrees with the feature is turned round.
     """
     moves, covariance = fit.swapped.directions, fit.covariance.double()
     if not len(moves):
@@ -79,12 +78,29 @@ def mirror(fit: Fit) -> Subspace | None:
         return None
     read, write, shared = turn @ (axes / spreads), turn @ (axes * spreads), covariance @ feature.T
     predicted = read @ shared @ torch.linalg.pinv(feature @ shared, hermitian=True) @ feature
-    return replace(fit.subspace, readout=read - predicted, directions=2 * write)
+    return replace(fit.subspace, readout=read - predicted, directions=(1 - factor) * write)
+
+
+def moved_by_a_swap(fit: Fit, explained: Float[Tensor, "rank rank"]) -> Subspace:
+    """The swap's directions, and apart from them its rest, read with the least noise.
+
+    `explained` is the covariance that the labels give to the eraser's coordinates.
+    """
+    rest, erased = scaled_rest(fit, 0), fit.subspace.directions
+    moves = torch.cat([fit.swapped.directions, rest.directions if rest else erased[:0]])
+    _, sizes, axes = torch.linalg.svd(moves, full_matrices=False)
+    axes = axes[sizes > 10 * _ROUNDING * sizes[:1]]
+    within = _padded(fit, _ROUNDING) - erased.T @ explained @ erased
+    read = torch.linalg.solve(within, axes.T).T
+    return replace(fit.subspace, readout=torch.linalg.solve(read @ axes.T, read), directions=axes)
 
 
 def _feature_axes(fit: Fit) -> Float[Tensor, "rank width"]:
     """Orthonormal. The eraser's own readout is shrunk so far that it may read a correlate too."""
+    return torch.linalg.qr(torch.linalg.solve(_padded(fit, 1e-6), fit.subspace.directions.T)).Q.T
+
+
+def _padded(fit: Fit, least: float) -> Float[Tensor, "width width"]:
     covariance = fit.covariance.double()
-    ridge = covariance.diagonal().mean() * (_LIGHT * (len(covariance) / fit.tokens) ** 2 + 1e-6)
-    padded = covariance + ridge.expand(len(covariance)).diag()
-    return torch.linalg.qr(torch.linalg.solve(padded, fit.subspace.directions.T)).Q.T
+    ridge = covariance.diagonal().mean() * (_LIGHT * (len(covariance) / fit.tokens) ** 2 + least)
+    return covariance + ridge.expand(len(covariance)).diag()

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from statistics import fmean
 
 import torch
+import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
@@ -14,6 +15,8 @@ MIN_TOKENS, _MIN_POSITIVES = 20, 3
 _ALLOWED_SHARE = 1 / 3  # of the probe's best lead over chance, after the erasure
 _UNSCORED = 0.1  # the share of all marks that labels too rare to score may have
 _CLEAR, _BOUND = 3, 1.645  # standard errors: to find the feature, and to bound what is left
+_MISREAD, _RANKED = 0.05, 0.99  # a share of the errors of guessing; an AUC
+_ITERATIONS = 8
 _PRODUCTS, _PADDING = 4, 0.1  # squared directions; a share of the mean variance
 MEASURES = ("majority", "probe_before", "probe_after", "auc_before", "auc_after")
 _NOISES = ("probe_noise", "auc_noise")
@@ -66,9 +69,10 @@ def compare(
 
 
 def by_products(after: Features, truth: Truth, examples: Int[Tensor, " token"]) -> Figures:
-    """For labels of whole examples, a probe on products of two directions, summed over tokens.
+    """For labels of whole examples, the better probe on squares or cubes, summed over tokens.
 
-    It finds a code that only some kind of token has, without being told the kind.
+    It finds a code that only some kind of token has, without being told the kind. Squares serve if
+    something marks the kind, and cubes if nothing does.
     """
     numbers, rows = examples.unique(return_inverse=True)
     marks = truth.new_zeros(len(numbers), truth.shape[1]).index_put_((rows,), truth).cpu()
@@ -79,14 +83,27 @@ def by_products(after: Features, truth: Truth, examples: Int[Tensor, " token"]) 
         x = x @ axes / (variances + _PADDING * variances.mean() + 1e-30).sqrt()
         for half in (0, 1):
             own, y = x[fitted := examples % 2 == half], truth[fitted, label].to(x)
-            values, axes = torch.linalg.eigh(own.T * (y - y.mean()) @ own)
-            ends = values.abs().argsort()[-_PRODUCTS:]
-            scores = (x @ axes[:, ends]).square() @ values[ends]
-            means = scores.new_zeros(len(numbers)).index_add(0, rows, scores) / rows.bincount()
-            scored = numbers.cpu() % 2 != half
-            areas.append(float(_areas(means.cpu()[scored, None], has[scored])))
+            scores = torch.stack([probe(own, y - y.mean(), x) for probe in (_squares, _cubes)], 1)
+            sums = scores.new_zeros(len(numbers), 2).index_add(0, rows, scores)
+            means, scored = (sums / rows.bincount()[:, None]).cpu(), numbers.cpu() % 2 != half
+            areas.append(_areas(means[scored], has[scored]))
     noise = float(((1 / has.sum() + 1 / (~has).sum()) / 6).sqrt())
-    return {"auc_after": fmean(areas), "auc_noise": noise}
+    return {"auc_after": float(torch.stack(areas).mean(0).max()), "auc_noise": noise}
+
+
+def _squares(x: Features, y: Float[Tensor, " token"], scored: Features) -> Float[Tensor, " token"]:
+    values, axes = torch.linalg.eigh(x.T * y @ x)
+    ends = values.abs().argsort()[-_PRODUCTS:]
+    return (scored @ axes[:, ends]).square() @ values[ends]
+
+
+def _cubes(x: Features, y: Float[Tensor, " token"], scored: Features) -> Float[Tensor, " token"]:
+    """Along the direction whose cube follows the label most, by power iteration."""
+    weights = x.square().sum(1)
+    for _ in range(_ITERATIONS):
+        axis = F.normalize(y * weights @ x, dim=0)
+        weights = (x @ axis).square()
+    return (scored @ axis) ** 3
 
 
 def predict(x: Features, truth: Truth, halves: Bool[Tensor, " token"]) -> Float[Tensor, "token k"]:
@@ -132,6 +149,13 @@ def decodable(row: Figures, *, more_data: float = 1) -> bool:
         row["auc_before"] - 0.5 > errors * row["auc_noise"]
         or row["probe_before"] - row["majority"] > errors * row["probe_noise"]
     )
+
+
+def clean(row: Figures) -> bool:
+    """Whether the probe nearly always read the feature right before the erasure."""
+    allowed = _MISREAD * min(1 - row["majority"], 0.5)
+    # On few tokens, a ridge probe ranks them better than it places its threshold.
+    return 1 - row["probe_before"] <= allowed or (row["rank"] == 1 and row["auc_before"] >= _RANKED)
 
 
 def undecided(row: Figures, sites: Sequence[Figures], more_data: float) -> bool:

@@ -25,7 +25,7 @@ from compolens.run.reading import stream
 from compolens.syntax import plots
 from compolens.syntax.erasers import probe
 from compolens.syntax.erasers.intervention import OTHER_MODEL, Intervention
-from compolens.syntax.erasers.leace import Fit
+from compolens.syntax.erasers.leace import Fit, generalized_inverse
 from compolens.units.calls import real_or_all
 from compolens.units.positions import Chosen, Mask, Positions
 from compolens.units.replacement import Replacement
@@ -229,9 +229,16 @@ class Scrubber(Intervention):
     def _derived(self, operation: str, **settings: Any) -> dict[str, Any]:
         return self._record | {"operation": operation, "settings": self.settings | settings}
 
+    def _explained(self, fit: Fit) -> Float[Tensor, "rank rank"]:
+        """The covariance that the labels give to a site's coordinates."""
+        return fit.loadings.T @ generalized_inverse(self._label_statistics(fit)[1]) @ fit.loadings
+
+    def _label_statistics(self, fit: Fit) -> Sequence[Tensor]:
+        return fit.labels or [self._tensors[name] for name in _LABEL_STATISTICS]
+
     def _regression(self, value: Any, fit: Fit) -> Float[Tensor, " label"]:
         """What to weigh the loadings by, for the expected coordinates of tokens with this label."""
-        mean, covariance = fit.labels or (self._tensors[name] for name in _LABEL_STATISTICS)
+        mean, covariance = self._label_statistics(fit)
         names = self.names
         binary = torch.isclose(covariance.diagonal(), mean * (1 - mean))
         name = str(int(value) if isinstance(value, bool) else value)
@@ -246,9 +253,7 @@ class Scrubber(Intervention):
                 f"{value!r} is not a value of this feature. Give one of {brief(names, 20)}, or a "
                 "number for each of them."
             )
-        spread = covariance.diagonal().clamp(min=1e-30).sqrt()
-        inverse = torch.linalg.pinv(covariance / spread.outer(spread), rtol=1e-10, hermitian=True)
-        return inverse @ ((label - mean) / spread) / spread
+        return generalized_inverse(covariance) @ (label - mean)
 
     def _packed(self) -> tuple[Record, Tensors]:
         record, tensors = super()._packed()
