@@ -26,10 +26,11 @@ from compolens.hosts.sites.editing import select_sites
 from compolens.hosts.weights.fingerprint import fingerprint
 from compolens.neurons.activations.collector import Collector, Real, Values
 from compolens.neurons.activations.pooling import Pool, require_pool
-from compolens.neurons.activations.repeats import activation_keys, input_keys
 from compolens.neurons.concepts.arrays import as_numpy
 from compolens.neurons.concepts.atoms import chunks
 from compolens.neurons.concepts.vocabulary import Concepts, require_concepts
+from compolens.neurons.dependence.repeats import activation_keys, input_keys
+from compolens.neurons.dependence.thumbnails import Thumbnails
 from compolens.neurons.inputs import with_images
 from compolens.neurons.options import Options, Threshold, require_same_samples
 from compolens.neurons.results.explanations import Explanations
@@ -189,6 +190,7 @@ def explain_neurons(
     require_pool(pool)
     require_concepts(concepts)
     done, leading, seen = 0, leading_tokens(host), dict[int, str]()
+    thumbnails = Thumbnails(concepts)
 
     def at(site: str) -> Options:
         """A subnetwork's units are looked up at each site."""
@@ -220,6 +222,8 @@ def explain_neurons(
             _add(own.collector, values, samples, real, ids, pool)
         keys = input_keys(batch.source, forward is not None)
         seen.update(zip(samples.tolist(), keys, strict=False))
+        if groups is None and held_out:
+            thumbnails.add(batch.source, samples)
         done += len(values)
 
     @contextmanager
@@ -243,6 +247,7 @@ def explain_neurons(
         with processes.fail_together():
             stream(host, batches, names, visit, stop_early=True, first_pass=first_pass(), **how)
         source, found, inputs = concepts._source, {}, ChainMap(*processes.gather(seen))
+        of_images = thumbnails.groups(processes)
         settings["masks_as_given"] = (
             len(source.position) == 2 and not source.frames and hasattr(model, "preprocess")
         )
@@ -257,7 +262,7 @@ def explain_neurons(
                     splits=digest([collector.groups, collector.folds, collector.units]),
                 )
                 collector.gather(processes, file())
-            own.collector.close(lambda _: inputs)
+            own.collector.close(lambda _: inputs, of_images)
             about = {"site": name, "unit_shape": own.unit_shape} | own.dictionary | described(host)
             tokenizer = getattr(model, "tokenizer", None)
             found[name] = search(own.collector, settings | about, processes, tokenizer)

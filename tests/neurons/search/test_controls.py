@@ -7,8 +7,8 @@ import torch.nn.functional as F
 import transformers
 
 import compolens as cl
-from compolens.neurons.activations import near_copies, splits
 from compolens.neurons.concepts.atoms import chunks
+from compolens.neurons.dependence import pairs, splits
 from compolens.neurons.search import significance
 from compolens.neurons.search.significance import Layout, Mask
 from compolens.stats.permutation import q_values
@@ -409,8 +409,8 @@ def test_videos_whose_concepts_fill_a_design_are_still_videos():
 
 
 def test_copies_are_found_however_far_apart_they_are(monkeypatch):
-    monkeypatch.setattr(near_copies, "_REACH", 64)
-    monkeypatch.setattr(near_copies, "chunks", lambda shape, _: chunks(shape, 64 * 64))
+    monkeypatch.setattr(pairs, "_REACH", 64)
+    monkeypatch.setattr(pairs, "chunks", lambda shape, _: chunks(shape, 64 * 64))
     source = torch.arange(1000) % 980  # too few for clumps
     masks = {name: mask[source] for name, mask in random_masks(100, (980,), 1, 0.05).items()}
     values = randn(980, 64)[source] + 0.05 * randn(1000, 64, seed=1)
@@ -445,7 +445,7 @@ def test_a_few_videos_are_found_among_many_stills(stills, videos, frames, classe
     assert not flagged(found)
 
 
-@pytest.mark.parametrize(("noise", "shift"), [(0.5, 0), (0.5, 2), (1.2, 0)])
+@pytest.mark.parametrize(("noise", "shift"), [(0.5, 0), (0.5, 2), (1.2, 0), (1, 1)])
 def test_a_video_with_most_of_a_class_is_no_class(noise, shift):
     torch.manual_seed(0)
     source = torch.cat([torch.arange(4).repeat(49), torch.arange(304)])[torch.randperm(500)]

@@ -10,10 +10,10 @@ import torch
 from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 
+from compolens.core.data.groups import connected
 from compolens.core.names import brief
 from compolens.core.runtime.processes import ProcessGroup
-from compolens.neurons.activations import repeats, splits, thresholding
-from compolens.neurons.activations.near_copies import Profiles
+from compolens.neurons.activations import thresholding
 from compolens.neurons.activations.on_device import DeviceSieve, search_device
 from compolens.neurons.activations.pooling import Pool, pooled
 from compolens.neurons.activations.sketch import Contexts, EvenSample
@@ -21,6 +21,8 @@ from compolens.neurons.activations.thresholding import Axis, Runs
 from compolens.neurons.activations.top_values import SAMPLE_SHIFT, LoopSieve, Sieve, TopValues
 from compolens.neurons.concepts.atoms import Atoms
 from compolens.neurons.concepts.vocabulary import Concepts
+from compolens.neurons.dependence import repeats, splits
+from compolens.neurons.dependence.near_copies import Profiles
 from compolens.neurons.options import Options
 
 Values = Shaped[Tensor, "sample unit *position"]
@@ -149,8 +151,13 @@ class Collector:
         self.top.close()
         self.top = self.top.gathered(processes, file)
 
-    def close(self, keys_of: Callable[[list[int]], repeats.Keys]) -> None:
-        """Finish collecting all samples, and split them. `keys_of` is as in `repeats.grouped`."""
+    def close(
+        self, keys_of: Callable[[list[int]], repeats.Keys], of_images: splits.Groups | None = None
+    ) -> None:
+        """Finish collecting all samples, and split them.
+
+        `keys_of` is as in `repeats.grouped`. `of_images` are the groups that the inputs show.
+        """
         if not self._seen.all():
             raise ValueError(
                 f"The data has {self._seen.sum()} samples, but the concepts have {self._count}. "
@@ -176,6 +183,8 @@ class Collector:
             near = (
                 self.profiles.groups(self.concepts) if self.options.groups is None else self.groups
             )
+            if of_images is not None:
+                near = connected(np.stack([near, -1 - of_images], 1).tolist())
             self.groups = repeats.grouped(near, self.concepts, keys_of)
             self._split()
         self.value_count = int((self._widths if self.axes else counts).sum())

@@ -24,12 +24,12 @@ from compolens.hosts.adapters.base import Forward, main_output
 from compolens.hosts.adapters.detect import host_of, in_step
 from compolens.hosts.frozen import frozen
 from compolens.hosts.open_blocks import described
-from compolens.neurons.activations.near_copies import Profiles
 from compolens.neurons.activations.pooling import pooled
-from compolens.neurons.activations.repeats import input_key
 from compolens.neurons.causal.result import CONDITIONS, PARTS, ConceptTest
 from compolens.neurons.concepts.in_batches import atoms_at
 from compolens.neurons.concepts.vocabulary import Concepts
+from compolens.neurons.dependence.near_copies import Profiles
+from compolens.neurons.dependence.repeats import input_key
 from compolens.neurons.formula import CONCEPT, OR, node
 from compolens.neurons.inputs import with_images
 from compolens.neurons.results.explanations import Explanations

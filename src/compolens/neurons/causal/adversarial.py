@@ -19,7 +19,6 @@ from compolens.hosts.adapters.base import Forward, Host, main_output
 from compolens.hosts.adapters.detect import host_of, in_step
 from compolens.hosts.frozen import frozen
 from compolens.hosts.open_blocks import described
-from compolens.neurons.activations.splits import group_ids
 from compolens.neurons.causal.mediation import UnitWatch
 from compolens.neurons.causal.paste_result import PasteTest
 from compolens.neurons.causal.pastes import (
@@ -31,6 +30,7 @@ from compolens.neurons.causal.pastes import (
 )
 from compolens.neurons.concepts.files.class_tables import read_classes
 from compolens.neurons.concepts.vocabulary import Concepts
+from compolens.neurons.dependence.splits import group_ids
 from compolens.neurons.formula import Formula
 from compolens.neurons.inputs import with_images
 from compolens.neurons.options import require_same_samples

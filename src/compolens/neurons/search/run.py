@@ -16,10 +16,11 @@ from compolens.core.checks import warn
 from compolens.core.results.saved import to_json
 from compolens.core.runtime.processes import SINGLE_PROCESS, ProcessGroup
 from compolens.neurons import formula
-from compolens.neurons.activations import splits, thresholding
+from compolens.neurons.activations import thresholding
 from compolens.neurons.activations.collector import Collector
 from compolens.neurons.activations.sketch import TOP_SAMPLES
 from compolens.neurons.concepts.arrays import as_numpy
+from compolens.neurons.dependence import splits
 from compolens.neurons.formula import Formula
 from compolens.neurons.results.explanations import SCORES, STATUSES, Explanations
 from compolens.neurons.search import by_sample, cross_fit, tables

@@ -17,10 +17,10 @@ import numpy as np
 from jaxtyping import Bool, Int, Integer, UInt64
 
 from compolens.core.runtime.seeds import numpy_generator
-from compolens.neurons.activations import splits
 from compolens.neurons.activations.collector import Collector
 from compolens.neurons.activations.thresholding import Runs
 from compolens.neurons.bits import is_set
+from compolens.neurons.dependence import splits
 from compolens.neurons.jit import helper, kernel, ranges
 
 LEAST_P = 1e-12  # the test stops here

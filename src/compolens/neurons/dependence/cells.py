@@ -12,7 +12,7 @@ from scipy import sparse
 from scipy.special import pdtr
 
 from compolens.core.runtime.seeds import numpy_generator
-from compolens.neurons.activations.clumps import (
+from compolens.neurons.dependence.clumps import (
     COMMON,
     EXPLAINED,
     PART,
@@ -143,9 +143,10 @@ class Cells:
         return varying[np.argsort(-self._totals[varying], kind="stable")[:_COMPARED]]
 
     def _explained(self, profiles: Vectors) -> float:
-        return explained(self._means(profiles)[self._large], self._concepts[self._large].toarray())
+        return explained(self.means(profiles)[self._large], self._concepts[self._large].toarray())
 
-    def _means(self, profiles: Vectors) -> Vectors:
+    def means(self, profiles: Vectors) -> Vectors:
+        """Each cell's."""
         return self.members @ profiles / self._sizes[:, None]
 
     def _most(self, cells: Bool[np.ndarray, " cell"]) -> bool:

@@ -9,12 +9,13 @@ from jaxtyping import Float
 from scipy import sparse
 
 from compolens.core.runtime.seeds import numpy_generator
-from compolens.neurons.activations.clumps import LEAST_RANK, Members, Vectors
 from compolens.neurons.concepts.atoms import chunks
+from compolens.neurons.dependence.clumps import LEAST_RANK, Members, Vectors
 
 _FEWEST, _LARGEST = 8, 0.25  # a set's samples: their number, and their share of all
 # Shares of the usual squared distance. A narrow real class, such as handwritten zeros, has a half.
 _CLOSER, _CLOSER_WITHOUT_CLASSES, _INSIDE = 0.4, 0.8, 0.6
+_CLOSER_IF_LARGE, _OVERSIZED = 0.65, 3  # for a set of so many times the usual cell's samples
 _ALL = 0.97  # of a cell
 _ALIKE = 2.0  # in deviations of the cosine of unrelated samples
 _PAIRS, _QUANTILE = 64, 0.2  # a video with half of a set's samples has a quarter of its pairs
@@ -42,8 +43,11 @@ def narrow_sets(
     equal = cells[sizes > 1] if common else sparse.csr_array(np.ones((1, count)))
     (usual, likeness), alike = np.median(_close_pair(profiles, equal), 1), _ALIKE / features**0.5
     share = _CLOSER_WITHOUT_CLASSES if common and likeness < 0.75 * alike else _CLOSER
+    # A video also makes its class far larger than the others.
+    large = common and sets.sum(1) > _OVERSIZED * np.median(sizes[sizes > 1])
+    shares = np.where(large, max(share, _CLOSER_IF_LARGE), share)
     distances, cosines = _close_pair(profiles, sets)
-    sets = sets[(distances < share * usual) & (cosines > alike)]
+    sets = sets[(distances < shares * usual) & (cosines > alike)]
     if not common and 2 * len(np.unique(sets.indices)) > count:  # then that closeness is usual
         return []
     cores = [_core(profiles, own, usual) for own in np.split(sets.indices, sets.indptr[1:])[:-1]]

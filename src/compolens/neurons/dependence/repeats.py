@@ -10,9 +10,9 @@ import xxhash
 
 from compolens.core.data.batches import count_examples
 from compolens.core.data.groups import Identities, Identity, connected
-from compolens.neurons.activations.splits import Groups
 from compolens.neurons.concepts.arrays import as_numpy
 from compolens.neurons.concepts.vocabulary import Concepts
+from compolens.neurons.dependence.splits import Groups
 
 Keys = Mapping[int, str]  # by sample; equal for repeats
 _BEYOND_COINCIDENCE = 32

@@ -1,47 +1,47 @@
 """Samples that are nearly the same, such as neighbouring frames of a video."""
 
 from collections.abc import Mapping
-from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 import xxhash
-from jaxtyping import Bool, Float, Int, Shaped
+from jaxtyping import Bool, Int, Shaped
 from scipy import sparse
-from scipy.cluster.hierarchy import DisjointSet
 from torch import Tensor
 
-from compolens.core.data.groups import connected
 from compolens.core.runtime.processes import ProcessGroup
-from compolens.core.runtime.seeds import numpy_generator
-from compolens.neurons.activations.cells import Cells
-from compolens.neurons.activations.clumps import (
+from compolens.neurons.concepts.atoms import chunks
+from compolens.neurons.concepts.vocabulary import Concepts
+from compolens.neurons.dependence.cells import Cells
+from compolens.neurons.dependence.clumps import (
     COMMON,
     FEWEST_GROUPS,
     LEAST_RANK,
-    Members,
     Vectors,
-    by_rarest_concept,
     copies,
     standing_apart,
 )
-from compolens.neurons.activations.scatter import narrow_sets
-from compolens.neurons.activations.splits import Chosen, Groups
-from compolens.neurons.concepts.atoms import chunks
-from compolens.neurons.concepts.vocabulary import Concepts
+from compolens.neurons.dependence.pairs import (
+    LEAST_AGREEMENT,
+    SIZE,
+    Pairs,
+    agreement,
+    closest,
+    joined,
+    projection,
+)
+from compolens.neurons.dependence.scatter import narrow_sets
+from compolens.neurons.dependence.splits import Chosen, Groups
 
-_SIZE, _SIDE = 128, 16  # of a profile, and of the grid on which maps are compared
+_SIDE = 16  # of the grid on which maps are compared
 _MARKS = 256  # bits in which a result keeps a sample's concepts
 _POINTS = 7  # along a side of a map, that stand for its mean
 _CLIP, _SHRINK, _DETECTOR = 2.0, 2.0, 0.8
 _COINCIDENCES = 0.1
-_COSINE_OF_IMAGES, _COSINE, _COSINE_ALONE, _LEAST_AGREEMENT = 0.5, 0.75, 0.97, 0.5
-_NEIGHBORS, _REACH = 4, 2**12
+_COSINE_OF_IMAGES, _COSINE, _COSINE_ALONE = 0.5, 0.75, 0.97
 _SERIAL, _FADED, _LONGEST_RUN = 1.0, 0.5, 100  # the first two in deviations of the cosine
-
-Pairs = Int[np.ndarray, "2 pair"]
 
 
 class Profiles:
@@ -67,7 +67,7 @@ class Profiles:
             real = real.to(values.device).bool()[:, None]
             values = values.where(real, values.new_zeros(()))
         if values.ndim == 4:
-            side = min(round((_SIZE / units) ** 0.5) or 1, *values.shape[2:])
+            side = min(round((SIZE / units) ** 0.5) or 1, *values.shape[2:])
             down, across = (max(size // max(_POINTS, 2 * side), 1) for size in values.shape[2:])
             means = F.adaptive_avg_pool2d(values[..., ::down, ::across].float(), side).flatten(1)
         else:
@@ -75,7 +75,7 @@ class Profiles:
             counts = rows.shape[2] if real is None else real.reshape(len(real), -1).sum(1, True)
             means = rows.sum(2, dtype=torch.float32) / counts
         finite = means.nan_to_num(0, 0, 0).numpy(force=True)
-        self._parts.append((samples, finite @ _projection(units) if units > _SIZE else finite))
+        self._parts.append((samples, finite @ projection(units) if units > SIZE else finite))
 
     def gather(self, processes: ProcessGroup) -> None:
         """Add the other processes' samples."""
@@ -111,7 +111,7 @@ class Profiles:
             totals, marks = present.sum(1), theirs.T.astype(np.float32)
             for rows in chunks((count, len(theirs)), 2**22):
                 both = present[rows] @ marks
-                agree = both >= _LEAST_AGREEMENT * (totals[rows, None] + totals[count:] - both)
+                agree = both >= LEAST_AGREEMENT * (totals[rows, None] + totals[count:] - both)
                 bars = np.maximum(neighbors, _by_chance(agree.sum(1).clip(1), rank))
                 found[rows] |= (vectors[rows] @ vectors[count:].T).max(
                     1, initial=-1, where=agree
@@ -146,8 +146,8 @@ def _groups(
         clumps += cells.videos(vectors, rank, clumps)
     least = max(_by_chance(count, rank), _COSINE_OF_IMAGES if images else _COSINE)
     if rank >= LEAST_RANK:
-        pairs, cosines = _closest(vectors, least, present)
-        shared, alike = _agreement(present[pairs[0]], present[pairs[1]], len(cosines))
+        pairs, cosines = closest(vectors, least, present)
+        shared, alike = agreement(present[pairs[0]], present[pairs[1]], len(cosines))
         # Two photographs of zebras are alike too, but are not neighbours, and their masks differ.
         close, neighbors = cosines >= _COSINE, pairs[1] - pairs[0] == 1
         if masks:
@@ -157,26 +157,11 @@ def _groups(
         else:  # one shared label is only a class, and data that is sorted by class is no video
             alike &= (close & ((shared > 1) | (cosines >= _COSINE_ALONE))) | neighbors
             frames = _frames(*_whitened(_rest(profiles, present)))
-            agree = _agreement(present[frames[0]], present[frames[1]], frames.shape[1])[1]
+            agree = agreement(present[frames[0]], present[frames[1]], frames.shape[1])[1]
         links = np.hstack([pairs[:, alike], frames[:, agree]])
     found = np.isin(np.arange(count), np.concatenate([[], *clumps]))
     clumps += [own for own in narrow if found[own].mean() < 1 - COMMON]  # or it joins two videos
-    return _joined(vectors, clumps, links, least)
-
-
-@cache
-def _projection(units: int) -> sparse.csr_array:
-    """Adds each unit to one feature, with a random sign.
-
-    Of sparse units, any subset would miss the few that are active. And a dense projection would
-    let a few units with huge values fill every feature.
-    """
-    rng = numpy_generator(0, "profiles")
-    signs, features = (
-        rng.choice(np.array([-1, 1], np.float32), units),
-        rng.permutation(units) % _SIZE,
-    )
-    return sparse.csr_array((signs, (np.arange(units), features)))
+    return joined(vectors, clumps, links, least)
 
 
 def _standard(profiles: Vectors) -> Vectors:
@@ -199,7 +184,7 @@ def _by_chance(samples: Any, rank: float) -> Any:
 
 def _rest(profiles: Vectors, present: sparse.csr_array) -> Vectors:
     """What a regression on the commonest concepts leaves."""
-    common = np.argsort(-present.sum(0), kind="stable")[: min(_SIZE, len(profiles) // 8)]
+    common = np.argsort(-present.sum(0), kind="stable")[: min(SIZE, len(profiles) // 8)]
     design = sparse.hstack([present[:, common], np.ones((len(profiles), 1))], format="csr")
     gram = (design.T @ design).toarray()
     rest = profiles - design @ np.linalg.solve(gram + 1e-3 * np.eye(len(gram)), design.T @ profiles)
@@ -223,18 +208,9 @@ def _same_places(concepts: Concepts, pairs: Pairs) -> Bool[np.ndarray, " pair"]:
     same = np.zeros(pairs.shape[1], bool)
     for part in chunks((len(same), _SIDE**2)):
         first, second = _on_a_grid(concepts, pairs[:, part])
-        shared, enough = _agreement(first, second, len(same[part]))
+        shared, enough = agreement(first, second, len(same[part]))
         same[part] = enough & (shared > 0)
     return same
-
-
-def _agreement(first: sparse.csr_array, second: sparse.csr_array, pairs: int) -> tuple[Any, Any]:
-    """How many concepts each pair shares, and whether that is enough. A pair may have many rows."""
-    shape = (pairs, first.shape[0] // max(pairs, 1))
-    both, either = (
-        marks.sum(1).reshape(shape).sum(1) for marks in (first * second, first + second)
-    )
-    return both, both >= _LEAST_AGREEMENT * either
 
 
 def _clipped(profiles: Vectors) -> Vectors:
@@ -252,28 +228,6 @@ def _whitened(profiles: Vectors) -> tuple[Vectors, float]:
     return vectors.astype(np.float32), shares.sum() ** 2 / max((shares**2).sum(), 1e-30)
 
 
-def _closest(
-    vectors: Vectors, least: float, present: sparse.csr_array
-) -> tuple[Pairs, Float[np.ndarray, " pair"]]:
-    """Each sample with its nearest ones that have this cosine, the closest pairs first."""
-    found, count = [], len(vectors)
-    # Among many samples, copies are looked for nearby, and among those with the same concept.
-    for order in [np.arange(count)] + [by_rarest_concept(present)] * (count > _REACH):
-        ordered = vectors[order]
-        for rows in chunks((count, _REACH), 2**20):
-            cosines = ordered[rows] @ ordered[rows.start : rows.stop + _REACH].T
-            cosines[np.tril_indices(len(cosines))] = -1
-            some = np.flatnonzero(cosines.max(1) >= least)
-            top = torch.from_numpy(cosines[some]).topk(min(_NEIGHBORS, cosines.shape[1]))
-            values, columns = (part.numpy() for part in top)
-            row, place = np.nonzero(values >= least)
-            ends = order[rows.start + np.stack([some[row], columns[row, place]])]
-            found.append((values[row, place], np.sort(ends, 0)))
-    cosines, pairs = map(np.hstack, zip(*found, strict=True))
-    order = np.argsort(-cosines, kind="stable")
-    return pairs[:, order], cosines[order]
-
-
 def _on_a_grid(concepts: Concepts, pairs: Pairs) -> list[sparse.csr_array]:
     """For each side of the pairs, the concepts at some places, as `[pair * place, concept]`."""
     atoms, (height, width) = concepts._atoms, concepts.shape[1:]
@@ -281,21 +235,3 @@ def _on_a_grid(concepts: Concepts, pairs: Pairs) -> list[sparse.csr_array]:
     places = grid[:: -(-height // _SIDE), :: -(-width // _SIDE)].ravel()
     at = atoms.atom[atoms.starts[pairs, None] + atoms.segments[pairs[..., None], places]]
     return [atoms.members[side.ravel()] for side in at]
-
-
-def _joined(vectors: Vectors, clumps: list[Members], pairs: Pairs, least: float) -> Groups:
-    """Join the clumps, then the pairs in order. A chain whose ends are not alike is cut."""
-    if not (clumps or pairs.size):
-        return np.arange(len(vectors))
-    sets, sums = DisjointSet(range(len(vectors))), vectors.astype(np.float64)
-    for first, *others in map(np.ndarray.tolist, clumps):
-        for other in others:
-            sets.merge(first, other)
-        sums[sets[first]] = vectors[[first, *others]].sum(0)
-    for a, b in pairs.T.tolist():
-        if not sets.connected(a, b):
-            total, size = sums[sets[a]] + sums[sets[b]], sets.subset_size(a) + sets.subset_size(b)
-            if size * FEWEST_GROUPS <= len(vectors) or total @ total >= least * size**2:
-                sets.merge(a, b)
-                sums[sets[a]] = total
-    return connected([[sets[sample]] for sample in range(len(vectors))])
