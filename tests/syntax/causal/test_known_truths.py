@@ -188,7 +188,7 @@ def two_features(answer, agreement, count, seed, tokens):
         (lambda z, other: other, 0.9, False),
         (lambda z, other: other, 0.95, False),
         (lambda z, other: z, 0.9, True),
-        (lambda z, other: z + other - 1, 0.9, False),  # half of the harm is the correlate's
+        (lambda z, other: z + other - 1, 0.9, True),
         (lambda z, other: z + other - 1, 0.5, True),
         (lambda z, other: z * other, 0.5, True),
     ],
@@ -275,10 +275,7 @@ def test_the_harm_that_imperfect_matching_leaves_is_no_reliance():
     model, options = nn.Sequential(nn.Identity()), {"score": reads, "chance": 0.1}
     scrubber = fit(model, noisy(3000, 0), sites="0")
     result = cl.causal_test(model, {"test": noisy(1000, 1)}, scrubbers=scrubber, **options)
-    assert (result.verdict, "may come from what correlates" in str(result)) == (
-        "inconclusive",
-        True,
-    )
+    assert (result.verdict, "both hurt, but" in str(result)) == ("inconclusive", True)
 
 
 def test_a_saved_scrubber_without_matched_directions_gives_no_relies_on_it(tmp_path):

@@ -13,13 +13,13 @@ from compolens.syntax.causal.residuals import Residuals
 from compolens.syntax.causal.swap import Donor, Swap
 from compolens.syntax.erasers import probe
 from compolens.syntax.erasers.intervention import erasing
-from compolens.syntax.erasers.matching import scaled_rest
+from compolens.syntax.erasers.matching import scaled_rest, separation
 
-_KEPT = 0.8  # of a swap's harm, after matching
+_KEPT, _KEPT_IF_RIGHT = 0.8, 0.4  # of a swap's harm, after matching
+_RIGHT, _SEPARATED = 0.95, 8  # an accuracy; deviations between two classes
 # Only the few examples in which a correlate disagrees can show a change, so a small one counts.
 _LEAST, _TAIL = 0.5, 0.1  # a share of the margin; the chance that noise alone counts
-_FACTOR = 2
-_BALANCE = "More varied or more balanced data may settle it"
+_FACTORS = (2, -2)
 
 Scores = Float[np.ndarray, " example"]
 
@@ -46,25 +46,52 @@ class Correlates:
                 "a scrubber from an earlier release does not tell the feature from what goes with "
                 "it. Fit it again"
             )
-        return (
-            self._poorly_matched(baseline.intact.value, swapped.value)
-            or self._mirrored(baseline)
-            or self._residual_helps(baseline)
+        try:
+            residuals = Residuals(self._split)
+            # Each way of scaling has false alarms of its own, so both must show it.
+            reason = self._scaled(baseline, residuals, widely=False)
+            reason = reason and self._scaled(baseline, residuals, widely=True)
+        except Unlabelled as cause:
+            return self._without_labels(baseline, swapped, cause)
+        # Where a correlate disagrees, the model is either right, which that check shows, or wrong.
+        errs = baseline.intact.value < _RIGHT
+        reason = reason or self._poorly_matched(
+            baseline, swapped, _KEPT if errs else _KEPT_IF_RIGHT
         )
+        reason = reason or (self._mirrored(baseline) if errs else None)
+        return reason and f"{reason}. More varied or more balanced data may settle it"
 
-    def _poorly_matched(self, intact: float, swapped: float) -> str | None:
+    def _without_labels(
+        self, baseline: Baseline, swapped: Estimate, cause: Exception
+    ) -> str | None:
+        """Then only a clean code can say what the feature's value is."""
+        scrubber, fits = self._split.scrubber, self._split.scrubber._fits.values()
+        settle = f"The labels of this split may settle it. {cause}"
+        if not any(map(probe.clean, scrubber._checks)) and all(
+            separation(fit, scrubber._explained(fit)) < _SEPARATED for fit in fits
+        ):
+            return (
+                f"its code is noisy, and may include something else that the model reads. {settle}"
+            )
+        reason = self._poorly_matched(baseline, swapped, _KEPT) or self._mirrored(baseline)
+        # Over several directions, the value that the code predicts is too rough a centre.
+        if not reason and all(fit.subspace.rank <= 1 for fit in fits):
+            pair = [own for f in _FACTORS if (own := self._with_rest(f)) is not None]
+            reason = self._followed(baseline, pair) if pair else None
+        return reason and f"{reason}. {settle}"
+
+    def _poorly_matched(self, baseline: Baseline, swapped: Estimate, kept: float) -> str | None:
         """Matching is seldom perfect. If it takes away much of the harm, so might a better one."""
-        split = self._split
+        split, intact = self._split, baseline.intact.value
         subspaces = {site: fit.unmatched for site, fit in split.scrubber._fits.items()}
         swap = Swap(split.host, subspaces, self._donors, split.seed)
         unmatched = self._under(swap.applied(), swap.scored).mean()
-        if intact - swapped >= _KEPT * (intact - unmatched):
+        if intact - swapped.value >= kept * (intact - unmatched):
             return None
         return (
             f"the swap takes the score from {intact:.2f} to {unmatched:.2f} along the eraser's "
-            f"directions, and only to {swapped:.2f} along those in which similar tokens differ. So "
-            "the harm may come from what correlates with the feature. More balanced data, or "
-            "labels on tokens of one kind, may settle it"
+            f"directions, and only to {swapped.value:.2f} along those in which similar tokens differ. So "
+            "the harm may come from what correlates with the feature"
         )
 
     def _mirrored(self, baseline: Baseline) -> str | None:
@@ -76,23 +103,15 @@ class Correlates:
             return None
         return (
             "the swap also moves something that goes with it, which the model reads: changing "
-            f"that alone takes the score from {intact:.2f} to {scores.mean():.2f}. {_BALANCE}"
+            f"that alone takes the score from {intact:.2f} to {scores.mean():.2f}"
         )
 
-    def _residual_helps(self, baseline: Baseline) -> str | None:
-        """Without labels, only a clean code can say what the feature's value is."""
-        try:
-            residuals = Residuals(self._split)
-            pair = [self._under(residuals.scaled(f), residuals.scored) for f in (_FACTOR, -_FACTOR)]
-        except Unlabelled as cause:
-            if not any(map(probe.clean, self._split.scrubber._checks)):
-                return (
-                    "a probe often misreads it, so its code may include something else that the "
-                    f"model reads. The labels of this split can tell them apart. {cause}"
-                )
-            pair = [own for f in (_FACTOR, -_FACTOR) if (own := self._with_rest(f)) is not None]
-        if not pair:
-            return None
+    def _scaled(self, baseline: Baseline, residuals: Residuals, *, widely: bool) -> str | None:
+        pair = [self._under(residuals.scaled(f, widely=widely), residuals.scored) for f in _FACTORS]
+        return self._followed(baseline, pair)
+
+    def _followed(self, baseline: Baseline, pair: list[Scores]) -> str | None:
+        """From the scores with the residual doubled, and with it doubled and reversed."""
         kept, turned = (Sample(own[None], groups=self._groups).mean() for own in pair)
         gain = kept - turned
         if gain.value <= _LEAST * baseline.threshold.value or gain.lower(_TAIL) <= 0:
@@ -100,7 +119,7 @@ class Correlates:
         return (
             "the swap also moves something that the labels do not explain, and that the answers "
             f"follow: the score is {kept.value:.2f} with that doubled, and {turned.value:.2f} if "
-            f"it is reversed too. {_BALANCE}"
+            f"it is reversed too"
         )
 
     def _with_rest(self, factor: float) -> Scores | None:

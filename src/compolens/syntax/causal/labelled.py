@@ -3,10 +3,10 @@
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from compolens.batch.batch import Batch
@@ -17,9 +17,17 @@ from compolens.hosts.adapters.base import Forward, Host
 from compolens.run.reading import stream
 from compolens.syntax.erasers.intervention import erasing
 from compolens.syntax.erasers.scrubber import Scrubber
-from compolens.syntax.erasers.targets import Labels, Targets, TokenGroup, mismatch
+from compolens.syntax.erasers.targets import Labels, Targets, mismatch
 
-Visit = Callable[[Batch, torch.Size, TokenGroup, dict[str, Float[Tensor, "token ..."]]], None]
+
+class Tokens(NamedTuple):
+    """One batch's labelled tokens. `places` index its flattened `layout`."""
+
+    batch: Batch
+    layout: torch.Size
+    places: Int[Tensor, " token"]
+    labels: Float[Tensor, "token label"]
+    activations: dict[str, Float[Tensor, "token ..."]]
 
 
 class Unlabelled(Exception):
@@ -38,8 +46,8 @@ class LabelledSplit:
     seed: int
     processes: ProcessGroup
 
-    def read(self, visit: Visit, *, for_probe: bool) -> Targets:
-        """Call `visit(batch, layout, tokens, activations)` with each batch's labelled tokens.
+    def read(self, visit: Callable[[Tokens], None], *, for_probe: bool) -> Targets:
+        """Visit each batch's labelled tokens.
 
         `for_probe` takes only as many as a probe needs, at each site under the earlier erasers.
         """
@@ -55,7 +63,7 @@ class LabelledSplit:
             raise Unlabelled(f"It is labelled with another feature: {brief(targets.names)}")
         return targets
 
-    def _read(self, visit: Visit, for_probe: bool) -> Targets:
+    def _read(self, visit: Callable[[Tokens], None], for_probe: bool) -> Targets:
         host, sites, subspaces = self.host, self.scrubber.sites, self.scrubber._subspaces
         options: dict[str, Any] = {"site": sites[0], "seed": self.seed}
         options |= {"processes": self.processes, "fold": (0, 1) if for_probe else None}
@@ -83,7 +91,7 @@ class LabelledSplit:
                 if x.shape != (*layout, *subspaces[site].shape):
                     raise mismatch(site, layout, list(x.shape[: len(layout)]))
                 kept[site] = x.flatten(0, len(layout) - 1)[tokens.places.to(x.device)]
-            visit(batch, layout, tokens, kept)
+            visit(Tokens(batch, layout, tokens.places, targets.columns(tokens.values), kept))
 
         run(self.batches[:1], note_positions)
         with warnings.catch_warnings():

@@ -6,9 +6,11 @@ follow a correlate, the residual holds the right answer wherever the two disagre
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
@@ -19,11 +21,10 @@ from compolens.core.runtime.seeds import generator
 from compolens.hosts.sites.editing import editing
 from compolens.run.ready import called
 from compolens.run.scorer import Score
-from compolens.syntax.causal.labelled import LabelledSplit, Unlabelled
+from compolens.syntax.causal.labelled import LabelledSplit, Tokens, Unlabelled
 from compolens.syntax.erasers.leace import generalized_inverse
 from compolens.syntax.erasers.matching import moved_by_a_swap
 from compolens.syntax.erasers.outliers import norms_of
-from compolens.syntax.erasers.targets import TokenGroup
 from compolens.units.patch import Activation
 from compolens.units.subspace import Subspace
 
@@ -49,42 +50,43 @@ class Residuals:
         self._key = Subspace(first.shape, first.mean, keys, keys)
         self._same = _SAME * (_KEY * float(scrubber._fits[self._first].covariance.trace())) ** 0.5
         self._keys: dict[str, Float[Tensor, "token key"]] = {}
-        self._coordinates = self._read()
+        self._coordinates: dict[tuple[str, str], tuple[Tensor, Tensor]] = {}
+        self._widely: dict[str, Subspace] = {}
+        self._read()
 
-    def _read(self) -> dict[tuple[str, str], tuple[Tensor, Tensor]]:
-        """By batch and site, the coordinates that the labels predict, and the rest."""
-        names, values = list[str](), list[Tensor]()
-        read: dict[str, list[Tensor]] = {site: [] for site in self._subspaces}
+    def _read(self) -> None:
+        """By batch and site, note the coordinates that the labels predict, and the rest."""
+        read: dict[str, dict[str, Tensor]] = {site: {} for site in self._subspaces}
+        sums: dict[str, Any] = dict.fromkeys(read, 0)
 
-        def visit(batch: Batch, _: Any, tokens: TokenGroup, seen: dict[str, Tensor]) -> None:
-            names.append(digest(batch.source))
-            values.append(tokens.values)
-            self._keys[names[-1]] = self._key.like(x := seen[self._first]).read(x)
-            for site, x in seen.items():
-                subspace = self._subspaces[site].like(x)
-                ordinary = norms_of(x.flatten(1)) <= (subspace.reach or torch.inf)
-                read[site].append(subspace.read(x).where(ordinary[:, None], torch.nan).cpu())
+        def visit(tokens: Tokens) -> None:
+            name, x = digest(tokens.batch.source), tokens.activations[self._first]
+            self._keys[name] = self._key.like(x).read(x)
+            labels = F.pad(tokens.labels.cpu().double(), (1, 0), value=1)
+            for site, x in tokens.activations.items():
+                subspace, x = self._subspaces[site], x.cpu().double()
+                own = read[site][name] = torch.cat([labels, subspace.read(x)], 1)
+                ordinary = norms_of(x := x.flatten(1)) <= (subspace.reach or torch.inf)
+                sums[site] += own[ordinary].T @ torch.cat([own, x - subspace.mean], 1)[ordinary]
 
-        targets, found = self._split.read(visit, for_probe=False), {}
-        labels = [targets.columns(own).cpu().double() - targets.mean for own in values]
-        labels = [torch.cat([own, own.new_ones(len(own), 1)], 1) for own in labels]
-        for site, parts in read.items():
-            weights = self._regression(torch.cat(labels), torch.cat(parts).double())
-            for name, own, part in zip(names, labels, parts, strict=True):
-                predicted = (own @ weights).to(part)
-                found[name, site] = predicted, (part - predicted).nan_to_num(0)
-        return found
-
-    def _regression(
-        self, labels: Float[Tensor, "token label"], x: Float[Tensor, "token rank"]
-    ) -> Float[Tensor, "label rank"]:
-        """Over all processes' tokens. Massive ones are NaN, and left out."""
-        labels, total = labels * ~x.isnan().any(1, keepdim=True), self._split.processes.sum
-        return generalized_inverse(total(labels.T @ labels)) @ total(labels.T @ x.nan_to_num(0))
+        self._split.read(visit, for_probe=False)
+        for site, subspace in self._subspaces.items():
+            total = self._split.processes.sum(sums[site])
+            (squares, products), n = total.tensor_split([len(total)], 1), len(total) - subspace.rank
+            directions = generalized_inverse(squares)[n:] @ products
+            self._widely[site] = replace(subspace, directions=directions)
+            weights = generalized_inverse(squares[:n, :n]) @ squares[:n, n:]
+            for name, own in read[site].items():
+                predicted = own[:, :n] @ weights
+                self._coordinates[name, site] = predicted.float(), (own[:, n:] - predicted).float()
 
     @contextmanager
-    def scaled(self, factor: float) -> Iterator[None]:
-        """A block in which they are so many times as large. Run each batch through `scored`."""
+    def scaled(self, factor: float, *, widely: bool = False) -> Iterator[None]:
+        """A block in which they are so many times as large. Run each batch through `scored`.
+
+        `widely` moves all that varies with them, which keeps the covariance the same for both signs.
+        """
+        self._moved = self._widely if widely else self._subspaces
         self._factor, self._found = factor, torch.zeros((), device=self._split.host.device)
         with editing(self._split.host, list(self._subspaces), self._edit, copies=False):
             yield
@@ -103,7 +105,7 @@ class Residuals:
             return x
         if site == self._first:
             self._tokens = self._looked_up(x)
-        (rows, known), subspace = self._tokens, self._subspaces[site].like(x)
+        (rows, known), subspace = self._tokens, self._moved[site].like(x)
         predicted, residual = (part.to(x.device) for part in self._coordinates[self._batch, site])
         target = (predicted + self._factor * residual)[rows.to(x.device)]
         return subspace.set(x.reshape(-1, *subspace.shape), target, known[:, None]).view(x.shape)

@@ -109,8 +109,8 @@ def _read(
 class Swap:
     """Each row gets a donor. Each token takes the feature from the donor's most similar token.
 
-    So sentences need not line up. If only nouns have labels, a noun gets a noun's value, and no
-    other word does.
+    So sentences need not line up. If only nouns have labels, a noun gets a noun's value, and any
+    other word keeps its own.
     """
 
     def __init__(
@@ -160,7 +160,7 @@ class _Donors:
         kind = ridge(rest[real], marks[:, None].to(rest))[:, 0]
         scores = rest[real] @ kind
         self._cut = float((scores[marks].mean() + scores[~marks].mean()).nan_to_num(-torch.inf) / 2)
-        self._parts = [subspace.read(x), rest, labelled, real, scale, kind]
+        self._parts = [subspace.read(x), rest, labelled & real, scale, kind]
 
     def __len__(self) -> int:
         return len(self._parts[0])
@@ -168,17 +168,17 @@ class _Donors:
     def nearest(
         self, x: Activation, rows: Int[Tensor, " batch"], subspace: Subspace
     ) -> Float[Tensor, "batch *position rank"]:
-        """For each token, the coordinates of the most similar one of its kind in its donor."""
+        """For each token, its donor's most similar labelled one's coordinates, or its own."""
         *tables, scale, kind = self._parts = [part.to(x.device) for part in self._parts]
-        coordinates, rest, labelled, real = (table[rows.to(x.device)] for table in tables)
+        coordinates, rest, labelled = (table[rows.to(x.device)] for table in tables)
         own = (_rest(x, subspace).to(rest) / scale).reshape(len(x), -1, len(scale))
         with full_precision(x):
             distances = rest.square().sum(2)[:, None] - 2 * own @ rest.mT
-            alike = real[:, None] & ((own @ kind > self._cut)[..., None] == labelled[:, None])
-        allowed = alike.where(alike.any(2, keepdim=True), real[:, None])
-        best = distances.where(allowed, torch.inf).argmin(2, keepdim=True)
-        found = coordinates.take_along_dim(best, 1).to(subspace.mean)
-        return found.view(*x.shape[: -len(subspace.shape)], subspace.rank)
+            swapped = (own @ kind > self._cut) & labelled.any(1, keepdim=True)
+        best = distances.where(labelled[:, None], torch.inf).argmin(2, keepdim=True)
+        old = subspace.read(x)
+        found = coordinates.take_along_dim(best, 1).to(old).view(old.shape)
+        return found.where(swapped.view(*old.shape[:-1], 1), old)
 
 
 def _rest(x: Activation, subspace: Subspace) -> Float[Tensor, "batch *position width"]:

@@ -8,10 +8,9 @@ from torch import Tensor
 
 from compolens.batch.batch import Batch
 from compolens.core.runtime.processes import ProcessGroup
-from compolens.syntax.causal.labelled import LabelledSplit, Unlabelled
+from compolens.syntax.causal.labelled import LabelledSplit, Tokens, Unlabelled
 from compolens.syntax.erasers import probe
 from compolens.syntax.erasers.outliers import norms_of
-from compolens.syntax.erasers.targets import TokenGroup
 
 _SPARED = 0.01  # the share of the labelled tokens that may keep the feature, as massive
 _KINDS = ("labelled token {}", "labelled token {} from the end", "the token with id {}")
@@ -26,9 +25,9 @@ def doubt(split: LabelledSplit) -> str | None:
     held: dict[str, list[Tensor]] = {site: [] for site in sites}
     marks: list[Tensor] = []
 
-    def keep(batch: Batch, layout: torch.Size, tokens: TokenGroup, seen: dict[str, Tensor]) -> None:
-        marks.append(_marks(batch, layout, tokens.places))
-        for site, x in seen.items():
+    def keep(tokens: Tokens) -> None:
+        marks.append(_marks(tokens.batch, tokens.layout, tokens.places))
+        for site, x in tokens.activations.items():
             held[site].append(x.cpu())
 
     try:

@@ -5,23 +5,27 @@ a model that follows a correlate alone. Tokens that differ in their label and in
 the feature's own directions (matching; Rubin, 1973).
 """
 
+import math
 from dataclasses import replace
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from compolens.syntax.erasers.leace import Fit
+from compolens.syntax.erasers.leace import Fit, shrunk
 from compolens.units.subspace import Subspace
 
 _MATCHED = 1024  # tokens, for which all the others are candidates
 _APART = 0.5  # of a token's mean square distance to all, in the feature
 _RIDGE = 0.01  # so that coordinates which the labels hardly explain do not move
-# Where classes overlap, matched tokens are close. Their labels limit how far that is magnified.
-_BY_LABEL = 1 / 3
+_STEP = 0.4  # of the gap between two labels: a token with a wrong label is no match for its like
+_CLOSE, _CALIPER = 0.2, 2  # a quantile of the pairs' distances; further pairs are no real match
 _MOVED, _ROUNDING = 0.25, 1e-4  # in deviations of what is moved; as a share of the swap's size
 _CLEAN = 0.9  # the share of a code that its labels explain
 _LIGHT = 0.03  # of the mean variance, with one token for each dimension
+_LEVERAGE = 0.8
+
+Coordinates = Float[Tensor, "token rank"]
 
 
 def own_directions(
@@ -38,23 +42,37 @@ def own_directions(
     values = _predicted(read, labels)
     explained = values.T @ values / len(x)  # the coordinates have unit variance
     apart = torch.cdist(values[:_MATCHED], values).square_()
-    alike = apart < _APART * apart.mean(1, keepdim=True)
+    unseen = _left_out(fit, x, read, values @ torch.linalg.pinv(explained, rtol=0.05))
+    both = torch.cat([unseen, values], 1)[:_MATCHED] @ torch.cat([values, unseen], 1).T
+    along_gap = both.neg_().add_(own := (unseen * values).sum(1)).add_(own[:_MATCHED, None])
+    alike = (apart < _APART * apart.mean(1, keepdim=True)) | (along_gap < _STEP * apart)
     clean = places
     if explained.trace() > _CLEAN * len(explained):
         # Beside a large gap, noise in the feature itself would decide which token is nearest.
         along = x @ (own_axes := _feature_axes(fit)).T
         clean = places - (along - _predicted(along, labels)) @ own_axes @ axes
-    nearest = torch.cdist(clean[:_MATCHED], clean).masked_fill_(alike, torch.inf).argmin(1)
-    feature = (read @ explained).lerp(values, _BY_LABEL)
-    steps, moves = (own[nearest] - own[:_MATCHED] for own in (feature, places))
+    distances, nearest = torch.cdist(clean[:_MATCHED], clean).masked_fill_(alike, torch.inf).min(1)
+    distances = distances.nan_to_num(posinf=torch.nan)
+    (kept,) = (distances <= _CALIPER * distances.nanquantile(_CLOSE)).nonzero().T
+    steps, moves = (own[nearest[kept]] - own[kept] for own in (read @ explained, places))
     squares = steps.T @ steps
     squares.diagonal().add_(_RIDGE * torch.linalg.matrix_norm(squares, 2) + 1e-30)
     return explained @ torch.linalg.solve(squares, steps.T @ moves) @ axes.T
 
 
-def _predicted(
-    x: Float[Tensor, "token rank"], labels: Float[Tensor, "token label"]
-) -> Float[Tensor, "token rank"]:
+def _left_out(
+    fit: Fit, x: Float[Tensor, "token width"], read: Coordinates, ideal: Coordinates
+) -> Coordinates:
+    """What a fit without each token would read. Its own label pulls it, even if that is wrong."""
+    root, _ = torch.linalg.cholesky_ex(shrunk(_padded(fit, _ROUNDING), fit.tokens))
+    white = torch.linalg.solve_triangular(
+        root.float(), (x - fit.subspace.mean).float().T, upper=False
+    )
+    leverage = (white.square().sum(0) / fit.tokens).nan_to_num(0).clamp(max=_LEVERAGE)[:, None]
+    return (read - leverage * ideal) / (1 - leverage)
+
+
+def _predicted(x: Coordinates, labels: Float[Tensor, "token label"]) -> Coordinates:
     """From centred labels, and without the mean."""
     return labels @ torch.linalg.lstsq(labels, x, rcond=1e-8, driver="gelsd").solution
 
@@ -93,6 +111,17 @@ def moved_by_a_swap(fit: Fit, explained: Float[Tensor, "rank rank"]) -> Subspace
     within = _padded(fit, _ROUNDING) - erased.T @ explained @ erased
     read = torch.linalg.solve(within, axes.T).T
     return replace(fit.subspace, readout=torch.linalg.solve(read @ axes.T, read), directions=axes)
+
+
+def separation(fit: Fit, explained: Float[Tensor, "rank rank"]) -> float:
+    """How many deviations of the best code's noise lie between two classes, if all are alike."""
+    axes, free = _feature_axes(fit), 1 - len(fit.covariance) / fit.tokens
+    if not len(axes) or free <= 0:
+        return 0.0
+    moves, total = fit.subspace.directions @ axes.T, axes @ fit.covariance.double() @ axes.T
+    share = float((torch.linalg.pinv(total) @ moves.T @ explained @ moves).trace()) / len(axes)
+    noise = min(max((1 - share) / free, 1e-12), 1)  # adjusted for the width
+    return math.sqrt(2 * (len(axes) + 1) * (1 - noise) / noise)
 
 
 def _feature_axes(fit: Fit) -> Float[Tensor, "rank width"]:
