@@ -103,3 +103,81 @@ def test_residuals_are_scaled_at_the_labelled_tokens_in_any_layout():
         assert torch.allclose(new, 3 * old.mean(0) - 2 * old, atol=1e-4)
     with pytest.raises(Unlabelled, match="very inputs"), residuals.scaled(2):
         residuals.scored(lambda *_: read(tokens(5, (2, 3))), Batch(host, batch))
+
+
+def reads_the_first(model, own):
+    return (model(own["input"]).flatten(1)[:, 0] > 0) == own["answer"]
+
+
+@pytest.mark.parametrize(
+    ("wrong", "count", "width"), [(0.01, 2000, 16), (0.06, 2000, 16), (0.02, 600, 256)]
+)
+def test_a_few_wrong_labels_in_the_fit_do_not_hide_a_reliance(wrong, count, width):
+    def batch(count, wrong):
+        z, x = torch.randint(2, (count,)), 0.2 * torch.randn(count, width)
+        x[:, 0] += 2 * z - 1
+        return [{"input": x, "answer": z, "tags": z ^ (torch.rand(count) < wrong)}]
+
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Identity())
+    scrubber = fit(model, batch(count, wrong), sites="0")
+    result = judged(model, scrubber, {"test": batch(500, 0)}, reads_the_first, 0.5)
+    assert result.verdict == "relies on it"
+    assert result.to_frame().set_index("condition")["score"]["swapped"] < 0.6
+
+
+@pytest.mark.parametrize("site", ["1", "3"])
+def test_a_trained_classifier_relies_on_its_own_classes(site):
+    torch.manual_seed(0)
+    x = torch.randn(3600, 10)
+    y = (x[:, 0] > 0).long()
+    layers = [nn.Linear(10, 32), nn.ReLU(), nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 2)]
+    optimizer = torch.optim.Adam((model := nn.Sequential(*layers)).parameters(), 0.01)
+    for _ in range(100):
+        optimizer.zero_grad()
+        F.cross_entropy(model(x[:3000]), y[:3000]).backward()
+        optimizer.step()
+
+    def right(model, own):
+        return model(own["input"]).argmax(1) == own["tags"]
+
+    scrubber = fit(model, [{"input": x[:3000], "tags": y[:3000]}], sites=site)
+    test = [{"input": x[3000:], "tags": y[3000:]}]
+    assert judged(model, scrubber, {"test": test}, right, 0.5).verdict == "relies on it"
+
+
+@pytest.mark.parametrize("size", [0.3, 0.7])
+def test_a_feature_that_implies_a_shortcut_is_not_relied_on_for_it(size):
+    def batch(count):
+        cue, x = torch.randint(2, (count,)), 0.3 * torch.randn(count, 16)
+        z = cue * (torch.rand(count) > 0.4)
+        x[:, 0] += 6 * cue - 5.2  # a trained threshold lies off the centre
+        x[:, 8] += size * (2 * z - 1)
+        return [{"input": x, "answer": z, "tags": z}]
+
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Identity())
+    scrubber = fit(model, batch(2000), sites="0")
+    result = judged(model, scrubber, {"test": batch(1000)}, reads_the_first, 0.5)
+    assert result.verdict == "inconclusive"
+
+
+@pytest.mark.parametrize(("token", "verdict"), [(0, "relies on it"), (1, "inconclusive")])
+def test_the_same_code_at_a_token_without_a_label_is_another_feature(token, verdict, tmp_path):
+    def batch(count):
+        z, x = torch.randint(2, (count, 2)), 0.2 * torch.randn(count, 2, 16)
+        x[..., 0] += 2 * z - 1
+        x[:, 1, 1] += 3
+        return {"input": x, "answer": z[:, 0], "tags": z.where(torch.arange(2) == token, -100)}
+
+    torch.manual_seed(0)
+    model, test = nn.Sequential(nn.Identity()), batch(500)
+    (scrubber := fit(model, [batch(1000)], sites="0")).save(tmp_path / "saved")
+    scrubbers = {"fitted": scrubber, "loaded": cl.load(tmp_path / "saved")}
+    result = judged(model, scrubbers, {"test": [test]}, reads_the_first, 0.5)
+    assert set(result.verdicts.values()) == {verdict}
+    assert result.to_frame().query("condition == 'erased'")["score"].max() < 0.7
+    del test["tags"]
+    result = judged(model, scrubbers["loaded"], {"test": [test]}, reads_the_first, 0.5)
+    assert result.verdict == "inconclusive" or "at any token" in result.explanation
+    assert token or result.verdict == "relies on it"

@@ -55,9 +55,8 @@ class Correlates:
             return self._without_labels(baseline, swapped, cause)
         # Where a correlate disagrees, the model is either right, which that check shows, or wrong.
         errs = baseline.intact.value < _RIGHT
-        reason = reason or self._poorly_matched(
-            baseline, swapped, _KEPT if errs else _KEPT_IF_RIGHT
-        )
+        kept = _KEPT if errs else _KEPT_IF_RIGHT
+        reason = reason or self._poorly_matched(baseline, swapped, kept)
         reason = reason or (self._mirrored(baseline) if errs else None)
         return reason and f"{reason}. More varied or more balanced data may settle it"
 
@@ -90,8 +89,8 @@ class Correlates:
             return None
         return (
             f"the swap takes the score from {intact:.2f} to {unmatched:.2f} along the eraser's "
-            f"directions, and only to {swapped.value:.2f} along those in which similar tokens differ. So "
-            "the harm may come from what correlates with the feature"
+            f"directions, and only to {swapped.value:.2f} along those in which similar tokens "
+            "differ. So the harm may come from what correlates with the feature"
         )
 
     def _mirrored(self, baseline: Baseline) -> str | None:

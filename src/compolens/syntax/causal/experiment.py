@@ -1,7 +1,7 @@
 """The runs of a causal test: each eraser, its controls and its swaps, and their rows."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from statistics import fmean
@@ -32,7 +32,7 @@ from compolens.stats.verdicts import INCONCLUSIVE, Baseline, Finding, what_would
 from compolens.syntax.causal import verdict, verification
 from compolens.syntax.causal.correlates import Correlates
 from compolens.syntax.causal.distance import Distance
-from compolens.syntax.causal.labelled import LabelledSplit
+from compolens.syntax.causal.labelled import LabelledSplit, Unlabelled
 from compolens.syntax.causal.result import CausalTest
 from compolens.syntax.causal.swap import Donor, Source, Swap, donors_from
 from compolens.syntax.erasers.fit import FitArguments
@@ -63,6 +63,7 @@ class _Runs(NamedTuple):
     by_condition: dict[str, list[_Edited]]
     on_split: Callable[..., Float[np.ndarray, " example"]]
     donors: list[Donor]
+    everywhere: bool  # whether all tokens were swapped, for lack of labels
 
 
 @dataclass
@@ -216,16 +217,25 @@ class Experiment:
             with skipping(), edit:
                 return scorer.several(split, lambda *call: [run(*call)])[0]
 
-        return _Runs(edited, on_split, donors)
+        return _Runs(edited, on_split, donors, not source.labelled)
 
     def _other_examples(self, host: Host, eraser: _Eraser) -> Source:
         """Those of the fit, since the feature need not vary within a split."""
         if (fit := eraser.fit) is None:
             batches = [batch for split in self.data.values() for batch in split]
+            tagged = self._labelled(host, eraser, batches)
+            with suppress(Unlabelled):
+                masks = tagged.read(lambda _: None, for_probe=False).labelled
+                return Source(batches, masks, run_for_hooks(host, None), self._processes)
             return Source(batches, (), partial(called, self.score), self._processes)
         processes = fit.processes if self._processes.size > 1 else SINGLE_PROCESS
         run = run_for_hooks(host, fit.forward)
         return Source(fit.batches, eraser.scrubber._labelled, run, processes)
+
+    def _labelled(self, host: Host, eraser: _Eraser, batches: Sequence[Any]) -> LabelledSplit:
+        fit = eraser.fit
+        reading = (fit.labels, fit.forward) if fit else (default_labels, None)
+        return LabelledSplit(host, eraser.scrubber, batches, *reading, self.seed, self._processes)
 
     def _add(
         self,
@@ -251,11 +261,7 @@ class Experiment:
             self._tables["scores"].append(row | sizes | {"moved": moved[condition]})
         chance = scores["mean-ablated"] if self.chance is None else known(self.chance)
         baseline = Baseline(scores["intact"], chance, self.margin, grouping.distinct)
-        fit = eraser.fit
-        reading = (fit.labels, fit.forward) if fit else (default_labels, None)
-        labelled = LabelledSplit(
-            host, eraser.scrubber, self.data[split], *reading, self.seed, self._processes
-        )
+        labelled = self._labelled(host, eraser, self.data[split])
         erased, control, swapped = (scores[name] for name in ("erased", "random", "swapped"))
         doubt = partial(verification.doubt, labelled)
         finding = verdict.judge(baseline, erased, control, swapped, doubt, borrowed=eraser.borrowed)
@@ -264,6 +270,8 @@ class Experiment:
             correlates = Correlates(labelled, under, edited.donors, grouping.groups)
             if reason := correlates.doubt(baseline, swapped):
                 finding = Finding(INCONCLUSIVE, f"erasing and swapping it both hurt, but {reason}")
+            elif edited.everywhere:
+                finding = finding._replace(reason=f"{finding.reason}. {verdict.ANY_TOKEN}")
         if finding.reason.endswith(verdict.OPEN):
             scored = (baseline, erased, control, swapped)
             settle = what_would_settle(grouping, partial(verdict.is_open, *scored))

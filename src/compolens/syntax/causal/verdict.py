@@ -14,6 +14,10 @@ from compolens.stats.verdicts import (
 
 RELIES = "relies on it"
 OPEN = "the sample is too small to tell"
+ANY_TOKEN = (
+    "The scrubber was loaded and the splits have no tags, so this is about the feature at any "
+    "token, not only at those that were labelled"
+)
 _MIN_LEAD = 0.1
 
 
