@@ -179,8 +179,12 @@ def test_each_part_of_a_composition_is_traced_to_the_head_that_brings_it():
     for name, other, head in (("x", "y", (0, 1)), ("y", "x", (0, 3))):
         found = cl.rank_units(model, [batch], through=parts[name], progress=False).top(1)
         assert found.heads == [head]
-        with pytest.raises(ValueError, match="ranked on these very examples"):
+        with pytest.raises(ValueError, match="ranked or learned on these very examples"):
             path_test(model, [batch], senders=found | found, receivers=parts[name])
+        options = {"granularity": "head", "density": 0.3, "steps": 2, "progress": False}
+        learned = cl.find_subnetwork(model, [batch], loss=cl.losses.logit_diff, **options)
+        with pytest.raises(ValueError, match="ranked or learned on these very examples"):
+            path_test(model, [batch], senders=learned, receivers=parts[name])
         found = wired.units(model, [head])
         own, crossed = (
             path_test(model, [batch], senders=found, receivers=parts[n]) for n in (name, other)

@@ -32,8 +32,9 @@ from compolens.subnetworks.paths.verdict import ALL, AROUND, CONTROLS, THROUGH, 
 from compolens.units.hooks import firing
 
 _ALL_SEEN = (
-    "The senders or the receivers were ranked on these very examples or groups, so their paths "
-    "would look stronger than they are. Use others, such as the test set of Subroutine.split."
+    "The senders or the receivers were ranked or learned on these very examples or groups, so "
+    "their paths would look stronger than they are. Use others, such as the test set of "
+    "Subroutine.split."
 )
 
 
@@ -59,7 +60,7 @@ def path_test(
     Args:
         model: A model of any host.
         data: Prompts with counterfactuals, as in `rank_units`. Those on which the senders or
-            the receivers were ranked are left out.
+            the receivers were ranked or learned are left out.
         senders: A `Subnetwork` of heads, neurons or features, or one of a composition test's
             `parts()`. It is patched at the positions at which it was found.
         receivers: The same, later in the model.

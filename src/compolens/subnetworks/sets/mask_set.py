@@ -167,7 +167,7 @@ class MaskSet(Result):
 
     @property
     def _ranked_on(self) -> list[int]:
-        """The examples and groups of the rankings that chose its units."""
+        """The examples and groups of the rankings and searches that chose its units."""
         return self._record.get("ranked_on", [])
 
     def _require_same_features(self, *others: "MaskSet | None") -> None:

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from functools import partial, reduce
 from typing import Any
 
@@ -14,7 +14,8 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from compolens.core import names
-from compolens.core.data.batches import count_examples
+from compolens.core.data.batches import count_examples, leaves
+from compolens.core.data.groups import Identities, as_numbers
 from compolens.core.data.prompts import digest_with_regions
 from compolens.core.results.checkpoints import Checkpoint
 from compolens.hosts.frozen import frozen
@@ -25,7 +26,6 @@ from compolens.run.ready import about
 from compolens.run.shortcuts.block import taking_shortcuts
 from compolens.subnetworks.selection.idle import PATIENCE
 from compolens.subnetworks.selection.units import Selection, select
-from compolens.subnetworks.sets import restoration
 from compolens.subnetworks.sets.own_ablation import OwnAblation
 from compolens.subnetworks.subnetwork import Subnetwork
 from compolens.subnetworks.training import memory, schedule
@@ -38,6 +38,7 @@ from compolens.subnetworks.training.masks.unit_gates import UnitGates
 from compolens.subnetworks.training.masks.unit_masks import UnitMasks
 from compolens.subnetworks.training.pruning import Kept, Scores, keep_best, keep_largest
 from compolens.subnetworks.training.replayed import ReplayedPasses, Shapes, Soft
+from compolens.subnetworks.training.restoring import Restoring
 from compolens.subnetworks.training.schedule import DensityEstimator, Round
 from compolens.subnetworks.training.settings import Settings
 from compolens.units.gating import Gating, Transforms, changing
@@ -76,12 +77,9 @@ class Training:
         self._pending: list[tuple[Tensor, Any]] = []
         steps = settings.steps // len(schedule.rounds(settings))
         self._shapes = Shapes.of(job, steps) if self._room.gradients else None
-        self._draws = restoration.draws_for(steps) if job.restoration else 0
-        self._sampled = restoration.spread(self._draws, min(self._pass or steps, steps))
-        self._sample: list[Any] = []  # those steps' batches, as a stream may not give them again
-        # A later round searches inside an earlier mask, but a random mask is drawn from all.
-        nests = self._draws and len(settings.densities) > 1 and not job.matching
-        self._pools = restoration.pools(self.selection.magnitudes()) if nests else {}
+        self._restoring = Restoring(job, settings, self.selection, steps, self._pass)
+        self._unread: list[Any] = []
+        self._examples: set[int] = set()  # their hashes, so that a path test can leave them out
 
     def run(self) -> list[Subnetwork]:
         """A subnetwork per target density in the user's order, or one if there is no target."""
@@ -125,7 +123,9 @@ class Training:
         for step in itertools.count():
             self._reseed("batch", step)
             own = next(batches)
-            self._sample += own[: step in self._sampled]
+            self._restoring.note(step, own)
+            if self.selection.units and not job.matching and step < (self._pass or math.inf):
+                self._unread += own
             yield own
 
     def _resume(self, batches: Iterator[Any]) -> Iterator[Any]:
@@ -152,6 +152,7 @@ class Training:
         batches = itertools.chain([first], batches)
         for batch in itertools.islice(batches, len(self.state.history)):
             self._seen = digest_with_regions(batch, self._seen)
+            self._read_examples()
             for part in batch if self._shapes else ():  # the same batches must get graphs as before
                 self._shapes.fitted(part)  # type: ignore[union-attr]
         if processes.gather(self._seen) != self.state.data.split(" ") and self.state.history:
@@ -287,8 +288,10 @@ class Training:
                 state.final_scores[len(state.finished)] = scores
             state.finished.append(self._binarize(scores, round_.density))
             row["density"] = self.selection.density(state.finished[-1])
-            if self._draws:
-                state.restored[str(done)] = self._restoration(job, soft, scores)
+            if self._restoring.draws:
+                state.restored[str(done)] = self._restoring.measure(
+                    job, soft, state.finished[-1], scores, self._reseed
+                )
         if job.validation is not None and validating:
             scores = {group: learned.scores for group, learned in state.learned.items()}
             soft.use(state.finished[-1] if last else self._binarize(scores, None))
@@ -305,47 +308,6 @@ class Training:
         if job.callback:
             job.callback(dict(row))
 
-    def _restoration(self, job: Job, soft: Soft, scores: Scores) -> dict[str, Any]:
-        """How the round's mask does with the rest restored, on held-out data if there is any."""
-        kept, batches = self.state.finished[-1], self._sample
-        if job.validation is not None:
-            self._reseed("validation")
-            with job.processes.fail_together():
-                batches = restoration.held_out(job.validation, self._draws)
-
-        @contextmanager
-        def as_in_training() -> Iterator[None]:
-            # The user's own loss may take gradients itself.
-            with torch.set_grad_enabled(about(job.loss) is None), soft.recording():
-                yield
-
-        shares = [batches[draw % (len(batches) or 1) :: self._draws] for draw in range(self._draws)]
-        sizes = job.processes.gather([sum(count_examples(b) or 1 for b in own) for own in shares])
-
-        def searched(group: str) -> Tensor | None:
-            nests = len(self._settings.densities) > 1
-            return self._pools.get(group) if nests else scores[group] > EXCLUDED
-
-        def loss(units: Kept, draw: int) -> float:
-            soft.use(units)
-            self._reseed("restoration", draw)
-            value = mean_loss(
-                job.host,
-                job.loss,
-                shares[draw],
-                job.processes,
-                checked=False,
-                around=as_in_training,
-            )
-            soft.use({})  # frees the gated weights before the next draw needs room
-            return value
-
-        counts = list(map(sum, zip(*sizes, strict=True)))
-        rows = restoration.measure(kept, searched, loss, counts, self._settings.seed)
-        soft.use(kept)
-        data = "training" if job.validation is None else "validation"
-        return {"rows": rows, "data": data, "batches": sum(job.processes.gather(len(batches)))}
-
     def _record(self) -> None:
         figures = torch.stack([figure for figure, _ in self._pending])
         figures[:, 0] = self._job.processes.sum(figures[:, 0])
@@ -361,6 +323,16 @@ class Training:
             if self._checkpoint:
                 self._seen = digest_with_regions(batch, self._seen)
         self._pending.clear()
+        self._read_examples()
+
+    def _read_examples(self) -> None:
+        """Not at each step, since it waits for the device."""
+        for batch in self._unread:
+            if not any(isinstance(x, Tensor) and x.ndim > 3 for x in leaves(batch)):  # no images
+                known = Identities().of(batch, count_examples(batch) or 1)
+                keys = [key for own in known if own.prompts for key in own.inputs()]
+                self._examples.update(as_numbers(keys).tolist())
+        self._unread.clear()
 
     def _gather_reached(self) -> None:
         self.state.reached.update(*self._job.processes.gather(sorted(self.state.reached)))
@@ -382,6 +354,8 @@ class Training:
         seen: dict[str, Any] = {}
         if matching := self._job.matching:
             record["metric"], seen["seen"] = matching.ranking.settings["metric"], matching.seen
+        if examples := set().union(*self._job.processes.gather(self._examples)):
+            seen["ranked_on"] = sorted(examples)
         found = Subnetwork._of(
             self.selection.masks(kept),
             self.selection.granularity,

@@ -84,7 +84,7 @@ class Residuals:
     def scaled(self, factor: float, *, widely: bool = False) -> Iterator[None]:
         """A block in which they are so many times as large. Run each batch through `scored`.
 
-        `widely` moves all that varies with them, which keeps the covariance the same for both signs.
+        `widely` moves all that varies with them, so that both signs give the same covariance.
         """
         self._moved = self._widely if widely else self._subspaces
         self._factor, self._found = factor, torch.zeros((), device=self._split.host.device)
