@@ -36,7 +36,10 @@ def test_a_video_that_has_a_class_to_itself_is_one_group(speed):
 
 
 def test_a_pattern_in_noise_is_a_class():
-    groups, passed = explained(*videos(0, 0.5))
+    torch.manual_seed(0)
+    classes = torch.randint(12, (360,))
+    patterns = torch.randn(12, 3, 64, 64) + torch.randn(12, 3, 1, 1)
+    groups, passed = explained(patterns[classes] + 0.5 * torch.randn(360, 3, 64, 64), classes)
     assert (groups > 300, passed > 10) == (True, True)
 
 

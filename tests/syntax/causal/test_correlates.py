@@ -181,3 +181,24 @@ def test_the_same_code_at_a_token_without_a_label_is_another_feature(token, verd
     result = judged(model, scrubbers["loaded"], {"test": [test]}, reads_the_first, 0.5)
     assert result.verdict == "inconclusive" or "at any token" in result.explanation
     assert token or result.verdict == "relies on it"
+
+
+@pytest.mark.parametrize("labelled", [True, False])
+def test_a_label_that_only_the_words_identity_gives_is_no_reliance(labelled):
+    torch.manual_seed(0)
+    used, codes = torch.arange(100) % 10, torch.randn(100, 128)
+    codes[:, :10] = 0.3 * codes[:, :10] + 5 * F.one_hot(used)
+    other = used.where(torch.rand(100) > 0.2, (used + torch.randint(1, 10, (100,))) % 10)
+
+    def batch(count):
+        words = torch.randint(100, (count,))
+        x = codes[words] + 0.01 * torch.randn(count, 128)
+        return {"input": x, "answer": used[words], "tags": other[words]}
+
+    def reads(model, own):
+        return model(own["input"])[:, :10].argmax(1) == own["answer"]
+
+    model, test = nn.Sequential(nn.Identity()), batch(600)
+    scrubber = fit(model, [batch(2000)], sites="0")
+    test = test if labelled else {key: test[key] for key in ("input", "answer")}
+    assert judged(model, scrubber, {"test": [test]}, reads, 0.1).verdict == "inconclusive"

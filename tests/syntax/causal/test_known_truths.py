@@ -188,7 +188,7 @@ def two_features(answer, agreement, count, seed, tokens):
         (lambda z, other: other, 0.9, False),
         (lambda z, other: other, 0.95, False),
         (lambda z, other: z, 0.9, True),
-        (lambda z, other: z + other - 1, 0.9, True),
+        (lambda z, other: z + other - 1, 0.9, False),  # half of the harm is the correlate's
         (lambda z, other: z + other - 1, 0.5, True),
         (lambda z, other: z * other, 0.5, True),
     ],

@@ -19,10 +19,14 @@ from compolens.neurons.dependence.pairs import agreement, closest, joined, proje
 from compolens.neurons.dependence.splits import Groups
 
 _SIDE = 16  # pixels
-_STILL, _MOVING = 0.95, 0.85  # cosines of two frames: pixel by pixel, and blurred
+_STILL, _MOVING = 0.95, 0.8  # cosines of two frames: pixel by pixel, and blurred
 _STEP = 0.1  # of the squared distance between images with equal concepts
-_BLANK = 0.2  # the median pixel's distance from the median, as a share of the pixels' deviation
+# A share of the pixels, and how near a colour they are: the corner's, or the median.
+_BLANK = (0.25, 0.15), (0.5, 0.45)
+_SMOOTH = 0.5  # the share of the variance that blurring leaves
 _FLAT = 1e-3  # the norm of rounding errors
+
+Pixels = Float[Tensor, "sample channel pixel"]
 
 
 class Thumbnails:
@@ -38,7 +42,9 @@ class Thumbnails:
             x = found[0].detach().float()
             small = F.interpolate(x, 2 * _SIDE), F.adaptive_avg_pool2d(x, _SIDE)
             sharp, blurred = (own.cpu().double().nan_to_num(0, 0, 0).flatten(2) for own in small)
-            self._parts.append((samples, _sketch(sharp), _sketch(blurred), _is_scene(blurred)))
+            self._parts.append(
+                (samples, _sketch(sharp), _sketch(blurred), _is_scene(sharp, blurred))
+            )
 
     def groups(self, processes: ProcessGroup) -> Groups | None:
         """Of all processes' images, if each sample has one."""
@@ -47,17 +53,16 @@ class Thumbnails:
             return None
         samples, *sketches, scenes = map(np.concatenate, zip(*parts, strict=True))
         sharp, blurred = (_directions(own[np.argsort(samples)]) for own in sketches)
-        cells = Cells(present := self._concepts._atoms.positions() > 0)
-        pairs, videos = closest(sharp, _STILL, present)[0], False
-        if scenes.mean() > 0.5:  # sprites at all places form chains too
-            similar, cosines = closest(blurred, _MOVING, present)
-            # Blurring also hides the noise around a class's pattern. But that has no small steps.
-            usual = 1 - (blurred * (cells.members.T @ cells.means(blurred))).sum(1)
-            steps = similar[:, 1 - cosines < _STEP * usual[similar].min(0)]
-            if videos := 2 * len(np.union1d(pairs, steps)) > len(samples):
-                pairs = np.hstack([pairs, similar])
+        present, scenes = self._concepts._atoms.positions() > 0, scenes.mean() > 0.5
+        # Sprites at all places form chains too, and blurring hides the noise around a pattern.
+        pairs, cosines = closest(*(blurred, _MOVING) if scenes else (sharp, _STILL), present)
+        cells, least = Cells(present), _MOVING if scenes else _STILL
+        usual = 1 - (blurred * (cells.members.T @ cells.means(blurred))).sum(1)
+        steps = pairs[:, 1 - cosines < _STEP * usual[pairs].min(0)]
+        if scenes and 2 * len(np.unique(steps)) > len(samples):
+            least = 0  # a moving camera leaves a video's ends unlike
         _, alike = agreement(present[pairs[0]], present[pairs[1]], pairs.shape[1])
-        return joined(blurred, [], pairs[:, alike], 0 if videos else _MOVING, cut_at=0)
+        return joined(blurred, [], pairs[:, alike], least, cut_at=0)
 
 
 def _holds_images(x: Any, count: int) -> bool:
@@ -65,13 +70,17 @@ def _holds_images(x: Any, count: int) -> bool:
     return shape[0] == count and shape[1] in (1, 3) and min(shape[2:]) >= _SIDE
 
 
-def _is_scene(x: Float[Tensor, "sample channel pixel"]) -> Bool[np.ndarray, " sample"]:
-    """Whether it has no blank background."""
-    apart = (x - x.median(2, keepdim=True).values).norm(dim=1)
-    return (apart.median(1).values > _BLANK * apart.square().mean(1).sqrt()).numpy()
+def _is_scene(sharp: Pixels, blurred: Pixels) -> Bool[np.ndarray, " sample"]:
+    """Whether it is smooth like a photograph, and has no blank background."""
+    scene = blurred.var(2).sum(1) > _SMOOTH * sharp.var(2).sum(1)
+    colours = blurred[..., :1], blurred.median(2, keepdim=True).values
+    for colour, (share, near) in zip(colours, _BLANK, strict=True):
+        apart = (blurred - colour).norm(dim=1)
+        scene &= apart.quantile(share, 1) > near * apart.square().mean(1).sqrt()
+    return scene.numpy()
 
 
-def _sketch(x: Float[Tensor, "sample channel pixel"]) -> Vectors:
+def _sketch(x: Pixels) -> Vectors:
     """Without the mean colour, which a class may share."""
     pixels = (x - x.mean(2, keepdim=True)).flatten(1).numpy()
     return pixels @ projection(pixels.shape[1])

@@ -1,6 +1,7 @@
 """Whether the harm of a swap may be that of something which goes with the feature."""
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,11 @@ from compolens.syntax.causal.residuals import Residuals
 from compolens.syntax.causal.swap import Donor, Swap
 from compolens.syntax.erasers import probe
 from compolens.syntax.erasers.intervention import erasing
-from compolens.syntax.erasers.matching import scaled_rest, separation
+from compolens.syntax.erasers.matching import explained_share, scaled_rest
 
 _KEPT, _KEPT_IF_RIGHT = 0.8, 0.4  # of a swap's harm, after matching
-_RIGHT, _SEPARATED = 0.95, 8  # an accuracy; deviations between two classes
+_RIGHT = 0.95  # an accuracy
+_EXPLAINED = 0.95  # then at most one token in 40 can have the code of another label
 # Only the few examples in which a correlate disagrees can show a change, so a small one counts.
 _LEAST, _TAIL = 0.5, 0.1  # a share of the margin; the chance that noise alone counts
 _FACTORS = (2, -2)
@@ -47,7 +49,8 @@ class Correlates:
                 "it. Fit it again"
             )
         try:
-            residuals = Residuals(self._split)
+            poorly = bool(self._poorly_matched(baseline, swapped, _KEPT))
+            residuals = Residuals(self._split, unmatched=poorly)
             # Each way of scaling has false alarms of its own, so both must show it.
             reason = self._scaled(baseline, residuals, widely=False)
             reason = reason and self._scaled(baseline, residuals, widely=True)
@@ -67,24 +70,28 @@ class Correlates:
         scrubber, fits = self._split.scrubber, self._split.scrubber._fits.values()
         settle = f"The labels of this split may settle it. {cause}"
         if not any(map(probe.clean, scrubber._checks)) and all(
-            separation(fit, scrubber._explained(fit)) < _SEPARATED for fit in fits
+            explained_share(fit, scrubber._explained(fit)) < _EXPLAINED for fit in fits
         ):
             return (
                 f"its code is noisy, and may include something else that the model reads. {settle}"
             )
         reason = self._poorly_matched(baseline, swapped, _KEPT) or self._mirrored(baseline)
-        # Over several directions, the value that the code predicts is too rough a centre.
-        if not reason and all(fit.subspace.rank <= 1 for fit in fits):
+        if not reason:
             pair = [own for f in _FACTORS if (own := self._with_rest(f)) is not None]
             reason = self._followed(baseline, pair) if pair else None
         return reason and f"{reason}. {settle}"
 
-    def _poorly_matched(self, baseline: Baseline, swapped: Estimate, kept: float) -> str | None:
-        """Matching is seldom perfect. If it takes away much of the harm, so might a better one."""
-        split, intact = self._split, baseline.intact.value
+    @cached_property
+    def _unmatched(self) -> float:
+        """The score with as large a swap along the eraser's directions."""
+        split = self._split
         subspaces = {site: fit.unmatched for site, fit in split.scrubber._fits.items()}
         swap = Swap(split.host, subspaces, self._donors, split.seed)
-        unmatched = self._under(swap.applied(), swap.scored).mean()
+        return float(self._under(swap.applied(), swap.scored).mean())
+
+    def _poorly_matched(self, baseline: Baseline, swapped: Estimate, kept: float) -> str | None:
+        """Matching is seldom perfect. If it takes away much of the harm, so might a better one."""
+        intact, unmatched = baseline.intact.value, self._unmatched
         if intact - swapped.value >= kept * (intact - unmatched):
             return None
         return (

@@ -38,10 +38,10 @@ class Residuals:
     A score may run its inputs in any layout, so tokens are known by their first site's activation.
     """
 
-    def __init__(self, split: LabelledSplit) -> None:
+    def __init__(self, split: LabelledSplit, *, unmatched: bool = False) -> None:
         scrubber, self._split = split.scrubber, split
         self._subspaces = {
-            site: moved_by_a_swap(fit, scrubber._explained(fit))
+            site: moved_by_a_swap(fit, scrubber._explained(fit), unmatched=unmatched)
             for site, fit in scrubber._fits.items()
         }
         self._first, first = next(iter(self._subspaces.items()))

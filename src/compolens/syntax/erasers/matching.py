@@ -5,7 +5,6 @@ a model that follows a correlate alone. Tokens that differ in their label and in
 the feature's own directions (matching; Rubin, 1973).
 """
 
-import math
 from dataclasses import replace
 
 import torch
@@ -23,6 +22,7 @@ _CLOSE, _CALIPER = 0.2, 2  # a quantile of the pairs' distances; further pairs a
 _MOVED, _ROUNDING = 0.25, 1e-4  # in deviations of what is moved; as a share of the swap's size
 _CLEAN = 0.9  # the share of a code that its labels explain
 _LIGHT = 0.03  # of the mean variance, with one token for each dimension
+_HEAVY = 0.5  # likewise; with less, a few words' own directions would hide their residual
 _LEVERAGE = 0.8
 
 Coordinates = Float[Tensor, "token rank"]
@@ -99,29 +99,36 @@ def scaled_rest(fit: Fit, factor: float) -> Subspace | None:
     return replace(fit.subspace, readout=read - predicted, directions=(1 - factor) * write)
 
 
-def moved_by_a_swap(fit: Fit, explained: Float[Tensor, "rank rank"]) -> Subspace:
-    """The swap's directions, and apart from them its rest, read with the least noise.
+def moved_by_a_swap(
+    fit: Fit, explained: Float[Tensor, "rank rank"], *, unmatched: bool
+) -> Subspace:
+    """The swap's directions, and apart from them its rest, read with little noise.
 
-    `explained` is the covariance that the labels give to the eraser's coordinates.
+    `explained` is the covariance that the labels give to the eraser's coordinates. With
+    `unmatched`, the eraser's own directions count too.
     """
     rest, erased = scaled_rest(fit, 0), fit.subspace.directions
-    moves = torch.cat([fit.swapped.directions, rest.directions if rest else erased[:0]])
+    parts = [
+        fit.swapped.directions,
+        rest.directions if rest else None,
+        erased if unmatched else None,
+    ]
+    moves = torch.cat([part for part in parts if part is not None])
     _, sizes, axes = torch.linalg.svd(moves, full_matrices=False)
     axes = axes[sizes > 10 * _ROUNDING * sizes[:1]]
-    within = _padded(fit, _ROUNDING) - erased.T @ explained @ erased
+    within = _padded(fit, _HEAVY) - erased.T @ explained @ erased
     read = torch.linalg.solve(within, axes.T).T
     return replace(fit.subspace, readout=torch.linalg.solve(read @ axes.T, read), directions=axes)
 
 
-def separation(fit: Fit, explained: Float[Tensor, "rank rank"]) -> float:
-    """How many deviations of the best code's noise lie between two classes, if all are alike."""
+def explained_share(fit: Fit, explained: Float[Tensor, "rank rank"]) -> float:
+    """How much of the best code's variance the labels explain, adjusted for the width."""
     axes, free = _feature_axes(fit), 1 - len(fit.covariance) / fit.tokens
     if not len(axes) or free <= 0:
         return 0.0
     moves, total = fit.subspace.directions @ axes.T, axes @ fit.covariance.double() @ axes.T
     share = float((torch.linalg.pinv(total) @ moves.T @ explained @ moves).trace()) / len(axes)
-    noise = min(max((1 - share) / free, 1e-12), 1)  # adjusted for the width
-    return math.sqrt(2 * (len(axes) + 1) * (1 - noise) / noise)
+    return 1 - (1 - share) / free
 
 
 def _feature_axes(fit: Fit) -> Float[Tensor, "rank width"]:
