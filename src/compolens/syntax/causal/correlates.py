@@ -101,16 +101,17 @@ class Correlates:
         )
 
     def _mirrored(self, baseline: Baseline) -> str | None:
-        """If the answers follow the feature, a mirror image of a correlate mends the mistakes."""
-        if (scores := self._with_rest(-1)) is None:
-            return None
+        """If the answers follow the feature, mirroring or removing a correlate mends mistakes."""
         intact, least = baseline.intact.value, _LEAST * baseline.threshold.value
-        if -max(least, (1 - intact) / 2) <= intact - scores.mean() <= least:
-            return None
-        return (
-            "the swap also moves something that goes with it, which the model reads: changing "
-            f"that alone takes the score from {intact:.2f} to {scores.mean():.2f}"
-        )
+        for factor, harm in ((-1, least), (0, 1.0)):
+            if (scores := self._with_rest(factor)) is None:
+                return None
+            if not -max(least, (1 - intact) / 2) <= intact - scores.mean() <= harm:
+                return (
+                    "the swap also moves something that goes with it, which the model reads: "
+                    f"changing that alone takes the score from {intact:.2f} to {scores.mean():.2f}"
+                )
+        return None
 
     def _scaled(self, baseline: Baseline, residuals: Residuals, *, widely: bool) -> str | None:
         pair = [self._under(residuals.scaled(f, widely=widely), residuals.scored) for f in _FACTORS]
