@@ -8,13 +8,14 @@ the feature's own directions (matching; Rubin, 1973).
 from dataclasses import replace
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from compolens.syntax.erasers.leace import Fit, shrunk
 from compolens.units.subspace import Subspace
 
 _MATCHED = 1024  # tokens, for which all the others are candidates
+_ROWS = 32  # of them at once, which stay in the processor's cache
 _APART = 0.5  # of a token's mean square distance to all, in the feature
 _RIDGE = 0.01  # so that coordinates which the labels hardly explain do not move
 _STEP = 0.4  # of the gap between two labels: a token with a wrong label is no match for its like
@@ -41,23 +42,40 @@ def own_directions(
     places, read = x @ axes, x @ readout.T
     values = _predicted(read, labels)
     explained = values.T @ values / len(x)  # the coordinates have unit variance
-    apart = torch.cdist(values[:_MATCHED], values).square_()
-    unseen = _left_out(fit, x, read, values @ torch.linalg.pinv(explained, rtol=0.05))
-    both = torch.cat([unseen, values], 1)[:_MATCHED] @ torch.cat([values, unseen], 1).T
-    along_gap = both.neg_().add_(own := (unseen * values).sum(1)).add_(own[:_MATCHED, None])
-    alike = (apart < _APART * apart.mean(1, keepdim=True)) | (along_gap < _STEP * apart)
     clean = places
     if explained.trace() > _CLEAN * len(explained):
         # Beside a large gap, noise in the feature itself would decide which token is nearest.
         along = x @ (own_axes := _feature_axes(fit)).T
         clean = places - (along - _predicted(along, labels)) @ own_axes @ axes
-    distances, nearest = torch.cdist(clean[:_MATCHED], clean).masked_fill_(alike, torch.inf).min(1)
-    distances = distances.nan_to_num(posinf=torch.nan)
+    unseen = _left_out(fit, x, read, values @ torch.linalg.pinv(explained, rtol=0.05))
+    distances, nearest = _matches(clean - clean.mean(0), values, unseen)
     (kept,) = (distances <= _CALIPER * distances.nanquantile(_CLOSE)).nonzero().T
     steps, moves = (own[nearest[kept]] - own[kept] for own in (read @ explained, places))
     squares = steps.T @ steps
     squares.diagonal().add_(_RIDGE * torch.linalg.matrix_norm(squares, 2) + 1e-30)
     return explained @ torch.linalg.solve(squares, steps.T @ moves) @ axes.T
+
+
+def _matches(
+    places: Float[Tensor, "token axis"], values: Coordinates, unseen: Coordinates
+) -> tuple[Float[Tensor, " matched"], Int[Tensor, " matched"]]:
+    """For the first tokens, the distance to the nearest with another label, or NaN, and which."""
+    pairs = (places, places), (values, values), (unseen - _STEP * values, values)
+    factors, found = [_as_product(*pair) for pair in pairs], []
+    for rows in torch.arange(min(len(places), _MATCHED), device="cpu").split(_ROWS):
+        squares, apart, beyond_step = (left[rows] @ right for left, right in factors)
+        alike = (apart < _APART * apart.mean(1, keepdim=True)).logical_or_(beyond_step < 0)
+        found.append(squares.masked_fill_(alike, torch.inf).min(1))
+    squares, nearest = map(torch.cat, zip(*found, strict=True))
+    return squares.clamp(min=0).sqrt().nan_to_num(posinf=torch.nan), nearest
+
+
+def _as_product(a: Coordinates, b: Coordinates) -> tuple[Tensor, Tensor]:
+    """Two matrices, whose product has `(a[i] - a[j]) @ (b[i] - b[j])` at `[i, j]`."""
+    own = (a * b).sum(1, keepdim=True)
+    left, right = ([a], [-2 * a]) if a is b else ([a, b], [-b, -a])
+    ones = torch.ones_like(own)
+    return torch.cat([*left, own, ones], 1), torch.cat([*right, ones, own], 1).T
 
 
 def _left_out(
