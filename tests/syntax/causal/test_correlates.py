@@ -202,3 +202,27 @@ def test_a_label_that_only_the_words_identity_gives_is_no_reliance(labelled):
     scrubber = fit(model, [batch(2000)], sites="0")
     test = test if labelled else {key: test[key] for key in ("input", "answer")}
     assert judged(model, scrubber, {"test": [test]}, reads, 0.1).verdict == "inconclusive"
+
+
+class Contextual(nn.Module):
+    """Its first site is the same for all examples, as a last token's embedding can be."""
+
+    def __init__(self):
+        super().__init__()
+        self.embedded, self.mixed = nn.Identity(), nn.Identity()
+
+    def forward(self, input):
+        return self.mixed(self.embedded(torch.ones_like(input)) - 1 + input)
+
+
+def test_tokens_are_told_apart_where_the_first_site_has_no_context():
+    def reads(model, own):
+        return model(own["input"])[:, :10].argmax(1) == own["answer"]
+
+    torch.manual_seed(0)
+    model, train, test = Contextual(), two_codes(2000, 10, 0.1, 0.2), two_codes(1000, 10, 0.1, 0.2)
+    unlabelled = two_codes(10, 10, 0.1) | dict.fromkeys(("used", "other"), torch.full((10,), -100))
+    scrubbers = {name: fit(model, [train], labels=name, sites="*") for name in ("used", "other")}
+    result = judged(model, scrubbers, {"test": [test, unlabelled]}, reads, 0.1)
+    assert result.verdicts == {"used": "relies on it", "other": "inconclusive"}
+    assert "that the labels do not explain" in result.explanation

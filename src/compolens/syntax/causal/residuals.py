@@ -22,7 +22,7 @@ from compolens.hosts.sites.editing import editing
 from compolens.run.ready import called
 from compolens.run.scorer import Score
 from compolens.syntax.causal.labelled import LabelledSplit, Tokens, Unlabelled
-from compolens.syntax.erasers.leace import generalized_inverse
+from compolens.syntax.erasers.leace import Fit, generalized_inverse
 from compolens.syntax.erasers.matching import moved_by_a_swap
 from compolens.syntax.erasers.outliers import norms_of
 from compolens.units.patch import Activation
@@ -30,12 +30,15 @@ from compolens.units.subspace import Subspace
 
 _KEY, _SAME = 16, 0.05  # numbers that tell a token; a share of their spread, for rounding
 _ROWS = 1024  # that are looked up at once
+_TOLD = 0.9  # of the tokens that any site tells apart
+
+Keys = Float[Tensor, "token key"]
 
 
 class Residuals:
     """Those of one split's labelled tokens.
 
-    A score may run its inputs in any layout, so tokens are known by their first site's activation.
+    A score may run its inputs in any layout, so tokens are known by their activation at one site.
     """
 
     def __init__(self, split: LabelledSplit, *, unmatched: bool = False) -> None:
@@ -44,15 +47,16 @@ class Residuals:
             site: moved_by_a_swap(fit, scrubber._explained(fit), unmatched=unmatched)
             for site, fit in scrubber._fits.items()
         }
-        self._first, first = next(iter(self._subspaces.items()))
-        drawn = generator(split.seed, "keys")
-        keys = torch.randn(_KEY, len(first.mean), generator=drawn, device="cpu")
-        self._key = Subspace(first.shape, first.mean, keys, keys)
-        self._same = _SAME * (_KEY * float(scrubber._fits[self._first].covariance.trace())) ** 0.5
-        self._keys: dict[str, Float[Tensor, "token key"]] = {}
+        self._sketches = {site: _sketch(fit, split.seed) for site, fit in scrubber._fits.items()}
+        self._keys: dict[str, dict[str, Keys]] = {site: {} for site in self._sketches}
         self._coordinates: dict[tuple[str, str], tuple[Tensor, Tensor]] = {}
         self._widely: dict[str, Subspace] = {}
         self._read()
+        # At the embeddings, say, a word looks the same in all contexts. Such sites are left alone.
+        counts = [sum(map(_distinct, keys.values())) for keys in self._keys.values()]
+        distinct = torch.tensor(split.processes.gather(counts), device="cpu").sum(0)
+        self._sites = list(self._keys)[int((distinct >= _TOLD * distinct.max()).long().argmax()) :]
+        self._first = self._sites[0]
 
     def _read(self) -> None:
         """By batch and site, note the coordinates that the labels predict, and the rest."""
@@ -60,10 +64,10 @@ class Residuals:
         sums: dict[str, Any] = dict.fromkeys(read, 0)
 
         def visit(tokens: Tokens) -> None:
-            name, x = digest(tokens.batch.source), tokens.activations[self._first]
-            self._keys[name] = self._key.like(x).read(x)
+            name = digest(tokens.batch.source)
             labels = F.pad(tokens.labels.cpu().double(), (1, 0), value=1)
             for site, x in tokens.activations.items():
+                self._keys[site][name] = self._sketches[site].like(x).read(x)
                 subspace, x = self._subspaces[site], x.cpu().double()
                 own = read[site][name] = torch.cat([labels, subspace.read(x)], 1)
                 ordinary = norms_of(x := x.flatten(1)) <= (subspace.reach or torch.inf)
@@ -88,9 +92,9 @@ class Residuals:
         """
         self._moved = self._widely if widely else self._subspaces
         self._factor, self._found = factor, torch.zeros((), device=self._split.host.device)
-        with editing(self._split.host, list(self._subspaces), self._edit, copies=False):
+        with editing(self._split.host, self._sites, self._edit, copies=False):
             yield
-        counts = float(self._found), sum(map(len, self._keys.values()))
+        counts = float(self._found), sum(map(len, self._keys[self._first].values()))
         found, labelled = map(sum, zip(*self._split.processes.gather(counts), strict=True))
         if 2 * found < labelled:
             raise Unlabelled("The score must run the very inputs that the split has labels for")
@@ -101,7 +105,7 @@ class Residuals:
         return called(score, batch)
 
     def _edit(self, x: Activation, site: str) -> Activation:
-        if not len(self._keys[self._batch]):
+        if not len(self._keys[self._first][self._batch]):
             return x
         if site == self._first:
             self._tokens = self._looked_up(x)
@@ -112,10 +116,23 @@ class Residuals:
 
     def _looked_up(self, x: Activation) -> tuple[Int[Tensor, " token"], Bool[Tensor, " token"]]:
         """For each token the nearest labelled one, and whether it is that token."""
-        own, keys = self._key.like(x).read(x).view(-1, _KEY), self._keys[self._batch]
+        own = self._sketches[self._first].like(x).read(x).view(-1, _KEY)
+        keys = self._keys[self._first][self._batch]
         with full_precision(x):
             nearest = [torch.cdist(part, keys).min(1) for part in own.split(_ROWS)]
         distances, rows = map(torch.cat, zip(*nearest, strict=True))
-        known = distances <= self._same
+        known = distances <= _SAME
         self._found += known.sum().to(self._found)
         return rows, known
+
+
+def _sketch(fit: Fit, seed: int) -> Subspace:
+    """Random coordinates, in which tokens lie about 1 from their mean."""
+    mean, drawn = fit.subspace.mean, generator(seed, "keys")
+    keys = torch.randn(_KEY, len(mean), generator=drawn, device="cpu")
+    keys /= (_KEY * fit.covariance.trace()).sqrt().clamp(min=1e-15)
+    return Subspace(fit.subspace.shape, mean, keys, keys)
+
+
+def _distinct(keys: Keys) -> int:
+    return len(keys.round(decimals=3).cpu().unique(dim=0)) if len(keys) else 0

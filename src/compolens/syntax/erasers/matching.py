@@ -157,4 +157,4 @@ def _feature_axes(fit: Fit) -> Float[Tensor, "rank width"]:
 def _padded(fit: Fit, least: float) -> Float[Tensor, "width width"]:
     covariance = fit.covariance.double()
     ridge = covariance.diagonal().mean() * (_LIGHT * (len(covariance) / fit.tokens) ** 2 + least)
-    return covariance + ridge.expand(len(covariance)).diag()
+    return covariance + ridge.clamp(min=1e-30).expand(len(covariance)).diag()
