@@ -18,13 +18,15 @@ _MATCHED = 1024  # tokens, for which all the others are candidates
 _ROWS = 32  # of them at once, which stay in the processor's cache
 _APART = 0.5  # of a token's mean square distance to all, in the feature
 _RIDGE = 0.01  # so that coordinates which the labels hardly explain do not move
-_STEP = 0.4  # of the gap between two labels: a token with a wrong label is no match for its like
+# A pair's readouts must differ by this share of the gap between its labels, or one label is wrong.
+_STEP = 0.4
 _CLOSE, _CALIPER = 0.2, 2  # a quantile of the pairs' distances; further pairs are no real match
 _MOVED, _ROUNDING = 0.25, 1e-4  # in deviations of what is moved; as a share of the swap's size
 _CLEAN = 0.9  # the share of a code that its labels explain
 _LIGHT = 0.03  # of the mean variance, with one token for each dimension
-_HEAVY = 0.5  # likewise; with less, a few words' own directions would hide their residual
-_LEVERAGE = 0.8
+# A ridge, as a share of the mean variance. With less, the readout memorizes a small vocabulary.
+_HEAVY = 0.5
+_LEVERAGE = 0.8  # at most, as a token's left-out reading divides by 1 minus it
 
 Coordinates = Float[Tensor, "token rank"]
 
